@@ -24,7 +24,9 @@ const (
 var errDiffers = errors.New("differs")
 
 // commands are listed in the order that --help shows them.
-var commands = []func(*output) *cobra.Command{}
+var commands = []func(*output) *cobra.Command{
+	newEnvCommand,
+}
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

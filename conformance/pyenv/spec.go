@@ -1,0 +1,111 @@
+package pyenv
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// Spec says what an environment holds. Each has NumPy.
+type Spec struct {
+	// Torch is the PyTorch release, which comes with safetensors. The zero Version leaves both out.
+	Torch Version
+	// CUDA asks conda-forge for a GPU build. PyPI has one build for each platform.
+	CUDA bool
+	// Packages are further packages, each "name" or "name==version".
+	Packages []string
+}
+
+var packagePattern = regexp.MustCompile(`^[A-Za-z0-9][\w.-]*(==\d[\w.]*)?$`)
+
+func (s Spec) validate() error {
+	for _, name := range s.Packages {
+		if !packagePattern.MatchString(name) {
+			return fmt.Errorf("%q is not a package: write NAME or NAME==VERSION", name)
+		}
+	}
+	return nil
+}
+
+func (s Spec) hasTorch() bool { return s.Torch != Version{} }
+
+func (s Spec) String() string {
+	if !s.hasTorch() {
+		return strings.Join(s.Packages, ", ")
+	}
+	return strings.Join(append([]string{"PyTorch " + s.Torch.String()}, s.Packages...), ", ")
+}
+
+// folder names the environment: the same contents from the same source always get the same name.
+func (s Spec) folder(source string) string {
+	name := source
+	if s.hasTorch() {
+		name += "-torch-" + s.Torch.String()
+	}
+	if s.CUDA && source == condaForge {
+		name += "-cuda"
+	}
+	if len(s.Packages) > 0 {
+		sum := sha256.Sum256([]byte(strings.Join(slices.Sorted(slices.Values(s.Packages)), " ")))
+		name += fmt.Sprintf("-%x", sum[:4])
+	}
+	return name
+}
+
+// companions are the packages that go beside PyTorch, spelled alike for conda and pip.
+func (s Spec) companions() []string {
+	switch {
+	case !s.hasTorch():
+		return []string{"numpy"}
+	case s.Torch.before(2, 5): // built against NumPy 1, which their metadata does not say
+		return []string{"numpy<2", "safetensors", "packaging"}
+	default:
+		return []string{"numpy", "safetensors", "packaging"}
+	}
+}
+
+func (s Spec) condaPackages() []string {
+	packages := s.companions()
+	if s.hasTorch() {
+		build := "cpu*"
+		if s.CUDA {
+			build = "cuda*"
+		}
+		packages = append(packages, fmt.Sprintf("pytorch=%s=%s", s.Torch, build))
+	}
+	for _, name := range s.Packages {
+		if strings.HasPrefix(name+"==", "onnxruntime==") { // its newest build may be for CUDA
+			_, version, pinned := strings.Cut(name, "==")
+			if !pinned {
+				version = "*"
+			}
+			name = "onnxruntime=" + version + "=*cpu"
+		}
+		packages = append(packages, name)
+	}
+	return packages
+}
+
+func (s Spec) pipPackages() []string {
+	packages := s.companions()
+	if s.hasTorch() {
+		packages = append(packages, "torch=="+s.Torch.String())
+	}
+	return append(packages, s.Packages...)
+}
+
+// pythons is the range of Pythons for which PyPI has this release's wheels. conda's solver needs no telling.
+func (s Spec) pythons() string {
+	switch {
+	case !s.hasTorch() || !s.Torch.before(2, 9):
+		return ">=3.11,<3.15"
+	case s.Torch.before(2, 2):
+		return ">=3.9,<3.12"
+	case s.Torch.before(2, 6):
+		return ">=3.9,<3.13"
+	default:
+		return ">=3.9,<3.14"
+	}
+}

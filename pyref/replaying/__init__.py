@@ -1,0 +1,1 @@
+"""Runs stored cases under whichever PyTorch the interpreter has."""

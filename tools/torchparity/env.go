@@ -1,0 +1,146 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance/pyenv"
+)
+
+func newEnvCommand(out *output) *cobra.Command {
+	list := func(*cobra.Command, []string) error { return listEnvironments(out) }
+	cmd := &cobra.Command{
+		Use:   "env",
+		Short: "Show, fill or clear the cache of PyTorch environments",
+		Long: "Commands that need PyTorch install it into a cache, one environment for each release.\n" +
+			"TORCHPARITY_CACHE moves the cache, and TORCHPARITY_INSTALLER chooses the installer.",
+		Example: "  torchparity env\n  torchparity env install 2.4.1\n  torchparity env clear",
+		Args:    cobra.NoArgs,
+		RunE:    list,
+	}
+	cmd.AddCommand(
+		&cobra.Command{
+			Use: "list", Short: "Show the cached environments", Example: "  torchparity env list",
+			Args: cobra.NoArgs, RunE: list,
+		},
+		newEnvInstallCommand(out),
+		newEnvClearCommand(out),
+	)
+	return cmd
+}
+
+func listEnvironments(out *output) error {
+	var cache pyenv.Cache
+	root, err := cache.Root()
+	if err != nil {
+		return err
+	}
+	environments, err := cache.List()
+	if err != nil {
+		return err
+	}
+	return out.result(map[string]any{"folder": root, "environments": environments}, func(w io.Writer) error {
+		if len(environments) == 0 {
+			_, err := fmt.Fprintf(w, "No environment is cached in %s.\n", root)
+			return err
+		}
+		table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+		fmt.Fprintf(table, "%s\n\nname\tPyTorch\tinstaller\tfurther packages\n", root)
+		for _, env := range environments {
+			if !env.Complete {
+				env.Torch = "(unfinished)"
+			}
+			fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", env.Name, env.Torch, env.Installer, strings.Join(env.Packages, ", "))
+		}
+		return table.Flush()
+	})
+}
+
+func newEnvInstallCommand(out *output) *cobra.Command {
+	cache := pyenv.Cache{Log: out.stderr}
+	spec := pyenv.Spec{Torch: pyenv.Pinned}
+	cmd := &cobra.Command{
+		Use:     "install [VERSION]",
+		Short:   "Install a PyTorch release (default " + pyenv.Pinned.String() + ") and print the path of its Python",
+		Example: `  torchparity dump --out old --python "$(torchparity env install 2.4.1)"`,
+		Args:    cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) == 1 {
+				if spec.Torch, err = pyenv.ParseVersion(args[0]); err != nil {
+					return err
+				}
+			}
+			env, err := cache.Ensure(cmd.Context(), spec)
+			if err != nil {
+				return err
+			}
+			return out.result(env, func(w io.Writer) error {
+				_, err := fmt.Fprintln(w, env.Python)
+				return err
+			})
+		},
+	}
+	installFlags(cmd, &cache.Installer, &spec.Packages)
+	return cmd
+}
+
+// installFlags adds the flags that say how environments are made.
+func installFlags(cmd *cobra.Command, installer *string, packages *[]string) {
+	cmd.Flags().StringVar(installer, "installer", "",
+		"`tool` that installs PyTorch: "+strings.Join(pyenv.Installers, ", ")+" (default: the first one found)")
+	cmd.Flags().StringSliceVar(packages, "with", nil, "further `packages` to install, each NAME or NAME==VERSION")
+}
+
+func newEnvClearCommand(out *output) *cobra.Command {
+	return &cobra.Command{
+		Use:     "clear [NAME or VERSION]...",
+		Short:   "Remove the named environments, or all of them",
+		Example: "  torchparity env clear 2.4.1\n  torchparity env clear",
+		RunE: func(cmd *cobra.Command, names []string) error {
+			cache := pyenv.Cache{Log: out.stderr}
+			environments, err := cache.List()
+			if err != nil {
+				return err
+			}
+			if environments, err = namedEnvironments(environments, names); err != nil {
+				return err
+			}
+			removed := []string{}
+			for _, env := range environments {
+				if err := cache.Remove(cmd.Context(), env); err != nil {
+					return err
+				}
+				removed = append(removed, env.Name)
+			}
+			return out.result(map[string]any{"removed": removed}, func(w io.Writer) error {
+				_, err := fmt.Fprintf(w, "Environments removed: %d.\n", len(removed))
+				return err
+			})
+		},
+	}
+}
+
+// namedEnvironments keeps those whose name or release is among names. No names means all.
+func namedEnvironments(environments []pyenv.Environment, names []string) ([]pyenv.Environment, error) {
+	if len(names) == 0 {
+		return environments, nil
+	}
+	var named []pyenv.Environment
+	unused := slices.Clone(names)
+	for _, env := range environments {
+		matches := func(name string) bool { return name != "" && (name == env.Name || name == pyenv.Release(env.Torch)) }
+		if slices.ContainsFunc(names, matches) {
+			named = append(named, env)
+			unused = slices.DeleteFunc(unused, matches)
+		}
+	}
+	if len(unused) > 0 {
+		return nil, fmt.Errorf("no cached environment is called %q: `torchparity env` lists them", unused[0])
+	}
+	return named, nil
+}
