@@ -14,7 +14,11 @@ import torch
 def describe() -> dict[str, str]:
     """Returns versions and settings by the names that reports show."""
     build = torch.__config__.show()
-    facts = {"PyTorch": str(torch.__version__), "Python": platform.python_version(), "NumPy": numpy.__version__}
+    facts = {
+        "PyTorch": str(torch.__version__),
+        "Python": platform.python_version(),
+        "NumPy": numpy.__version__,
+    }
     for name, pattern in {
         "BLAS": r"BLAS_INFO=(\w+)",
         "MKL": r"Math Kernel Library Version (\S+)",

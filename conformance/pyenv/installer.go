@@ -79,22 +79,20 @@ var onlyCondaForge = []string{"--override-channels", "--channel", condaForge}
 // steps are the commands that make the environment in dir.
 func (i installer) steps(spec Spec, dir string) [][]string {
 	// Without --only-binary, a release that has no wheel here would start a build from source.
-	wheels := append([]string{"--only-binary", ":all:"}, spec.pipPackages()...)
+	pip := []string{i.python(dir), "-I", "-m", "pip", "install", "--only-binary", ":all:"}
 	switch i.name {
 	case "uv":
-		return [][]string{
-			{i.program, "venv", "--no-project", "--python", spec.pythons(), dir},
-			append([]string{i.program, "pip", "install", "--python", i.python(dir)}, wheels...),
-		}
+		pip = []string{i.program, "pip", "install", "--python", i.python(dir), "--only-binary", ":all:"}
+		return [][]string{{i.program, "venv", "--no-project", "--python", spec.pythons(), dir}, append(pip, spec.pipPackages()...)}
 	case "pip":
-		return [][]string{
-			{i.program, "-m", "venv", dir},
-			append([]string{i.python(dir), "-I", "-m", "pip", "install"}, wheels...),
-		}
-	default:
-		create := []string{i.program, "create", "--yes", "--quiet", "--prefix", dir}
-		return [][]string{slices.Concat(create, onlyCondaForge, spec.condaPackages())}
+		return [][]string{{i.program, "-m", "venv", dir}, append(pip, spec.pipPackages()...)}
 	}
+	packages, wheels := spec.condaPackages()
+	create := slices.Concat([]string{i.program, "create", "--yes", "--quiet", "--prefix", dir}, onlyCondaForge, packages)
+	if len(wheels) == 0 {
+		return [][]string{create}
+	}
+	return [][]string{create, append(pip, wheels...)}
 }
 
 // releases lists what the installer's source offers for this machine, oldest first.

@@ -1,6 +1,7 @@
 package pyenv
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"regexp"
@@ -66,8 +67,9 @@ func (s Spec) companions() []string {
 	}
 }
 
-func (s Spec) condaPackages() []string {
-	packages := s.companions()
+// condaPackages returns what conda installs, and the wheels that pip adds to it.
+func (s Spec) condaPackages() (packages, wheels []string) {
+	packages = s.companions()
 	if s.hasTorch() {
 		build := "cpu*"
 		if s.CUDA {
@@ -75,17 +77,18 @@ func (s Spec) condaPackages() []string {
 		}
 		packages = append(packages, fmt.Sprintf("pytorch=%s=%s", s.Torch, build))
 	}
-	for _, name := range s.Packages {
-		if strings.HasPrefix(name+"==", "onnxruntime==") { // its newest build may be for CUDA
-			_, version, pinned := strings.Cut(name, "==")
-			if !pinned {
-				version = "*"
-			}
-			name = "onnxruntime=" + version + "=*cpu"
+	for _, requirement := range s.Packages {
+		switch name, version, _ := strings.Cut(requirement, "=="); name {
+		case "onnxruntime": // its newest build may be for CUDA
+			packages = append(packages, name+"="+cmp.Or(version, "*")+"=*cpu")
+		case "onnx", "onnxscript": // conda-forge's need another protobuf than its PyTorch does
+			packages = append(packages, "pip")
+			wheels = append(wheels, requirement)
+		default:
+			packages = append(packages, requirement)
 		}
-		packages = append(packages, name)
 	}
-	return packages
+	return packages, wheels
 }
 
 func (s Spec) pipPackages() []string {

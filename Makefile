@@ -1,0 +1,70 @@
+# `make conformance` and `make build` need only Go. The targets that need PyTorch install it once, into
+# the cache that `torchparity env` shows. `make test PYTHON=/path/to/python` uses your own instead.
+
+TORCHPARITY := go run ./tools/torchparity
+KERNELS := ./goblock/... ./conformance/builtin/...
+GENERATOR := goblock/internal/kernel/_asm
+
+# The checkers are pinned, since each new release finds something new. mypy shares PyTorch's environment
+# because it reads PyTorch's types.
+PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
+
+# Found or installed on first use, and only by the targets that use it.
+python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
+	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
+
+.PHONY: conformance test test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+	lint-workflows bench generate check-generated build
+
+# Checks goblock against the fixtures that PyTorch recorded.
+conformance:
+	@$(TORCHPARITY) run
+
+# The import comes first so that a missing package is an error, and never a skipped test.
+test:
+	"$(python)" -c "import numpy, pytest, safetensors, torch, transformers"
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test ./...
+	"$(python)" -m pytest -q
+
+test-race:
+	go test -race ./goblock/...
+
+test-portable:
+	go test -tags purego $(KERNELS)
+
+# Needs qemu-user.
+test-arm64:
+	GOARCH=arm64 go test -short -exec qemu-aarch64 $(KERNELS)
+
+fixtures:
+	$(TORCHPARITY) dump --out fixtures --python "$(python)"
+
+lint: lint-go lint-python lint-workflows
+
+lint-go:
+	golangci-lint run
+	cd $(GENERATOR) && golangci-lint run
+
+lint-python:
+	"$(python)" -m ruff check .
+	"$(python)" -m ruff format --check .
+	"$(python)" -m mypy
+
+lint-workflows:
+	actionlint
+
+bench:
+	$(TORCHPARITY) bench --peers $(if $(PYTHON),--python "$(PYTHON)")
+
+generate:
+	cd $(GENERATOR) && go generate
+	go generate ./...
+
+# Compares the tree before and after, so that it also works with changes that are not committed.
+tree = { git diff HEAD; git ls-files --others --exclude-standard | git hash-object --stdin-paths; }
+check-generated:
+	@before="$$($(tree))" && $(MAKE) generate && test "$$before" = "$$($(tree))" || \
+		{ echo "The generated files were out of date: commit what make generate wrote." >&2; exit 1; }
+
+build:
+	go build -trimpath -o bin/ ./tools/torchparity
