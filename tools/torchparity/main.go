@@ -4,10 +4,10 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -29,7 +29,8 @@ var commands = []func(*output) *cobra.Command{
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// Children run in sessions of their own, so a closed terminal reaches them only through this context.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	status := execute(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
 	os.Exit(status)
@@ -38,27 +39,27 @@ func main() {
 // execute runs one command line and returns its exit status.
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	out := &output{stdout: stdout, stderr: stderr}
-	root := &cobra.Command{
-		Use:           "torchparity",
-		Short:         "Check a Transformer block against PyTorch",
-		SilenceErrors: true,
-		SilenceUsage:  true,
-	}
-	root.PersistentFlags().BoolVar(&out.json, "json", false, "print one JSON object and nothing else")
-	for _, command := range commands {
-		root.AddCommand(command(out))
-	}
+	root := newRootCommand(out)
 	root.SetArgs(args)
-	root.SetOut(stdout)
-	root.SetErr(stderr)
 
-	switch err := root.ExecuteContext(ctx); {
+	err := root.ExecuteContext(ctx)
+	switch {
 	case err == nil:
 		return exitConforms
 	case errors.Is(err, errDiffers):
 		return exitDiffers
-	default:
-		fmt.Fprintln(stderr, "torchparity:", err)
-		return exitCouldNotRun
+	case ctx.Err() != nil:
+		err = errors.New("interrupted")
 	}
+	out.json = out.json || asksForJSON(args)
+	out.couldNotRun(err)
+	return exitCouldNotRun
+}
+
+// asksForJSON finds --json on a command line that could not be parsed as far as that flag.
+func asksForJSON(args []string) bool {
+	if dash := slices.Index(args, "--"); dash >= 0 {
+		args = args[:dash]
+	}
+	return slices.Contains(args, "--json") || slices.Contains(args, "--json=true")
 }

@@ -1,22 +1,48 @@
 package main
 
 import (
-	"encoding/json"
+	"fmt"
 	"io"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/report"
 )
 
 // output is where a command writes, and in which form.
 type output struct {
 	stdout, stderr io.Writer
 	json           bool
+	printed        bool // a result is on stdout, so --json may add nothing more
 }
 
-// result prints value as JSON under --json, and otherwise calls text.
+// result prints value as JSON under --json, and otherwise what text writes.
+// That is plain text: it may quote users' names, so any control character in it is spelled out.
 func (o *output) result(value any, text func(io.Writer) error) error {
-	if !o.json {
-		return text(o.stdout)
+	if o.json {
+		err := report.JSON(o.stdout, value)
+		o.printed = err == nil
+		return err
 	}
-	encoder := json.NewEncoder(o.stdout)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
+	var plain strings.Builder
+	if err := text(&plain); err != nil {
+		return err
+	}
+	_, err := io.WriteString(o.stdout, report.Printable(plain.String()))
+	return err
+}
+
+// field prints a result that is one string.
+func (o *output) field(name, value, text string) error {
+	return o.result(map[string]string{name: value}, func(w io.Writer) error {
+		_, err := io.WriteString(w, text)
+		return err
+	})
+}
+
+// couldNotRun says why a command stopped.
+func (o *output) couldNotRun(cause error) {
+	fmt.Fprintln(o.stderr, "torchparity:", report.Printable(cause.Error()))
+	if o.json && !o.printed {
+		_ = report.JSON(o.stdout, map[string]any{"verdict": "error", "error": cause.Error()})
+	}
 }

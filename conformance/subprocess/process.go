@@ -1,0 +1,120 @@
+package subprocess
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os/exec"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	// grace is how long an interrupted process has to clean up before its group is killed.
+	grace = 2 * time.Second
+	// tailBytes and tailLines bound what is kept of a process's output.
+	tailBytes = 4096
+	tailLines = 20
+)
+
+// Process is a child process that cannot outlive its run: whatever it starts ends with it.
+// No shell reads its arguments, and its standard input is empty.
+type Process struct {
+	Args    []string
+	Dir     string        // the working directory; empty for the caller's
+	Env     []string      // KEY=value entries, added to the caller's environment
+	Timeout time.Duration // zero sets no deadline
+	Stdout  io.Writer     // if set, takes standard output, which is then no part of the log
+	Log     io.Writer     // if set, gets a copy of the log as it is written
+}
+
+// Failure is the error of a process that started and did not end well.
+type Failure struct {
+	Program string
+	Reason  error  // an *exec.ExitError, or why the process was stopped
+	Tail    string // the end of its output
+}
+
+func (f *Failure) Error() string {
+	return withTail(fmt.Sprintf("%s: %v", f.Program, f.Reason), f.Tail)
+}
+
+func (f *Failure) Unwrap() error { return f.Reason }
+
+// Run runs the process to its end and returns the last lines of its output.
+// When the deadline passes or ctx ends, the process group is interrupted and then killed.
+func (p Process) Run(ctx context.Context) (tail string, err error) {
+	if len(p.Args) == 0 {
+		return "", errors.New("no command to run")
+	}
+	if p.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, p.Timeout, fmt.Errorf("stopped at its deadline of %v", p.Timeout))
+		defer cancel()
+	}
+	log := &tailWriter{copy: p.Log}
+	cmd := exec.CommandContext(ctx, p.Args[0], p.Args[1:]...)
+	cmd.Dir = p.Dir
+	cmd.Env = append(cmd.Environ(), p.Env...)
+	cmd.Stdout, cmd.Stderr = log, log
+	if p.Stdout != nil {
+		cmd.Stdout = p.Stdout
+	}
+	cmd.WaitDelay = grace
+
+	endGroup, err := startGroup(cmd)
+	if err != nil {
+		return "", fmt.Errorf("cannot start %s: %w", p.Args[0], err)
+	}
+	err = cmd.Wait()
+	endGroup()
+	// ErrWaitDelay only says that something left running in the background still held the log open.
+	if err == nil || errors.Is(err, exec.ErrWaitDelay) {
+		return log.String(), nil
+	}
+	if ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return log.String(), &Failure{Program: p.Args[0], Reason: err, Tail: log.String()}
+}
+
+// withTail appends the end of a program's output to a message about it.
+func withTail(message, tail string) string {
+	if tail == "" {
+		return message
+	}
+	return message + "\nits output ended:\n    " + strings.ReplaceAll(tail, "\n", "\n    ")
+}
+
+// tailWriter keeps the end of what is written to it, so a program can print without limit.
+type tailWriter struct {
+	mu   sync.Mutex
+	end  []byte
+	copy io.Writer
+}
+
+func (t *tailWriter) Write(p []byte) (int, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.copy != nil {
+		_, _ = t.copy.Write(p) // a closed terminal is no reason to fail the child
+	}
+	t.end = append(t.end, p[max(0, len(p)-tailBytes):]...)
+	t.end = t.end[max(0, len(t.end)-tailBytes):]
+	return len(p), nil
+}
+
+func (t *tailWriter) String() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	lines := strings.Split(readable(t.end), "\n")
+	return strings.Join(lines[max(0, len(lines)-tailLines):], "\n")
+}
+
+// readable turns what a program wrote into trimmed UTF-8 with plain line ends.
+func readable(raw []byte) string {
+	text := strings.ToValidUTF8(string(raw), "\uFFFD")
+	return strings.TrimSpace(strings.NewReplacer("\r\n", "\n", "\uFEFF", "").Replace(text))
+}
