@@ -1,0 +1,105 @@
+package tensorfile
+
+import (
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+)
+
+const metadataKey = "__metadata__"
+
+var safetensorsDTypes = dtypesBy(func(facts dtypeFacts) string { return facts.safetensors })
+
+// headerEntry is one tensor in a safetensors header.
+type headerEntry struct {
+	DType   string  `json:"dtype"`
+	Shape   []int   `json:"shape"`
+	Offsets []int64 `json:"data_offsets"`
+}
+
+func readSafetensors(r *io.SectionReader, headerBytes uint64) (*File, error) {
+	if headerBytes > maxHeaderBytes {
+		return nil, overLimit("the size of the safetensors header", int64(headerBytes), maxHeaderBytes)
+	}
+	start := int64(binary.Size(headerBytes)) + int64(headerBytes)
+	if start > r.Size() {
+		return nil, truncated(start, r.Size())
+	}
+	header := make([]byte, headerBytes)
+	if err := readAt(r, header, start-int64(headerBytes)); err != nil {
+		return nil, err
+	}
+	file := &File{Format: Safetensors, Tensors: Tensors{}}
+	if err := file.parseHeader(header, r, start); err != nil {
+		return nil, fmt.Errorf("the safetensors header is corrupted: %w", err)
+	}
+	return file, checkTiling(file.Tensors, start, r.Size())
+}
+
+func (f *File) parseHeader(header []byte, data io.ReaderAt, start int64) error {
+	var entries map[string]json.RawMessage
+	if err := json.Unmarshal(header, &entries); err != nil {
+		return err
+	}
+	for name, raw := range entries {
+		var entry headerEntry
+		var err error
+		if name == metadataKey {
+			err = json.Unmarshal(raw, &f.Metadata)
+		} else if err = json.Unmarshal(raw, &entry); err == nil {
+			f.Tensors[name], err = entry.tensor(data, start)
+		}
+		if err != nil {
+			return fmt.Errorf("%q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func (e headerEntry) tensor(data io.ReaderAt, start int64) (*Tensor, error) {
+	if e.DType == "" || e.Shape == nil || len(e.Offsets) != 2 {
+		return nil, fmt.Errorf("a tensor needs a dtype, a shape and two data_offsets")
+	}
+	begin, end := e.Offsets[0], e.Offsets[1]
+	if begin < 0 || end < begin || end > 16*maxTensorBytes {
+		return nil, fmt.Errorf("data_offsets %v are no range of bytes", e.Offsets)
+	}
+	if err := checkShape(e.Shape); err != nil {
+		return nil, err
+	}
+	t := &Tensor{DType: safetensorsDTypes[e.DType], Shape: e.Shape, storage: &storage{data: data, start: start + begin, size: end - begin}}
+	if t.DType == "" {
+		t.DType, t.unreadable = DType(e.DType), fmt.Errorf("its dtype %q is unknown", e.DType)
+	} else if t.Bytes() != end-begin {
+		return nil, fmt.Errorf("%s of shape %v takes %d bytes, and data_offsets give %d", t.DType, t.Shape, t.Bytes(), end-begin)
+	}
+	return t, nil
+}
+
+// checkTiling requires, as the format does, that the tensors fill the rest of the file with no gap or overlap.
+func checkTiling(tensors Tensors, start, fileSize int64) error {
+	storages := make([]*storage, 0, len(tensors))
+	for _, t := range tensors {
+		storages = append(storages, t.storage)
+	}
+	slices.SortFunc(storages, func(a, b *storage) int {
+		return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.size, b.size))
+	})
+	end := start
+	for _, s := range storages {
+		if s.start != end {
+			return fmt.Errorf("the safetensors header is corrupted: tensors overlap or leave a gap at data offset %d", min(s.start, end)-start)
+		}
+		end += s.size
+	}
+	switch {
+	case end > fileSize:
+		return truncated(end, fileSize)
+	case end < fileSize:
+		return fmt.Errorf("the file is corrupted: %d bytes follow its last tensor", fileSize-end)
+	}
+	return nil
+}

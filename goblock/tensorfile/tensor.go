@@ -1,0 +1,115 @@
+// Package tensorfile reads the files that PyTorch and NumPy users save, and writes safetensors.
+//
+// [Open] tells the format by content: torch.save (zip or legacy), TorchScript, safetensors, npy, npz,
+// or an index or folder of shards. It reads only the list of tensors; [Values] reads one tensor's data.
+// Nothing in a file is ever executed.
+package tensorfile
+
+import (
+	"bytes"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Tensor describes stored data, which is read on demand. It is safe for concurrent reads.
+type Tensor struct {
+	DType DType
+	Shape tensor.Shape
+
+	// A tensor is a view of a storage, a cast of another tensor, computed from other tensors, or unreadable.
+	storage    *storage
+	offset     int64 // in bytes
+	strides    []int // in elements; nil when row-major
+	castFrom   *Tensor
+	compute    func() ([]byte, error)
+	unreadable error
+}
+
+// Tensors holds tensors by dotted path, such as "model.layers.0.norm1.weight".
+type Tensors map[string]*Tensor
+
+// Names returns the paths in sorted order.
+func (ts Tensors) Names() []string { return slices.Sorted(maps.Keys(ts)) }
+
+// Under returns the tensors below a prefix, with the prefix removed. The prefix's final dot is optional.
+func (ts Tensors) Under(prefix string) Tensors {
+	if prefix != "" && !strings.HasSuffix(prefix, ".") {
+		prefix += "."
+	}
+	below := Tensors{}
+	for name, t := range ts {
+		if rest, ok := strings.CutPrefix(name, prefix); ok {
+			below[rest] = t
+		}
+	}
+	return below
+}
+
+// From wraps data in memory, without copying it.
+func From[T tensor.Element](t tensor.Tensor[T]) *Tensor {
+	data := bytesOf(t.Data)
+	return &Tensor{
+		DType:      dtypeOf[T](),
+		Shape:      slices.Clone(t.Shape),
+		storage:    &storage{data: bytes.NewReader(data), size: int64(len(data))},
+		unreadable: t.Validate(),
+	}
+}
+
+// As returns t cast to float16, bfloat16, float32 or float64, rounding as PyTorch does when the data is read.
+// A tensor that does not hold floats, such as a bool mask, is returned as it is.
+func (t *Tensor) As(dtype DType) *Tensor {
+	if dtype == t.DType || !t.DType.IsFloat() {
+		return t
+	}
+	if t.castFrom != nil && t.DType.holds(t.castFrom.DType) {
+		return t.castFrom.As(dtype)
+	}
+	return &Tensor{DType: dtype, Shape: t.Shape, castFrom: t, unreadable: t.unreadable}
+}
+
+// Transposed returns a view of t with its last two axes exchanged. Below two axes it returns t.
+func (t *Tensor) Transposed() *Tensor {
+	last := len(t.Shape) - 1
+	if last < 1 {
+		return t
+	}
+	view := *t
+	view.Shape, view.strides = slices.Clone(t.Shape), slices.Clone(t.strides)
+	if view.strides == nil {
+		view.strides = rowMajorStrides(t.Shape)
+	}
+	view.Shape[last-1], view.Shape[last] = view.Shape[last], view.Shape[last-1]
+	view.strides[last-1], view.strides[last] = view.strides[last], view.strides[last-1]
+	if t.castFrom != nil {
+		view.castFrom = t.castFrom.Transposed()
+	}
+	return &view
+}
+
+// Bytes returns the size of the tensor's values, written out in row-major order.
+func (t *Tensor) Bytes() int64 { return int64(t.Shape.Len()) * int64(t.DType.Bits()) / 8 }
+
+// Err says why the tensor's values cannot be read, as for one on the meta device. It is nil for most tensors.
+// Damage to the data is found only by reading it.
+func (t *Tensor) Err() error { return t.unreadable }
+
+// SameStorage reports whether two tensors are tied: the same view of the same stored data.
+func SameStorage(a, b *Tensor) bool {
+	if a == nil || b == nil {
+		return false
+	}
+	a, b = a.uncast(), b.uncast()
+	return a == b || a.storage != nil && a.storage == b.storage && a.DType == b.DType &&
+		a.offset == b.offset && a.Shape.Equal(b.Shape) && slices.Equal(a.strides, b.strides)
+}
+
+func (t *Tensor) uncast() *Tensor {
+	for t.castFrom != nil {
+		t = t.castFrom
+	}
+	return t
+}
