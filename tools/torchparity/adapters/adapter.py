@@ -1,0 +1,125 @@
+"""Answers torchparity's cases. Put your own block in forward(), then run:
+
+    torchparity review -- python adapter.py
+
+Needs numpy and safetensors.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Callable
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+Array = Any  # a NumPy array
+
+KNOWN_KEYS = {
+    "protocol", "layer", "d_model", "nhead", "dim_feedforward", "activation", "layer_norm_eps",
+    "norm_first", "batch_first", "bias", "dropout", "training", "causal", "dtype",
+}  # fmt: skip
+
+
+class Skip(Exception):
+    """Raise this, with the reason, for a case that does not apply to your block."""
+
+
+def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str, Array]) -> dict[str, Array]:
+    """The part to replace. As written, it is PyTorch's encoder and decoder layer in NumPy.
+
+    Only "output" is needed. Any other stage that you return shows more exactly where a difference starts.
+    """
+    if config["layer"] not in ("encoder", "decoder"):
+        raise Skip(f"no {config['layer']} layer")
+    if config["activation"] not in ("relu", "gelu"):
+        raise Skip(f"no {config['activation']} activation")
+    stages: dict[str, Array] = {}
+    heads = config["nhead"]
+    heads_first = (0, 2, 1, 3) if config["batch_first"] else (1, 2, 0, 3)
+
+    def linear(prefix: str, x: Array) -> Array:
+        return x @ weights[prefix + "weight"].T + weights.get(prefix + "bias", 0)
+
+    def norm(name: str, x: Array) -> Array:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + config["layer_norm_eps"])
+        stages[name] = x * weights[name + ".weight"] + weights.get(name + ".bias", 0)
+        return stages[name]
+
+    def dropout(site: str, x: Array) -> Array:
+        keep = inputs.get("keep." + site)  # the mask that PyTorch drew, given only in training
+        return x if keep is None else np.where(keep, x / (1 - config["dropout"]), 0)
+
+    def hide(scores: Array, mask: Array) -> Array:
+        return np.where(mask, -np.inf, scores) if mask.dtype == bool else scores + mask
+
+    def attention(name: str, masks: str, x: Array, source: Array) -> Array:
+        q, _, _ = np.split(linear(name + ".in_proj_", x), 3, axis=-1)
+        _, k, v = np.split(linear(name + ".in_proj_", source), 3, axis=-1)
+        q, k, v = (t.reshape(*t.shape[:2], heads, -1).transpose(heads_first) for t in (q, k, v))
+        scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])  # (batch, heads, queries, keys)
+        if (mask := inputs.get(masks + "_mask")) is not None:
+            scores = hide(scores, mask.reshape(scores.shape) if mask.ndim == 3 else mask)
+        if (padding := inputs.get(masks + "_key_padding_mask")) is not None:
+            scores = hide(scores, padding[:, None, None, :])
+        top = scores.max(-1, keepdims=True)
+        attended = np.exp(scores - np.where(np.isneginf(top), 0, top))
+        attended /= np.maximum(attended.sum(-1, keepdims=True), 1)  # the sum is 0 where every key is hidden
+        context = (dropout(name, attended) @ v).transpose(np.argsort(heads_first)).reshape(x.shape)
+        stages[name] = linear(name + ".out_proj.", context)
+        return stages[name]
+
+    def feed_forward(x: Array) -> Array:
+        x = linear("linear1.", x)
+        if config["activation"] == "gelu":
+            x = x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)).astype(x.dtype)) / 2
+        else:
+            x = np.maximum(x, 0)
+        stages["linear2"] = linear("linear2.", dropout("dropout", x))
+        return stages["linear2"]
+
+    def residual(n: int, x: Array, branch: Callable[[Array], Array]) -> Array:
+        if config["norm_first"]:
+            return x + dropout(f"dropout{n}", branch(norm(f"norm{n}", x)))
+        return norm(f"norm{n}", x + dropout(f"dropout{n}", branch(x)))
+
+    if config["layer"] == "encoder":
+        x = residual(1, inputs["src"], lambda x: attention("self_attn", "src", x, x))
+        stages["output"] = residual(2, x, feed_forward)
+    else:
+        x = residual(1, inputs["tgt"], lambda x: attention("self_attn", "tgt", x, x))
+        x = residual(2, x, lambda x: attention("multihead_attn", "memory", x, inputs["memory"]))
+        stages["output"] = residual(3, x, feed_forward)
+    return stages
+
+
+def answer(case: Path) -> None:
+    config = json.loads((case / "config.json").read_text(encoding="utf-8"))
+    if config["protocol"] != 1:
+        raise ValueError(f"this adapter speaks protocol 1, and the case is in {config['protocol']}")
+    if further := sorted(config.keys() - KNOWN_KEYS):  # these ask for a variant, which must not be ignored
+        raise Skip(f"does not know {', '.join(further)}")
+    outputs = forward(config, load_file(case / "weights.safetensors"), load_file(case / "inputs.safetensors"))
+    # safetensors saves an array's memory as it lies, so a transposed view has to be copied.
+    save_file({name: np.array(t, order="C") for name, t in outputs.items()}, case / "outputs.safetensors")
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit("this program is run by: torchparity review -- python adapter.py")
+    for config in sorted(Path(sys.argv[1]).glob("*/config.json")):
+        case = config.parent
+        try:
+            answer(case)
+        except Skip as reason:
+            (case / "skip.txt").write_text(str(reason), encoding="utf-8")
+        except Exception:
+            (case / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+package main
+
+import (
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+//go:embed adapters/adapter.py adapters/goadapter/*.go
+var adapterFiles embed.FS
+
+// adapters are the programs that init writes. Each stands alone, and passes review as written.
+var adapters = map[string]struct{ files, edit, command string }{
+	"go":     {"adapters/goadapter/*.go", "block.go", "go run ."},
+	"python": {"adapters/adapter.py", "adapter.py", "python adapter.py"},
+}
+
+func newInitCommand(out *output) *cobra.Command {
+	return &cobra.Command{
+		Use:   "init go|python DIR",
+		Short: "Write a working adapter to start from",
+		Long: `Write a program that answers review's cases and passes as it is. Then replace its forward function
+with a call to your own block. The Go adapter needs only the standard library; the Python one needs
+numpy and safetensors. No existing file is changed.`,
+		Example: `  torchparity init go adapter && cd adapter && torchparity review -- go run .
+  torchparity init python . && torchparity review -- python adapter.py`,
+		Args: cobra.ExactArgs(2),
+		ValidArgsFunction: func(_ *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
+			if len(args) == 0 {
+				return slices.Sorted(maps.Keys(adapters)), cobra.ShellCompDirectiveNoFileComp
+			}
+			return nil, cobra.ShellCompDirectiveFilterDirs
+		},
+		RunE: func(_ *cobra.Command, args []string) error { return writeAdapter(out, args[0], args[1]) },
+	}
+}
+
+func writeAdapter(out *output, language, dir string) error {
+	adapter, ok := adapters[language]
+	if !ok {
+		return fmt.Errorf("there is no %q adapter: choose go or python", language)
+	}
+	sources, err := fs.Glob(adapterFiles, adapter.files)
+	if err != nil {
+		return err
+	}
+	files := map[string][]byte{}
+	for _, source := range sources {
+		if files[path.Base(source)], err = adapterFiles.ReadFile(source); err != nil {
+			return err
+		}
+	}
+	// Inside the user's module, a go.mod would cut the adapter off from the block that it is to import.
+	if language == "go" && !insideGoModule(dir) {
+		files["go.mod"] = []byte("module adapter\n\ngo 1.22\n")
+	}
+	written, err := createAll(dir, files)
+	if err != nil {
+		return err
+	}
+	review := "torchparity review -- " + adapter.command
+	return out.result(map[string]any{"dir": dir, "files": written, "command": review}, func(w io.Writer) error {
+		_, err := fmt.Fprintf(w, "Wrote %s.\nIt passes as it is. In %s, run:\n\n    %s\n\nThen call your own block from forward, in %s.\n",
+			strings.Join(written, ", "), dir, review, adapter.edit)
+		return err
+	})
+}
+
+func insideGoModule(dir string) bool {
+	dir, err := filepath.Abs(dir)
+	for ; err == nil; dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return true
+		}
+		if dir == filepath.Dir(dir) {
+			break
+		}
+	}
+	return false
+}
+
+// createAll creates every file or none, and never replaces one. It returns their paths.
+func createAll(dir string, files map[string][]byte) (written []string, err error) {
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return nil, err
+	}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		target := filepath.Join(dir, name)
+		file, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		if err == nil {
+			written = append(written, target)
+			_, err = file.Write(files[name])
+			err = errors.Join(err, file.Close())
+		}
+		if err == nil {
+			continue
+		}
+		for _, ours := range written {
+			_ = os.Remove(ours)
+		}
+		if errors.Is(err, fs.ErrExist) {
+			err = fmt.Errorf("%s already exists, so nothing was written: choose another folder", target)
+		}
+		return nil, err
+	}
+	return written, nil
+}
