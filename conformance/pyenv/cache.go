@@ -18,6 +18,8 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+
+	"github.com/torchparity/torchparity/conformance/subprocess"
 )
 
 // recordName is the file that is written last, and whose presence says that an environment is whole.
@@ -114,7 +116,7 @@ func install(ctx context.Context, tool installer, spec Spec, dir string) (Enviro
 		return Environment{}, err
 	}
 	for _, step := range tool.steps(spec, dir) {
-		if _, err := run(ctx, step); err != nil {
+		if _, err := (subprocess.Process{Args: step}).Run(ctx); err != nil {
 			return Environment{}, err
 		}
 	}

@@ -1,17 +1,19 @@
 package pyenv
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
 	"strings"
+
+	"github.com/torchparity/torchparity/conformance/subprocess"
 )
 
 // Where packages come from.
@@ -152,11 +154,7 @@ func (i installer) pipReleases(ctx context.Context) ([]string, error) {
 
 // run returns what a command printed on standard output.
 func run(ctx context.Context, args []string) ([]byte, error) {
-	command := exec.CommandContext(ctx, args[0], args[1:]...)
-	command.Env = os.Environ()
-	printed, err := command.Output()
-	if failure := (*exec.ExitError)(nil); errors.As(err, &failure) {
-		return nil, fmt.Errorf("%s: %w\n%s%s", filepath.Base(args[0]), err, printed, failure.Stderr)
-	}
-	return printed, err
+	var printed bytes.Buffer
+	_, err := subprocess.Process{Args: args, Stdout: &printed}.Run(ctx)
+	return printed.Bytes(), err
 }
