@@ -1,0 +1,41 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// Check runs the cases and judges each by its output, and by any gradients that it asks for.
+// Stages that an answer holds only say where a failing case first diverges, since a correct block
+// is free to, say, scale its queries early. An error means that the check could not run.
+func Check(ctx context.Context, impl Implementation, cases []*suite.Case) (*Report, error) {
+	return check(ctx, impl, cases, false)
+}
+
+// CheckStages is Check for an implementation that claims PyTorch's stages too: a recorded stage
+// that is missing or differs fails the case, even if the output is right.
+func CheckStages(ctx context.Context, impl Implementation, cases []*suite.Case) (*Report, error) {
+	return check(ctx, impl, cases, true)
+}
+
+func check(ctx context.Context, impl Implementation, cases []*suite.Case, stagesCount bool) (*Report, error) {
+	if len(cases) == 0 {
+		return nil, errors.New("there is no case to check")
+	}
+	answers, err := impl.Run(ctx, cases)
+	if err != nil {
+		return nil, err
+	}
+	if len(answers) != len(cases) {
+		return nil, fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
+	}
+	report := &Report{Cases: make([]CaseResult, len(cases))}
+	for i, c := range cases {
+		report.Cases[i] = compare(c, answers[i], stagesCount)
+	}
+	report.Tally()
+	return report, nil
+}

@@ -1,0 +1,116 @@
+package conformance
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Compare judges one answer, as Check does.
+func Compare(c *suite.Case, answer Answer) CaseResult { return compare(c, answer, false) }
+
+func compare(c *suite.Case, answer Answer, stagesCount bool) CaseResult {
+	result := CaseResult{
+		Name: c.Name, Group: c.Group, DType: c.Config.DType, Status: Failed,
+		MaxDiff: noNumber, Threshold: noNumber, Unread: answer.Unread,
+	}
+	_, hasOutput := c.Expect(suite.Output)
+	switch {
+	case answer.Err != nil:
+		result.Message = answer.Err.Error()
+	case answer.Skip != "":
+		result.Status, result.Message = Skipped, answer.Skip
+	case !hasOutput:
+		result.Message = "the case has no expected output"
+	default:
+		result.compareTensors(c, answer, stagesCount)
+	}
+	if c.Changed != nil {
+		result.Status, result.Message = Failed, strings.TrimSuffix(c.Changed.Error()+"; "+result.Message, "; ")
+	}
+	return result
+}
+
+func (r *CaseResult) compareTensors(c *suite.Case, answer Answer, stagesCount bool) {
+	r.Status = Passed
+	r.Stages = make([]StageResult, 0, len(c.Expected))
+	worst := -1.0
+	for _, want := range c.Expected {
+		got, answered := answer.Tensors[want.Name]
+		decides := stagesCount || !want.IsStage()
+		if !answered && !decides {
+			continue
+		}
+		stage := compareTensor(want, got, answered)
+		r.Stages = append(r.Stages, stage)
+		if decides && stage.Status == Failed {
+			r.Status, r.Message = Failed, cmp.Or(r.Message, stage.Message)
+		}
+		if s := severity(stage.MaxDiff, stage.Threshold); !want.IsStage() && s > worst {
+			worst, r.MaxDiff, r.Threshold = s, stage.MaxDiff, stage.Threshold
+		}
+	}
+	if r.Status == Failed {
+		r.Divergence = localise(c, answer, r.Stages, stagesCount)
+	}
+}
+
+func compareTensor(want suite.Expected, got tensor.Tensor[float64], answered bool) StageResult {
+	result := StageResult{
+		Name: want.Name, Status: Failed, MaxDiff: noNumber, Threshold: Number(tolerance.Threshold(want.OwnError)),
+	}
+	switch {
+	case !answered:
+		result.Message = fmt.Sprintf("the answer has no tensor %q", want.Name)
+	case !got.Shape.Equal(want.Value.Shape):
+		result.Message = fmt.Sprintf("%s has shape %v, and must have shape %v", want.Name, got.Shape, want.Value.Shape)
+	case len(got.Data) != len(want.Value.Data):
+		result.Message = fmt.Sprintf("%s has %d values, and shape %v needs %d", want.Name, len(got.Data), got.Shape, len(want.Value.Data))
+	default:
+		_, diff := worstElement(got.Data, want.Value.Data)
+		result.MaxDiff = Number(diff)
+		if result.MaxDiff <= result.Threshold { // false for NaN
+			result.Status = Passed
+		}
+	}
+	return result
+}
+
+// worstElement returns the offset and the size of the largest difference. The first NaN beats all.
+func worstElement(got, want []float64) (offset int, diff float64) {
+	for i, value := range got {
+		if d := math.Abs(value - want[i]); !(d <= diff) {
+			if offset, diff = i, d; math.IsNaN(d) {
+				break
+			}
+		}
+	}
+	return offset, diff
+}
+
+// localise describes the first tensor that failed. A stage that is merely laid out in another shape
+// says nothing about where the numbers went wrong, so it is passed over unless stages count.
+func localise(c *suite.Case, answer Answer, stages []StageResult, stagesCount bool) *Divergence {
+	first := stages[slices.IndexFunc(stages, func(s StageResult) bool {
+		return s.Status == Failed && (s.Message == "" || stagesCount || !suite.Expected{Name: s.Name}.IsStage())
+	})]
+	divergence := &Divergence{
+		Stage: first.Name, MaxDiff: first.MaxDiff, Threshold: first.Threshold, Got: noNumber, Want: noNumber,
+	}
+	if first.Message != "" {
+		return divergence
+	}
+	got := answer.Tensors[first.Name]
+	want, _ := c.Expect(first.Name)
+	offset, _ := worstElement(got.Data, want.Value.Data)
+	divergence.Index = got.Shape.Index(offset)
+	divergence.Got, divergence.Want = Number(got.Data[offset]), Number(want.Value.Data[offset])
+	divergence.Map = mapErrors(c.Config, want, got)
+	return divergence
+}

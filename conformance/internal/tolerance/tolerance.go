@@ -1,0 +1,66 @@
+// Package tolerance is the one place where thresholds are derived. A threshold is a fixed multiple
+// of the reference's own rounding error on the very tensor that is being compared.
+package tolerance
+
+import "math"
+
+// Margin is how many times the reference's own error a correct implementation may be off by.
+// Both sides round, in different orders, and the comparison takes the worst of many elements.
+const Margin = 32
+
+const (
+	// float64Scale turns a float32 rounding error into the float64 one: 29 more bits of mantissa.
+	float64Scale = 0x1p-29
+	// smallestNormal is float32's. Kernels may flush anything below it to zero.
+	smallestNormal = 0x1p-126
+)
+
+// Threshold returns the largest difference that rounding explains.
+func Threshold(ownError float64) float64 { return Margin * ownError }
+
+// OwnError returns the reference's rounding error on a tensor, in dtype ("float32" or "float64").
+//
+// gap is the largest difference between the reference's float32 and float64 results. It can be small
+// by luck, so it is raised to one float32 ulp of the largest value, and to the mean of nearbyGaps:
+// the same measurement with the inputs moved by an ulp, which draws the roundings afresh.
+func OwnError(dtype string, values []float64, gap float64, nearbyGaps ...float64) float64 {
+	typical := 0.0
+	for _, nearby := range nearbyGaps {
+		typical += nearby / float64(len(nearbyGaps))
+	}
+	ownError := max(gap, typical, ulp32(largestFinite(values)))
+	if dtype == "float64" {
+		return ownError * float64Scale
+	}
+	return ownError
+}
+
+// Gap returns the largest difference between two results of equal length, where both are finite.
+func Gap(a, b []float64) float64 {
+	gap := 0.0
+	for i, value := range a {
+		if difference := math.Abs(value - b[i]); difference > gap && !math.IsInf(difference, 0) {
+			gap = difference
+		}
+	}
+	return gap
+}
+
+func largestFinite(values []float64) float64 {
+	largest := 0.0
+	for _, value := range values {
+		if size := math.Abs(value); size > largest && !math.IsInf(size, 0) {
+			largest = size
+		}
+	}
+	return largest
+}
+
+// ulp32 returns the spacing of float32 values around size.
+func ulp32(size float64) float64 {
+	if size == 0 {
+		return smallestNormal
+	}
+	_, exponent := math.Frexp(size)
+	return max(math.Ldexp(1, exponent-24), smallestNormal)
+}

@@ -1,0 +1,67 @@
+// Package suite holds cases: a configuration, weights, inputs and what PyTorch computed from them.
+// Load reads them from a folder that pyref/dump.py wrote, or from any other fs.FS.
+package suite
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Output is the name of the tensor that every answer must hold.
+const Output = "output"
+
+// FullyMaskedRows tags a case in which some query may attend to no key. PyTorch's plain path gives
+// such a row zero attention weights, while its fused path and its older versions give NaN.
+const FullyMaskedRows = "fully-masked-rows"
+
+// Case is one check: a recorded case in one dtype.
+type Case struct {
+	Name   string // shared by the case's two dtypes, and fit to be a file name
+	Group  string
+	Config Config
+	Tags   []string
+
+	// Weights and Inputs go by PyTorch's names. Floats are in Config.DType. Cases share tensors and
+	// may share these maps, so clone a map before changing it.
+	Weights, Inputs tensorfile.Tensors
+
+	// Expected is in the order computed: stages, the output, then any loss, gradients or trained
+	// weights. It is empty for a probe.
+	Expected []Expected
+
+	// Changed is set when a file behind the case is not what was recorded. Such a case never passes.
+	Changed error
+}
+
+// ID tells a case apart from the same case in the other dtype. It is fit to be a file name.
+func (c *Case) ID() string { return c.Name + "-" + c.Config.DType }
+
+// HasTag reports whether the case carries a tag.
+func (c *Case) HasTag(tag string) bool { return slices.Contains(c.Tags, tag) }
+
+// Expect returns the expected tensor of that name.
+func (c *Case) Expect(name string) (Expected, bool) {
+	index := slices.IndexFunc(c.Expected, func(e Expected) bool { return e.Name == name })
+	if index < 0 {
+		return Expected{}, false
+	}
+	return c.Expected[index], true
+}
+
+// Expected is one tensor that the reference computed.
+type Expected struct {
+	Name  string
+	Value tensor.Tensor[float64]
+	// OwnError is the reference's own rounding error on this tensor, in the case's dtype. The
+	// threshold is a fixed multiple of it. It is 0 for token ids, which must be equal.
+	OwnError float64
+}
+
+// IsStage reports whether the tensor is an intermediate one, which an answer may leave out.
+func (e Expected) IsStage() bool {
+	return e.Name != Output && e.Name != "loss" &&
+		!strings.HasPrefix(e.Name, "grad.") && !strings.HasPrefix(e.Name, "trained.")
+}

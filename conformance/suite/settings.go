@@ -1,0 +1,178 @@
+package suite
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+)
+
+// Settings is a parsed --set flag: some keys of config.json, batch, seq, and whatever keys the
+// command adds. The zero Settings sets nothing.
+type Settings struct {
+	given  []string // keys, in the order given
+	values map[string]string
+}
+
+// ParseSettings reads "key=value,key=value". Keys in extra belong to the calling command, which
+// reads them with Int or Float.
+func ParseSettings(text string, extra ...string) (Settings, error) {
+	s := Settings{values: map[string]string{}}
+	for pair := range strings.SplitSeq(text, ",") {
+		if strings.TrimSpace(pair) == "" {
+			continue
+		}
+		key, value, found := strings.Cut(pair, "=")
+		if !found {
+			return Settings{}, fmt.Errorf("--set: %q is not key=value", pair)
+		}
+		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
+		if s.Has(key) {
+			return Settings{}, fmt.Errorf("--set: %s is given twice", key)
+		}
+		if err := checkSetting(key, value, extra); err != nil {
+			return Settings{}, fmt.Errorf("--set: %w", err)
+		}
+		s.given = append(s.given, key)
+		s.values[key] = value
+	}
+	return s, nil
+}
+
+func checkSetting(key, value string, extra []string) error {
+	switch {
+	case key == "batch" || key == "seq":
+		if count, err := parseCount(value); err != nil || count == 0 {
+			return fmt.Errorf("%s=%q: must be a whole number, 1 or more", key, value)
+		}
+		return nil
+	case slices.Contains(keys, key):
+		return new(Config).Set(key, value)
+	case slices.Contains(extra, key):
+		return nil
+	}
+	known := slices.Concat(keys[1:], []string{"batch", "seq"}, extra)
+	return fmt.Errorf("unknown key %q; the keys are %s", key, strings.Join(known, ", "))
+}
+
+// Keys returns the keys that were given, in their order.
+func (s Settings) Keys() []string { return slices.Clone(s.given) }
+
+// Has reports whether a key was given.
+func (s Settings) Has(key string) bool { return slices.Contains(s.given, key) }
+
+// Value returns a key's value as it was given, or "".
+func (s Settings) Value(key string) string { return s.values[key] }
+
+// Batch returns the batch size given, or fallback.
+func (s Settings) Batch(fallback int) int {
+	size, _ := parseCount(s.values["batch"]) // checked when parsed
+	return cmp.Or(size, fallback)
+}
+
+// Seq returns the sequence length given, or fallback.
+func (s Settings) Seq(fallback int) int {
+	length, _ := parseCount(s.values["seq"]) // checked when parsed
+	return cmp.Or(length, fallback)
+}
+
+// Int returns a key's value as a count, or fallback when it was not given.
+func (s Settings) Int(key string, fallback int) (int, error) {
+	if !s.Has(key) {
+		return fallback, nil
+	}
+	count, err := parseCount(s.values[key])
+	if err != nil {
+		return 0, fmt.Errorf("--set: %s=%q: %w", key, s.values[key], err)
+	}
+	return count, nil
+}
+
+// Float returns a key's value as a number, or fallback when it was not given.
+func (s Settings) Float(key string, fallback float64) (float64, error) {
+	if !s.Has(key) {
+		return fallback, nil
+	}
+	number, err := parseValue(key, s.values[key], fallback)
+	if err != nil {
+		return 0, fmt.Errorf("--set: %s=%q: %w", key, s.values[key], err)
+	}
+	return number.(float64), nil
+}
+
+// String returns the settings as --set takes them.
+func (s Settings) String() string {
+	pairs := make([]string, len(s.given))
+	for i, key := range s.given {
+		pairs[i] = key + "=" + s.values[key]
+	}
+	return strings.Join(pairs, ",")
+}
+
+// Apply returns base with the settings in place. Giving num_layers or final_norm turns a layer into
+// its stack, and a change of layer brings that layer's usual settings, unless they are given too:
+// gpt is causal and pre-norm, with GELU and a final norm. Call Validate on the result.
+func (s Settings) Apply(base Config) Config {
+	c := base
+	layer := cmp.Or(s.values["layer"], base.Layer)
+	if s.Has("num_layers") || s.Has("final_norm") {
+		layer = stackOf(layer)
+	}
+	if layer != base.Layer {
+		c = c.as(layer)
+	}
+	for _, key := range s.given {
+		if key != "layer" && slices.Contains(keys, key) {
+			_ = c.Set(key, s.values[key]) // checked when parsed
+		}
+	}
+	if !s.Has("causal") && len(c.Chunks) > 0 {
+		c.Causal = true
+	}
+	if !s.Has("experts_per_token") && c.ExpertsPerToken == 0 {
+		c.ExpertsPerToken = min(2, c.NumExperts)
+	}
+	return c
+}
+
+// Match reports whether c already has every setting given. It does not look at batch and seq.
+func (s Settings) Match(c Config) bool {
+	want := s.Apply(c)
+	if want.Layer != c.Layer {
+		return false
+	}
+	return !slices.ContainsFunc(s.given, func(key string) bool {
+		return slices.Contains(keys, key) && !reflect.DeepEqual(want.get(key), c.get(key))
+	})
+}
+
+func stackOf(layer string) string {
+	switch layer {
+	case Encoder:
+		return EncoderStack
+	case Decoder:
+		return DecoderStack
+	}
+	return layer
+}
+
+// as returns c as another kind of layer, with the settings that kind usually has.
+func (c Config) as(layer string) Config {
+	c.Layer = layer
+	if c.IsLayer() {
+		c.NumLayers, c.FinalNorm = 0, false
+		return c
+	}
+	c.NumLayers = cmp.Or(c.NumLayers, 1)
+	switch layer {
+	case Transformer:
+		c.FinalNorm = true
+	case GPT:
+		c.NormFirst, c.FinalNorm, c.BatchFirst, c.Causal, c.Activation = true, true, true, true, "gelu"
+	case BERT:
+		c.NormFirst, c.FinalNorm, c.BatchFirst, c.Causal, c.Activation = false, false, true, false, "gelu"
+		c.TypeVocabSize = cmp.Or(c.TypeVocabSize, 2)
+	}
+	return c
+}
