@@ -2,7 +2,6 @@ package tensorfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -70,52 +69,53 @@ type diskFS struct{}
 
 func (diskFS) Open(name string) (fs.File, error) { return os.Open(filepath.FromSlash(name)) }
 
+func (diskFS) Stat(name string) (fs.FileInfo, error) { return os.Stat(filepath.FromSlash(name)) }
+
 func open(fsys fs.FS, name string) (*File, error) {
+	info, err := fs.Stat(fsys, name)
+	if err != nil {
+		return nil, withoutPath(err)
+	}
+	if info.IsDir() {
+		return openFolder(fsys, name)
+	}
+	file, err := openFile(fsys, name, info)
+	if errors.Is(err, errIndex) {
+		return openIndex(fsys, name, info.Size())
+	}
+	return file, err
+}
+
+func openFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
+	if !info.Mode().IsRegular() { // opening a pipe could wait for ever
+		return nil, errors.New("it is not a regular file; save a pipe's output to a file first")
+	}
 	handle, err := fsys.Open(name)
 	if err != nil {
 		return nil, withoutPath(err)
 	}
-	content, keepOpen, err := contentOf(handle)
-	var file *File
-	if err == nil {
-		file, err = readByContent(content)
+	content, seekable := handle.(io.ReaderAt)
+	if _, onDisk := handle.(*os.File); !seekable || onDisk && info.Size() <= smallFileBytes {
+		defer handle.Close()
+		data := make([]byte, info.Size())
+		if err := readFull(handle, data); err != nil {
+			return nil, withoutPath(err)
+		}
+		return readByContent(io.NewSectionReader(bytes.NewReader(data), 0, info.Size()))
 	}
-	if err != nil || !keepOpen {
+	file, err := readByContent(io.NewSectionReader(content, 0, info.Size()))
+	if err != nil {
 		handle.Close()
-		return file, withoutPath(err)
+		return nil, err
 	}
 	file.closers = append(file.closers, handle)
 	return file, nil
 }
 
-// contentOf gives random access to a file, and says whether that goes through the handle.
-func contentOf(handle fs.File) (content *io.SectionReader, keepOpen bool, err error) {
-	info, err := handle.Stat()
-	if err != nil {
-		return nil, false, err
-	}
-	_, onDisk := handle.(*os.File)
-	if r, ok := handle.(io.ReaderAt); ok && (!onDisk || info.Size() > smallFileBytes) {
-		return io.NewSectionReader(r, 0, info.Size()), true, nil
-	}
-	data := make([]byte, info.Size())
-	return io.NewSectionReader(bytes.NewReader(data), 0, info.Size()), false, readFull(handle, data)
-}
-
+// withoutPath drops a path that the caller is about to give.
 func withoutPath(err error) error {
 	if pathErr, ok := err.(*fs.PathError); ok { //nolint:errorlint // a wrapped error's context is wanted
 		return pathErr.Err
 	}
 	return err
-}
-
-func readByContent(r *io.SectionReader) (*File, error) {
-	head := make([]byte, min(r.Size(), 512))
-	if err := readAt(r, head, 0); err != nil {
-		return nil, err
-	}
-	if len(head) > 8 && head[8] == '{' {
-		return readSafetensors(r, binary.LittleEndian.Uint64(head))
-	}
-	return nil, errors.New("not a tensor file")
 }

@@ -74,7 +74,7 @@ func (t *Tensor) Reader() (io.Reader, error) {
 	}
 	r, err := t.storage.stream(t.offset, t.Bytes())
 	if err != nil || !t.storage.bigEndian {
-		return &exactReader{r: r, left: t.Bytes()}, err
+		return r, err
 	}
 	return newBlockReader(t.Bytes(), chunkBytes, func(block []byte) ([]byte, error) {
 		err := readFull(r, block)
@@ -100,24 +100,6 @@ func (t *Tensor) castReader() (io.Reader, error) {
 		}
 		return block, castFloats(block, t.DType, raw, from)
 	}), nil
-}
-
-// exactReader makes an early end an error.
-type exactReader struct {
-	r    io.Reader
-	left int64
-}
-
-func (e *exactReader) Read(p []byte) (int, error) {
-	if e.left == 0 {
-		return 0, io.EOF
-	}
-	p = p[:min(int64(len(p)), e.left)]
-	if err := readFull(e.r, p); err != nil {
-		return 0, err
-	}
-	e.left -= int64(len(p))
-	return len(p), nil
 }
 
 // blockReader serves bytes that are produced a block at a time. fill returns the part of the block that it filled.

@@ -1,12 +1,16 @@
 package tensorfile
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 const metadataKey = "__metadata__"
@@ -15,14 +19,24 @@ var safetensorsDTypes = dtypesBy(func(facts dtypeFacts) string { return facts.sa
 
 // headerEntry is one tensor in a safetensors header.
 type headerEntry struct {
-	DType   string  `json:"dtype"`
-	Shape   []int   `json:"shape"`
-	Offsets []int64 `json:"data_offsets"`
+	DType   string    `json:"dtype"`
+	Shape   shortList `json:"shape"`
+	Offsets shortList `json:"data_offsets"`
+}
+
+// shortList is a JSON list of integers whose length is checked before it is allocated.
+type shortList []int
+
+func (l *shortList) UnmarshalJSON(text []byte) error {
+	if length := bytes.Count(text, []byte(",")) + 1; length > maxAxes {
+		return overLimit("the number of axes", uint64(length), maxAxes)
+	}
+	return json.Unmarshal(text, (*[]int)(l))
 }
 
 func readSafetensors(r *io.SectionReader, headerBytes uint64) (*File, error) {
 	if headerBytes > maxHeaderBytes {
-		return nil, overLimit("the size of the safetensors header", int64(headerBytes), maxHeaderBytes)
+		return nil, overLimit("the size of the safetensors header", headerBytes, maxHeaderBytes)
 	}
 	start := int64(binary.Size(headerBytes)) + int64(headerBytes)
 	if start > r.Size() {
@@ -34,43 +48,62 @@ func readSafetensors(r *io.SectionReader, headerBytes uint64) (*File, error) {
 	}
 	file := &File{Format: Safetensors, Tensors: Tensors{}}
 	if err := file.parseHeader(header, r, start); err != nil {
-		return nil, fmt.Errorf("the safetensors header is corrupted: %w", err)
+		return nil, corrupted("the safetensors header", err)
 	}
 	return file, checkTiling(file.Tensors, start, r.Size())
 }
 
+// parseHeader goes entry by entry, so that it stops at the first bad one and sees a name that is repeated.
 func (f *File) parseHeader(header []byte, data io.ReaderAt, start int64) error {
-	var entries map[string]json.RawMessage
-	if err := json.Unmarshal(header, &entries); err != nil {
+	decoder := json.NewDecoder(bytes.NewReader(header))
+	if _, err := decoder.Token(); err != nil {
 		return err
 	}
-	for name, raw := range entries {
+	for decoder.More() {
+		key, err := decoder.Token()
+		if err != nil {
+			return err
+		}
+		name, _ := key.(string)
 		var entry headerEntry
-		var err error
-		if name == metadataKey {
-			err = json.Unmarshal(raw, &f.Metadata)
-		} else if err = json.Unmarshal(raw, &entry); err == nil {
-			f.Tensors[name], err = entry.tensor(data, start)
+		switch {
+		case len(f.Tensors) == maxTensors:
+			return tooMany("the number of tensors", maxTensors)
+		case f.Tensors[name] != nil:
+			err = errors.New("the name is repeated")
+		case name == metadataKey:
+			err = decoder.Decode(&f.Metadata)
+		default:
+			if err = decoder.Decode(&entry); err == nil {
+				f.Tensors[name], err = entry.tensor(data, start)
+			}
 		}
 		if err != nil {
-			return fmt.Errorf("%q: %w", name, err)
+			return fmt.Errorf("%.200q: %w", name, err)
 		}
+	}
+	if _, err := decoder.Token(); err != nil {
+		return err
+	}
+	if len(bytes.TrimSpace(header[decoder.InputOffset():])) > 0 {
+		return errors.New("only spaces may follow its JSON")
 	}
 	return nil
 }
 
 func (e headerEntry) tensor(data io.ReaderAt, start int64) (*Tensor, error) {
 	if e.DType == "" || e.Shape == nil || len(e.Offsets) != 2 {
-		return nil, fmt.Errorf("a tensor needs a dtype, a shape and two data_offsets")
+		return nil, errors.New("a tensor needs a dtype, a shape and two data_offsets")
 	}
-	begin, end := e.Offsets[0], e.Offsets[1]
-	if begin < 0 || end < begin || end > 16*maxTensorBytes {
+	begin, end := int64(e.Offsets[0]), int64(e.Offsets[1])
+	if begin < 0 || end < begin || end > 16*maxElements {
 		return nil, fmt.Errorf("data_offsets %v are no range of bytes", e.Offsets)
 	}
-	if err := checkShape(e.Shape); err != nil {
+	if err := checkShape(tensor.Shape(e.Shape)); err != nil {
 		return nil, err
 	}
-	t := &Tensor{DType: safetensorsDTypes[e.DType], Shape: e.Shape, storage: &storage{data: data, start: start + begin, size: end - begin}}
+	t := &Tensor{DType: safetensorsDTypes[e.DType], Shape: tensor.Shape(e.Shape)}
+	t.storage = &storage{data: data, start: start + begin, size: end - begin}
 	if t.DType == "" {
 		t.DType, t.unreadable = DType(e.DType), fmt.Errorf("its dtype %q is unknown", e.DType)
 	} else if t.Bytes() != end-begin {

@@ -86,11 +86,12 @@ func encodeHeader(tensors Tensors, metadata map[string]string) (names []string, 
 	if len(metadata) > 0 {
 		entries[metadataKey] = metadata
 	}
-	var offset int64
+	offset := 0
 	for _, name := range names {
 		t := tensors[name]
-		entries[name] = headerEntry{dtypes[t.DType].safetensors, append([]int{}, t.Shape...), []int64{offset, offset + t.Bytes()}}
-		offset += t.Bytes()
+		end := offset + int(t.Bytes())
+		entries[name] = headerEntry{dtypes[t.DType].safetensors, append(shortList{}, t.Shape...), shortList{offset, end}}
+		offset = end
 	}
 	text, err := json.Marshal(entries)
 	if err != nil {
@@ -98,7 +99,7 @@ func encodeHeader(tensors Tensors, metadata map[string]string) (names []string, 
 	}
 	text = append(text, bytes.Repeat([]byte(" "), -len(text)&7)...)
 	if len(text) > maxHeaderBytes {
-		return nil, nil, overLimit("the size of the safetensors header", int64(len(text)), maxHeaderBytes)
+		return nil, nil, overLimit("the size of the safetensors header", uint64(len(text)), maxHeaderBytes)
 	}
 	return names, append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), nil
 }

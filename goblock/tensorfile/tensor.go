@@ -7,6 +7,7 @@ package tensorfile
 
 import (
 	"bytes"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -93,7 +94,10 @@ func (t *Tensor) Transposed() *Tensor {
 // Bytes returns the size of the tensor's values, written out in row-major order.
 func (t *Tensor) Bytes() int64 { return int64(t.Shape.Len()) * int64(t.DType.Bits()) / 8 }
 
-// Err says why the tensor's values cannot be read, as for one on the meta device. It is nil for most tensors.
+// ErrNoValues is what [Tensor.Err] gives for a tensor that was saved from the meta device.
+var ErrNoValues = errors.New("it was saved from the meta device, so it has a shape and no values")
+
+// Err says why the tensor's values cannot be read. It is nil for most tensors.
 // Damage to the data is found only by reading it.
 func (t *Tensor) Err() error { return t.unreadable }
 

@@ -1,0 +1,148 @@
+package tensorfile
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+
+	"github.com/nlpodyssey/gopickle/pickle"
+	"github.com/nlpodyssey/gopickle/types"
+)
+
+// unpickle builds the scanner's next pickle out of gopickle's containers, inert objects, and tensors.
+func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (value any, err error) {
+	checked, err := scanner.next()
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if recover() != nil { // gopickle indexes past the end of a dict with an odd number of items
+			err = fmt.Errorf("its opcodes do not fit together")
+		}
+	}()
+	unpickler := pickle.NewUnpickler(bytes.NewReader(checked))
+	unpickler.PersistentLoad = persistentLoad
+	unpickler.FindClass = func(module, name string) (any, error) {
+		return &object{module: strings.TrimPrefix(module, standIn), name: name}, nil
+	}
+	unpickler.GetExtension = func(int) (any, error) { return &object{}, nil }
+	value, err = unpickler.Load()
+	if err != nil && len(err.Error()) > maxKeptText/32 { // gopickle quotes whole objects
+		err = fmt.Errorf("%.100s", err.Error())
+	}
+	return value, err
+}
+
+// object stands in for any Python class, function or instance. It records what the pickle does to it, and runs nothing.
+type object struct {
+	module, name string // of the class or function itself, or of the one that was called
+	args         []any
+	items        types.Dict // as for a dict's subclass
+	elements     types.List // as for a list's
+	state        any
+}
+
+func (o *object) Call(args ...any) (any, error) {
+	if value, known, err := rebuild(o, args); known {
+		return value, err
+	}
+	return o.PyNew(args...)
+}
+
+func (o *object) PyNew(args ...any) (any, error) {
+	return &object{module: o.module, name: o.name, args: args}, nil
+}
+
+func (o *object) Set(key, value any) { o.items.Set(key, value) }
+func (o *object) Append(value any)   { o.elements.Append(value) }
+func (o *object) Add(any)            {}
+
+func (o *object) PySetState(state any) error {
+	o.state = state
+	return nil
+}
+
+// The functions below read a pickled value as one type. Each gives the zero value for any other.
+
+func sequenceOf(value any) []any {
+	switch value := value.(type) {
+	case *types.Tuple:
+		return *value
+	case *types.List:
+		return *value
+	case *object: // torch.Size((2, 3)), or set([...])
+		if len(value.args) == 1 {
+			if _, nested := value.args[0].(*object); !nested {
+				return sequenceOf(value.args[0])
+			}
+		}
+	}
+	return nil
+}
+
+func itemsOf(value any) types.Dict {
+	switch value := value.(type) {
+	case *types.Dict:
+		return *value
+	case *object:
+		return value.items
+	case *types.OrderedDict:
+		items := make(types.Dict, 0, value.Len())
+		for element := value.List.Front(); element != nil; element = element.Next() {
+			entry := element.Value.(*types.OrderedDictEntry)
+			items.Set(entry.Key, entry.Value)
+		}
+		return items
+	}
+	return nil
+}
+
+func lookUp(items types.Dict, key string) (value any, found bool) {
+	for _, item := range items {
+		if item.Key == key {
+			return item.Value, true
+		}
+	}
+	return nil, false
+}
+
+func nameOf(value any) string {
+	if o, ok := value.(*object); ok {
+		return o.name
+	}
+	return ""
+}
+
+// arguments reads a call's arguments in order, and remembers whether each was of the type asked for.
+type arguments struct {
+	rest []any
+	bad  bool
+}
+
+func next[T any](a *arguments) (value T) {
+	if len(a.rest) == 0 {
+		a.bad = true
+		return value
+	}
+	value, ok := a.rest[0].(T)
+	a.rest, a.bad = a.rest[1:], a.bad || !ok
+	return value
+}
+
+// optional returns the next argument, whatever it is, or nil if there is none.
+func (a *arguments) optional() (value any) {
+	if len(a.rest) > 0 {
+		value, a.rest = a.rest[0], a.rest[1:]
+	}
+	return value
+}
+
+func (a *arguments) ints() []int {
+	list := arguments{rest: sequenceOf(next[any](a))}
+	values := make([]int, min(len(list.rest), maxAxes+1))
+	for i := range values {
+		values[i] = next[int](&list)
+	}
+	a.bad = a.bad || list.bad
+	return values
+}
