@@ -31,6 +31,9 @@ func compare(c *suite.Case, answer Answer, stagesCount bool) CaseResult {
 	default:
 		result.compareTensors(c, answer, stagesCount)
 	}
+	if result.Status == Failed && result.Message != "" {
+		result.Log = answer.Log
+	}
 	if c.Changed != nil {
 		result.Status, result.Message = Failed, strings.TrimSuffix(c.Changed.Error()+"; "+result.Message, "; ")
 	}

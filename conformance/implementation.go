@@ -27,6 +27,8 @@ type Answer struct {
 	Skip string
 	// Err is what went wrong. It fails the case.
 	Err error
+	// Log is the end of what a program printed. It is shown when the answer cannot be compared.
+	Log string
 	// Unread names the weights that the implementation never asked for.
 	Unread []string
 }

@@ -85,6 +85,8 @@ type CaseResult struct {
 	Threshold Number `json:"threshold"`
 	// Message says why the case was skipped, or why it failed other than by its numbers.
 	Message string `json:"message,omitempty"`
+	// Log is the end of the program's output, for a failure that has a Message.
+	Log string `json:"log,omitempty"`
 	// Stages holds every tensor that was compared, in the order computed.
 	Stages []StageResult `json:"stages,omitempty"`
 	// Divergence is set for a failing case whose answer could be compared.

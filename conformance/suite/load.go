@@ -1,0 +1,171 @@
+package suite
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// weightsFile holds the weights of every case, so that cases can share them.
+const weightsFile = "weights"
+
+// Suite is the cases chosen from a fixture folder.
+type Suite struct {
+	Manifest Manifest
+	// Cases is in the manifest's order, each in float32 and then in float64.
+	Cases []*Case
+
+	files map[string]*recordedFile // by name without extension
+}
+
+// Load reads the cases that every filter keeps, and opens only the files behind them. Each of those
+// must match its checksum, and its .pt and safetensors forms must agree bit for bit.
+//
+// If a file can be read but is not what was recorded, the error wraps ErrChanged, and the Suite is
+// returned too, with Changed set on the cases affected.
+func Load(fsys fs.FS, filters ...Filter) (*Suite, error) {
+	manifest, err := ReadManifest(fsys)
+	if err != nil {
+		return nil, err
+	}
+	s := &Suite{Manifest: manifest, files: map[string]*recordedFile{}}
+	entries := s.choose(filters)
+	if err := s.openFiles(fsys); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	if err := s.fillCases(entries); err != nil {
+		return nil, errors.Join(err, s.changes(), s.Close())
+	}
+	if err := s.changes(); err != nil {
+		return s, fmt.Errorf("%w: %w", ErrChanged, err)
+	}
+	return s, nil
+}
+
+// Close releases the files from which the cases' weights and inputs are read.
+func (s *Suite) Close() error {
+	var errs []error
+	for _, file := range s.files {
+		if file.File != nil {
+			errs = append(errs, file.Close())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// choose fills s.Cases with cases that have no tensors yet, and returns the entry of each.
+func (s *Suite) choose(filters []Filter) map[*Case]*Entry {
+	entries := map[*Case]*Entry{}
+	for i := range s.Manifest.Cases {
+		entry := &s.Manifest.Cases[i]
+		for _, dtype := range []string{Float32, Float64} {
+			c := &Case{Name: entry.Name, Group: entry.Group, Config: entry.Config, Tags: entry.Tags}
+			c.Config.DType = dtype
+			if !slices.ContainsFunc(filters, func(keep Filter) bool { return !keep(c) }) {
+				s.Cases = append(s.Cases, c)
+				entries[c] = entry
+				s.files[weightsFile], s.files[c.Group] = new(recordedFile), new(recordedFile)
+			}
+		}
+	}
+	return entries
+}
+
+func (s *Suite) openFiles(fsys fs.FS) error {
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for stem, file := range s.files {
+		group.Go(func() error { return file.open(fsys, stem, s.Manifest.Files) })
+	}
+	return group.Wait()
+}
+
+func (s *Suite) changes() error {
+	var changes []error
+	for _, file := range s.files {
+		if file.changed != nil {
+			changes = append(changes, file.changed)
+		}
+	}
+	slices.SortFunc(changes, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
+	return errors.Join(changes...)
+}
+
+func (s *Suite) fillCases(entries map[*Case]*Entry) error {
+	type weightSet struct{ prefix, dtype string }
+	weights := map[weightSet]func() tensorfile.Tensors{}
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for _, c := range s.Cases {
+		entry, file, shared := entries[c], s.files[c.Group], s.files[weightsFile]
+		set := weightSet{entry.Weights, c.Config.DType}
+		if weights[set] == nil {
+			weights[set] = sync.OnceValue(func() tensorfile.Tensors { return shared.under(set.prefix, set.dtype) })
+		}
+		caseWeights := weights[set]
+		group.Go(func() (err error) {
+			c.Changed = errors.Join(shared.changed, file.changed)
+			if c.Weights = caseWeights(); len(c.Weights) == 0 {
+				return fmt.Errorf("%s has no tensors under %q", shared.name, entry.Weights)
+			}
+			if c.Inputs = file.under(c.Name+".inputs", c.Config.DType); len(c.Inputs) == 0 {
+				return fmt.Errorf("%s has no inputs for case %s", file.name, c.Name)
+			}
+			if c.Expected, err = readExpected(file.Tensors, entry, c.Config.DType); err != nil {
+				return fmt.Errorf("%s: %w", file.name, err)
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+func readExpected(stored tensorfile.Tensors, entry *Entry, dtype string) ([]Expected, error) {
+	gaps, err := readFinite(stored, entry.Name+".gaps")
+	if err != nil {
+		return nil, err
+	}
+	if len(gaps.Shape) != 2 || gaps.Shape[0] != len(entry.Results) {
+		return nil, fmt.Errorf("%s.gaps has shape %v, and the manifest lists %d results", entry.Name, gaps.Shape, len(entry.Results))
+	}
+	expected := make([]Expected, len(entry.Results))
+	for i, name := range entry.Results {
+		path := entry.Name + "." + dtype + "." + name
+		value, err := readFinite(stored, path)
+		if err != nil {
+			return nil, err
+		}
+		expected[i] = Expected{Name: name, Value: value}
+		if stored[path].DType.IsFloat() {
+			row := gaps.Data[i*gaps.Shape[1]:][:gaps.Shape[1]]
+			expected[i].OwnError = tolerance.OwnError(dtype, value.Data, row[0], row[1:]...)
+		}
+	}
+	return expected, nil
+}
+
+// readFinite refuses what could let any answer pass: a tensor with no values, or an infinite one.
+func readFinite(stored tensorfile.Tensors, name string) (tensor.Tensor[float64], error) {
+	if stored[name] == nil {
+		return tensor.Tensor[float64]{}, fmt.Errorf("tensor %s is missing", name)
+	}
+	value, err := tensorfile.Values[float64](stored[name])
+	if err != nil {
+		return value, fmt.Errorf("tensor %s: %w", name, err)
+	}
+	if len(value.Data) == 0 || slices.ContainsFunc(value.Data, func(v float64) bool { return !(math.Abs(v) <= math.MaxFloat64) }) {
+		return value, fmt.Errorf("tensor %s is empty or not finite", name)
+	}
+	return value, nil
+}

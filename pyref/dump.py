@@ -1,0 +1,63 @@
+"""Records fixtures from real PyTorch: the built-in cases, your own checkpoint, or a Hugging Face model.
+
+Needs torch (1.13 or later), numpy and safetensors. Variant cases and --hf also need transformers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the folder to write")
+    parser.add_argument("--seed", type=int, default=0, help="seeds every weight, input and dropout mask")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--case", default="*", metavar="GLOB", help="record only these built-in cases")
+    source.add_argument("--checkpoint", type=Path, metavar="FILE", help="weights of torch.nn Transformer layers")
+    source.add_argument("--hf", metavar="MODEL", help="a GPT-2, BERT or Llama family model: hub name or folder")
+    parser.add_argument("--set", default="", metavar="KEY=VALUE,...", help="what the weights cannot tell")
+    arguments = parser.parse_args(argv)
+    if arguments.set and arguments.checkpoint is None and arguments.hf is None:
+        parser.error("--set needs --checkpoint or --hf")
+    return arguments
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse_arguments(argv)
+    try:
+        # Late, so that --help is quick and a missing package gets a plain message.
+        from recording import CannotRecord, builtin, store
+    except ImportError as error:
+        print(f"dump: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
+        return 2
+
+    try:
+        store.files_owned(arguments.out)  # refuse before the work, not after it
+        dump = builtin.record(arguments.seed, arguments.case)
+        for reason, count in collections.Counter(dump.skipped.values()).items():
+            print(f"dump: skipped {count}: {reason}", file=sys.stderr)
+        if not dump.records:
+            raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}")
+        store.write(dump, arguments.out, arguments.seed)
+    except (CannotRecord, OSError) as error:
+        print(f"dump: {error}", file=sys.stderr)
+        return 2
+    for note in dump.notes:
+        print(note)
+    print(f"Recorded {len(dump.records)} cases in both dtypes to {arguments.out}; skipped {len(dump.skipped)}.")
+    return 0
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # PyTorch's advice on nested tensors and mask dtypes is not for the user
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(2)

@@ -1,0 +1,21 @@
+"""Runs real PyTorch on a case and writes down what it computed. Nothing here judges a result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# A case's config.json. A key that is absent has its default.
+Config = dict[str, Any]
+# Tensors by PyTorch's dotted names, in the order computed.
+Tensors = dict[str, torch.Tensor]
+
+
+class CannotRecord(Exception):
+    """The request cannot be met, for a reason that the user can read and act on."""
+
+
+def cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """Casts the floating tensors, masks too: PyTorch misreads a float32 mask on a float64 layer."""
+    return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}

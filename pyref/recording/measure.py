@@ -1,0 +1,107 @@
+"""Records a case in both dtypes, and how far PyTorch's float32 results are from its float64 ones."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Iterator
+from typing import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import CannotRecord, Config, Tensors, cast
+from .execute import DIFFERENTIABLE_INPUTS
+
+# One gap can be small by luck. It is measured again at this many nearby points, a few ulps away.
+NEARBY_POINTS = 3
+_NEARBY_DISTANCE = 2.0**-21
+
+
+class Random:
+    """Draws that depend on the seed and a label alone, and so stay the same under every PyTorch."""
+
+    def __init__(self, seed: int, label: str) -> None:
+        self._state = np.random.RandomState([seed % 2**32, seed // 2**32 % 2**32, zlib.crc32(label.encode())])
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.tensor(self._state.standard_normal(shape))
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.tensor(self._state.random_sample(shape))
+
+    def below(self, limit: int, *shape: int) -> Tensor:
+        return torch.tensor(self._state.randint(limit, size=shape, dtype=np.int64))
+
+
+@dataclasses.dataclass
+class Measurement:
+    """PyTorch's results. gaps has a row for each result: the gap at the case itself, then at nearby points."""
+
+    float32: Tensors
+    float64: Tensors
+    gaps: Tensor
+
+
+@dataclasses.dataclass
+class Record:
+    """A case as it is stored."""
+
+    name: str
+    group: str
+    config: Config
+    weights: str  # the dotted prefix of its weights in the weights file
+    inputs: Tensors
+    measurement: Measurement
+    tags: tuple[str, ...] = ()
+
+
+def measure(
+    narrow: nn.Module, wide: nn.Module, run: Callable[[nn.Module, Tensors], Tensors], inputs: Tensors
+) -> Measurement:
+    """Calls run on a float32 module and on its float64 twin.
+
+    If the inputs are float64, the twin's weights may be too, and it is left with them rounded to float32.
+    """
+    results32 = run(narrow, cast(inputs, torch.float32))
+    results64 = comparable = run(wide, cast(inputs, torch.float64))
+    for name, value in (*results32.items(), *results64.items()):
+        if not value.isfinite().all():
+            raise CannotRecord(f"this PyTorch gives NaN or infinity at {name}")
+    rounded = cast(inputs, torch.float32)
+    if any(value.dtype == torch.float64 for value in inputs.values()):
+        # A gap must come from arithmetic alone, so both sides start from the same numbers.
+        wide.load_state_dict(narrow.state_dict())
+        comparable = run(wide, cast(rounded, torch.float64))
+
+    columns = [_gaps(results32, comparable)]
+    for point in range(NEARBY_POINTS):
+        with _nearby(narrow, wide, rounded, Random(point, "nearby")) as moved:
+            columns.append(_gaps(run(narrow, moved), run(wide, cast(moved, torch.float64))))
+    return Measurement(results32, results64, torch.tensor(columns, dtype=torch.float64).T)
+
+
+def _gaps(results32: Tensors, results64: Tensors) -> list[float]:
+    return [float((value - results32[name].to(value.dtype)).abs().max()) for name, value in results64.items()]
+
+
+@contextlib.contextmanager
+def _nearby(narrow: nn.Module, wide: nn.Module, inputs: Tensors, random: Random) -> Iterator[Tensors]:
+    """Moves the inputs and the vector weights, which draws every rounding afresh and copies no matrix."""
+
+    def moved(value: Tensor) -> Tensor:
+        return (value * (1 + _NEARBY_DISTANCE * random.normal(*value.shape))).float()
+
+    vectors = [(a, b, a.detach().clone()) for a, b in zip(narrow.parameters(), wide.parameters()) if a.dim() == 1]
+
+    def assign(change: Callable[[Tensor], Tensor]) -> None:
+        for a, b, original in vectors:
+            b.data.copy_(a.data.copy_(change(original)))
+
+    assign(moved)
+    try:
+        yield {name: moved(x) if name in DIFFERENTIABLE_INPUTS else x for name, x in inputs.items()}
+    finally:
+        assign(lambda original: original)
