@@ -58,6 +58,10 @@ type Report struct {
 	Groups  []Group      `json:"groups,omitempty"`
 	Cases   []CaseResult `json:"cases"`
 	Notes   []string     `json:"notes,omitempty"`
+
+	// Findings are the causes that a review names. Each section below is nil unless its command ran.
+	Findings []Finding `json:"findings"`
+	*Diagnosis
 }
 
 // Group sums up the cases of one group in one dtype.

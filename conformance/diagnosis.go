@@ -1,0 +1,130 @@
+package conformance
+
+import "github.com/torchparity/torchparity/conformance/suite"
+
+// Finding is one cause of a difference from PyTorch.
+type Finding struct {
+	// ID names a family of faults in docs/faults.md, or is Unexplained.
+	ID string `json:"id"`
+	// Stage starts with the PyTorch submodule where the fault first shows.
+	Stage string `json:"stage"`
+	// Summary says in one line what the block does, and where.
+	Summary string `json:"summary"`
+	// Explanation says what PyTorch does instead, and why it matters.
+	Explanation string `json:"explanation"`
+	Fix         string `json:"fix"`
+	// Kind is KindBug, KindDesignChoice or KindUnknown.
+	Kind string `json:"kind"`
+	// Size is how far this cause alone moves the output of Case, the smallest case that shows it.
+	// It is NaN where the cause ends in NaN or an error.
+	Size Number `json:"size"`
+	Case string `json:"case"`
+	// Sites are all the places where the fault was seen.
+	Sites []string `json:"sites"`
+	// Value is the eps, scale, fill or base that was fitted.
+	Value *float64 `json:"value,omitempty"`
+	// Allowed is set when the review was told to accept this finding, and reproduced it.
+	Allowed bool `json:"allowed"`
+}
+
+// Unexplained is the id of whatever no fault in the catalogue reproduces.
+const Unexplained = "unexplained"
+
+// Kinds of Finding.
+const (
+	KindBug          = "bug"
+	KindDesignChoice = "design choice" // published models do this on purpose
+	KindUnknown      = "unknown"
+)
+
+// Diagnosis is the section of a Report that a review adds.
+type Diagnosis struct {
+	Checklist []ChecklistLine `json:"checklist"`
+	// Proof says how closely PyTorch with the findings' changes matches the block. It may be empty.
+	Proof string `json:"proof"`
+	// Skips lists what the block declined, so that partial cover is never taken for full.
+	Skips []Skip `json:"skips"`
+
+	// Config, Constructor and WeightMap say what a PyTorch class was found to be.
+	Config      *suite.Config `json:"config,omitempty"`
+	Constructor string        `json:"constructor,omitempty"`
+	WeightMap   []WeightRole  `json:"weight_map,omitempty"`
+}
+
+// ChecklistLine is one claim that blocks often get wrong, and how it fared.
+type ChecklistLine struct {
+	ID    string `json:"id"`
+	Claim string `json:"claim"`
+	// Status is CheckPassed, CheckFailed or NotChecked.
+	Status string `json:"status"`
+	// Measurement is what was seen, or why nothing could be.
+	Measurement string `json:"measurement"`
+}
+
+// Statuses of a ChecklistLine.
+const (
+	CheckPassed = "pass"
+	CheckFailed = "fail"
+	NotChecked  = "not checked"
+)
+
+// Ids of the checklist's lines, in its order. The last two appear only when a Module measured them.
+const (
+	CheckNormOrder      = "norm-order"
+	CheckBatch          = "batch-independence"
+	CheckFinalNorm      = "final-norm"
+	CheckCrossAttention = "cross-attention"
+	CheckMask           = "mask"
+	CheckPadding        = "padding"
+	CheckDropout        = "dropout"
+	CheckParameters     = "parameter-count"
+	CheckWeights        = "copied-weights"
+	CheckGradientFlow   = "gradient-flow"
+	CheckOverfit        = "overfit"
+)
+
+// Skip is one reason that the block gave for declining cases, and how many.
+type Skip struct {
+	Reason string `json:"reason"`
+	Cases  int    `json:"cases"`
+}
+
+// WeightRole says which of a class's parameters plays the part of one of PyTorch's.
+type WeightRole struct {
+	Name   string `json:"name"`
+	Source string `json:"source"`
+}
+
+// Module is what is known of a PyTorch class before it is reviewed. A class is built once, so it is sent
+// only cases of its own configuration, in eval mode.
+type Module struct {
+	// Config is the best inference of its settings. The review corrects the heads, eps, norm order,
+	// activation and causality where other values reproduce the class and Settings does not demand these.
+	Config suite.Config
+	// Constructor writes a configuration as the nearest PyTorch constructor.
+	Constructor func(suite.Config) string
+	WeightMap   []WeightRole
+	// Parameters counts tied weights once.
+	Parameters int
+	// Causal is set when the class hides the future by itself.
+	Causal bool
+	// MaxLength is the longest sequence that it takes, or 0 for any.
+	MaxLength int
+	// Measured are the lines that need the class itself: CheckDropout (only that two calls in train mode
+	// differ), CheckGradientFlow and CheckOverfit. Their Claim may be left empty.
+	Measured []ChecklistLine
+	Notes    []string
+}
+
+// ReviewOptions says what a review sends and what it accepts. The zero value sends the embedded encoder
+// and decoder cases.
+type ReviewOptions struct {
+	// Cases replaces the embedded cases.
+	Cases []*suite.Case
+	// Settings limits the review to cases with these settings, which are made where none is stored.
+	Settings suite.Settings
+	// Allow lists the ids of findings that do not fail the review. Each must be found.
+	Allow []string
+	// Module is set when the implementation is a PyTorch class.
+	Module *Module
+}
