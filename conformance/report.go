@@ -62,6 +62,7 @@ type Report struct {
 	// Findings are the causes that a review names. Each section below is nil unless its command ran.
 	Findings []Finding `json:"findings"`
 	*Diagnosis
+	*Drift
 }
 
 // Group sums up the cases of one group in one dtype.

@@ -116,5 +116,5 @@ func (t *tailWriter) String() string {
 // readable turns what a program wrote into trimmed UTF-8 with plain line ends.
 func readable(raw []byte) string {
 	text := strings.ToValidUTF8(string(raw), "\uFFFD")
-	return strings.TrimSpace(strings.NewReplacer("\r\n", "\n", "\uFEFF", "").Replace(text))
+	return strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
 }

@@ -1,10 +1,14 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"strings"
 
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
 )
 
@@ -39,10 +43,18 @@ func (o *output) field(name, value, text string) error {
 	})
 }
 
-// couldNotRun says why a command stopped.
-func (o *output) couldNotRun(cause error) {
+// couldNotRun says why a command stopped, in every form that was asked for: a report file left by an
+// earlier run must not stand for this one.
+func (o *output) couldNotRun(ctx context.Context, cmd *cobra.Command, cause error) {
 	fmt.Fprintln(o.stderr, "torchparity:", report.Printable(cause.Error()))
-	if o.json && !o.printed {
-		_ = report.JSON(o.stdout, map[string]any{"verdict": "error", "error": cause.Error()})
+	if o.printed {
+		return
+	}
+	r := &conformance.Report{Verdict: conformance.VerdictError, Error: cause.Error()}
+	if ctx.Err() == nil {
+		_ = saveReports(cmd, r) // the cause above is what matters now
+	}
+	if o.json {
+		_ = report.JSON(o.stdout, r)
 	}
 }

@@ -1,0 +1,132 @@
+package report
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// tally counts the cases. It always names the skipped ones, so that partial cover is not taken for full.
+func tally(r *conformance.Report) string {
+	checked := count(r.Passed+r.Failed, "case")
+	text := checked + " passed"
+	if r.Failed > 0 {
+		text = fmt.Sprintf("%d of %s failed", r.Failed, checked)
+	}
+	if r.Skipped > 0 {
+		text += fmt.Sprintf(", %d skipped", r.Skipped)
+	}
+	return text
+}
+
+func groups(all []conformance.Group) section {
+	t := &table{Columns: []column{
+		{Title: "group"}, {Title: "dtype"}, {"cases", true}, {"worst difference", true}, {"threshold", true}, {Title: "result"},
+	}}
+	for _, g := range all {
+		result := cell{"pass", good}
+		switch {
+		case g.Failed > 0:
+			result = cell{fmt.Sprintf("%d failed", g.Failed), bad}
+		case g.Passed == 0:
+			result = cell{"skipped", quiet}
+		}
+		if g.Skipped > 0 && g.Passed+g.Failed > 0 {
+			result.Text += fmt.Sprintf(", %d skipped", g.Skipped)
+		}
+		diff, threshold := measured(g.MaxDiff, g.Threshold)
+		t.Rows = append(t.Rows, append(cells(g.Name, g.DType, strconv.Itoa(g.Passed+g.Failed+g.Skipped), diff, threshold), result))
+	}
+	return section{Title: "Groups", Table: t}
+}
+
+// failures shows the first failing cases. Cases that failed with the same message share a card.
+func failures(cases []conformance.CaseResult, limit int) section {
+	s := section{Title: "Failing cases"}
+	alike := map[string]int{}
+	for _, c := range cases {
+		if c.Status == conformance.Failed {
+			alike[c.Message]++
+		}
+	}
+	left := 0
+	for _, c := range cases {
+		n, waiting := alike[c.Message]
+		if c.Status != conformance.Failed || !waiting {
+			continue
+		}
+		if len(s.Cards) == limit {
+			left++
+			continue
+		}
+		card := failure(c)
+		if c.Message != "" {
+			delete(alike, c.Message)
+			if n > 1 {
+				card.Tags = append(card.Tags, "and "+count(n-1, "other case"))
+			}
+		}
+		s.Cards = append(s.Cards, card)
+	}
+	if left > 0 {
+		s.More = "and " + count(left, "more failing case") + ", which --json lists"
+	}
+	return s
+}
+
+func failure(c conformance.CaseResult) card {
+	f := card{Tone: bad, Title: c.Name, Tags: []string{c.DType}}
+	var detail, worst string
+	if f.Lead = c.Message; strings.Contains(c.Message, "\n") {
+		f.Lead, detail = "", c.Message
+	}
+	if d := c.Divergence; d != nil && d.Index != nil {
+		f.Lead = strings.TrimPrefix(fmt.Sprintf("%s; first diverges at %s, by %s (threshold %s)",
+			f.Lead, d.Stage, size(d.MaxDiff), size(d.Threshold)), "; ")
+		worst = fmt.Sprintf("%s%v is %s, expected %s", d.Stage, tensor.Shape(d.Index), value(d.Got, c.DType), value(d.Want, c.DType))
+	}
+	f.Fields = fields(
+		field{Label: "Error", Text: detail, Code: true},
+		field{Label: "Its output ended", Text: c.Log, Code: true},
+		field{Label: "Worst", Text: worst},
+		field{Label: "Unread", Text: strings.Join(c.Unread, ", ")},
+		field{Label: "Rerun", Text: c.Rerun, Code: true},
+	)
+	return f
+}
+
+// value writes an element with every digit that its dtype holds.
+func value(v conformance.Number, dtype string) string {
+	if dtype == "float32" {
+		return strconv.FormatFloat(float64(v), 'g', -1, 32)
+	}
+	return strconv.FormatFloat(float64(v), 'g', -1, 64)
+}
+
+func countSkips(cases []conformance.CaseResult) []conformance.Skip {
+	var reasons []conformance.Skip
+	for _, c := range cases {
+		if c.Status != conformance.Skipped {
+			continue
+		}
+		i := slices.IndexFunc(reasons, func(s conformance.Skip) bool { return s.Reason == c.Message })
+		if i < 0 {
+			i, reasons = len(reasons), append(reasons, conformance.Skip{Reason: c.Message})
+		}
+		reasons[i].Cases++
+	}
+	return reasons
+}
+
+func skips(reasons []conformance.Skip, room room) section {
+	s := section{Title: "Skipped", Table: &table{Columns: []column{{Number: true}, {}}}}
+	reasons, s.More = clip(reasons, room.rows/5, "reason")
+	for _, skip := range reasons {
+		s.Table.Rows = append(s.Table.Rows, cells(count(skip.Cases, "case"), skip.Reason))
+	}
+	return s
+}

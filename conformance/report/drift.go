@@ -1,0 +1,81 @@
+package report
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+)
+
+func driftSections(d *conformance.Drift, room room) []section {
+	changes := section{Title: "Changes"}
+	for _, b := range d.Boundaries {
+		changes.Cards = append(changes.Cards, boundary(b, room))
+	}
+	unusable := section{Title: "Skipped versions"}
+	for _, v := range d.Versions {
+		unusable.Fields = append(unusable.Fields, fields(field{Label: v.Version, Text: v.Skipped})...)
+	}
+	return []section{changes, matrix(d), unusable}
+}
+
+func boundary(b conformance.Boundary, room room) card {
+	c := card{Tone: driftTone(b.Kind), Title: b.LastGood + " → " + b.FirstBad, Tags: []string{b.Kind}, Lead: b.Summary}
+	if b.Stage != "" {
+		c.Tags = append(c.Tags, "at "+b.Stage)
+	}
+	cases := b.Case
+	if len(b.Cases) > 1 {
+		cases += " and " + count(len(b.Cases)-1, "other")
+	}
+	var environment []string
+	for _, change := range b.Environment {
+		environment = append(environment, fmt.Sprintf("%s %s → %s", change.Name, change.Good, change.Bad))
+	}
+	c.Fields = fields(
+		field{Label: "Cases", Text: cases},
+		field{Label: "Untested", Text: strings.Join(b.Untested, ", ")},
+		field{Label: "Also changed", Text: strings.Join(environment, "; ")},
+	)
+	if script := b.Reproducer; script != nil {
+		c.Fields = append(c.Fields, fields(field{Label: "Reproducer", Text: script.File, Code: true})...)
+		if room.detail || script.File == "" {
+			c.Fields = append(c.Fields, field{Label: "Script", Text: strings.TrimSpace(script.Script), Code: true})
+		}
+		c.Fields = append(c.Fields, fields(
+			field{Label: b.LastGood + " prints", Text: script.GoodPrints, Code: true},
+			field{Label: b.FirstBad + " prints", Text: script.BadPrints, Code: true},
+		)...)
+	}
+	return c
+}
+
+// matrix marks a cell that differs from the one on its left, so that it reads without colour too.
+func matrix(d *conformance.Drift) section {
+	s := section{Title: "Versions", Table: &table{Columns: []column{{Title: "cases"}}}}
+	for _, v := range d.Versions {
+		s.Table.Columns = append(s.Table.Columns, column{Title: v.Version})
+	}
+	marks := map[string]string{conformance.DriftBehaviour: "!", conformance.DriftRounding: "~", conformance.DriftUnstable: "?"}
+	for _, row := range d.Matrix {
+		line := cells(row.Group)
+		for _, c := range row.Cells {
+			line = append(line, cell{marks[c.Status] + c.Text, driftTone(c.Status)})
+			if marks[c.Status] != "" {
+				s.More = "! behaviour changed here, ~ rounding changed here, ? the version disagrees with itself"
+			}
+		}
+		s.Table.Rows = append(s.Table.Rows, line)
+	}
+	return s
+}
+
+func driftTone(status string) tone {
+	switch status {
+	case conformance.DriftBehaviour:
+		return bad
+	case conformance.DriftRounding, conformance.DriftUnstable:
+		return warn
+	}
+	return quiet
+}

@@ -1,0 +1,170 @@
+package report
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+)
+
+// An outline is a report as words and tables. It is made once, so the terminal, Markdown and HTML say the same.
+type outline struct {
+	Tone     tone
+	Verdict  string
+	Headline string
+	Facts    []field
+	Sections []section
+}
+
+// A section holds any of cards, a table and fields, drawn in that order.
+type section struct {
+	Title  string
+	Cards  []card
+	Table  *table
+	Fields []field
+	More   string // says what was left out
+}
+
+// A card is a finding, a failing case or a boundary between versions.
+type card struct {
+	Tone   tone
+	Title  string
+	Tags   []string
+	Lead   string
+	Fields []field
+}
+
+type field struct {
+	Label, Text string
+	Code        bool // to be copied, or a program's own lines: never rewrapped
+}
+
+type table struct {
+	Columns []column // a table whose columns have no titles has no head
+	Rows    [][]cell
+}
+
+type column struct {
+	Title  string
+	Number bool
+}
+
+type cell struct {
+	Text string
+	Tone tone
+}
+
+// A tone is what a colour means. Its values are class names on the HTML page.
+type tone string
+
+const (
+	plain tone = ""
+	good  tone = "good"
+	bad   tone = "bad"
+	warn  tone = "warn"
+	quiet tone = "quiet"
+)
+
+// room is how much of each long list a format shows.
+type room struct {
+	failures, rows int
+	detail         bool // explanations, scripts, and a review's groups
+}
+
+var (
+	screenRoom  = room{failures: 3, rows: 40}
+	commentRoom = room{failures: 5, rows: 60, detail: true}
+	pageRoom    = room{failures: 8, rows: math.MaxInt, detail: true}
+)
+
+func outlineOf(r *conformance.Report, room room) outline {
+	o := outline{Tone: toneOf(string(r.Verdict)), Verdict: strings.ToUpper(string(r.Verdict))}
+	var sections []section
+	switch {
+	case r.Drift != nil:
+		o.Headline, sections = r.Conclusion, driftSections(r.Drift, room)
+	case r.Diagnosis != nil:
+		o.Headline, sections = reviewHeadline(r), reviewSections(r, room)
+	default:
+		o.Headline = tally(r)
+		sections = []section{failures(r.Cases, room.failures), groups(r.Groups), skips(countSkips(r.Cases), room)}
+	}
+	if r.Verdict == conformance.VerdictError {
+		o.Headline, _, _ = strings.Cut(r.Error, "\n")
+		o.Facts = fields(field{Label: "Detail", Text: strings.TrimSpace(r.Error[len(o.Headline):]), Code: true})
+	}
+	o.Facts = append(o.Facts, fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference})...)
+
+	var notes section
+	for _, note := range r.Notes {
+		notes.Fields = append(notes.Fields, field{Label: "Note", Text: note})
+	}
+	for _, s := range append(sections, notes) {
+		if len(s.Cards) > 0 || len(s.Fields) > 0 || s.Table != nil && len(s.Table.Rows) > 0 {
+			o.Sections = append(o.Sections, s)
+		}
+	}
+	return o
+}
+
+func toneOf(status string) tone {
+	switch status {
+	case "pass":
+		return good
+	case "fail":
+		return bad
+	case "error":
+		return warn
+	}
+	return quiet
+}
+
+// fields keeps those that have something to say.
+func fields(all ...field) (kept []field) {
+	for _, f := range all {
+		if f.Text != "" {
+			kept = append(kept, f)
+		}
+	}
+	return kept
+}
+
+func cells(texts ...string) []cell {
+	row := make([]cell, len(texts))
+	for i, text := range texts {
+		row[i].Text = text
+	}
+	return row
+}
+
+// clip shortens a list to the room for it, and says how much is missing.
+func clip[T any](all []T, limit int, noun string) (shown []T, more string) {
+	if len(all) <= limit {
+		return all, ""
+	}
+	return all[:limit], "and " + count(len(all)-limit, "more "+noun) + ", which --json lists"
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// size writes a difference or a threshold to two digits, which is all that it means.
+func size[T ~float64](value T) string {
+	if value == 0 {
+		return "0"
+	}
+	return strings.TrimPrefix(fmt.Sprintf("%.1e", float64(value)), "+") // Inf has a sign
+}
+
+// measured writes a difference and its threshold. Without a threshold nothing was compared.
+func measured[T ~float64](diff, threshold T) (string, string) {
+	if math.IsNaN(float64(threshold)) {
+		return "-", "-"
+	}
+	return size(diff), size(threshold)
+}

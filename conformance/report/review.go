@@ -1,0 +1,125 @@
+package report
+
+import (
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+)
+
+func reviewHeadline(r *conformance.Report) string {
+	var causes, allowed []string
+	for _, f := range r.Findings {
+		if f.Allowed {
+			allowed = append(allowed, f.ID)
+		} else {
+			causes = append(causes, f.ID)
+		}
+	}
+	claim := "Equals PyTorch"
+	switch {
+	case r.Verdict != conformance.VerdictPass && len(causes) > 0:
+		claim = "Differs from PyTorch: " + strings.Join(causes, ", ")
+	case r.Verdict != conformance.VerdictPass:
+		claim = "Differs from PyTorch"
+	case len(allowed) > 0:
+		claim += " but for " + strings.Join(allowed, ", ")
+	}
+	return claim + " (" + tally(r) + ")"
+}
+
+func reviewSections(r *conformance.Report, room room) []section {
+	causes := section{Title: "Causes", Fields: fields(field{Label: "Proof", Text: r.Proof})}
+	for _, f := range r.Findings {
+		causes.Cards = append(causes.Cards, finding(f))
+	}
+	sections := []section{causes, checklist(r.Checklist)}
+
+	// On a screen the findings stand for the cases that they explain, and only an error is worth its lines.
+	failing := slices.DeleteFunc(slices.Clone(r.Cases), func(c conformance.CaseResult) bool { return c.Message == "" })
+	limit := room.failures
+	if unexplained(r) && len(failures(failing, 1).Cards) == 0 {
+		failing, limit = r.Cases, 1
+	}
+	if room.detail {
+		failing, limit = r.Cases, room.failures
+	}
+	sections = append(sections, failures(failing, limit), skips(r.Skips, room), module(r.Diagnosis, room))
+	if room.detail {
+		sections = append(sections, groups(r.Groups))
+	}
+	return sections
+}
+
+func unexplained(r *conformance.Report) bool {
+	return len(r.Findings) == 0 ||
+		slices.ContainsFunc(r.Findings, func(f conformance.Finding) bool { return f.ID == conformance.Unexplained })
+}
+
+func finding(f conformance.Finding) card {
+	c := card{Tone: bad, Title: f.ID, Lead: f.Summary}
+	if f.Kind == conformance.KindDesignChoice {
+		c.Tone = warn
+	}
+	if f.Stage != "" {
+		c.Tags = append(c.Tags, "at "+f.Stage)
+	}
+	if f.Kind != conformance.KindUnknown {
+		c.Tags = append(c.Tags, f.Kind)
+	}
+	if f.Size > 0 && !math.IsInf(float64(f.Size), 0) {
+		c.Tags = append(c.Tags, "moves the output by "+size(f.Size))
+	}
+	if f.Allowed {
+		c.Tone, c.Tags = quiet, append(c.Tags, "allowed")
+	}
+	c.Fields = fields(field{Label: "Why", Text: f.Explanation}, field{Label: "Fix", Text: f.Fix})
+	if f.ID == conformance.Unexplained {
+		c.Fields = append(c.Fields, fields(field{Label: "Smallest case", Text: f.Case})...)
+	}
+	return c
+}
+
+func checklist(lines []conformance.ChecklistLine) section {
+	t := &table{Columns: make([]column, 3)}
+	for _, line := range lines {
+		t.Rows = append(t.Rows, []cell{{line.Status, toneOf(line.Status)}, {line.Claim, plain}, {line.Measurement, quiet}})
+	}
+	return section{Title: "Checklist", Table: t}
+}
+
+// module shows what a PyTorch class was found to be.
+func module(d *conformance.Diagnosis, room room) section {
+	s := section{
+		Title:  "Your class",
+		Table:  &table{Columns: []column{{Title: "PyTorch's weight"}, {Title: "yours"}}},
+		Fields: fields(field{Label: "Nearest", Text: d.Constructor, Code: true}),
+	}
+	roles := d.WeightMap
+	if !room.detail {
+		roles = pairUp(roles)
+	}
+	roles, s.More = clip(roles, room.rows/2, "weight")
+	for _, role := range roles {
+		s.Table.Rows = append(s.Table.Rows, cells(role.Name, role.Source))
+	}
+	return s
+}
+
+// pairUp puts a weight and its bias on one line, where they come from the same place.
+func pairUp(roles []conformance.WeightRole) (paired []conformance.WeightRole) {
+	rename := func(role conformance.WeightRole, to string) conformance.WeightRole {
+		return conformance.WeightRole{
+			Name: strings.ReplaceAll(role.Name, "weight", to), Source: strings.ReplaceAll(role.Source, "weight", to),
+		}
+	}
+	merged := map[conformance.WeightRole]bool{}
+	for _, role := range roles {
+		if bias := rename(role, "bias"); bias != role && slices.Contains(roles, bias) {
+			merged[bias], role = true, rename(role, "*")
+		}
+		paired = append(paired, role)
+	}
+	return slices.DeleteFunc(paired, func(role conformance.WeightRole) bool { return merged[role] })
+}

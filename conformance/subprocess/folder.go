@@ -1,0 +1,209 @@
+package subprocess
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// The files of a case folder.
+const (
+	configFile  = "config.json"
+	weightsFile = "weights.safetensors"
+	inputsFile  = "inputs.safetensors"
+	outputsFile = "outputs.safetensors"
+	skipFile    = "skip.txt"
+	errorFile   = "error.txt"
+)
+
+// WriteCase writes what a program is given of a case into dir. Expected values are never written.
+func WriteCase(dir string, c *suite.Case) error { return writeCase(dir, c, "") }
+
+// writeCase links the weights to those of the folder twin, if there is one and the file system can.
+func writeCase(dir string, c *suite.Case, twin string) error {
+	config, err := json.MarshalIndent(c.Config, "", "  ")
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return err
+	}
+	weights := filepath.Join(dir, weightsFile)
+	if twin == "" || os.Link(filepath.Join(twin, weightsFile), weights) != nil {
+		err = tensorfile.Save(weights, c.Weights)
+	}
+	return errors.Join(err,
+		tensorfile.Save(filepath.Join(dir, inputsFile), c.Inputs),
+		os.WriteFile(filepath.Join(dir, configFile), append(config, '\n'), 0o666),
+	)
+}
+
+// writeCases writes each case into a folder of root, and returns the folders' names, which sort in the cases' order.
+func writeCases(ctx context.Context, root string, cases []*suite.Case) ([]string, error) {
+	names := make([]string, len(cases))
+	digits := max(3, len(strconv.Itoa(len(cases))))
+	var families [][]int // of cases with the same weights, which are most of the bytes
+	for i, c := range cases {
+		names[i] = fmt.Sprintf("%0*d-%s", digits, i, c.ID())
+		if filepath.Base(names[i]) != names[i] {
+			return nil, fmt.Errorf("case name %q cannot name a folder", c.Name)
+		}
+		family := slices.IndexFunc(families, func(f []int) bool { return maps.Equal(cases[f[0]].Weights, c.Weights) })
+		if family < 0 {
+			family, families = len(families), append(families, nil)
+		}
+		families[family] = append(families[family], i)
+	}
+	return names, forEach(ctx, len(families), func(family int) error {
+		twin := ""
+		for _, i := range families[family] {
+			dir := filepath.Join(root, names[i])
+			if err := cmp.Or(writeCase(dir, cases[i], twin), ctx.Err()); err != nil {
+				return err
+			}
+			twin = dir
+		}
+		return nil
+	})
+}
+
+// forEach calls do for 0 to n-1 on every processor, and stops at the first error.
+func forEach(ctx context.Context, n int, do func(i int) error) error {
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := 0; i < n && running.Err() == nil; i++ {
+		group.Go(func() error { return do(i) })
+	}
+	return cmp.Or(group.Wait(), context.Cause(ctx))
+}
+
+// Folders are cases read from disk. Their tensors can be read until Close.
+type Folders struct {
+	Cases []*suite.Case // named after their folders, with each tensor in the dtype that it was stored in
+	files []*tensorfile.File
+}
+
+// ReadCases reads every case folder in dir, in sorted order, or dir itself if it is one.
+func ReadCases(dir string) (*Folders, error) {
+	dirs, err := caseFolders(dir)
+	if err != nil {
+		return nil, err
+	}
+	folders := &Folders{}
+	for _, dir := range dirs {
+		if err := folders.read(dir); err != nil {
+			return nil, errors.Join(err, folders.Close())
+		}
+	}
+	return folders, nil
+}
+
+// Close releases the cases' files.
+func (f *Folders) Close() error {
+	var errs []error
+	for _, file := range f.files {
+		errs = append(errs, file.Close())
+	}
+	return errors.Join(errs...)
+}
+
+func (f *Folders) read(dir string) error {
+	path := filepath.Join(dir, configFile)
+	config, err := readConfig(path)
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	absolute, err := filepath.Abs(dir) // so that "." has a name
+	if err != nil {
+		return err
+	}
+	c := &suite.Case{Name: filepath.Base(absolute), Config: config}
+	if c.Weights, err = f.open(filepath.Join(dir, weightsFile)); err != nil {
+		return err
+	}
+	if c.Inputs, err = f.open(filepath.Join(dir, inputsFile)); err != nil {
+		return err
+	}
+	f.Cases = append(f.Cases, c)
+	return nil
+}
+
+func readConfig(path string) (suite.Config, error) {
+	// In a case written by hand, a key that is left out has PyTorch's default.
+	config := suite.Default()
+	config.BatchFirst = false
+	text, err := readText(path)
+	if err != nil {
+		return config, err
+	}
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.DisallowUnknownFields() // a misspelt key would otherwise change the case silently
+	if err := decoder.Decode(&config); err != nil {
+		return config, err
+	}
+	return config, config.Validate()
+}
+
+func (f *Folders) open(path string) (tensorfile.Tensors, error) {
+	file, err := tensorfile.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	f.files = append(f.files, file)
+	return file.Tensors, nil
+}
+
+// caseFolders lists the folders that hold any part of a case, so that one that lacks a file is not passed over.
+func caseFolders(root string) ([]string, error) {
+	holdsCase := func(dir string) bool { return holdsAny(dir, configFile, weightsFile, inputsFile) }
+	if holdsCase(root) {
+		return []string{root}, nil
+	}
+	entries, err := os.ReadDir(root)
+	if err != nil {
+		return nil, err
+	}
+	var dirs []string
+	for _, entry := range entries {
+		if dir := filepath.Join(root, entry.Name()); holdsCase(dir) {
+			dirs = append(dirs, dir)
+		}
+	}
+	if len(dirs) == 0 {
+		return nil, fmt.Errorf("%s holds no case: a case is a folder with %s, %s and %s", root, configFile, weightsFile, inputsFile)
+	}
+	return dirs, nil
+}
+
+func holdsAny(dir string, files ...string) bool {
+	for _, file := range files {
+		if _, err := os.Lstat(filepath.Join(dir, file)); err == nil {
+			return true
+		}
+	}
+	return false
+}
+
+// statRegular refuses a pipe or a device, which could block a read for ever.
+func statRegular(path string) (fs.FileInfo, error) {
+	info, err := os.Stat(path)
+	if err == nil && !info.Mode().IsRegular() {
+		err = fmt.Errorf("%s is not a regular file", filepath.Base(path))
+	}
+	return info, err
+}
