@@ -63,6 +63,7 @@ type Report struct {
 	Findings []Finding `json:"findings"`
 	*Diagnosis
 	*Drift
+	*Diff
 }
 
 // Group sums up the cases of one group in one dtype.

@@ -38,7 +38,7 @@ func Decode[T tensor.Element](dst []T, raw []byte, dtype DType) error {
 }
 
 func (d DType) decodable() error {
-	if d != Bool && !d.IsFloat() && !d.IsInteger() {
+	if !d.IsReal() {
 		return fmt.Errorf("its dtype is %s, which cannot be read as real numbers", d)
 	}
 	return nil

@@ -95,6 +95,9 @@ func (d DType) IsInteger() bool {
 	return false
 }
 
+// IsReal reports whether [Values] can decode d: it is a float type, an integer type or bool.
+func (d DType) IsReal() bool { return d == Bool || d.IsFloat() || d.IsInteger() }
+
 // Precision returns a float type's significant bits, and the exponent of its smallest positive value.
 // Together they give the spacing of its values. Both are 0 for other types.
 func (d DType) Precision() (bits, tiniest int) { return dtypes[d].precision, dtypes[d].tiniest }

@@ -35,6 +35,26 @@ type Tensors map[string]*Tensor
 // Names returns the paths in sorted order.
 func (ts Tensors) Names() []string { return slices.Sorted(maps.Keys(ts)) }
 
+// CompareNames orders paths for people to read, with "layers.2" before "layers.10".
+func CompareNames(a, b string) int {
+	common := 0
+	for common < len(a) && common < len(b) && a[common] == b[common] {
+		common++
+	}
+	inNumber := common > 0 && leadingDigits(a[common-1:]) > 0
+	if digitsA, digitsB := leadingDigits(a[common:]), leadingDigits(b[common:]); digitsA != digitsB && (inNumber || digitsA > 0 && digitsB > 0) {
+		return digitsA - digitsB
+	}
+	return strings.Compare(a[common:], b[common:])
+}
+
+func leadingDigits(text string) (count int) {
+	for count < len(text) && '0' <= text[count] && text[count] <= '9' {
+		count++
+	}
+	return count
+}
+
 // Under returns the tensors below a prefix, with the prefix removed. The prefix's final dot is optional.
 func (ts Tensors) Under(prefix string) Tensors {
 	if prefix != "" && !strings.HasSuffix(prefix, ".") {

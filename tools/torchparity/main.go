@@ -26,6 +26,8 @@ var errDiffers = errors.New("differs")
 // commands are listed in the order that --help shows them.
 var commands = []func(*output) *cobra.Command{
 	newInitCommand,
+	newInspectCommand,
+	newConvertCommand,
 	newEnvCommand,
 }
 

@@ -1,0 +1,130 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance/inspect"
+)
+
+// quickReadBytes of data take no noticeable time to read, so inspect checks them for damage unasked.
+const quickReadBytes = 64 << 20
+
+func newInspectCommand(out *output) *cobra.Command {
+	var prefix string
+	var stats bool
+	cmd := &cobra.Command{
+		Use:   "inspect FILE",
+		Short: "List a file's tensors, its architecture and its parameter count",
+		Long: "FILE is a torch.save, TorchScript, safetensors, npy or npz file, or an index or a folder of shards.\n" +
+			"Nothing in it is executed. Of a large file only the list of tensors is read, unless --stats is given.",
+		Example: "  torchparity inspect model.safetensors\n  torchparity inspect --stats --prefix model checkpoint.pt",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			file, err := openTensors(args[0], prefix)
+			if err != nil {
+				return err
+			}
+			defer file.Close()
+			summary := inspect.Summarise(file)
+			if stats || summary.Bytes <= quickReadBytes {
+				bar := out.byteProgress("reading", summary.Bytes)
+				err := summary.Read(cmd.Context(), stats, bar.Add)
+				bar.Close()
+				if err != nil {
+					return fmt.Errorf("%s: %w", args[0], err)
+				}
+			}
+			return out.result(summary, func(w io.Writer) error { return printSummary(w, summary, stats) })
+		},
+	}
+	cmd.Flags().StringVar(&prefix, "prefix", "", "look only at the tensors under this `path`")
+	cmd.Flags().BoolVar(&stats, "stats", false, "read all the data, and add ranges, means, and counts of NaN and infinity")
+	return cmd
+}
+
+// printSummary puts the totals last, where they are still on the screen after a long list.
+func printSummary(w io.Writer, summary *inspect.Summary, stats bool) error {
+	if err := printTensors(w, summary.Tensors, stats); err != nil {
+		return err
+	}
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(table, "\nFormat\t%s", summary.Format)
+	if len(summary.Shards) > 0 {
+		fmt.Fprintf(table, ", in %s", counted(len(summary.Shards), "shard"))
+	}
+	fmt.Fprintf(table, "\nTensors\t%s, holding %s", humanize.Comma(int64(len(summary.Tensors))), byteSize(summary.Bytes))
+	if !summary.DataRead {
+		fmt.Fprint(table, " (not read; --stats reads it)")
+	}
+	fmt.Fprintf(table, "\nParameters\t%s", humanize.Comma(summary.Parameters))
+	if summary.SharedParameters > 0 {
+		fmt.Fprintf(table, ", with %s shared ones counted once", humanize.Comma(summary.SharedParameters))
+	}
+	if summary.OtherElements > 0 {
+		fmt.Fprintf(table, "\nNot counted\t%s values in buffers and training state", humanize.Comma(summary.OtherElements))
+	}
+	if len(summary.Architectures) == 0 {
+		fmt.Fprint(table, "\nArchitecture\tnot recognised")
+	}
+	for _, found := range summary.Architectures {
+		fmt.Fprintf(table, "\nArchitecture\t%s", found.Name)
+		if found.Prefix != "" {
+			fmt.Fprintf(table, ", under %q", found.Prefix)
+		}
+		fmt.Fprintf(table, "\n  weights say\t%s\n  cannot tell\t%s", found.Settings, strings.Join(found.Unknown, ", "))
+	}
+	fmt.Fprintln(table)
+	return table.Flush()
+}
+
+func printTensors(w io.Writer, tensors []inspect.Tensor, stats bool) error {
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	fmt.Fprint(table, "name\tdtype\tshape\t")
+	if stats {
+		fmt.Fprint(table, "min\tmax\tmean\tNaN\tinf\t")
+	}
+	fmt.Fprintln(table)
+	for _, t := range tensors {
+		fmt.Fprintf(table, "%s\t%s\t%v\t", oneCell(t.Name), oneCell(string(t.DType)), t.Shape)
+		if s := t.Stats; s != nil {
+			fmt.Fprintf(table, "%.4g\t%.4g\t%.4g\t%d\t%d\t", s.Min, s.Max, s.Mean, s.NaN, s.Inf)
+		} else if stats {
+			fmt.Fprint(table, "-\t-\t-\t-\t-\t")
+		}
+		switch {
+		case t.Unreadable != "":
+			fmt.Fprint(table, "not readable: ", oneCell(t.Unreadable))
+		case t.Tied:
+			fmt.Fprint(table, "tied to ", oneCell(t.SharesWith))
+		case t.SharesWith != "":
+			fmt.Fprint(table, "shares storage with ", oneCell(t.SharesWith))
+		}
+		fmt.Fprintln(table)
+	}
+	err := table.Flush()
+	for line := range strings.Lines(text.String()) {
+		fmt.Fprintln(w, strings.TrimRight(line, " \n"))
+	}
+	return err
+}
+
+// oneCell quotes a name that would otherwise break out of its place in a table.
+func oneCell(text string) string {
+	if strings.ContainsAny(text, "\t\n\v\f\xff") {
+		return strconv.Quote(text)
+	}
+	return text
+}
+
+func counted(n int, noun string) string { return english.Plural(n, noun, "") }
+
+func byteSize(n int64) string { return humanize.Bytes(uint64(n)) }
