@@ -1,0 +1,165 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// review holds the flags of the review command.
+type review struct {
+	out *output
+
+	set, fixtures, glob string
+	allow               []string
+	export, answers     string
+	timeout             time.Duration
+	verbose             bool
+}
+
+func newReviewCommand(out *output) *cobra.Command {
+	r := &review{out: out}
+	cmd := &cobra.Command{
+		Use:   "review [flags] (FILE.py:Class | -- COMMAND...)",
+		Short: "Check your block against PyTorch, and name its faults",
+		Long: `Check your block against PyTorch, say where it first differs, and name the causes.
+
+FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use it only on code that you trust.
+-- COMMAND... reviews any program that answers a folder of cases; "torchparity init" writes one to start from.`,
+		Example: `  torchparity review model.py:Block
+  torchparity review -- go run ./adapter
+  torchparity review --set d_model=768,nhead=12,dim_feedforward=3072 --allow gelu-tanh -- ./port
+  torchparity review --export cases      # answer them elsewhere, and then:
+  torchparity review --answers cases`,
+		RunE: r.run,
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&r.set, "set", "", "send only cases with these settings, at any size: `key=value,...`")
+	flags.StringVar(&r.fixtures, "fixtures", "", "take the cases from the fixture folder `DIR`")
+	flags.StringVar(&r.glob, "case", "", "send only the cases whose name or group matches `GLOB`")
+	flags.StringSliceVar(&r.allow, "allow", nil, "accept these findings: `ID,...`")
+	flags.StringVar(&r.export, "export", "", "write the cases into `DIR`, to be answered elsewhere")
+	flags.StringVar(&r.answers, "answers", "", "judge the exported cases in `DIR`, once they are answered")
+	flags.DurationVar(&r.timeout, "timeout", subprocess.DefaultTimeout, "how long the block may go without answering")
+	flags.BoolVar(&r.verbose, "verbose", false, "show what the block prints")
+	out.reportFlags(cmd)
+	return cmd
+}
+
+func (r *review) run(cmd *cobra.Command, args []string) error {
+	if err := r.checkUsage(cmd, args); err != nil {
+		return err
+	}
+	settings, err := suite.ParseSettings(r.set)
+	if err != nil {
+		return err
+	}
+	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow}
+	if r.fixtures != "" {
+		recorded, err := suite.Load(os.DirFS(r.fixtures), func(c *suite.Case) bool { return settings.Match(c.Config) })
+		if recorded != nil {
+			defer recorded.Close()
+		}
+		if err != nil {
+			return fmt.Errorf("--fixtures %s: %w", r.fixtures, err)
+		}
+		if options.Cases = recorded.Cases; len(options.Cases) == 0 {
+			return fmt.Errorf("no case in %s has the settings %s", r.fixtures, settings)
+		}
+	}
+
+	switch {
+	case r.export != "":
+		return r.exportCases(cmd, options)
+	case r.answers != "":
+		return r.judge(cmd, "the answers in "+r.answers, subprocess.Answered{Dir: r.answers}, options)
+	}
+	return r.judge(cmd, strings.Join(args, " "), &subprocess.Command{Args: args, Timeout: r.timeout, Log: r.log()}, options)
+}
+
+func (r *review) checkUsage(cmd *cobra.Command, args []string) error {
+	subjects := 0
+	for _, given := range []bool{len(args) > 0, r.export != "", r.answers != ""} {
+		if given {
+			subjects++
+		}
+	}
+	dash := cmd.ArgsLenAtDash()
+	switch {
+	case subjects != 1:
+		return errors.New("review takes one of FILE.py:Class, -- COMMAND..., --export DIR and --answers DIR")
+	case dash > 0 || dash < 0 && len(args) > 1:
+		return fmt.Errorf("review takes one FILE.py:Class, or a command after --, as in: torchparity review -- %s", strings.Join(args, " "))
+	case r.timeout <= 0:
+		return errors.New("--timeout must be above 0")
+	}
+	return nil
+}
+
+func (r *review) log() io.Writer {
+	if r.verbose {
+		return r.out.stderr
+	}
+	return nil
+}
+
+// narrow applies --case.
+func (r *review) narrow(options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
+	if r.glob == "" {
+		return options, nil
+	}
+	matches, err := suite.Glob(r.glob)
+	if err != nil {
+		return options, fmt.Errorf("--case %w", err)
+	}
+	cases, err := conformance.ReviewCases(options)
+	if err != nil {
+		return options, err
+	}
+	if options.Cases = slices.DeleteFunc(cases, func(c *suite.Case) bool { return !matches(c) }); len(options.Cases) == 0 {
+		return options, fmt.Errorf("--case %s matches no case", r.glob)
+	}
+	return options, nil
+}
+
+func (r *review) judge(cmd *cobra.Command, subject string, block conformance.Implementation, options conformance.ReviewOptions) error {
+	options, err := r.narrow(options)
+	if err != nil {
+		return err
+	}
+	result, err := conformance.Review(cmd.Context(), block, options)
+	if err != nil {
+		return err
+	}
+	result.Subject = subject
+	return r.out.report(cmd, result)
+}
+
+func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptions) error {
+	options, err := r.narrow(options)
+	if err != nil {
+		return err
+	}
+	cases, err := conformance.ReviewCases(options)
+	if err != nil {
+		return err
+	}
+	if err := subprocess.Export(cmd.Context(), r.export, cases); err != nil {
+		return err
+	}
+	return r.out.result(map[string]any{"exported": len(cases), "folder": r.export}, func(w io.Writer) error {
+		_, err := fmt.Fprintf(w, "Wrote %d cases to %s. Run your program with that folder as its last argument,\n"+
+			"and then this command again with --answers in place of --export.\n", len(cases), r.export)
+		return err
+	})
+}
