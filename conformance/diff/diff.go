@@ -65,13 +65,7 @@ func nameUnnamed(tensors, other tensorfile.Tensors) tensorfile.Tensors {
 }
 
 func compareAll(ctx context.Context, a, b tensorfile.Tensors, progress func(int64)) ([]conformance.TensorDiff, error) {
-	if progress == nil {
-		progress = func(int64) {}
-	}
-	either := tensorfile.Tensors{}
-	maps.Copy(either, a)
-	maps.Copy(either, b)
-	names := slices.SortedFunc(maps.Keys(either), tensorfile.CompareNames)
+	names := namesIn(a, b)
 	diffs := make([]conformance.TensorDiff, len(names))
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -86,6 +80,13 @@ func compareAll(ctx context.Context, a, b tensorfile.Tensors, progress func(int6
 		})
 	}
 	return diffs, group.Wait()
+}
+
+// namesIn returns the names that either side has.
+func namesIn[M ~map[string]V, V any](a, b M) []string {
+	names := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
+	slices.SortFunc(names, tensorfile.CompareNames)
+	return slices.Compact(names)
 }
 
 // caseOf states a tensor's outcome as a case, which is what JUnit and the HTML page list.

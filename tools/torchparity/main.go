@@ -27,6 +27,7 @@ var errDiffers = errors.New("differs")
 var commands = []func(*output) *cobra.Command{
 	newReviewCommand,
 	newInitCommand,
+	newDiffCommand,
 	newInspectCommand,
 	newConvertCommand,
 	newEnvCommand,

@@ -1,0 +1,79 @@
+package diff
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// compareOtherFiles covers what a manifest lists in subfolders, outside any case: small checkpoints with their results.
+func (c *folderComparison) compareOtherFiles(ctx context.Context) error {
+	inA, inB := c.a.Manifest.Files, c.b.Manifest.Files
+	for _, name := range namesIn(inA, inB) {
+		result := failedCase(name, "files", "")
+		switch {
+		case path.Dir(name) == ".":
+			continue
+		case inB[name] == "":
+			result.Message = string(conformance.OnlyInA)
+		case inA[name] == "":
+			result.Message = string(conformance.OnlyInB)
+		case path.Ext(name) == ".safetensors":
+			if err := c.compareFile(ctx, &result); err != nil {
+				return err
+			}
+		default:
+			if inA[name] != inB[name] { // a config.json names the release of the library that wrote it
+				c.report.Notes = append(c.report.Notes, name+" has changed. It holds no tensors, so that decides nothing.")
+			}
+			continue
+		}
+		c.report.Cases = append(c.report.Cases, result)
+	}
+	return nil
+}
+
+func (c *folderComparison) compareFile(ctx context.Context, result *conformance.CaseResult) error {
+	a, err := tensorfile.OpenFS(c.a.fsys, result.Name)
+	if err != nil {
+		return fmt.Errorf("in A, %w", err)
+	}
+	defer a.Close()
+	b, err := tensorfile.OpenFS(c.b.fsys, result.Name)
+	if err != nil {
+		return fmt.Errorf("in B, %w", err)
+	}
+	defer b.Close()
+	var order []allowance
+	for _, name := range namesIn(a.Tensors, b.Tensors) {
+		ownError, err := ownErrorOf(a.Tensors, name)
+		if err != nil {
+			return fmt.Errorf("in A, %s: %w", result.Name, err)
+		}
+		order = append(order, allowance{name, tolerance.Threshold(ownError)})
+	}
+	return c.judge(ctx, result, result.Name, order, a.Tensors, b.Tensors)
+}
+
+// ownErrorOf measures the rounding in a result that is stored as NAME.float32 and NAME.float64. Any other tensor has none.
+func ownErrorOf(tensors tensorfile.Tensors, name string) (float64, error) {
+	dtype := strings.TrimPrefix(path.Ext(name), ".")
+	stem := strings.TrimSuffix(name, dtype)
+	single, double := tensors[stem+suite.Float32], tensors[stem+suite.Float64]
+	if dtype != suite.Float32 && dtype != suite.Float64 || single == nil || double == nil || !single.Shape.Equal(double.Shape) {
+		return 0, nil
+	}
+	rounded, errSingle := tensorfile.Values[float64](single)
+	exact, errDouble := tensorfile.Values[float64](double)
+	if err := cmp.Or(errSingle, errDouble); err != nil {
+		return 0, err
+	}
+	return tolerance.OwnError(dtype, exact.Data, tolerance.Gap(rounded.Data, exact.Data)), nil
+}

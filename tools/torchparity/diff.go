@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/diff"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+func newDiffCommand(out *output) *cobra.Command {
+	var prefixA, prefixB string
+	cmd := &cobra.Command{
+		Use:   "diff A B",
+		Short: "Compare two tensor files or two fixture folders",
+		Long: `Tensor files, in any format that inspect reads, are the same if they hold the same names, shapes and values.
+Fixture folders are the same if they hold the same cases, and no result has moved by more than rounding explains.
+
+Exit status: 0 same, 1 different, 2 could not compare.`,
+		Example: `  torchparity diff model.pt model.safetensors
+  torchparity diff --prefix-a state_dict last.ckpt model.safetensors
+  torchparity diff fixtures regenerated --markdown summary.md`,
+		Args: cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			a, b := args[0], args[1]
+			var result *conformance.Report
+			if isFixtureFolder(a) || isFixtureFolder(b) {
+				if prefixA != "" || prefixB != "" {
+					return errors.New("--prefix-a and --prefix-b are for tensor files, not fixture folders")
+				}
+				result, err = diffFixtures(cmd.Context(), out, a, b)
+			} else {
+				result, err = diffFiles(cmd.Context(), out, a, prefixA, b, prefixB)
+			}
+			if err != nil {
+				return err
+			}
+			result.Reference, result.Subject = a, b
+			return out.report(cmd, result)
+		},
+	}
+	cmd.Flags().StringVar(&prefixA, "prefix-a", "", "compare only A's tensors under this `path`, and drop it from their names")
+	cmd.Flags().StringVar(&prefixB, "prefix-b", "", "the same `path` option for B")
+	out.reportFlags(cmd)
+	return cmd
+}
+
+func isFixtureFolder(path string) bool {
+	_, err := os.Stat(filepath.Join(path, suite.ManifestName))
+	return err == nil
+}
+
+func diffFixtures(ctx context.Context, out *output, a, b string) (*conformance.Report, error) {
+	for _, path := range []string{a, b} {
+		if !isFixtureFolder(path) {
+			return nil, fmt.Errorf("%s is not a fixture folder (one with a %s), as the other side is", path, suite.ManifestName)
+		}
+	}
+	bar := out.byteProgress("comparing", -1)
+	defer bar.Close()
+	return diff.Fixtures(ctx, os.DirFS(a), os.DirFS(b), bar.Add)
+}
+
+func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB string) (*conformance.Report, error) {
+	a, err := openTensors(pathA, prefixA)
+	if err != nil {
+		return nil, err
+	}
+	defer a.Close()
+	b, err := openTensors(pathB, prefixB)
+	if err != nil {
+		return nil, err
+	}
+	defer b.Close()
+	var total int64
+	for name, t := range a.Tensors {
+		if t.Err() == nil && (b.Tensors[name] != nil || len(a.Tensors) == 1) {
+			total += t.Bytes()
+		}
+	}
+	bar := out.byteProgress("comparing", total)
+	defer bar.Close()
+	return diff.Tensors(ctx, a.Tensors, b.Tensors, bar.Add)
+}
