@@ -1,0 +1,191 @@
+package conformancetest
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Case is one call of a block: PyTorch's settings, weights and inputs. Every slice that it returns is
+// row-major, and is the caller's to keep or change.
+type Case[T tensor.Float] struct {
+	suite.Config
+
+	// Name is the case's name in the report.
+	Name string
+	// Batch and Len are those of the input that the output follows: src, tgt or input_ids. It is laid out
+	// (Batch, Len, DModel) if BatchFirst, and otherwise (Len, Batch, DModel).
+	Batch, Len int
+	// MemoryLen is the length of what cross-attention attends to, or 0.
+	MemoryLen int
+
+	given   *suite.Case
+	read    map[string]bool
+	answers map[string]tensor.Tensor[float64]
+}
+
+func newCase[T tensor.Float](given *suite.Case) *Case[T] {
+	c := &Case[T]{
+		Config: given.Config, Name: given.Name, given: given,
+		read: map[string]bool{}, answers: map[string]tensor.Tensor[float64]{},
+	}
+	sizes := func(t *tensorfile.Tensor) (batch, length int) {
+		if c.BatchFirst {
+			return t.Shape[0], t.Shape[1]
+		}
+		return t.Shape[1], t.Shape[0]
+	}
+	in := given.Inputs
+	c.Batch, c.Len = sizes(cmp.Or(in["tgt"], in["src"], in["input_ids"]))
+	if c.HasCrossAttention() {
+		_, c.MemoryLen = sizes(cmp.Or(in["memory"], in["src"]))
+	}
+	return c
+}
+
+// Skip ends the call, for a case that does not apply to the block. The report lists the reason.
+func (c *Case[T]) Skip(reason string) { panic(stop{Skip: cmp.Or(reason, "no reason given")}) }
+
+// Fail ends the call and fails the case, unless err is nil.
+func (c *Case[T]) Fail(err error) {
+	if err != nil {
+		panic(stop{Err: err})
+	}
+}
+
+// AcceptOnly skips the case if it has any input but these: a mask, say, or dropout's keep-masks.
+func (c *Case[T]) AcceptOnly(inputs ...string) {
+	for _, name := range c.given.Inputs.Names() {
+		switch {
+		case slices.Contains(inputs, name) || name == "grad_output":
+		case strings.HasPrefix(name, "keep."):
+			c.Skip("the block takes no dropout masks")
+		default:
+			c.Skip("the block takes no " + name)
+		}
+	}
+}
+
+// Shape returns the shape of an input, or of a weight as PyTorch stores it. It is nil if there is none.
+func (c *Case[T]) Shape(name string) []int {
+	if input, ok := c.given.Inputs[name]; ok {
+		return slices.Clone(input.Shape)
+	}
+	w, _ := c.findWeight(name)
+	return w.shape
+}
+
+// Input returns the input with this name in PyTorch's forward, such as "src", "tgt", "memory" or "grad_output",
+// or nil if the case has none. A mask comes as what is added to the scores: 0 or -Inf where it was a bool.
+func (c *Case[T]) Input(name string) []T {
+	input := c.given.Inputs[name]
+	if input == nil || input.DType != tensorfile.Bool {
+		return values[T](input)
+	}
+	if strings.HasPrefix(name, "keep.") {
+		c.Fail(fmt.Errorf("%s is a keep-mask: read it with Bools", name))
+	}
+	added := make([]T, input.Shape.Len())
+	for i, hidden := range values[bool](input) {
+		if hidden {
+			added[i] = T(math.Inf(-1))
+		}
+	}
+	return added
+}
+
+// Bools returns a mask as bools, or nil if the case has none. True hides a key, except in dropout's masks, such as
+// "keep.dropout1", where true keeps. It skips the case if the mask is a float one that bools cannot express.
+func (c *Case[T]) Bools(name string) []bool {
+	input := c.given.Inputs[name]
+	if input == nil || input.DType == tensorfile.Bool {
+		return values[bool](input)
+	}
+	hidden := make([]bool, input.Shape.Len())
+	for i, added := range values[float64](input) {
+		if hidden[i] = math.IsInf(added, -1); !hidden[i] && added != 0 {
+			c.Skip("the block takes " + name + " as bools, and this one adds finite values")
+		}
+	}
+	return hidden
+}
+
+// IDs returns "input_ids", "token_type_ids" or "targets", or nil if the case has none.
+func (c *Case[T]) IDs(name string) []int64 { return values[int64](c.given.Inputs[name]) }
+
+// Mask returns all that is added to the scores of one attention, shaped (Batch, NHead, queries, keys), or nil if
+// nothing is. It sums the attention mask and the padding mask of "src", "tgt" or "memory".
+func (c *Case[T]) Mask(of string) []T {
+	queries, keys := c.Len, c.Len
+	switch {
+	case of == "memory":
+		keys = c.MemoryLen
+	case of == "src" && c.Layer == suite.Transformer:
+		queries, keys = c.MemoryLen, c.MemoryLen
+	case of != "src" && of != "tgt":
+		c.Fail(fmt.Errorf(`Mask(%q): the masks are those of "src", "tgt" and "memory"`, of))
+	}
+	mask, padding := c.Input(of+"_mask"), c.Input(of+"_key_padding_mask")
+	if mask == nil && padding == nil {
+		return nil
+	}
+	sum := make([]T, c.Batch*c.NHead*queries*keys)
+	for i := range sum {
+		if mask != nil {
+			sum[i] = mask[i%len(mask)]
+		}
+		if padding != nil {
+			sum[i] += padding[i/(c.NHead*queries*keys)*keys+i%keys]
+		}
+	}
+	return sum
+}
+
+// Record adds a tensor to the answer: "loss", "trained.<weight>", or a stage such as "norm1" or
+// "self_attn.weights". Stages are optional, and show more exactly where a difference starts.
+func (c *Case[T]) Record(name string, data []T) {
+	if weight, ok := strings.CutPrefix(name, "trained."); ok {
+		c.recordWeight("trained.", weight, data, false)
+		return
+	}
+	shape := tensor.Shape{len(data)}
+	if expected, ok := c.given.Expect(name); ok {
+		shape = expected.Value.Shape
+	}
+	c.answers[name] = widen(data, shape)
+}
+
+// outputShape returns the shape of an output of n values. One of the wrong length keeps its batch and features,
+// since its length is a clue to the cause.
+func (c *Case[T]) outputShape(n int) tensor.Shape {
+	features := c.DModel
+	switch {
+	case c.Optimizer != "":
+		return tensor.Shape{c.Steps}
+	case c.Generate > 0:
+		return tensor.Shape{c.Batch, c.Generate}
+	case c.Layer == suite.GPT:
+		features = c.VocabSize
+	}
+	if c.BatchFirst {
+		return tensor.Shape{c.Batch, n / (c.Batch * features), features}
+	}
+	return tensor.Shape{n / (c.Batch * features), c.Batch, features}
+}
+
+func values[T tensor.Element](t *tensorfile.Tensor) []T {
+	if t == nil {
+		return nil
+	}
+	read, err := tensorfile.Values[T](t)
+	if err != nil {
+		panic(stop{Err: err})
+	}
+	return read.Data
+}
