@@ -2,52 +2,64 @@ package tensorfile
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 )
 
-// The pickle opcodes that the scanner treats specially. Python's pickletools documents them all.
+// The pickle opcodes that the scanner names. Python's pickletools documents them all.
 const (
-	opMark       = '('
-	opStop       = '.'
-	opGlobal     = 'c'
-	opInstance   = 'i'
-	opNone       = 'N'
-	opUnicode    = 'X'
-	opGet        = 'h'
-	opLongGet    = 'j'
-	opPut        = 'q'
-	opLongPut    = 'r'
-	opLong       = 0x8a
-	opLongLong   = 0x8b
-	opMemoize    = 0x94
-	opFrame      = 0x95
-	closesMark   = "1deiltou\x90\x91"
-	buildsObject = "R}]\x81\x85\x86\x87\x8f\x92\x93Qcb"
-	takesLine    = "FILPSVgp"
-	takesText    = "TUXBC\x8c\x8d\x8e\x96" // strings, bytes and bytearrays, after their length
+	opStop     = '.'
+	opNone     = 'N'
+	opUnicode  = 'X'
+	opLongPut  = 'r'
+	opLong     = 0x8a
+	opMemoize  = 0x94
+	opLongLong = 0x8b
 )
 
-// argumentBytes gives the size of each opcode's fixed argument, or of the length that precedes its text.
-var argumentBytes = func() (sizes [256]int) {
-	for i := range sizes {
-		sizes[i] = -1
-	}
-	for size, opcodes := range map[int]string{
-		0: "(.02NQa)s\x88\x89\x94\x97\x98" + closesMark + buildsObject + takesLine,
-		1: "KUChq\x80\x82\x8a\x8c",
-		2: "M\x83",
-		4: "JTXBjr\x84\x8b",
-		8: "G\x8d\x8e\x95\x96",
+// opcodeKind is what the scanner must do with an opcode.
+type opcodeKind byte
+
+const (
+	noOpcode opcodeKind = iota
+	plainOpcode
+	buildsObject
+	opensMark
+	closesMark
+	startsFrame
+	takesLong
+	takesText // a string, bytes or a bytearray, after its length
+	takesLine
+	takesClass
+	putsMemo
+	getsMemo
+)
+
+// opcodes gives each opcode's kind, and the size of its fixed argument or of the length that precedes its text.
+var opcodes = func() (table [256]struct {
+	kind          opcodeKind
+	argumentBytes uint64
+}) {
+	for kind, members := range map[opcodeKind]string{
+		plainOpcode:  ".02Na)sKMJG\x80\x82\x83\x84\x88\x89\x97\x98",
+		buildsObject: "RQb}]\x81\x85\x86\x87\x8f\x92\x93",
+		opensMark:    "(", closesMark: "1deltou\x90\x91", startsFrame: "\x95",
+		takesLong: "\x8a\x8b", takesText: "TUXBC\x8c\x8d\x8e\x96", takesLine: "FILPSVgp", takesClass: "ci",
+		putsMemo: "qr\x94", getsMemo: "hj",
 	} {
-		for _, opcode := range []byte(opcodes) {
-			sizes[opcode] = size
+		for _, opcode := range []byte(members) {
+			table[opcode].kind = kind
 		}
 	}
-	return sizes
+	for size, members := range map[uint64]string{1: "KUChq\x80\x82\x8a\x8c", 2: "M\x83", 4: "JTXBjr\x84\x8b", 8: "G\x8d\x8e\x95\x96"} {
+		for _, opcode := range []byte(members) {
+			table[opcode].argumentBytes = size
+		}
+	}
+	return table
 }()
 
 const (
@@ -56,19 +68,26 @@ const (
 	// standIn marks a module name, so that gopickle leaves every class to FindClass, even those that it knows.
 	standIn = "?"
 
-	// What gopickle allocates, roughly, in bytes.
+	// What gopickle and the stand-ins allocate, roughly, in bytes.
 	costOfOpcode, costOfObject, costOfMark = 40, 120, 300
 )
 
 // pickleScanner copies a pickle into a form that gopickle can be trusted with. gopickle allocates whatever
 // length it is told, so the copy has no frames, no long payloads, and only as many opcodes as fit in memory.
+// It also memoises only the objects that are referred to again, which are few.
 type pickleScanner struct {
 	in       *bufio.Reader
 	position int64
 
-	out                []byte
-	memory, open, memo int
+	out          []byte
+	puts         []put
+	used         map[uint32]bool
+	memoSize     uint64
+	memory, open int
 }
+
+// put is a place in the copy where the object on top of the stack got a number.
+type put struct{ at, number uint32 }
 
 func newPickleScanner(r io.Reader, size int64) *pickleScanner {
 	return &pickleScanner{in: bufio.NewReaderSize(r, int(min(size, maxKeptText)))}
@@ -76,22 +95,34 @@ func newPickleScanner(r io.Reader, size int64) *pickleScanner {
 
 // next returns the copy of the next pickle in the input.
 func (s *pickleScanner) next() ([]byte, error) {
-	s.out, s.memory, s.open, s.memo = nil, 0, 0, 0
+	*s = pickleScanner{in: s.in, position: s.position, used: map[uint32]bool{}}
 	for {
 		opcode, err := s.copyOpcode()
 		switch {
-		case errors.Is(err, io.EOF):
+		case err != nil && errors.Is(err, io.EOF):
 			return nil, fmt.Errorf("%w: its pickle stops short; copy or download it again", errTruncated)
 		case err != nil:
 			return nil, err
 		case s.open > maxNesting:
 			return nil, tooMany("the depth of nesting", maxNesting)
-		case s.memory+2*len(s.out) > maxPickleMemory:
+		case s.memory+4*len(s.out) > maxPickleMemory:
 			return nil, tooMany("the memory for the pickle's objects, in bytes,", maxPickleMemory)
 		case opcode == opStop:
-			return s.out, nil
+			return s.withUsedPuts(), nil
 		}
 	}
+}
+
+func (s *pickleScanner) withUsedPuts() []byte {
+	whole := make([]byte, 0, len(s.out)+5*len(s.used))
+	var copied uint32
+	for _, p := range s.puts {
+		if s.used[p.number] {
+			whole = binary.LittleEndian.AppendUint32(append(append(whole, s.out[copied:p.at]...), opLongPut), p.number)
+			copied = p.at
+		}
+	}
+	return append(whole, s.out[copied:]...)
 }
 
 func (s *pickleScanner) copyOpcode() (byte, error) {
@@ -99,66 +130,68 @@ func (s *pickleScanner) copyOpcode() (byte, error) {
 	if err != nil {
 		return 0, err
 	}
-	if s.position++; argumentBytes[opcode] < 0 {
-		return 0, fmt.Errorf("byte %d is no pickle opcode", s.position-1)
-	}
-	raw, err := s.take(uint64(argumentBytes[opcode]))
-	if err != nil {
-		return 0, err
-	}
-	var padded [8]byte
-	copy(padded[:], raw)
-	argument := binary.LittleEndian.Uint64(padded[:])
-	s.account(opcode, argument)
-
-	switch {
-	case opcode == opFrame:
-	case opcode == opLong && argument == 0: // zero, on which gopickle panics
-		s.out = append(s.out, opLong, 1, 0)
-	case opcode == opLong:
-		digits, err := s.take(argument)
-		s.out = append(append(s.out, opLong, byte(len(digits))), digits...)
-		return opcode, err
-	case opcode == opLongLong:
-		s.out = append(s.out, opNone)
-		return opcode, s.skip(argument)
-	case among(takesText, opcode):
-		return opcode, s.copyText(argument)
-	case among(takesLine, opcode):
-		s.out = append(s.out, opcode)
-		return opcode, s.copyLine()
-	case opcode == opGlobal || opcode == opInstance:
-		s.out = append(append(s.out, opcode), standIn...)
-		if err := s.copyLine(); err != nil {
+	s.position++
+	s.memory += costOfOpcode
+	var raw []byte
+	var argument uint64
+	if size := opcodes[opcode].argumentBytes; size > 0 {
+		if raw, err = s.take(size); err != nil {
 			return 0, err
 		}
-		return opcode, s.copyLine()
-	case (opcode == opGet || opcode == opLongGet) && argument >= uint64(s.memo):
-		return 0, fmt.Errorf("it refers to object %d before there is one", argument)
-	default:
-		s.out = append(append(s.out, opcode), raw...)
+		for i, b := range raw {
+			argument |= uint64(b) << (8 * i)
+		}
 	}
+	switch opcodes[opcode].kind {
+	case noOpcode:
+		return 0, fmt.Errorf("byte %d is no pickle opcode", s.position-1)
+	case startsFrame:
+		return opcode, nil
+	case putsMemo:
+		if opcode == opMemoize {
+			argument = s.memoSize
+		}
+		s.puts, s.memoSize = append(s.puts, put{uint32(len(s.out)), uint32(argument)}), max(s.memoSize, argument+1)
+		return opcode, nil
+	case takesLong:
+		return opcode, s.copyLong(opcode, argument)
+	case takesText:
+		return opcode, s.copyText(argument)
+	case takesLine:
+		s.out = append(s.out, opcode)
+		return opcode, s.copyLine()
+	case takesClass:
+		s.out, s.memory = append(append(s.out, opcode), standIn...), s.memory+costOfObject
+		return opcode, cmp.Or(s.copyLine(), s.copyLine()) // the module, then the name
+	case getsMemo:
+		if argument >= s.memoSize {
+			return 0, fmt.Errorf("it refers to object %d before there is one", argument)
+		}
+		s.used[uint32(argument)] = true
+	case buildsObject:
+		s.memory += costOfObject
+	case opensMark:
+		s.open++
+		s.memory += costOfMark
+	case closesMark:
+		s.open = max(s.open-1, 0)
+	}
+	s.out = append(append(s.out, opcode), raw...)
 	return opcode, nil
 }
 
-func (s *pickleScanner) account(opcode byte, argument uint64) {
-	s.memory += costOfOpcode
-	switch {
-	case opcode == opMark:
-		s.open++
-		s.memory += costOfMark
-	case among(closesMark, opcode):
-		s.open = max(s.open-1, 0)
-	case among(buildsObject, opcode):
-		s.memory += costOfObject
-	case opcode == opMemoize:
-		s.memo++
-	case opcode == opPut || opcode == opLongPut:
-		s.memo = max(s.memo, int(argument)+1)
+func (s *pickleScanner) copyLong(opcode byte, length uint64) error {
+	if opcode == opLongLong { // hundreds of digits: no size or key
+		s.out = append(s.out, opNone)
+		return s.skip(length)
 	}
+	digits, err := s.take(length)
+	if length == 0 { // zero, on which gopickle panics
+		digits = []byte{0}
+	}
+	s.out = append(append(s.out, opLong, byte(len(digits))), digits...)
+	return err
 }
-
-func among(opcodes string, opcode byte) bool { return strings.IndexByte(opcodes, opcode) >= 0 }
 
 // copyText makes a string of bytes too, as gopickle panics when bytes are a key or in a set.
 func (s *pickleScanner) copyText(length uint64) (err error) {
@@ -185,12 +218,13 @@ func (s *pickleScanner) copyLine() error {
 // take returns the next n bytes, which are valid until the next read.
 func (s *pickleScanner) take(n uint64) ([]byte, error) {
 	data, err := s.in.Peek(int(n))
+	if err == nil {
+		return data, s.skip(n)
+	}
 	if errors.Is(err, bufio.ErrBufferFull) { // the buffer is smaller than maxKeptText only if the input is
 		return nil, io.EOF
-	} else if err != nil {
-		return nil, err
 	}
-	return data, s.skip(n)
+	return nil, err
 }
 
 func (s *pickleScanner) skip(n uint64) error {

@@ -27,7 +27,7 @@ var errBadArguments = errors.New("its arguments are of the wrong types")
 func rebuild(function *object, args []any) (value any, known bool, err error) {
 	a := &arguments{rest: args}
 	var t *Tensor
-	switch function.module + "." + function.name {
+	switch function.class {
 	case "torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2":
 		t, err = rebuildStrided(a, false)
 	case "torch._utils._rebuild_tensor_v3":
@@ -56,20 +56,20 @@ func rebuild(function *object, args []any) (value any, known bool, err error) {
 		if !holdsTensorData(function, args) {
 			return nil, false, nil
 		}
-		t = &Tensor{DType: "other", unreadable: fmt.Errorf("it is made by %s.%s, which only Python can run", function.module, function.name)}
+		t = &Tensor{DType: "other", unreadable: fmt.Errorf("it is made by %s, which only Python can run", function.class)}
 	}
 	if a.bad {
 		err = errBadArguments
 	}
 	if err != nil {
-		return nil, true, fmt.Errorf("%s: %w", function.name, err)
+		return nil, true, fmt.Errorf("%s: %w", function.class, err)
 	}
 	return pickledTensor{t}, true, nil
 }
 
 // holdsTensorData recognises an unknown way to make a tensor, which must not pass for a file without that tensor.
 func holdsTensorData(function *object, args []any) bool {
-	return strings.HasPrefix(function.module, "torch") && strings.HasPrefix(function.name, "_rebuild") ||
+	return strings.HasPrefix(function.class, "torch") && strings.HasPrefix(nameOf(function), "_rebuild") ||
 		slices.ContainsFunc(args[:min(len(args), 8)], func(arg any) bool {
 			_, isStorage := arg.(*typedStorage)
 			return isStorage
@@ -116,7 +116,7 @@ func withoutValues(a *arguments, why error) (*Tensor, error) {
 // rebuildSubclass makes the plain tensor behind a subclass, or behind a tensor that has attributes.
 func rebuildSubclass(a *arguments) (value any, known bool, err error) {
 	function, _, args := next[*object](a), a.optional(), next[*types.Tuple](a)
-	if a.bad || strings.HasPrefix(function.name, "_rebuild_from_type") {
+	if a.bad || strings.HasPrefix(nameOf(function), "_rebuild_from_type") {
 		return nil, true, errBadArguments
 	}
 	value, err = function.Call(*args...)
@@ -124,8 +124,8 @@ func rebuildSubclass(a *arguments) (value any, known bool, err error) {
 }
 
 // rebuildOrderedDict also takes Python 2's form, whose argument is a list of pairs.
-func rebuildOrderedDict(class *object, a *arguments) *object {
-	dict := &object{module: class.module, name: class.name}
+func rebuildOrderedDict(function *object, a *arguments) *object {
+	dict := &object{class: function.class}
 	if pairs, ok := a.optional().(*types.List); ok {
 		for _, pair := range *pairs {
 			if pair := sequenceOf(pair); len(pair) == 2 {

@@ -9,8 +9,9 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strconv"
 
-	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 const metadataKey = "__metadata__"
@@ -19,19 +20,9 @@ var safetensorsDTypes = dtypesBy(func(facts dtypeFacts) string { return facts.sa
 
 // headerEntry is one tensor in a safetensors header.
 type headerEntry struct {
-	DType   string    `json:"dtype"`
-	Shape   shortList `json:"shape"`
-	Offsets shortList `json:"data_offsets"`
-}
-
-// shortList is a JSON list of integers whose length is checked before it is allocated.
-type shortList []int
-
-func (l *shortList) UnmarshalJSON(text []byte) error {
-	if length := bytes.Count(text, []byte(",")) + 1; length > maxAxes {
-		return overLimit("the number of axes", uint64(length), maxAxes)
-	}
-	return json.Unmarshal(text, (*[]int)(l))
+	DType   string `json:"dtype"`
+	Shape   []int  `json:"shape"`
+	Offsets []int  `json:"data_offsets"`
 }
 
 func readSafetensors(r *io.SectionReader, headerBytes uint64) (*File, error) {
@@ -53,18 +44,11 @@ func readSafetensors(r *io.SectionReader, headerBytes uint64) (*File, error) {
 	return file, checkTiling(file.Tensors, start, r.Size())
 }
 
-// parseHeader goes entry by entry, so that it stops at the first bad one and sees a name that is repeated.
+// parseHeader goes token by token: that is several times as fast as unmarshalling, and stops at the first bad entry.
 func (f *File) parseHeader(header []byte, data io.ReaderAt, start int64) error {
-	decoder := json.NewDecoder(bytes.NewReader(header))
-	if _, err := decoder.Token(); err != nil {
-		return err
-	}
-	for decoder.More() {
-		key, err := decoder.Token()
-		if err != nil {
-			return err
-		}
-		name, _ := key.(string)
+	decoder := jsontext.NewDecoder(bytes.NewBuffer(header), jsontext.AllowDuplicateNames(true))
+	err := readMembers(decoder, func(key []byte) (err error) {
+		name := string(key)
 		var entry headerEntry
 		switch {
 		case len(f.Tensors) == maxTensors:
@@ -72,23 +56,97 @@ func (f *File) parseHeader(header []byte, data io.ReaderAt, start int64) error {
 		case f.Tensors[name] != nil:
 			err = errors.New("the name is repeated")
 		case name == metadataKey:
-			err = decoder.Decode(&f.Metadata)
+			var text jsontext.Value
+			if text, err = decoder.ReadValue(); err == nil {
+				err = json.Unmarshal(text, &f.Metadata)
+			}
 		default:
-			if err = decoder.Decode(&entry); err == nil {
+			if err = entry.read(decoder); err == nil {
 				f.Tensors[name], err = entry.tensor(data, start)
 			}
 		}
 		if err != nil {
 			return fmt.Errorf("%.200q: %w", name, err)
 		}
-	}
-	if _, err := decoder.Token(); err != nil {
-		return err
-	}
-	if len(bytes.TrimSpace(header[decoder.InputOffset():])) > 0 {
+		return nil
+	})
+	if err == nil && len(bytes.TrimSpace(header[decoder.InputOffset():])) > 0 {
 		return errors.New("only spaces may follow its JSON")
 	}
-	return nil
+	return err
+}
+
+func (e *headerEntry) read(decoder *jsontext.Decoder) error {
+	return readMembers(decoder, func(key []byte) (err error) {
+		switch string(key) {
+		case "dtype":
+			var name []byte
+			name, err = readString(decoder)
+			e.DType = string(name)
+		case "shape":
+			e.Shape, err = readInts(decoder)
+		case "data_offsets":
+			e.Offsets, err = readInts(decoder)
+		default:
+			err = decoder.SkipValue()
+		}
+		return err
+	})
+}
+
+// readMembers reads a JSON object. member must read the value of each key.
+func readMembers(decoder *jsontext.Decoder, member func(key []byte) error) error {
+	err := expect(decoder, '{')
+	for err == nil && decoder.PeekKind() != '}' {
+		var key []byte
+		if key, err = readString(decoder); err == nil {
+			err = member(key)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return expect(decoder, '}')
+}
+
+func readString(decoder *jsontext.Decoder) ([]byte, error) {
+	quoted, err := decoder.ReadValue()
+	switch {
+	case err != nil:
+		return nil, err
+	case quoted.Kind() == '"' && bytes.IndexByte(quoted, '\\') < 0:
+		return quoted[1 : len(quoted)-1], nil
+	}
+	return jsontext.AppendUnquote(nil, quoted)
+}
+
+func readInts(decoder *jsontext.Decoder) ([]int, error) {
+	if err := expect(decoder, '['); err != nil {
+		return nil, err
+	}
+	values := make([]int, 0, 4)
+	for decoder.PeekKind() != ']' {
+		text, err := decoder.ReadValue()
+		if err != nil {
+			return nil, err
+		}
+		value, err := strconv.Atoi(string(text))
+		if err != nil {
+			return nil, fmt.Errorf("%.40s is not a whole number", text)
+		}
+		if values = append(values, value); len(values) > maxAxes {
+			return nil, tooMany("the number of axes", maxAxes)
+		}
+	}
+	return slices.Clip(values), expect(decoder, ']')
+}
+
+func expect(decoder *jsontext.Decoder, kind jsontext.Kind) error {
+	token, err := decoder.ReadToken()
+	if err == nil && token.Kind() != kind {
+		err = fmt.Errorf("it has %v where %v belongs", token.Kind(), kind)
+	}
+	return err
 }
 
 func (e headerEntry) tensor(data io.ReaderAt, start int64) (*Tensor, error) {
@@ -99,10 +157,10 @@ func (e headerEntry) tensor(data io.ReaderAt, start int64) (*Tensor, error) {
 	if begin < 0 || end < begin || end > 16*maxElements {
 		return nil, fmt.Errorf("data_offsets %v are no range of bytes", e.Offsets)
 	}
-	if err := checkShape(tensor.Shape(e.Shape)); err != nil {
+	if err := checkShape(e.Shape); err != nil {
 		return nil, err
 	}
-	t := &Tensor{DType: safetensorsDTypes[e.DType], Shape: tensor.Shape(e.Shape)}
+	t := &Tensor{DType: safetensorsDTypes[e.DType], Shape: e.Shape}
 	t.storage = &storage{data: data, start: start + begin, size: end - begin}
 	if t.DType == "" {
 		t.DType, t.unreadable = DType(e.DType), fmt.Errorf("its dtype %q is unknown", e.DType)

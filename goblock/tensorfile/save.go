@@ -90,7 +90,7 @@ func encodeHeader(tensors Tensors, metadata map[string]string) (names []string, 
 	for _, name := range names {
 		t := tensors[name]
 		end := offset + int(t.Bytes())
-		entries[name] = headerEntry{dtypes[t.DType].safetensors, append(shortList{}, t.Shape...), shortList{offset, end}}
+		entries[name] = headerEntry{dtypes[t.DType].safetensors, append([]int{}, t.Shape...), []int{offset, end}}
 		offset = end
 	}
 	text, err := json.Marshal(entries)

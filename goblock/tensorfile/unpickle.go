@@ -2,6 +2,7 @@ package tensorfile
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -17,13 +18,13 @@ func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (va
 	}
 	defer func() {
 		if recover() != nil { // gopickle indexes past the end of a dict with an odd number of items
-			err = fmt.Errorf("its opcodes do not fit together")
+			err = errors.New("its opcodes do not fit together")
 		}
 	}()
 	unpickler := pickle.NewUnpickler(bytes.NewReader(checked))
 	unpickler.PersistentLoad = persistentLoad
 	unpickler.FindClass = func(module, name string) (any, error) {
-		return &object{module: strings.TrimPrefix(module, standIn), name: name}, nil
+		return &object{class: strings.TrimPrefix(module, standIn) + "." + name}, nil
 	}
 	unpickler.GetExtension = func(int) (any, error) { return &object{}, nil }
 	value, err = unpickler.Load()
@@ -35,11 +36,11 @@ func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (va
 
 // object stands in for any Python class, function or instance. It records what the pickle does to it, and runs nothing.
 type object struct {
-	module, name string // of the class or function itself, or of the one that was called
-	args         []any
-	items        types.Dict // as for a dict's subclass
-	elements     types.List // as for a list's
-	state        any
+	class    string // module.name of the class or function itself, or of the one that was called
+	args     []any
+	items    types.Dict // as for a dict's subclass
+	elements types.List // as for a list's
+	state    any
 }
 
 func (o *object) Call(args ...any) (any, error) {
@@ -50,7 +51,7 @@ func (o *object) Call(args ...any) (any, error) {
 }
 
 func (o *object) PyNew(args ...any) (any, error) {
-	return &object{module: o.module, name: o.name, args: args}, nil
+	return &object{class: o.class, args: args}, nil
 }
 
 func (o *object) Set(key, value any) { o.items.Set(key, value) }
@@ -106,9 +107,10 @@ func lookUp(items types.Dict, key string) (value any, found bool) {
 	return nil, false
 }
 
+// nameOf returns the name of a class or a constant, without its module.
 func nameOf(value any) string {
 	if o, ok := value.(*object); ok {
-		return o.name
+		return o.class[strings.LastIndexByte(o.class, '.')+1:]
 	}
 	return ""
 }
