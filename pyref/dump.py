@@ -19,8 +19,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="seeds every weight, input and dropout mask")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--case", default="*", metavar="GLOB", help="record only these built-in cases")
-    source.add_argument("--checkpoint", type=Path, metavar="FILE", help="weights of torch.nn Transformer layers")
-    source.add_argument("--hf", metavar="MODEL", help="a GPT-2, BERT or Llama family model: hub name or folder")
+    source.add_argument(
+        "--checkpoint", type=Path, metavar="FILE", help="weights of torch.nn Transformer layers"
+    )
+    source.add_argument(
+        "--hf", metavar="MODEL", help="a GPT-2, BERT or Llama family model: hub name or folder"
+    )
     parser.add_argument("--set", default="", metavar="KEY=VALUE,...", help="what the weights cannot tell")
     arguments = parser.parse_args(argv)
     if arguments.set and arguments.checkpoint is None and arguments.hf is None:
@@ -32,25 +36,32 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     try:
         # Late, so that --help is quick and a missing package gets a plain message.
-        from recording import CannotRecord, builtin, store
+        from recording import CannotRecord, builtin, checkpoint, hub, store
     except ImportError as error:
-        print(f"dump: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
+        print(f"dump: error: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
         return 2
 
     try:
         store.files_owned(arguments.out)  # refuse before the work, not after it
-        dump = builtin.record(arguments.seed, arguments.case)
+        if arguments.checkpoint is not None:
+            dump = checkpoint.record(arguments.checkpoint, arguments.seed, arguments.set)
+        elif arguments.hf is not None:
+            dump = hub.record(arguments.hf, arguments.seed, arguments.set)
+        else:
+            dump = builtin.record(arguments.seed, arguments.case)
         for reason, count in collections.Counter(dump.skipped.values()).items():
             print(f"dump: skipped {count}: {reason}", file=sys.stderr)
         if not dump.records:
             raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}")
         store.write(dump, arguments.out, arguments.seed)
     except (CannotRecord, OSError) as error:
-        print(f"dump: {error}", file=sys.stderr)
+        print(f"dump: error: {error}", file=sys.stderr)
         return 2
     for note in dump.notes:
         print(note)
-    print(f"Recorded {len(dump.records)} cases in both dtypes to {arguments.out}; skipped {len(dump.skipped)}.")
+    print(
+        f"Recorded {len(dump.records)} cases in both dtypes to {arguments.out}; skipped {len(dump.skipped)}."
+    )
     return 0
 
 

@@ -19,3 +19,8 @@ class CannotRecord(Exception):
 def cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     """Casts the floating tensors, masks too: PyTorch misreads a float32 mask on a float64 layer."""
     return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def under(tensors: Tensors, path: str) -> Tensors:
+    """Returns the tensors below a dotted path, with the path removed."""
+    return {name[len(path) + 1 :]: t for name, t in tensors.items() if name.startswith(f"{path}.")}

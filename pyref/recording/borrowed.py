@@ -64,7 +64,7 @@ def rotate(config: Config, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 
 def share_heads(x: Tensor, heads: int) -> Tensor:
     """Repeats key or value heads for grouped-query attention, in Llama's order."""
-    return x if x.shape[1] == heads else _family("llama").repeat_kv(x, heads // x.shape[1])  # type: ignore[no-any-return]
+    return x if x.shape[1] == heads else _family("llama").repeat_kv(x, heads // x.shape[1])
 
 
 def router(config: Config) -> nn.Module:

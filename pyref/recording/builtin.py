@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+from collections.abc import Iterator
 
 import torch
 
-from . import CannotRecord, layer_cases, model_cases
+from . import CannotRecord, layer_cases, model_cases, tiny_models
 from .plan import Planner
 from .store import Dump
 
 
 def record(seed: int, pattern: str) -> Dump:
-    """Records the cases whose name matches. One that this environment cannot run is listed as skipped."""
+    """Records the cases whose name or group matches. One that cannot run here is listed as skipped."""
+
+    def chosen(*names: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
     torch.set_num_threads(1)  # faster at these sizes, and the same sums on any number of cores
     planner = Planner(seed)
     dump = Dump("the built-in cases", planner.weights)
     for plan in (*layer_cases.plans(), *model_cases.plans()):
-        if not fnmatch.fnmatchcase(plan.name, pattern):
-            continue
-        try:
-            dump.records.append(planner.record(plan))
-        except CannotRecord as error:
-            dump.skipped[plan.name] = str(error)
-        except (AssertionError, AttributeError, RuntimeError, TypeError) as error:  # how an old PyTorch declines
-            dump.skipped[plan.name] = f"{type(error).__name__}: {error}"
+        if chosen(plan.name, plan.group):
+            with _skipping(dump, plan.name):
+                dump.records.append(planner.record(plan))
+    for family in tiny_models.SETTINGS:
+        name = f"{tiny_models.GROUP}-{family}"
+        if chosen(name, tiny_models.GROUP):
+            with _skipping(dump, name):
+                tiny_models.record(dump, family, seed)
     return dump
+
+
+@contextlib.contextmanager
+def _skipping(dump: Dump, name: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotRecord as error:
+        dump.skipped[name] = str(error)
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:  # how an old release declines
+        dump.skipped[name] = f"{type(error).__name__}: {error}"

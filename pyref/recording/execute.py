@@ -63,7 +63,8 @@ def answer(module: nn.Module, config: Config, inputs: Tensors, with_stages: bool
         # From the output back, so that the first gradient to differ is near the fault.
         leaves = {**dict(reversed(_in_order_of_use(module, config))), **sources}
 
-    with stages.recorded(module) if with_stages else contextlib.nullcontext({}) as seen:
+    with contextlib.ExitStack() as hooks:
+        seen = hooks.enter_context(stages.recorded(module)) if with_stages else {}
         output = forward(module, config, inputs)
     results = {**seen, "output": output}
     if "loss" in config:
@@ -75,7 +76,7 @@ def answer(module: nn.Module, config: Config, inputs: Tensors, with_stages: bool
 
 
 def decode_greedily(module: nn.Module, config: Config, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the new tokens and the logits that each was chosen from, rerunning the whole prefix each time."""
+    """Returns the new tokens and their logits. Each step reruns the whole prefix, with no cache."""
     logits = []
     for _ in range(config["generate"]):
         logits.append(forward(module, config, {"input_ids": ids})[:, -1].detach())

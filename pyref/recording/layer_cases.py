@@ -51,11 +51,15 @@ FULLY_MASKED = {
 }
 
 
-def case(group: str, name: str, layer: str, settings: Config, masks: tuple[str, ...] = (), **plan: Any) -> Plan:
+def case(
+    group: str, name: str, layer: str, settings: Config, masks: tuple[str, ...] = (), **plan: Any
+) -> Plan:
     """Plans a case at the small default size. Masks that the layer does not take are left out."""
     crossing = layer in ("decoder", "decoder_stack", "transformer")
     own = "tgt" if crossing else "src"
-    masks = tuple(mask.replace("self:", f"{own}:") for mask in masks if crossing or not mask.startswith("memory:"))
+    masks = tuple(
+        mask.replace("self:", f"{own}:") for mask in masks if crossing or not mask.startswith("memory:")
+    )
     config = {
         "protocol": 1,
         "layer": layer,
@@ -73,7 +77,9 @@ def case(group: str, name: str, layer: str, settings: Config, masks: tuple[str, 
         **settings,
     }
     stem = layer.replace("_", "-")
-    return Plan(group, f"{stem}-{name}" if group == layer else f"{group}-{stem}-{name}", config, masks, **plan)
+    return Plan(
+        group, f"{stem}-{name}" if group == layer else f"{group}-{stem}-{name}", config, masks, **plan
+    )
 
 
 def plans() -> Iterator[Plan]:
@@ -146,7 +152,7 @@ def _shapes(layer: str) -> Iterator[Plan]:
 
 
 def _hard_inputs(layer: str) -> Iterator[Plan]:
-    """Each reaches the step that it strains: through the input when pre-norm, through a bias when post-norm."""
+    """A pre-norm layer's first norm is strained through the input, and a post-norm one through weights."""
     quiet_branches = (("out_proj|linear2", 1e-3, 0.0),)
 
     def sharpened(factor: float) -> dict[str, Any]:
@@ -187,7 +193,9 @@ def _storage(layer: str) -> Iterator[Plan]:
             yield case("storage", f"{order}-{dtype}-weights", layer, settings, storage=getattr(torch, dtype))
         masks = ("self:finite", "memory:finite")
         yield case("storage", f"{order}-float64-masks", layer, settings, masks, storage=torch.float64)
-    yield case("storage", "subnormal-weights", layer, POST, storage=torch.float16, weight_changes=subnormal_halves)
+    yield case(
+        "storage", "subnormal-weights", layer, POST, storage=torch.float16, weight_changes=subnormal_halves
+    )
 
 
 def _textbook(layer: str) -> Iterator[Plan]:

@@ -38,7 +38,7 @@ class Random:
 
 @dataclasses.dataclass
 class Measurement:
-    """PyTorch's results. gaps has a row for each result: the gap at the case itself, then at nearby points."""
+    """PyTorch's results. gaps has a row for each: its gap at the case itself, then at nearby points."""
 
     float32: Tensors
     float64: Tensors
@@ -94,7 +94,9 @@ def _nearby(narrow: nn.Module, wide: nn.Module, inputs: Tensors, random: Random)
     def moved(value: Tensor) -> Tensor:
         return (value * (1 + _NEARBY_DISTANCE * random.normal(*value.shape))).float()
 
-    vectors = [(a, b, a.detach().clone()) for a, b in zip(narrow.parameters(), wide.parameters()) if a.dim() == 1]
+    vectors = [
+        (a, b, a.detach().clone()) for a, b in zip(narrow.parameters(), wide.parameters()) if a.dim() == 1
+    ]
 
     def assign(change: Callable[[Tensor], Tensor]) -> None:
         for a, b, original in vectors:

@@ -13,13 +13,28 @@ from .plan import Plan
 
 _STACK = {"num_layers": 2, "final_norm": True}
 _GPT = {**_STACK, "vocab_size": 23, "context": 16}
-_BERT = {**_GPT, **POST, "activation": "gelu", "final_norm": False, "type_vocab_size": 3, "layer_norm_eps": 1e-12}
+_BERT = {
+    **_GPT,
+    **POST,
+    "activation": "gelu",
+    "final_norm": False,
+    "type_vocab_size": 3,
+    "layer_norm_eps": 1e-12,
+}
 _TRANSFORMER = {**_STACK, "num_decoder_layers": 3}
 _SIX_MASKS = ("src:random", "src:padding", *EVERY_MASK)
 
 _GQA = {"nhead": 6, "num_kv_heads": 2, "d_model": 24}
 _MOE = {"num_experts": 4, "experts_per_token": 2, "dim_feedforward": 9}
-_LLAMA = {"norm": "rms", "activation": "swiglu", "rope": "halves", "bias": False, **_GQA, "d_model": 12, "head_dim": 4}
+_LLAMA = {
+    "norm": "rms",
+    "activation": "swiglu",
+    "rope": "halves",
+    "bias": False,
+    **_GQA,
+    "d_model": 12,
+    "head_dim": 4,
+}
 _VARIANTS: dict[str, Config] = {
     "gelu-tanh": {"activation": "gelu_tanh"},
     "rms": {"norm": "rms"},
@@ -86,7 +101,9 @@ def _variants() -> Iterator[Plan]:
     yield case("variants", "moe-all-experts", "encoder", {**_MOE, "experts_per_token": 4})
     yield case("variants", "rms-tiny-variance", "encoder", {"norm": "rms"}, input_scale=1e-3)
     yield case("variants", "rope-long", "encoder", {"rope": "halves", "nhead": 1}, batch=1, length=150)
-    yield case("variants", "gqa-head-masks", "decoder", _VARIANTS["gqa"], ("self:heads-float", "memory:heads"))
+    yield case(
+        "variants", "gqa-head-masks", "decoder", _VARIANTS["gqa"], ("self:heads-float", "memory:heads")
+    )
     yield case("variants", "llama-float64-weights", "encoder", _LLAMA, CAUSAL, storage=torch.float64)
     yield case("variants", "everything", "transformer", {**_STACK, **_VARIANTS["everything"]}, _SIX_MASKS)
 
@@ -123,7 +140,9 @@ def _layer_gradients() -> Iterator[Plan]:
                 yield case("gradients", f"{order}-{name}", layer, {**base, **settings, **grad}, masks)
         floats = ("self:heads-float", "self:padding-float", "memory:finite")
         yield case("gradients", "float-masks", layer, {**PRE, "activation": "relu", **grad}, floats)
-        yield case("gradients", "seq-first-nobias", layer, {"batch_first": False, "bias": False, **grad}, EVERY_MASK)
+        yield case(
+            "gradients", "seq-first-nobias", layer, {"batch_first": False, "bias": False, **grad}, EVERY_MASK
+        )
         yield case("gradients", "empty-row", layer, grad, FULLY_MASKED["empty-row"])
         yield case("gradients", "left-padding", layer, {**POST, **grad}, FULLY_MASKED["left-padding"])
     odd = {"d_model": 21, "dim_feedforward": 35, **grad}
@@ -162,7 +181,19 @@ def _training() -> Iterator[Plan]:
         "adam": {"optimizer": "adam", **nobias},
         "adam-warmup-l2": {"optimizer": "adam", **damped, "warmup": 6, "weight_decay": 0.05},
         "adam-inverse-sqrt": {"optimizer": "adam", **damped, **inverse_sqrt, "label_smoothing": 0.1},
-        "adamw-warmup": {"optimizer": "adamw", **nobias, "warmup": 6, "weight_decay": 0.1, "tie_weights": True},
-        "adamw-inverse-sqrt": {"optimizer": "adamw", **damped, **inverse_sqrt, "weight_decay": 0.1, "num_layers": 2},
+        "adamw-warmup": {
+            "optimizer": "adamw",
+            **nobias,
+            "warmup": 6,
+            "weight_decay": 0.1,
+            "tie_weights": True,
+        },
+        "adamw-inverse-sqrt": {
+            "optimizer": "adamw",
+            **damped,
+            **inverse_sqrt,
+            "weight_decay": 0.1,
+            "num_layers": 2,
+        },
     }.items():
         yield case("training", name, "gpt", {**base, **settings}, batch=4, length=9)

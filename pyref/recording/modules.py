@@ -1,4 +1,4 @@
-"""Builds the PyTorch module that a config.json describes, with torch.nn's own classes wherever it has them."""
+"""Builds the module that a config.json describes, from torch.nn's own classes wherever it has them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from . import Config, Tensors, variants
 
 
 def build(config: Config, weights: Tensors | None = None) -> nn.Module:
-    """Returns the module in the config's dtype and mode, at PyTorch's default init unless weights are given."""
-    module = _BUILDERS[config["layer"]](config).to(getattr(torch, config.get("dtype", "float32")))
+    """Returns the module in the config's dtype and mode. Without weights it is at default init."""
+    module: nn.Module = _BUILDERS[config["layer"]](config).to(getattr(torch, config.get("dtype", "float32")))
     if weights is not None:
         module.load_state_dict(weights, strict=True)
     return module.train(config["training"])
@@ -45,7 +45,7 @@ def _encoder_stack(config: Config) -> nn.Module:
 
 
 def _decoder_stack(config: Config) -> nn.Module:
-    depth = config.get("num_decoder_layers", config["num_layers"])
+    depth = config.get("num_decoder_layers") or config["num_layers"]
     return nn.TransformerDecoder(_layer(config, True), depth, _final_norm(config))
 
 
@@ -79,7 +79,10 @@ class TokenModel(nn.Module):
             self.head = nn.Linear(width, config["vocab_size"], bias=False)
 
     def forward(
-        self, input_ids: Tensor, token_type_ids: Tensor | None = None, src_key_padding_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        token_type_ids: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
     ) -> Tensor:
         is_gpt = self.config["layer"] == "gpt"
         length = input_ids.shape[1]
@@ -102,7 +105,9 @@ class TokenModel(nn.Module):
             x = self.norm(x)
         if not is_gpt:
             return x
-        return functional.linear(x, (self.embed_tokens if self.config.get("tie_weights") else self.head).weight)
+        return functional.linear(
+            x, (self.embed_tokens if self.config.get("tie_weights") else self.head).weight
+        )
 
 
 def causal_mask(length: int) -> Tensor:

@@ -15,13 +15,13 @@ from .modules import build
 
 # How near a ReLU's kink, a router's tie or a greedy choice may come. Rounding is a hundred times smaller,
 # so a correct implementation takes the same branch as PyTorch.
-_CLEARANCE = 3e-4
-_MAX_DRAWS = 100
+CLEARANCE = 3e-4
+MAX_DRAWS = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A case before any number is drawn. By default no two sizes are equal, so no axis can pass for another."""
+    """A case before any number is drawn. No two default sizes are equal, so no axis passes for another."""
 
     group: str
     name: str
@@ -77,12 +77,12 @@ class Planner:
     def _clear_inputs(self, plan: Plan, module: nn.Module) -> Tensors:
         """Draws inputs, and dropout masks, until rounding cannot change a discrete choice."""
         random = Random(self.seed, plan.name)
-        for _ in range(_MAX_DRAWS):
+        for _ in range(MAX_DRAWS):
             inputs = cast(draw_inputs(plan, random), torch.promote_types(plan.storage, torch.float32))
             if plan.config["training"] and plan.config["dropout"] > 0:
                 torch.manual_seed(int(random.below(2**31)))
                 inputs.update(execute.draw_keep_masks(module, plan.config, cast(inputs, torch.float32)))
-            if _clearance(module, plan.config, cast(inputs, torch.float32)) >= _CLEARANCE:
+            if _clearance(module, plan.config, cast(inputs, torch.float32)) >= CLEARANCE:
                 return inputs
         raise CannotRecord("every input drawn lies on a tie")
 

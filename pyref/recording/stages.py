@@ -31,6 +31,8 @@ class Recorder(contextlib.ExitStack):
         self.stages: Tensors = {}
 
     def put(self, name: str, value: Tensor) -> None:
+        if name.endswith("router"):  # it flattens batch and length, unlike the stage before it
+            value = value.reshape(*next(reversed(self.stages.values())).shape[:2], -1)
         self.stages[name] = value.detach().clone(memory_format=torch.contiguous_format)
 
     def input_of(self, module: nn.Module, name: str) -> None:
@@ -38,9 +40,7 @@ class Recorder(contextlib.ExitStack):
 
     def output_of(self, module: nn.Module, name: str) -> None:
         def hook(_: nn.Module, args: Any, output: Any) -> None:
-            value = output[0] if isinstance(output, tuple) else output
-            # A router flattens batch and length.
-            self.put(name, value.reshape(*args[0].shape[:2], -1) if value.dim() == 2 else value)
+            self.put(name, output[0] if isinstance(output, tuple) else output)
 
         self.callback(module.register_forward_hook(hook).remove)
 
@@ -99,7 +99,8 @@ def _spied(recorder: Recorder, attention: nn.MultiheadAttention, path: str) -> C
 @contextlib.contextmanager
 def _last_call(name: str) -> Iterator[dict[str, Any]]:
     """Yields the first argument and the result of the latest call to a function of torch.nn.functional."""
-    function, call = getattr(functional, name), {}
+    function = getattr(functional, name)
+    call: dict[str, Any] = {}
 
     def spy(*args: Any, **kwargs: Any) -> Any:
         call.update(input=args[0], result=function(*args, **kwargs))

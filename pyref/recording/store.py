@@ -44,7 +44,7 @@ class Dump:
 
 
 def files_owned(folder: Path) -> set[str]:
-    """Returns the files that an earlier dump left in folder. A folder that holds only other things is refused."""
+    """Returns the files that an earlier dump left in folder. A folder of other things is refused."""
     if folder.exists() and not folder.is_dir():
         raise CannotRecord(f"{folder} is not a folder")
     if not folder.exists() or all(entry.name.startswith(_STAGING) for entry in folder.iterdir()):
@@ -53,7 +53,10 @@ def files_owned(folder: Path) -> set[str]:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if manifest["generator"] == _GENERATOR:
             inside = folder.resolve()
-            return {MANIFEST, *(name for name in manifest["files"] if inside in (inside / name).resolve().parents)}
+            return {
+                MANIFEST,
+                *(name for name in manifest["files"] if inside in (inside / name).resolve().parents),
+            }
     raise CannotRecord(f"{folder} is not empty and was not made by dump: name a new or an empty folder")
 
 
@@ -94,7 +97,9 @@ def _write_files(dump: Dump, folder: Path, seed: int) -> list[str]:
     """Returns the names written, with the manifest last."""
     _save(dump.weights, folder / "weights", both_formats=not dump.weights_once)
     for group in dict.fromkeys(record.group for record in dump.records):
-        tensors = {k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()}
+        tensors = {
+            k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()
+        }
         _save(tensors, folder / group, both_formats=True)
     for name, content in dump.extra_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -132,21 +137,25 @@ def _entry(record: Record) -> dict[str, Any]:
 def _tensors(record: Record) -> Tensors:
     measured = record.measurement
     parts = {"inputs": record.inputs, "float32": measured.float32, "float64": measured.float64}
-    tensors = {f"{record.name}.{part}.{name}": t for part, named in parts.items() for name, t in named.items()}
+    tensors = {
+        f"{record.name}.{part}.{name}": t for part, named in parts.items() for name, t in named.items()
+    }
     return {**tensors, f"{record.name}.gaps": measured.gaps}
 
 
 def _save(tensors: Tensors, stem: Path, both_formats: bool) -> None:
     if both_formats:
         torch.save(_packed(tensors), stem.with_suffix(".pt"))
-        tensors = {name: value.clone() for name, value in tensors.items()}  # safetensors refuses shared memory
+        tensors = {
+            name: value.clone() for name, value in tensors.items()
+        }  # safetensors refuses shared memory
     path = stem.with_suffix(".safetensors")
     save_file({name: value.contiguous() for name, value in tensors.items()}, str(path))
     path.chmod(stem.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def _packed(tensors: Tensors) -> Tensors:
-    """Makes the tensors views of one storage per dtype, since a .pt file spends a zip entry on each storage."""
+    """Makes the tensors views of one storage per dtype: a .pt file spends a zip entry on each storage."""
     views = {}
     for dtype in dict.fromkeys(value.dtype for value in tensors.values()):
         alike = {name: value for name, value in tensors.items() if value.dtype == dtype}
@@ -171,7 +180,9 @@ def environment() -> dict[str, str]:
     capability = re.search(r"CPU capability usage: (.+)", build)
     found = {
         "torch": str(torch.__version__),
-        "blas": blas[0].replace("Math Kernel Library Version", "MKL").removeprefix("BLAS_INFO=") if blas else "",
+        "blas": blas[0].replace("Math Kernel Library Version", "MKL").removeprefix("BLAS_INFO=")
+        if blas
+        else "",
         "cpu": _cpu_name(),
         "cpu_capability": capability[1] if capability else "",
         "python": platform.python_version(),

@@ -42,7 +42,9 @@ def score_offsets(q: Tensor, mask: Tensor | None, padding: Tensor | None) -> Ten
     """What PyTorch's two masks add to the scores of queries shaped (batch, heads, length, width)."""
 
     def additive(m: Tensor) -> Tensor:
-        return m.to(q.dtype) if m.is_floating_point() else q.new_zeros(m.shape).masked_fill(m.bool(), -math.inf)
+        return (
+            m.to(q.dtype) if m.is_floating_point() else q.new_zeros(m.shape).masked_fill(m.bool(), -math.inf)
+        )
 
     total = q.new_zeros(1, 1, 1, 1)
     if mask is not None:
@@ -168,7 +170,9 @@ class Layer(FeedForward):
 
     def residuals(self, x: Tensor, *branches: Callable[[Tensor], Tensor]) -> Tensor:
         for site, branch in enumerate(branches, 1):
-            normed, scaled, dropped = (getattr(self, f"{part}{site}") for part in ("norm", "scale", "dropout"))
+            normed, scaled, dropped = (
+                getattr(self, f"{part}{site}") for part in ("norm", "scale", "dropout")
+            )
             if self.norm_first:
                 x = x + dropped(scaled(branch(normed(x))))
             else:
@@ -183,7 +187,11 @@ class EncoderLayer(Layer):
         super().__init__(config, branches=2)
 
     def forward(
-        self, src: Tensor, src_mask: Tensor | None = None, src_key_padding_mask: Tensor | None = None, **_: bool
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        **_: bool,
     ) -> Tensor:
         return self.residuals(
             src, lambda x: self.self_attn(x, x, src_mask, src_key_padding_mask), self.feed_forward

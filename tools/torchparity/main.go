@@ -28,6 +28,7 @@ var commands = []func(*output) *cobra.Command{
 	newReviewCommand,
 	newInitCommand,
 	newDiffCommand,
+	newDumpCommand,
 	newInspectCommand,
 	newConvertCommand,
 	newEnvCommand,

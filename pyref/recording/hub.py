@@ -1,0 +1,240 @@
+"""Records a Hugging Face model as the transformers library runs it: layer by layer, whole, and decoding."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from . import CannotRecord, Config, Tensors, borrowed, families, masks, settings
+from .measure import Measurement, Random, Record, measure
+from .modules import causal_mask
+from .plan import CLEARANCE, MAX_DRAWS, lead
+from .stages import Recorder
+from .store import Dump
+
+_MODEL_KEYS = (
+    "num_layers",
+    "final_norm",
+    "vocab_size",
+    "context",
+    "tie_weights",
+    "positions",
+    "type_vocab_size",
+)
+_GREEDY_TOKENS = 50
+_PROMPT_TOKENS = 12
+
+
+def record(name: str, seed: int, given: str) -> Dump:
+    sizes = settings.parse(given, ("batch", "seq"))
+    model = Model(load(name))
+    length = sizes.get("seq", min(16, model.config["context"]))
+    if length > model.config["context"]:
+        raise CannotRecord(
+            f"--set: seq={length} is longer than the model's context, {model.config['context']}"
+        )
+    dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name, weights_once=True)
+    dump.weights = {f"model.{key}": _narrowest(value) for key, value in model.weights.items()}
+    random = Random(seed, "inputs")
+    inputs = model.draw_inputs(random, sizes.get("batch", 2), length)
+    dump.records += model.record_layers("layers", "layers", "model", inputs)
+    dump.records.append(model.record_whole("model", "model", "model", inputs))
+    if model.config["layer"] == "gpt" and model.config["context"] > 1:
+        dump.records.append(model.record_greedy("greedy", "model", "model", random))
+    return dump
+
+
+def load(name: str) -> Any:
+    """Loads a model in float32. No code that comes with it is run."""
+    transformers = borrowed.library()
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise CannotRecord(f"needs transformers 5 or later, not {transformers.__version__}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        is_gpt = families.family_of(described).describe(described)["layer"] == "gpt"
+        model, report = (
+            transformers.AutoModelForCausalLM if is_gpt else transformers.AutoModel
+        ).from_pretrained(
+            name,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+    except CannotRecord:
+        raise
+    except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
+        raise CannotRecord(f"cannot load {name}: {error}") from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise CannotRecord(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """Returns the weight in half precision if that loses nothing, as for a model that was stored so."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if weight.to(dtype).float().equal(weight):
+            return weight.to(dtype)
+    return weight
+
+
+class Model:
+    """A transformers model in both dtypes."""
+
+    def __init__(self, model: Any) -> None:
+        self.family = families.family_of(model.config)
+        self.config, self.weights = families.translate(model)
+        self.narrow = model.eval().requires_grad_(False)
+        self.wide = copy.deepcopy(model).double()
+        if rotary := getattr(self.wide.base_model, "rotary_emb", None):
+            with borrowed.precision(torch.float64):  # its frequencies were rounded to float32
+                self.wide.base_model.rotary_emb = type(rotary)(model.config)
+
+    def call(self, model: Any, inputs: Tensors, **options: Any) -> Any:
+        """Runs the whole model on inputs under our names."""
+        arguments = dict(inputs)
+        if "src_key_padding_mask" in arguments:
+            arguments["attention_mask"] = ~arguments.pop("src_key_padding_mask")
+        with borrowed.precision(model.dtype):
+            return model(**arguments, **{"use_cache": False, **options})
+
+    def draw_inputs(self, random: Random, batch: int, length: int, padded: bool = True) -> Tensors:
+        """Draws token ids on which no router is near a tie."""
+        for _ in range(MAX_DRAWS):
+            inputs = {"input_ids": random.below(self.config["vocab_size"], batch, length)}
+            if self.config["layer"] == "bert":
+                inputs["token_type_ids"] = random.below(self.config["type_vocab_size"], batch, length)
+                inputs.update(masks.draw("src:padding", random, batch, 1, length, length) if padded else {})
+            if self._routes_clearly(inputs):
+                return inputs
+        raise CannotRecord("every input drawn puts a router on a tie: try a smaller --set seq")
+
+    def record_whole(self, name: str, group: str, weights: str, inputs: Tensors) -> Record:
+        def run(model: Any, arguments: Tensors) -> Tensors:
+            layers = model.get_submodule(self.family.layers)
+            with Recorder() as recorder:
+                recorder.input_of(layers[0], "embed")
+                for index, layer in enumerate(layers):
+                    recorder.output_of(layer, f"layers.{index}")
+                if "norm" in self.family.parts:
+                    recorder.output_of(model.get_submodule(self.family.parts["norm"]), "norm")
+                output = self.call(model, arguments)[0]
+            return {**recorder.stages, "output": output}
+
+        return Record(name, group, self.config, weights, inputs, measure(self.narrow, self.wide, run, inputs))
+
+    def record_layers(self, name: str, group: str, weights: str, inputs: Tensors) -> Iterator[Record]:
+        """Records each layer alone, on the input that it has in the float32 model."""
+        config = {key: value for key, value in self.config.items() if key not in _MODEL_KEYS}
+        config["layer"] = "encoder"
+        layer_masks = {key: value for key, value in inputs.items() if key.endswith("mask")}
+        if config["causal"]:
+            layer_masks["src_mask"] = causal_mask(inputs["input_ids"].shape[1])
+        calls = {**self._layer_calls(self.narrow, inputs), **self._layer_calls(self.wide, inputs)}
+
+        def run(layer: Any, arguments: Tensors) -> Tensors:
+            args, kwargs = calls[layer]
+            with self._watching(layer) as recorder, borrowed.precision(arguments["src"].dtype):
+                output = layer(arguments["src"], *args[1:], **kwargs)
+            return {**recorder.stages, "output": output}
+
+        twins = zip(*(model.get_submodule(self.family.layers) for model in (self.narrow, self.wide)))
+        for index, (narrow, wide) in enumerate(twins):
+            arguments = {"src": calls[narrow][0][0], **layer_masks}
+            measurement = measure(narrow, wide, run, arguments)
+            yield Record(
+                f"{name}-{index}", group, config, f"{weights}.layers.{index}", arguments, measurement
+            )
+
+    def record_greedy(self, name: str, group: str, weights: str, random: Random) -> Record:
+        """Decodes from a prompt that the model itself sampled, which reads as text and needs no tokenizer."""
+        length = min(_PROMPT_TOKENS, self.config["context"] // 2)
+        count = min(_GREEDY_TOKENS, self.config["context"] - length)
+        for _ in range(MAX_DRAWS):
+            first = random.below(self.config["vocab_size"], 1, 1)
+            prompt = torch.cat([first, self.decode(self.narrow, first, length, random)[0]], 1)[:, :length]
+            if (tokens := self.decode_clearly(prompt, count)) is not None:
+                wide_tokens = self.decode(self.wide, prompt, count)[0]
+                measurement = Measurement({"output": tokens}, {"output": wide_tokens}, torch.zeros(1, 1))
+                config: Config = {**self.config, "generate": count}
+                return Record(name, group, config, weights, {"input_ids": prompt}, measurement)
+        raise CannotRecord("every prompt drawn leads to a tie between two tokens")
+
+    def decode_clearly(self, prompt: Tensor, count: int) -> Tensor | None:
+        """Returns the greedy tokens, unless rounding could have changed one."""
+        tokens, logits = self.decode(self.narrow, prompt, count)
+        clear = lead(logits).min() >= max(CLEARANCE, 1e-5 * float(logits.abs().max()))
+        return (
+            tokens if clear and self._routes_clearly({"input_ids": torch.cat([prompt, tokens], 1)}) else None
+        )
+
+    def decode(
+        self, model: Any, ids: Tensor, count: int, sampler: Random | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns new tokens and their logits, through the library's cache. With no sampler it is greedy."""
+        cache, tokens, logits = None, [], []
+        for _ in range(count):
+            result = self.call(model, {"input_ids": ids}, past_key_values=cache, use_cache=True)
+            cache, scores = result.past_key_values, result.logits[:, -1]
+            noise = 0 if sampler is None else -(-sampler.uniform(*scores.shape).log()).log()  # Gumbel
+            ids = (scores + noise).argmax(-1, keepdim=True)
+            tokens.append(ids)
+            logits.append(scores)
+        return torch.cat(tokens, 1), torch.stack(logits, 1)
+
+    def _routes_clearly(self, inputs: Tensors) -> bool:
+        chosen = self.config.get("experts_per_token", 0)
+        if chosen == self.config.get("num_experts", 0):
+            return True
+        routers = self.call(self.narrow, inputs, output_router_logits=True).router_logits
+        return all(lead(logits, chosen).min() >= CLEARANCE for logits in routers)
+
+    def _layer_calls(self, model: Any, inputs: Tensors) -> dict[Any, tuple[Any, Any]]:
+        """Returns what the model passes to each layer: hidden states, masks and RoPE's angles."""
+        calls: dict[Any, tuple[Any, Any]] = {}
+
+        def note(layer: Any, args: Any, kwargs: Any) -> None:
+            calls[layer] = args, kwargs
+
+        with Recorder() as hooks:
+            for layer in model.get_submodule(self.family.layers):
+                hooks.callback(layer.register_forward_pre_hook(note, with_kwargs=True).remove)
+            self.call(model, inputs)
+        return calls
+
+    def _watching(self, layer: Any) -> Recorder:
+        recorder = Recorder()
+        parts = {name: layer.get_submodule(path) for name, path in self.family.layer_parts.items()}
+        for name, module in parts.items():
+            recorder.output_of(module, name.removesuffix(".out_proj"))
+        if "linear2" in parts:
+            recorder.input_of(parts["linear2"], "activation")
+        if self.config["norm_first"]:
+            recorder.input_of(parts["norm2"], "residual1")
+            recorder.output_of(layer, "residual2")
+        else:
+            recorder.input_of(parts["norm1"], "residual1")
+            recorder.input_of(parts["norm2"], "residual2")
+        source = sys.modules[type(layer).__module__]
+        spy = functools.partial(_spy_on_attention, recorder, source.eager_attention_forward)
+        recorder.enter_context(mock.patch.object(source, "eager_attention_forward", spy))
+        return recorder
+
+
+def _spy_on_attention(recorder: Recorder, attend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    context, weights = attend(module, *args, **kwargs)
+    values = (*args[:3], weights, context.transpose(1, 2))
+    for name, value in zip(("q", "k", "v", "weights", "context"), values):
+        recorder.put(f"self_attn.{name}", value)
+    return context, weights

@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance/pyenv"
+	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/pyref"
+)
+
+// dumpRequest holds dump's flags. All but python go on to dump.py.
+type dumpRequest struct {
+	out, python, checkpoint, hf, set, pattern string
+	seed                                      int64
+}
+
+// dumped is what dump made.
+type dumped struct {
+	Out         string             `json:"out"`
+	Cases       int                `json:"cases"`
+	Skipped     []suite.Unrecorded `json:"skipped"`
+	Notes       []string           `json:"notes"`
+	Environment suite.Environment  `json:"environment"`
+}
+
+func newDumpCommand(out *output) *cobra.Command {
+	var request dumpRequest
+	cmd := &cobra.Command{
+		Use:   "dump --out DIR",
+		Short: "Record fixtures from real PyTorch",
+		Long: "Records the built-in cases, the torch.nn Transformer layers in a checkpoint, or a Hugging Face model.\n" +
+			"DIR must be new, empty or an earlier dump. Nothing in a checkpoint or a model is executed.",
+		Example: "  torchparity dump --out fresh --seed 7\n" +
+			"  torchparity dump --out mine --checkpoint model.pt --set nhead=8,norm_first=true\n" +
+			"  torchparity dump --out gpt2 --hf openai-community/gpt2",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := request.run(cmd.Context(), out); err != nil {
+				return err
+			}
+			manifest, err := suite.ReadManifest(os.DirFS(request.out))
+			if err != nil {
+				return fmt.Errorf("%s: %w", request.out, err)
+			}
+			result := dumped{request.out, len(manifest.Cases), manifest.Skipped, manifest.Notes, manifest.Environment}
+			return out.result(result, result.print)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&request.out, "out", "", "write the fixtures to `DIR`")
+	flags.Int64Var(&request.seed, "seed", 0, "seed every weight, input and dropout mask with `N`")
+	flags.StringVar(&request.python, "python", "", "use the interpreter at `PATH` (default: one that has PyTorch, installed if need be)")
+	flags.StringVar(&request.pattern, "case", "", "record only the built-in cases whose name or group matches `GLOB`")
+	flags.StringVar(&request.checkpoint, "checkpoint", "", "record the torch.nn Transformer weights in `FILE`")
+	flags.StringVar(&request.hf, "hf", "", "record a GPT-2, BERT or Llama family `MODEL`: a hub name or a folder")
+	flags.StringVar(&request.set, "set", "", "`key=value,...` for what weights cannot tell: nhead, activation, norm_first, layer_norm_eps, batch_first; also batch, seq")
+	_ = cmd.MarkFlagRequired("out")
+	cmd.MarkFlagsMutuallyExclusive("case", "checkpoint", "hf")
+	return cmd
+}
+
+func (r dumpRequest) run(ctx context.Context, out *output) error {
+	switch {
+	case r.out == "":
+		return errors.New("--out needs a folder")
+	case r.set != "" && r.checkpoint == "" && r.hf == "":
+		return errors.New("--set needs --checkpoint or --hf")
+	}
+	if r.checkpoint != "" {
+		scratch, err := os.MkdirTemp("", "torchparity-checkpoint-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(scratch)
+		if r.checkpoint, err = asSafetensors(ctx, r.checkpoint, scratch); err != nil {
+			return err
+		}
+	}
+	var packages []string
+	if r.hf != "" {
+		packages = append(packages, "transformers")
+	}
+	python, err := pyenv.Cache{Log: out.stderr}.Resolve(ctx, r.python, packages...)
+	if err != nil {
+		return err
+	}
+	args, remove, err := pyref.Command(python, "dump.py")
+	if err != nil {
+		return err
+	}
+	defer remove()
+	args = append(args, "--out="+r.out, "--seed="+strconv.FormatInt(r.seed, 10))
+	for flag, value := range map[string]string{"case": r.pattern, "checkpoint": r.checkpoint, "hf": r.hf, "set": r.set} {
+		if value != "" {
+			args = append(args, "--"+flag+"="+value)
+		}
+	}
+
+	spinner := out.progress("recording", -1)
+	defer spinner.Close()
+	log, err := subprocess.Process{Args: args}.Run(ctx)
+	if _, refusal, refused := strings.Cut("\n"+log, "\ndump: error: "); err != nil && refused {
+		return errors.New(strings.TrimSpace(refusal))
+	} else if err != nil {
+		return fmt.Errorf("dump.py: %w", err)
+	}
+	return nil
+}
+
+// asSafetensors returns a safetensors file with the checkpoint's tensors, so that Python unpickles nothing.
+func asSafetensors(ctx context.Context, path, scratch string) (string, error) {
+	file, err := tensorfile.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	if file.Format == tensorfile.Safetensors && len(file.Shards) == 0 {
+		return path, nil
+	}
+	maps.DeleteFunc(file.Tensors, func(_ string, t *tensorfile.Tensor) bool { return !t.DType.IsFloat() })
+	absolute, err := filepath.Abs(path)
+	if err != nil {
+		return "", err
+	}
+	copied := filepath.Join(scratch, filepath.Base(absolute)) // the manifest takes its name from this
+	if err := tensorfile.SaveContext(ctx, copied, file.Tensors, tensorfile.SaveOptions{}); err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	return copied, nil
+}
+
+func (d dumped) print(w io.Writer) error {
+	for _, note := range d.Notes {
+		fmt.Fprintln(w, note)
+	}
+	for _, note := range unrecordedNotes(d.Skipped) {
+		fmt.Fprintln(w, note)
+	}
+	_, err := fmt.Fprintf(w, "Recorded %s in both dtypes to %s, from %s.\n", counted(d.Cases, "case"), d.Out, d.Environment)
+	return err
+}
+
+// unrecordedNotes sums up, by reason, the cases that a dump had to skip.
+func unrecordedNotes(skipped []suite.Unrecorded) []string {
+	counts := map[string]int{}
+	for _, c := range skipped {
+		counts[c.Reason]++
+	}
+	var notes []string
+	for _, c := range skipped {
+		if count := counts[c.Reason]; count > 0 {
+			notes = append(notes, fmt.Sprintf("%s could not be recorded, such as %s: %s", counted(count, "case"), c.Name, c.Reason))
+			delete(counts, c.Reason)
+		}
+	}
+	return notes
+}
