@@ -30,7 +30,7 @@ type Suite struct {
 }
 
 // Load reads the cases that every filter keeps, and opens only the files behind them. Each of those
-// must match its checksum, and its .pt and safetensors forms must agree bit for bit.
+// must match its checksum, and its .pt and safetensors forms, if it has both, must agree bit for bit.
 //
 // If a file can be read but is not what was recorded, the error wraps ErrChanged, and the Suite is
 // returned too, with Changed set on the cases affected.

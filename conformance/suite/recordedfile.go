@@ -38,7 +38,7 @@ func (f *recordedFile) open(fsys fs.FS, stem string, checksums map[string]string
 
 	twinName := stem + ".pt"
 	checksum, hasTwin := checksums[twinName]
-	if !hasTwin { // a real model's weights are stored once
+	if !hasTwin { // a real model is stored once
 		return nil
 	}
 	twin, err := f.openChecked(fsys, twinName, checksum)

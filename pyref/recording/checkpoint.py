@@ -28,7 +28,7 @@ def record(path: Path, seed: int, given: str) -> Dump:
     sizes = {"batch": known.pop("batch", 2), "length": known.pop("seq", 12)}
     sizes["memory"] = sizes["length"] + 3
     tensors = _read(path)
-    dump = Dump(path.name, weights_once=True)
+    dump = Dump(path.name, both_formats=False)
     used: set[str] = set()
     for name, layer, sources in _find_models(tensors):
         weights = {canonical: tensors[source] for canonical, source in sources.items()}
@@ -126,7 +126,8 @@ def _describe(name: str, layer: str, weights: Tensors, known: Config, notes: lis
     hidden, width = first.shape
     assumed = {"nhead": max(heads for heads in range(1, 9) if width % heads == 0), **_ASSUMED}
     bias = any(key.endswith("linear1.bias") for key in weights)
-    config = {**assumed, "d_model": width, "dim_feedforward": hidden, "bias": bias, **known}
+    config = {**assumed, **known, "d_model": width, "dim_feedforward": hidden, "bias": bias}
+    config.pop("num_layers", None)
     if width % config["nhead"]:
         raise CannotRecord(f"{name}: d_model {width} is not divisible by nhead {config['nhead']}")
     if guesses := [f"{key}={str(value).lower()}" for key, value in assumed.items() if key not in known]:
@@ -141,6 +142,9 @@ def _describe(name: str, layer: str, weights: Tensors, known: Config, notes: lis
             config["num_decoder_layers"] = depth("decoder.")
     elif layer.endswith("_stack"):
         config.update(num_layers=depth(""), final_norm="norm.weight" in weights)
+    for key, value in known.items():
+        if config.get(key, 1) != value:
+            raise CannotRecord(f"{name}: --set has {key}={value}, and the weights say {config.get(key, 1)}")
     return config
 
 

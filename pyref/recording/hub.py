@@ -36,12 +36,12 @@ _PROMPT_TOKENS = 12
 def record(name: str, seed: int, given: str) -> Dump:
     sizes = settings.parse(given, ("batch", "seq"))
     model = Model(load(name))
-    length = sizes.get("seq", min(16, model.config["context"]))
+    length = sizes.get("seq", min(10, model.config["context"]))
     if length > model.config["context"]:
         raise CannotRecord(
             f"--set: seq={length} is longer than the model's context, {model.config['context']}"
         )
-    dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name, weights_once=True)
+    dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name, both_formats=False)
     dump.weights = {f"model.{key}": _narrowest(value) for key, value in model.weights.items()}
     random = Random(seed, "inputs")
     inputs = model.draw_inputs(random, sizes.get("batch", 2), length)

@@ -39,8 +39,7 @@ class Dump:
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by case
     notes: list[str] = dataclasses.field(default_factory=list)
     extra_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
-    # A real model's weights are too large to store in both formats.
-    weights_once: bool = False
+    both_formats: bool = True  # a real model is too large to store twice
 
 
 def files_owned(folder: Path) -> set[str]:
@@ -95,12 +94,12 @@ def _uninterrupted() -> Iterator[None]:
 
 def _write_files(dump: Dump, folder: Path, seed: int) -> list[str]:
     """Returns the names written, with the manifest last."""
-    _save(dump.weights, folder / "weights", both_formats=not dump.weights_once)
+    _save(dump.weights, folder / "weights", dump.both_formats)
     for group in dict.fromkeys(record.group for record in dump.records):
         tensors = {
             k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()
         }
-        _save(tensors, folder / group, both_formats=True)
+        _save(tensors, folder / group, dump.both_formats)
     for name, content in dump.extra_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

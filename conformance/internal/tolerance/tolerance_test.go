@@ -1,0 +1,37 @@
+package tolerance
+
+import (
+	"math"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestOwnError(t *testing.T) {
+	for _, tc := range []struct {
+		name   string
+		dtype  string
+		values []float64
+		gaps   []float64
+		want   float64
+	}{
+		{"is the gap", "float32", []float64{1}, []float64{1e-6}, 1e-6},
+		{"is at least an ulp of the largest value", "float32", []float64{0.1, -3}, []float64{0}, 0x1p-22},
+		{"an ulp doubles at a power of two", "float32", []float64{4}, []float64{0}, 0x1p-21},
+		{"a lucky gap rises to the mean of those nearby", "float32", []float64{1}, []float64{0, 0x1p-10, 0x3p-10}, 0x2p-10},
+		{"small gaps nearby lower nothing", "float32", []float64{1}, []float64{1e-3, 0, 0}, 1e-3},
+		{"float64 has 29 more bits", "float64", []float64{1}, []float64{0}, 0x1p-52},
+		{"values that are not finite widen nothing", "float32", []float64{1, math.Inf(1), math.NaN()}, []float64{0}, 0x1p-23},
+		{"zeros must stay zeros", "float32", []float64{0}, []float64{0}, 0x1p-126},
+	} {
+		assert.Equal(t, tc.want, OwnError(tc.dtype, tc.values, tc.gaps[0], tc.gaps[1:]...), tc.name)
+	}
+}
+
+func TestMarginIsAtMost32(t *testing.T) {
+	assert.LessOrEqual(t, Threshold(1), 32.0)
+}
+
+func TestGapSkipsWhatIsNotFinite(t *testing.T) {
+	assert.Equal(t, 0.5, Gap([]float64{math.NaN(), 1, math.Inf(1), 2}, []float64{0, 1.5, 0, 2.25}))
+}
