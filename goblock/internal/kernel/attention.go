@@ -1,0 +1,197 @@
+package kernel
+
+import (
+	"math"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// keyBlock is how many keys' scores exist at once. Blocks start at multiples of it, so that a query
+// sums in the same order whichever other queries come with it.
+const keyBlock = 96
+
+// Attention describes softmax(Q·Kᵀ·ScoreScale + masks)·V. A query that sees no key gives zeros.
+type Attention[T tensor.Float] struct {
+	Batch, Heads, KVHeads, Queries, Keys, Width int
+
+	Q, K, V, Out Heads[T]
+	ScoreScale   T
+	Causal       bool    // the queries are the last of the keys, and each sees none after itself
+	Mask         Mask[T] // (queries, keys) or (batch·heads, queries, keys)
+	Padding      Mask[T] // (batch, keys)
+	Dropout      Dropout[T]
+
+	// Normalisers, if set, has room for 2 numbers for each query of each head. Attend writes there
+	// what Weights and AttendBackward need to get the weights back.
+	Normalisers []T
+}
+
+// attentionJob works on scores transposed, keys down and a panel of queries across. Then the softmax
+// needs no sums across lanes, vectors are full at any head width, and K and V are read in place.
+// A task is one block of queries of one head.
+type attentionJob[T tensor.Float] struct {
+	*Engine[T]
+	Attention[T]
+	blocks int // of queries
+}
+
+// queryBlock is a panel of queries of one head, with the scratch memory that serves it.
+type queryBlock[T tensor.Float] struct {
+	batch, head, kvHead, first, count int
+	keys                              keyRange
+	mask                              Matrix[T]
+	q, scores                         Matrix[T] // (width, queries) and (keyBlock, queries)
+	spare                             []T
+}
+
+// take cuts a matrix of panel-wide rows from the block's scratch memory.
+func (b *queryBlock[T]) take(rows int) Matrix[T] {
+	width := panelWidth[T]()
+	m := Rows(b.spare[:rows*width], width)
+	b.spare = b.spare[rows*width:]
+	return m
+}
+
+// begin makes a the current attention, with spareRows more panel rows of scratch memory for each block.
+func (e *Engine[T]) begin(a Attention[T], spareRows int) (j *attentionJob[T], work int) {
+	e.reserve((a.Width + keyBlock + spareRows) * panelWidth[T]())
+	e.attention = attentionJob[T]{e, a, ceilDiv(a.Queries, panelWidth[T]())}
+	e.masks.prepare(&e.attention)
+	return &e.attention, a.Batch * a.Heads * ceilDiv(a.Queries, lineWidth[T]()) * (a.Keys + 16) * (2*a.Width + 20)
+}
+
+func (j *attentionJob[T]) block(task, worker int) queryBlock[T] {
+	b := queryBlock[T]{batch: task / j.blocks / j.Heads, head: task / j.blocks % j.Heads, spare: j.scratch[worker]}
+	b.kvHead, b.first = b.head/(j.Heads/j.KVHeads), task%j.blocks*panelWidth[T]()
+	b.count, b.keys = min(panelWidth[T](), j.Queries-b.first), keyRange{0, j.Keys}
+	if j.Causal {
+		b.keys.end = j.Keys - j.Queries + b.first + b.count
+	}
+	if m := &j.masks; m.planes > 0 {
+		index := task % (m.planes * j.blocks)
+		b.keys, b.mask = b.keys.and(m.ranges[index]), m.panel(index)
+	}
+	if j.Padding.Len() > 0 {
+		b.keys = b.keys.and(j.masks.unpadded[b.batch])
+	}
+	b.q, b.scores = b.take(j.Width), b.take(keyBlock)
+	j.transpose(b.count, j.Width, b.q, j.Q.at(b.batch, b.head, b.first))
+	j.Scale(j.Width, b.count, b.q, b.q, Matrix[T]{}, Matrix[T]{}, j.ScoreScale)
+	return b
+}
+
+// score fills b.scores for the keys from key to the end of their block, and returns how many those are.
+func (j *attentionJob[T]) score(b *queryBlock[T], key int) int {
+	keys := min(b.keys.end, key/keyBlock*keyBlock+keyBlock) - key
+	k := j.K.at(b.batch, b.kvHead, key)
+	j.tile(keys, b.count, j.Width, b.scores, k, 1, b.q, b.mask.At(key, 0), Repeated(k.Data))
+	if diagonal := j.Keys - j.Queries + b.first - key; j.Causal && diagonal+1 < keys {
+		from := max(diagonal+1, 0)
+		late := b.scores.At(from, 0)
+		j.Add(keys-from, b.count, late, late, j.masks.triangle.At(from-diagonal, 0), Matrix[T]{}, 0)
+	}
+	if j.Padding.Len() > 0 {
+		for i := range keys {
+			if addend := j.Padding.addend(b.batch*j.Keys + key + i); addend != 0 {
+				for query := range b.count {
+					b.scores.Data[i*b.scores.Stride+query] += addend
+				}
+			}
+		}
+	}
+	return keys
+}
+
+// row returns the index of a block's first query among all (batch, heads, queries).
+func (j *attentionJob[T]) row(b *queryBlock[T]) int {
+	return (b.batch*j.Heads+b.head)*j.Queries + b.first
+}
+
+// drop sets dst to the transposed weights of keys keys with dropout applied.
+func (j *attentionJob[T]) drop(b *queryBlock[T], key, keys int, dst, weights Matrix[T]) {
+	for query := range b.count {
+		index := (j.row(b)+query)*j.Keys + key
+		for i := range keys {
+			dst.Data[i*dst.Stride+query] = weights.Data[i*weights.Stride+query] * j.Dropout.factor(index+i)
+		}
+	}
+}
+
+// normalisers returns the largest score of each query and its sum of exp(score - largest).
+func (j *attentionJob[T]) normalisers(b *queryBlock[T]) (top, sum []T) {
+	both := j.Normalisers[2*j.row(b):]
+	return both[:b.count], both[b.count : 2*b.count]
+}
+
+// Attend fills a.Out, with an online softmax, in memory that does not grow with the length.
+func (e *Engine[T]) Attend(a Attention[T]) {
+	j, work := e.begin(a, a.Width+3)
+	e.team.run(j, a.Batch*a.Heads*j.blocks, work)
+}
+
+func (j *attentionJob[T]) do(task, worker int) {
+	b := j.block(task, worker)
+	out, top, sum, fade := b.take(j.Width), b.take(1), b.take(1), b.take(1)
+	fill(top.Data[:b.count], lowest[T]()) // finite, so that a hidden score less top is not NaN
+	clear(sum.Data)
+
+	var none, sofar Matrix[T]
+	for key := b.keys.first; key < b.keys.end; {
+		keys := j.score(&b, key)
+		j.softmax(keys, b.count, b.scores, top, sum, fade)
+		if j.Dropout.Active() {
+			j.drop(&b, key, keys, b.scores, b.scores)
+		}
+		if sofar.Data != nil {
+			j.Mul(j.Width, b.count, out, out, Repeated(fade.Data), none, 0)
+		}
+		v := j.V.at(b.batch, b.kvHead, key)
+		j.tile(j.Width, b.count, keys, out, Rows(v.Data, 1), v.Stride, b.scores, sofar, Repeated(v.Data))
+		key, sofar = key+keys, out
+	}
+	if sofar.Data == nil {
+		clear(out.Data)
+	}
+	for i, total := range sum.Data[:b.count] {
+		if total == 0 { // no key was visible
+			sum.Data[i] = 1
+		}
+	}
+	j.Div(j.Width, b.count, out, out, Repeated(sum.Data), none, 0)
+	j.transpose(j.Width, b.count, j.Out.at(b.batch, b.head, b.first), out)
+	if j.Normalisers != nil {
+		savedTop, savedSum := j.normalisers(&b)
+		copy(savedTop, top.Data)
+		copy(savedSum, sum.Data)
+	}
+}
+
+func lowest[T tensor.Float]() T {
+	largest := math.MaxFloat64
+	if sizeOf[T]() == 4 {
+		largest = math.MaxFloat32
+	}
+	return T(-largest)
+}
+
+// weigh is score followed by the softmax that Attend found.
+func (j *attentionJob[T]) weigh(b *queryBlock[T], key int) int {
+	keys := j.score(b, key)
+	top, sum := j.normalisers(b)
+	j.Weight(keys, b.count, b.scores, b.scores, Repeated(top), Repeated(sum), 0)
+	return keys
+}
+
+// Weights writes the weights of an attention that Attend has run, before dropout, to
+// zeroed memory of shape (batch, heads, queries, keys).
+func (e *Engine[T]) Weights(dst []T, a Attention[T]) {
+	j, work := e.begin(a, 0)
+	e.team.run(funcJob(func(task, worker int) {
+		b := j.block(task, worker)
+		for key := b.keys.first; key < b.keys.end; {
+			keys := j.weigh(&b, key)
+			j.transpose(keys, b.count, Rows(dst, a.Keys).At(j.row(&b), key), b.scores)
+			key += keys
+		}
+	}), a.Batch*a.Heads*j.blocks, work)
+}

@@ -1,0 +1,55 @@
+package kernel
+
+import (
+	"unsafe"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+const (
+	lineBytes  = 64  // a cache line, and the widest vector
+	panelBytes = 256 // a row of a panel, and of the widest register tile
+	tileRows   = 6   // the height of a register tile
+)
+
+// Matrix is a view of rows that lie Stride elements apart. A stride of 0 repeats one row,
+// and the zero Matrix is an absent operand.
+type Matrix[T tensor.Float] struct {
+	Data   []T
+	Stride int
+}
+
+// Rows views data as rows that lie stride elements apart.
+func Rows[T tensor.Float](data []T, stride int) Matrix[T] { return Matrix[T]{data, stride} }
+
+// Repeated views one row as if it were every row.
+func Repeated[T tensor.Float](row []T) Matrix[T] { return Matrix[T]{Data: row} }
+
+// At returns the view that starts at (row, col). An absent matrix stays absent.
+func (m Matrix[T]) At(row, col int) Matrix[T] {
+	if m.Data != nil {
+		m.Data = m.Data[row*m.Stride+col:]
+	}
+	return m
+}
+
+func (m Matrix[T]) row(row, cols int) []T { return m.Data[row*m.Stride:][:cols] }
+
+func sizeOf[T tensor.Float]() int     { return int(unsafe.Sizeof(T(0))) }
+func lineWidth[T tensor.Float]() int  { return lineBytes / sizeOf[T]() }
+func panelWidth[T tensor.Float]() int { return panelBytes / sizeOf[T]() }
+
+func ceilDiv(n, unit int) int { return (n + unit - 1) / unit }
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }
+
+func fill[T tensor.Float](values []T, value T) {
+	for i := range values {
+		values[i] = value
+	}
+}
+
+func copyRows[T tensor.Float](rows, cols int, dst, src Matrix[T]) {
+	for row := range rows {
+		copy(dst.row(row, cols), src.row(row, cols))
+	}
+}

@@ -1,0 +1,159 @@
+package kernel
+
+import "github.com/torchparity/torchparity/goblock/tensor"
+
+const (
+	// maxDepth bounds the part of a panel that is in use at once (256 KiB), so that it stays in the
+	// second-level cache beside the next one and a block of rows.
+	maxDepth = 1024
+
+	rowBlockBytes    = 1 << 20
+	smallWeightBytes = 256 << 10 // every core can keep all of such a matrix
+)
+
+// rightSide says where a product's right operand comes from.
+type rightSide int
+
+const (
+	fromWeights           rightSide = iota // w, read in place
+	fromTransposedWeights                  // wᵀ, repacked by each task
+	fromRows                               // a row-major matrix, likewise
+)
+
+// productJob computes c = a·b + add, and then out = then(c). A task is a block of rows by one panel.
+type productJob[T tensor.Float] struct {
+	*Engine[T]
+	rows, cols, depth int
+	a                 Matrix[T]
+	aStep             int
+	side              rightSide
+	w                 Packed[T]
+	b, c, add, out    Matrix[T]
+	packedC           bool // c and add are laid out as a Packed of shape (cols, rows)
+	then              Map[T]
+
+	blockRows, panels, chunk int
+	transposed               []T
+}
+
+// Linear sets y = x·wᵀ + bias, and then out = then(y) while y is still in cache.
+// bias and then may be nil, and out may be y.
+func (e *Engine[T]) Linear(rows int, y, x []T, w Packed[T], bias []T, then Map[T], out []T) {
+	e.multiply(productJob[T]{
+		rows: rows, cols: w.Out, depth: w.In, a: Rows(x, w.In), aStep: 1, w: w,
+		c: Rows(y, w.Out), add: Repeated(bias), then: then, out: Rows(out, w.Out),
+	})
+}
+
+// InputGradient sets dx = dy·w + add. add may be nil.
+func (e *Engine[T]) InputGradient(rows int, dx, dy []T, w Packed[T], add []T) {
+	e.multiply(productJob[T]{
+		rows: rows, cols: w.In, depth: w.Out, a: Rows(dy, w.Out), aStep: 1,
+		side: fromTransposedWeights, w: w, c: Rows(dx, w.In), add: Rows(add, w.In),
+	})
+}
+
+// WeightGradient sets dw = dyᵀ·x + add. add, laid out as dw is, may be nil.
+func (e *Engine[T]) WeightGradient(rows int, dw Packed[T], dy, x, add []T) {
+	j := productJob[T]{
+		rows: dw.In, cols: dw.Out, depth: rows, a: Rows(x, 1), aStep: dw.In, side: fromRows, b: Rows(dy, dw.Out),
+		c: Rows(dw.Data, panelWidth[T]()), add: Rows(add, panelWidth[T]()), packedC: true,
+	}
+	if dw.In > panelWidth[T]() { // the tile would take a few bytes from each of many distant lines
+		stride := roundUp(rows, lineWidth[T]()) | lineWidth[T]() // an odd number of lines spreads over the cache
+		j.a, j.aStep = Rows(Grow(&e.product.transposed, dw.In*stride), stride), 1
+		e.transposeAll(rows, dw.In, j.a, Rows(x, dw.In))
+	}
+	e.multiply(j)
+}
+
+func (e *Engine[T]) transposeAll(rows, cols int, dst, src Matrix[T]) {
+	width := panelWidth[T]()
+	e.Each(ceilDiv(cols, width), rows*width/2, func(task int) {
+		e.transpose(rows, min(width, cols-task*width), dst.At(task*width, 0), src.At(0, task*width))
+	})
+}
+
+// ColumnSums adds the sum of each column of x to sums.
+func (e *Engine[T]) ColumnSums(rows int, sums, x []T) {
+	one, width := []T{1}, panelWidth[T]()
+	cols := len(sums)
+	e.Each(ceilDiv(cols, width), rows*width/4, func(task int) {
+		sum, part, n := Repeated(sums[task*width:]), Rows(x, cols).At(0, task*width), min(width, cols-task*width)
+		if n%lineWidth[T]() != 0 { // the tile would read past the rows
+			e.Add(rows, n, sum, sum, part, Matrix[T]{}, 0)
+			return
+		}
+		for row := 0; row < rows; row += maxDepth {
+			e.tile(1, n, min(maxDepth, rows-row), sum, Repeated(one), 0, part.At(row, 0), sum, Repeated(one))
+		}
+	})
+}
+
+func (e *Engine[T]) multiply(j productJob[T]) {
+	width := panelWidth[T]()
+	j.Engine, j.transposed = e, e.product.transposed
+	j.panels = ceilDiv(j.cols, width)
+	j.chunk = roundUp(ceilDiv(j.depth, ceilDiv(j.depth, maxDepth)), width)
+	if j.side != fromWeights {
+		e.reserve(j.chunk * width)
+	}
+
+	// Threads share out the panels, so that each reads only its part of the weights. Where the
+	// weights are small or the panels few, they share out the rows, which then stay with one core
+	// from operation to operation.
+	tiles, limit := ceilDiv(j.rows, tileRows), max(rowBlockBytes/(j.chunk*sizeOf[T]()*tileRows), 1)
+	limit = min(limit, 64)
+	blockTiles := ceilDiv(tiles, ceilDiv(tiles, limit))
+	small := j.panels*j.depth*panelBytes <= smallWeightBytes && j.rows >= 2*tileRows*e.Threads()
+	if small || j.panels < 4*e.Threads() && j.panels%e.Threads() != 0 {
+		blockTiles, _ = e.split(tiles, limit)
+	}
+	j.blockRows = blockTiles * tileRows
+
+	e.product = j
+	work := (j.rows + 2) * j.depth * ceilDiv(j.cols, lineWidth[T]())
+	e.team.run(&e.product, ceilDiv(j.rows, j.blockRows)*j.panels, work)
+}
+
+func (j *productJob[T]) do(task, worker int) {
+	width := panelWidth[T]()
+	row, col := task/j.panels*j.blockRows, task%j.panels*width
+	rows, cols := min(j.blockRows, j.rows-row), min(width, j.cols-col)
+	offset := col
+	if j.packedC {
+		offset *= j.rows
+	}
+	c, add := j.c.At(row, offset), j.add.At(row, offset)
+	for k := 0; k < j.depth; k += j.chunk {
+		depth := min(j.chunk, j.depth-k)
+		b, ahead := j.right(k, col, depth, cols, rows, j.scratch[worker])
+		j.tile(rows, cols, depth, c, j.a.At(row, k*j.aStep), j.aStep, b, add, ahead)
+		add = c
+	}
+	if j.then != nil {
+		j.then(rows, cols, j.out.At(row, col), c, Matrix[T]{}, Matrix[T]{}, 0)
+	}
+}
+
+// right returns depth × cols of the right operand from (k, col) on, and what to prefetch meanwhile.
+func (j *productJob[T]) right(k, col, depth, cols, rows int, scratch []T) (b, ahead Matrix[T]) {
+	width := panelWidth[T]()
+	b = Rows(scratch, width)
+	switch j.side {
+	case fromWeights:
+		// The next part of the weights follows in memory. Spread fetching it over this part's tiles.
+		b = j.w.at(k, col)
+		if len(b.Data) == depth*width {
+			return b, Repeated(j.w.Data)
+		}
+		return b, Rows(b.Data[depth*width:], min(lineWidth[T](), ceilDiv(width, ceilDiv(rows, tileRows))))
+	case fromTransposedWeights:
+		for done := 0; done < depth; done += width {
+			j.transpose(cols, min(width, depth-done), b.At(done, 0), j.w.at(col, k+done))
+		}
+	case fromRows:
+		j.Scale(depth, cols, b, j.b.At(k, col), Matrix[T]{}, Matrix[T]{}, 1)
+	}
+	return b, Repeated(scratch)
+}
