@@ -1,0 +1,58 @@
+package op
+
+import (
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/internal/kernel"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Param is a learned vector or matrix. A matrix is packed for the kernels once, and kept only so.
+// Any number of passes may read a Param at once.
+type Param[T tensor.Float] struct {
+	shape tensor.Shape
+	data  []T
+}
+
+// NewParam copies a vector, or a matrix of PyTorch's shape (outputs, inputs).
+func NewParam[T tensor.Float](t tensor.Tensor[T]) *Param[T] {
+	require(t.Validate() == nil && len(t.Data) > 0 && (len(t.Shape) == 1 || len(t.Shape) == 2),
+		"a parameter is a vector or a matrix, with values")
+	w := &Param[T]{shape: slices.Clone(t.Shape)}
+	if len(t.Shape) == 1 {
+		w.data = kernel.Alloc[T](len(t.Data))
+		copy(w.data, t.Data)
+		return w
+	}
+	w.data = kernel.Alloc[T](kernel.PackedLen[T](t.Shape[0], t.Shape[1]))
+	kernel.Sets[T]()[0].Pack(w.packed(w.data), t.Data)
+	return w
+}
+
+// Tensor returns a copy of the parameter's values.
+func (w *Param[T]) Tensor() tensor.Tensor[T] { return w.unpack(w.data) }
+
+// packed views data that is laid out as w's own is.
+func (w *Param[T]) packed(data []T) kernel.Packed[T] {
+	require(len(w.shape) == 2, "the parameter must be a matrix")
+	return kernel.Packed[T]{Data: data, Out: w.shape[0], In: w.shape[1]}
+}
+
+func (w *Param[T]) unpack(data []T) tensor.Tensor[T] {
+	t := tensor.New[T](w.shape...)
+	if len(w.shape) == 1 {
+		copy(t.Data, data)
+	} else {
+		kernel.Sets[T]()[0].Unpack(t.Data, w.packed(data))
+	}
+	return t
+}
+
+// vector returns the values of a vector of the given length, or nil for no parameter.
+func (w *Param[T]) vector(length int) []T {
+	if w == nil {
+		return nil
+	}
+	require(len(w.shape) == 1 && len(w.data) == length, "a vector parameter has the wrong length")
+	return w.data
+}

@@ -1,0 +1,121 @@
+// Package op holds the few coarse operations that Transformer layers are made of, each beside its
+// backward, and the Pass that runs them.
+//
+// Operations trust the layers that call them: operands that do not fit each other are a bug in the
+// program, and panic. goblock's models check users' data first, and return errors.
+package op
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/internal/kernel"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Options choose how a Pass computes. The zero value is the fastest.
+type Options struct {
+	Kernels string // one of Kernels()
+	Threads int    // an upper limit; GOMAXPROCS always is one
+}
+
+// Kernels names the kernel sets that this processor can run, fastest first.
+func Kernels() []string {
+	var names []string
+	for _, set := range kernel.Sets[float32]() {
+		names = append(names, set.Name)
+	}
+	return names
+}
+
+// Pass owns the memory, kernels and workers of a computation, and says in which mode it runs.
+// It belongs to one goroutine and needs no closing. Once it has seen a shape, running that shape
+// again allocates nothing, unless it trains, records or traces.
+type Pass[T tensor.Float] struct {
+	// Training switches dropout on, as PyTorch's train() does.
+	Training bool
+	// Keep, if not nil, holds a keep-mask for each dropout site, to replay instead of drawing one.
+	Keep map[string]tensor.Tensor[bool]
+	// Record makes operations keep what Backward needs.
+	Record bool
+	// Trace, if not nil, picks the stages to copy to Stages. It never changes a result.
+	Trace func(stage string) bool
+
+	engine *kernel.Engine[T]
+	random *rand.Rand
+	err    error
+
+	values []*Value[T] // the arena: the first used are in use
+	used   int
+
+	stages    []Stage[T]
+	tape      []step[T]
+	gradients map[*Param[T]]*gradient[T]
+	rotations []*rotation[T]
+	routes    routes
+}
+
+// NewPass returns a pass in eval mode. Its only error is a kernel set that cannot run here.
+func NewPass[T tensor.Float](options Options) (*Pass[T], error) {
+	sets, index := kernel.Sets[T](), 0
+	if options.Kernels != "" {
+		index = slices.IndexFunc(sets, func(set *kernel.Set[T]) bool { return set.Name == options.Kernels })
+	}
+	if index < 0 {
+		return nil, fmt.Errorf("no kernel set %q on this processor: it has %v", options.Kernels, Kernels())
+	}
+	p := &Pass[T]{engine: kernel.NewEngine(sets[index], options.Threads), gradients: map[*Param[T]]*gradient[T]{}}
+	p.Seed(rand.Uint64())
+	return p, nil
+}
+
+// Seed makes dropout repeatable.
+func (p *Pass[T]) Seed(seed uint64) { p.random = rand.New(rand.NewPCG(seed, 0)) }
+
+// Reset starts a new computation. The values, stages and gradients of the last one are gone.
+func (p *Pass[T]) Reset() {
+	p.engine.Refresh()
+	p.used, p.err, p.stages = 0, nil, nil
+	clear(p.tape)
+	p.tape = p.tape[:0]
+	for _, g := range p.gradients {
+		g.reached = false
+	}
+}
+
+// Err returns the first problem that the computation met in data that no layer could check
+// beforehand: a keep-mask that is missing or misshapen.
+func (p *Pass[T]) Err() error { return p.err }
+
+// Threads returns how many threads may share an operation.
+func (p *Pass[T]) Threads() int { return p.engine.Threads() }
+
+// Peak measures the floating-point operations a second that the pass's threads reach on fused
+// multiply-adds alone, which no matrix product can exceed. It is 0 unless the kernels are x86's.
+func (p *Pass[T]) Peak() float64 { return p.engine.Peak() }
+
+// Stage is a copy of an intermediate result, under its PyTorch path.
+type Stage[T tensor.Float] struct {
+	Name string
+	tensor.Tensor[T]
+}
+
+// Stages returns the stages that Trace picked since Reset, in the order computed.
+func (p *Pass[T]) Stages() []Stage[T] { return p.stages }
+
+// Stage gives x a name for Trace, and returns x.
+func (p *Pass[T]) Stage(name string, x *Value[T]) *Value[T] {
+	if p.traces(name) {
+		p.stages = append(p.stages, Stage[T]{name, x.Tensor()})
+	}
+	return x
+}
+
+func (p *Pass[T]) traces(stage string) bool { return p.Trace != nil && p.Trace(stage) }
+
+func require(holds bool, problem string) {
+	if !holds {
+		panic("op: " + problem)
+	}
+}
