@@ -1,0 +1,72 @@
+package goblock
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/op"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Cache holds the keys and values of the tokens so far, so that a causal model can take a batch of
+// sequences piece by piece and give the result of one pass. It holds cross-attention's too: Memory,
+// or a Transformer's Src, is needed only the first time.
+//
+// The zero Cache is empty and ready. It serves one model, and one goroutine at a time.
+type Cache[T tensor.Float] struct {
+	held          map[*Attention[T]]*op.KV[T]
+	model         *Model[T]
+	batch, length int
+	memory        tensor.Tensor[T]
+	broken        error
+}
+
+// Len returns the number of tokens of each sequence that a Model has put in. A nil Cache has none.
+func (c *Cache[T]) Len() int {
+	if c == nil {
+		return 0
+	}
+	return c.length
+}
+
+func (c *Cache[T]) of(a *Attention[T]) *op.KV[T] {
+	if c == nil {
+		return nil
+	}
+	if c.held == nil {
+		c.held = map[*Attention[T]]*op.KV[T]{}
+	}
+	if c.held[a] == nil {
+		c.held[a] = new(op.KV[T])
+	}
+	return c.held[a]
+}
+
+func (c *Cache[T]) check(m *Model[T], in *Input[T], layout op.Layout, recording bool) error {
+	switch memory := m.memory(in); {
+	case recording:
+		return errors.New("gradients cannot be taken through a cache")
+	case !in.Causal && m.config.Kind != GPT:
+		return errors.New("a cache needs Causal: otherwise new tokens would change the earlier ones")
+	case c.broken != nil:
+		return fmt.Errorf("the cache was filled by a call that failed: %w", c.broken)
+	case c.length == 0:
+		return nil
+	case c.model != m:
+		return errors.New("the cache belongs to another model")
+	case c.batch != layout.Batch:
+		return fmt.Errorf("the input is a batch of %d, and the cache holds a batch of %d", layout.Batch, c.batch)
+	case !memory.Absent() && (!memory.Shape.Equal(c.memory.Shape) || !slices.Equal(memory.Data, c.memory.Data)):
+		return errors.New("the cache holds the keys of another memory: start a new one")
+	}
+	return nil
+}
+
+func (c *Cache[T]) advance(m *Model[T], layout op.Layout, memory tensor.Tensor[T], err error) {
+	if c.length == 0 {
+		c.model, c.batch, c.memory = m, layout.Batch, memory.Clone()
+	}
+	c.length += layout.Length
+	c.broken = err
+}

@@ -1,0 +1,168 @@
+package goblock
+
+import (
+	"sync"
+
+	"github.com/torchparity/torchparity/goblock/op"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// body is a Block or a Stack.
+type body[T tensor.Float] interface {
+	Apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T]
+}
+
+// Model is a layer, a stack or a whole model that checks its inputs.
+// Any number of goroutines may use it at once, except during an optimiser step.
+type Model[T tensor.Float] struct {
+	config  Config
+	weights Weights[T]
+	passes  sync.Pool
+
+	embedding *Embedding[T]
+	encoder   *Stack[T] // makes a Transformer's memory
+	body      body[T]
+	head      *Linear[T]
+}
+
+// New returns a model with fresh weights, distributed as PyTorch initialises them.
+func New[T tensor.Float](c Config, seed uint64) (*Model[T], error) {
+	return Build(random[T](seed, c.Kind == Transformer), c)
+}
+
+// Build returns the model that c describes, with tensors from w.
+func Build[T tensor.Float](w Weights[T], c Config) (*Model[T], error) {
+	c, err := c.resolve()
+	if err != nil {
+		return nil, err
+	}
+	m := &Model[T]{config: c, weights: w}
+	if c.takesTokens() {
+		m.embedding = NewEmbedding(w, c)
+	}
+	switch {
+	case c.isLayer():
+		m.body = NewBlock(w, c)
+	case c.Kind == Transformer:
+		encoder, decoder := c, c
+		encoder.Kind, encoder.DecoderLayers, decoder.Layers = Encoder, c.Layers, c.DecoderLayers
+		m.encoder, m.body = NewStack(w.At("encoder"), encoder), NewStack(w.At("decoder"), decoder)
+	default:
+		m.body = NewStack(w, c)
+	}
+	if c.TieWeights {
+		m.head = &Linear[T]{path: w.path(headPath), weight: m.embedding.tokens}
+	} else if c.Kind == GPT {
+		m.head = NewLinear(w.At(headPath), c.DModel, c.Vocab, false)
+	}
+	if err := w.Err(); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// Config returns the model's configuration, with the defaults filled in.
+func (m *Model[T]) Config() Config { return m.config }
+
+// Weights returns the model's weights, to count, save or train them.
+func (m *Model[T]) Weights() Weights[T] { return m.weights }
+
+// Forward runs the model in eval mode. The result has the shape of Src, or of Tgt where there is a
+// decoder. A BERT gives (batch, length, DModel), and a GPT the logits, (batch, length, Vocab).
+func (m *Model[T]) Forward(in Input[T]) (tensor.Tensor[T], error) {
+	var out tensor.Tensor[T]
+	err := m.ForwardInto(&out, in)
+	return out, err
+}
+
+// ForwardInto is Forward that reuses the memory of out. In steady state it allocates nothing.
+func (m *Model[T]) ForwardInto(out *tensor.Tensor[T], in Input[T]) error {
+	p := m.borrow()
+	defer m.passes.Put(p)
+	y, err := m.Apply(p, in)
+	if err != nil {
+		return err
+	}
+	dims := y.Dims()
+	shape := dims[:]
+	if m.unbatched(&in) {
+		dims[0], dims[1] = y.Batch, y.Length
+		shape = dims[1:]
+	}
+	out.Shape, out.Data = append(out.Shape[:0], shape...), append(out.Data[:0], y.Data...)
+	return nil
+}
+
+// Trace runs the model in eval mode and returns the stages that want picks, in the order computed,
+// and then "output". A nil want picks all. Attention weights are stages such as "self_attn.weights".
+func (m *Model[T]) Trace(in Input[T], want func(stage string) bool) ([]op.Stage[T], error) {
+	p := m.borrow()
+	defer m.passes.Put(p)
+	if p.Trace = want; want == nil {
+		p.Trace = func(string) bool { return true }
+	}
+	y, err := m.Apply(p, in)
+	if err != nil {
+		return nil, err
+	}
+	return append(p.Stages(), op.Stage[T]{Name: "output", Tensor: y.Tensor()}), nil
+}
+
+// Apply resets p and runs the model on it, in p's mode. The result belongs to p. For p.InputGradient,
+// the inputs are named src, tgt and memory.
+func (m *Model[T]) Apply(p *op.Pass[T], in Input[T]) (*op.Value[T], error) {
+	x, err := m.hidden(p, &in)
+	if err != nil || m.head == nil {
+		return x, err
+	}
+	return m.head.Apply(p, x), nil
+}
+
+// hidden runs all but the head.
+func (m *Model[T]) hidden(p *op.Pass[T], in *Input[T]) (*op.Value[T], error) {
+	layout, memoryLayout, err := m.check(in, p.Record)
+	if err != nil {
+		return nil, err
+	}
+	p.Reset()
+	source := op.Masks[T]{Attention: in.SrcMask, Padding: in.SrcPadding}
+	c := Context[T]{Self: source, Cache: in.Cache}
+	var x *op.Value[T]
+	switch {
+	case m.config.takesTokens():
+		x = m.embedding.Apply(p, layout, in.Tokens.Data, in.TokenTypes.Data, in.Cache.Len())
+	case m.config.decodes():
+		x = p.Input("tgt", layout, in.Tgt.Data)
+		c.Self = op.Masks[T]{Attention: in.TgtMask, Padding: in.TgtPadding}
+		c.Cross = op.Masks[T]{Attention: in.MemoryMask, Padding: in.MemoryPadding}
+	default:
+		x = p.Input("src", layout, in.Src.Data)
+	}
+	c.Self.Causal = in.Causal || m.config.Kind == GPT
+
+	switch {
+	case !m.config.decodes() || in.Cache.Len() > 0: // no memory, or the cache has it
+	case m.encoder != nil:
+		c.Memory = p.Stage("encoder", m.encoder.Apply(p, p.Input("src", memoryLayout, in.Src.Data), Context[T]{Self: source}))
+	default:
+		c.Memory = p.Input("memory", memoryLayout, in.Memory.Data)
+	}
+	x = m.body.Apply(p, x, c)
+	if m.encoder != nil {
+		p.Stage("decoder", x)
+	}
+	if in.Cache != nil {
+		in.Cache.advance(m, layout, m.memory(in), p.Err())
+	}
+	return x, p.Err()
+}
+
+// borrow returns a pass in eval mode, to be put back in m.passes.
+func (m *Model[T]) borrow() *op.Pass[T] {
+	p, ok := m.passes.Get().(*op.Pass[T])
+	if !ok {
+		p, _ = op.NewPass[T](op.Options{}) // the default kernels always exist
+	}
+	p.Trace = nil
+	return p
+}

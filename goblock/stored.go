@@ -1,0 +1,82 @@
+package goblock
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Stored returns the weights of a state dict, converted to T. Besides PyTorch's fused in_proj_weight
+// and in_proj_bias it takes q_proj.weight or q_proj_weight, and so on for k, v and the biases.
+func Stored[T tensor.Float](tensors tensorfile.Tensors) Weights[T] {
+	return newWeights(&stored[T]{tensors: tensors, asked: map[string]bool{}})
+}
+
+// stored is a source that reads the tensors whose names start with prefix.
+type stored[T tensor.Float] struct {
+	tensors    tensorfile.Tensors
+	prefix     string
+	shapesOnly bool
+	asked      map[string]bool
+}
+
+func (s *stored[T]) values(r request) ([]T, error) {
+	name := s.prefix + r.Name
+	if _, fused := s.tensors[name]; !fused && len(r.rows) == 3 {
+		module, kind, _ := strings.Cut(name, "in_proj_")
+		for _, separator := range []string{".", "_"} {
+			var names []string
+			for _, part := range []string{"q", "k", "v"} {
+				names = append(names, module+part+"_proj"+separator+kind)
+			}
+			if slices.ContainsFunc(names, func(name string) bool { return s.tensors[name] != nil }) {
+				return s.joined(names, r)
+			}
+		}
+	}
+	return s.read(name, r.Shape)
+}
+
+func (s *stored[T]) joined(names []string, r request) (data []T, firstErr error) {
+	for i, name := range names {
+		part, err := s.read(name, append(tensor.Shape{r.rows[i]}, r.Shape[1:]...))
+		if data = append(data, part...); firstErr == nil {
+			firstErr = err
+		}
+	}
+	return data, firstErr
+}
+
+func (s *stored[T]) read(name string, shape tensor.Shape) ([]T, error) {
+	s.asked[name] = true
+	switch t := s.tensors[name]; {
+	case t == nil:
+		return nil, fmt.Errorf("%s is missing: the model needs it with shape %v", name, shape)
+	case !t.Shape.Equal(shape):
+		return nil, fmt.Errorf("%s has shape %v, and the model needs %v", name, t.Shape, shape)
+	case !isWeight(t):
+		return nil, fmt.Errorf("%s is stored as %s: quantised weights are not supported", name, t.DType)
+	case s.shapesOnly:
+		return nil, nil
+	default:
+		values, err := tensorfile.Values[T](t)
+		return values.Data, err
+	}
+}
+
+// isWeight tells what could be a weight from buffers, such as masks, ids and counters.
+func isWeight(t *tensorfile.Tensor) bool {
+	return slices.Contains([]tensorfile.DType{tensorfile.Float16, tensorfile.BFloat16, tensorfile.Float32, tensorfile.Float64}, t.DType)
+}
+
+func (s *stored[T]) leftOver() (problems []error) {
+	for _, name := range s.tensors.Names() {
+		if t := s.tensors[name]; strings.HasPrefix(name, s.prefix) && !s.asked[name] && isWeight(t) {
+			problems = append(problems, fmt.Errorf("%q, of shape %v, was not read: the model has no such weight", name, t.Shape))
+		}
+	}
+	return problems
+}

@@ -1,0 +1,162 @@
+package goblock
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/op"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Weights hands layers their tensors by PyTorch's dotted paths, and remembers what it handed out.
+// Constructors return no errors: build all the layers, then check Err once.
+type Weights[T tensor.Float] struct {
+	prefix string
+	*ledger[T]
+}
+
+type ledger[T tensor.Float] struct {
+	source   source[T]
+	entries  []entry[T]
+	problems []error
+}
+
+// Parameter describes one tensor of a state dict.
+type Parameter struct {
+	Name  string
+	Shape tensor.Shape
+}
+
+// entry is a tensor of the state dict, and the parameters that its rows were split into.
+type entry[T tensor.Float] struct {
+	Parameter
+	parts []*op.Param[T]
+}
+
+// request is a layer's call for one tensor.
+type request struct {
+	Parameter
+	rows []int // how its rows split into parameters: in_proj into q, k and v
+	init initialiser
+}
+
+// source is where values come from.
+type source[T tensor.Float] interface {
+	// values returns the tensor's data, or nil if only the shapes are wanted.
+	values(request) ([]T, error)
+	// leftOver reports what the source holds that nothing asked for.
+	leftOver() []error
+}
+
+func newWeights[T tensor.Float](s source[T]) Weights[T] {
+	return Weights[T]{ledger: &ledger[T]{source: s}}
+}
+
+// At returns the weights of a submodule.
+func (w Weights[T]) At(name string) Weights[T] { return Weights[T]{w.path(name), w.ledger} }
+
+// path returns the whole dotted path of a weight, stage or dropout site.
+func (w Weights[T]) path(name string) string {
+	if w.prefix == "" {
+		return name
+	}
+	return w.prefix + "." + name
+}
+
+// maxProblems keeps the error about a wholly wrong file readable.
+const maxProblems = 8
+
+// Err reports bad configurations, and tensors that are missing, misshapen or unread.
+func (w Weights[T]) Err() error {
+	problems := slices.Concat(w.problems, w.source.leftOver())
+	if more := len(problems) - maxProblems; more > 1 {
+		problems = append(problems[:maxProblems], fmt.Errorf("and %d more", more))
+	}
+	return errors.Join(problems...)
+}
+
+// resolve fills in c's defaults. In place of a bad c it returns one that is harmless to go on with.
+func (w Weights[T]) resolve(c Config) Config {
+	c, err := c.resolve()
+	if err != nil {
+		w.problems = append(w.problems, err)
+		c, _ = Config{DModel: 1, Heads: 1, FeedForward: 1}.resolve()
+	}
+	return c
+}
+
+func (w Weights[T]) param(name string, init initialiser, shape ...int) *op.Param[T] {
+	return w.split(name, init, shape[:1], shape[1:]...)[0]
+}
+
+// split asks for a tensor whose rows are several parameters, one above the other.
+func (w Weights[T]) split(name string, init initialiser, rows []int, rest ...int) []*op.Param[T] {
+	shape := append(tensor.Shape{0}, rest...)
+	for _, count := range rows {
+		shape[0] += count
+	}
+	e := entry[T]{Parameter{w.path(name), shape}, make([]*op.Param[T], len(rows))}
+	w.entries = append(w.entries, e)
+	if slices.Min(shape) < 1 {
+		w.problems = append(w.problems, fmt.Errorf("%s cannot have the shape %v", e.Name, shape))
+		return e.parts
+	}
+	data, err := w.source.values(request{e.Parameter, rows, init})
+	if err != nil {
+		w.problems = append(w.problems, err)
+	}
+	for i := 0; err == nil && len(data) > 0; i++ {
+		part := append(tensor.Shape{rows[i]}, rest...)
+		e.parts[i], data = op.NewParam(tensor.Of(data[:part.Len()], part...)), data[part.Len():]
+	}
+	return e.parts
+}
+
+// Parameters describes the tensors handed out so far, in order. A tied weight stands once.
+func (w Weights[T]) Parameters() []Parameter {
+	list := make([]Parameter, len(w.entries))
+	for i, e := range w.entries {
+		list[i] = Parameter{e.Name, slices.Clone(e.Shape)}
+	}
+	return list
+}
+
+// Count returns the number of learned values.
+func (w Weights[T]) Count() int {
+	count := 0
+	for _, e := range w.entries {
+		count += e.Shape.Len()
+	}
+	return count
+}
+
+// StateDict returns a copy of the present values, under PyTorch's names and in its shapes.
+func (w Weights[T]) StateDict() map[string]tensor.Tensor[T] { return w.collect((*op.Param[T]).Tensor) }
+
+// Gradients returns a copy of the gradients that p.Backward found, named and shaped as in StateDict.
+func (w Weights[T]) Gradients(p *op.Pass[T]) map[string]tensor.Tensor[T] {
+	return w.collect(p.Gradient)
+}
+
+func (w Weights[T]) collect(read func(*op.Param[T]) tensor.Tensor[T]) map[string]tensor.Tensor[T] {
+	tensors := make(map[string]tensor.Tensor[T], len(w.entries))
+	for _, e := range w.entries {
+		data := read(e.parts[0]).Data
+		for _, part := range e.parts[1:] {
+			data = append(data, read(part).Data...)
+		}
+		tensors[e.Name] = tensor.Of(data, e.Shape...)
+	}
+	return tensors
+}
+
+// Save writes the state dict as a safetensors file, atomically.
+func (w Weights[T]) Save(path string) error {
+	tensors := tensorfile.Tensors{}
+	for name, t := range w.StateDict() {
+		tensors[name] = tensorfile.From(t)
+	}
+	return tensorfile.Save(path, tensors)
+}
