@@ -31,6 +31,7 @@ var commands = []func(*output) *cobra.Command{
 	newDumpCommand,
 	newInspectCommand,
 	newConvertCommand,
+	newBisectCommand,
 	newEnvCommand,
 }
 

@@ -1,10 +1,9 @@
-"""Writes to the file named by the first argument what in this environment can move a result."""
+"""Describes what in this environment can move a result."""
 
 import json
 import os
 import platform
 import re
-import sys
 from pathlib import Path
 
 import numpy
@@ -21,7 +20,7 @@ def describe() -> dict[str, str]:
     }
     for name, pattern in {
         "BLAS": r"BLAS_INFO=(\w+)",
-        "MKL": r"Math Kernel Library Version (\S+)",
+        "MKL": r"Math Kernel Library Version ([\d.]+)",
         "oneDNN": r"MKL-DNN v(\S+)",
         "CPU capability": r"CPU capability usage: (.+)",
     }.items():
@@ -36,5 +35,5 @@ def describe() -> dict[str, str]:
     return facts
 
 
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(describe()), encoding="utf-8")
+def write_description(file: Path) -> None:
+    file.write_text(json.dumps(describe()), encoding="utf-8")

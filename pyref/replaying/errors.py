@@ -1,0 +1,21 @@
+"""Puts an exception into the form that error.txt has: one line, and then where it was raised."""
+
+from __future__ import annotations
+
+import traceback
+
+from torch import nn
+
+
+def one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def raising_submodule(error: BaseException, model: nn.Module) -> str:
+    """Returns the dotted path of the innermost submodule that was running, or "forward" for the model."""
+    names = {id(module): name for name, module in model.named_modules()}
+    running = (
+        names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return ["forward", *filter(None, running)][-1]

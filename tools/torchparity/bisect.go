@@ -1,0 +1,128 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance/drift"
+	"github.com/torchparity/torchparity/conformance/pyenv"
+	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/fixtures"
+)
+
+// bisectFlags are those that drift.Options does not take as they are.
+type bisectFlags struct {
+	cache           pyenv.Cache
+	releases        drift.Range
+	pythons         []string
+	cases, fixtures string
+	patterns        []string
+}
+
+func newBisectCommand(out *output) *cobra.Command {
+	options := drift.Options{Log: out.stderr}
+	f := bisectFlags{cache: pyenv.Cache{Log: out.stderr}}
+	cmd := &cobra.Command{
+		Use:   "bisect --good VERSION --bad VERSION",
+		Short: "Find the PyTorch version that changed a result",
+		Long: `Runs the same stored tensors under the two ends, and halves the releases between them until each change
+lies between two neighbours. It installs the releases that it needs into the cache that "torchparity env" shows.
+
+Exit status: 0 the ends agree, 1 a result changed, 2 could not run or could not tell.`,
+		Example: `  torchparity bisect --good 2.0.0 --bad 2.14.1
+  torchparity bisect --good 1.13.1 --bad 2.14.1 --path fused --case finite-mask
+  torchparity bisect --good 2.1.2 --bad 2.14.1 --script my_model.py --bitwise
+  torchparity bisect --python old/bin/python --python new/bin/python --cases my-cases
+  torchparity bisect --versions 2.14.1 --path both`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if options.Script == "" {
+				var files io.Closer
+				if options.Cases, files, err = f.readCases(); err != nil {
+					return err
+				}
+				defer files.Close()
+			}
+			f.releases.CUDA = options.Device == "cuda"
+			if options.Versions, err = f.versions(cmd.Context()); err != nil {
+				return err
+			}
+			if root, err := f.cache.Root(); err == nil && options.Reproducers == "" {
+				options.Reproducers = filepath.Join(filepath.Dir(root), "reproducers")
+			}
+			report, err := drift.Bisect(cmd.Context(), options)
+			if err != nil {
+				return err
+			}
+			return out.report(cmd, report)
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&f.releases.Good, "good", "", "the older `version`")
+	flags.StringVar(&f.releases.Bad, "bad", "", "the newer `version`")
+	flags.StringSliceVar(&f.releases.Only, "versions", nil, "the `releases` to choose from (default: all that the installer has)")
+	flags.StringArrayVar(&f.pythons, "python", nil, "an interpreter `path` to use in place of a release; repeat it, oldest first")
+	flags.StringVar(&f.cases, "cases", "", "run the case folders in `dir` (default: the built-in cases)")
+	flags.StringVar(&f.fixtures, "fixtures", "", "run the cases that dump wrote to `dir`")
+	flags.StringVar(&options.Script, "script", "", "run a Python `file` that saves tensors to the path in sys.argv[1]")
+	flags.StringArrayVar(&f.patterns, "case", nil, "run only cases or groups that match a `glob`, or the \"ordinary\" ones; repeatable")
+	flags.StringVar((*string)(&options.Path), "path", string(drift.Plain), "plain, fused, or both to compare the two inside one version")
+	flags.StringVar(&options.Device, "device", "cpu", "cpu or cuda")
+	flags.BoolVar(&options.Bitwise, "bitwise", false, "look for changes of rounding too")
+	flags.BoolVar(&options.All, "all", false, "run every version, which also finds a change that was undone")
+	flags.IntVar(&options.Trials, "trials", drift.DefaultTrials, "how often a new result is computed before it is believed")
+	flags.DurationVar(&options.Timeout, "timeout", drift.DefaultTimeout, "how long one case, or the script, may take")
+	flags.StringVar(&options.Reproducers, "reproducers", "", "write the scripts that reproduce each change to `dir` (default: the cache)")
+	installFlags(cmd, &f.cache.Installer, &f.releases.Packages)
+	cmd.MarkFlagsMutuallyExclusive("cases", "fixtures", "script")
+	cmd.MarkFlagsMutuallyExclusive("case", "script")
+	cmd.MarkFlagsMutuallyExclusive("python", "with")
+	out.reportFlags(cmd)
+	return cmd
+}
+
+func (f bisectFlags) versions(ctx context.Context) ([]drift.Version, error) {
+	if len(f.pythons) == 0 {
+		return drift.Releases(ctx, f.cache, f.releases)
+	}
+	if len(f.releases.Only) > 0 {
+		return nil, errors.New("--python stands in for the versions, so leave out --versions")
+	}
+	return drift.Interpreters(ctx, f.pythons, f.releases.Good, f.releases.Bad)
+}
+
+// readCases returns the cases, and the files that their tensors are read from.
+func (f bisectFlags) readCases() (cases []*suite.Case, files io.Closer, err error) {
+	switch {
+	case f.cases != "":
+		var folders *subprocess.Folders
+		if folders, err = subprocess.ReadCases(f.cases); err != nil {
+			return nil, nil, err
+		}
+		files = folders
+		cases, err = drift.Select(folders.Cases, f.patterns...)
+	default:
+		source, choose := fs.FS(fixtures.FS), drift.BuiltinCases
+		if f.fixtures != "" {
+			source, choose = os.DirFS(f.fixtures), drift.Select
+		}
+		var recorded *suite.Suite
+		if recorded, err = suite.Load(source); err != nil {
+			return nil, nil, err
+		}
+		files = recorded
+		cases, err = choose(recorded.Cases, f.patterns...)
+	}
+	if err != nil {
+		return nil, nil, errors.Join(err, files.Close())
+	}
+	return cases, files, nil
+}
