@@ -85,23 +85,21 @@ func failure(c conformance.CaseResult) card {
 		f.Lead, detail = "", c.Message
 	}
 	if d := c.Divergence; d != nil && d.Index != nil {
-		f.Lead = strings.TrimPrefix(fmt.Sprintf("%s; first diverges at %s, by %s (threshold %s)",
-			f.Lead, d.Stage, size(d.MaxDiff), size(d.Threshold)), "; ")
+		f.Lead = clauses(f.Lead, fmt.Sprintf("first diverges at %s, by %s (threshold %s)", d.Stage, size(d.MaxDiff), size(d.Threshold)))
 		worst = fmt.Sprintf("%s%v is %s, expected %s", d.Stage, tensor.Shape(d.Index), value(d.Got, c.DType), value(d.Want, c.DType))
 	}
 	f.Fields = fields(
 		field{Label: "Error", Text: detail, Code: true},
 		field{Label: "Its output ended", Text: c.Log, Code: true},
 		field{Label: "Worst", Text: worst},
-		field{Label: "Unread", Text: strings.Join(c.Unread, ", ")},
 		field{Label: "Rerun", Text: c.Rerun, Code: true},
 	)
 	return f
 }
 
 // value writes an element with every digit that its dtype holds.
-func value(v conformance.Number, dtype string) string {
-	if dtype == "float32" {
+func value[T ~float64](v T, dtype string) string {
+	if dtype == "float32" || dtype == "float16" || dtype == "bfloat16" {
 		return strconv.FormatFloat(float64(v), 'g', -1, 32)
 	}
 	return strconv.FormatFloat(float64(v), 'g', -1, 64)

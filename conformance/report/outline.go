@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -68,20 +69,24 @@ const (
 
 // room is how much of each long list a format shows.
 type room struct {
-	failures, rows int
-	detail         bool // explanations, scripts, and a review's groups
+	failures, rows, tensors int
+	detail                  bool // explanations, scripts, and a review's groups
 }
 
 var (
-	screenRoom  = room{failures: 3, rows: 40}
-	commentRoom = room{failures: 5, rows: 60, detail: true}
-	pageRoom    = room{failures: 8, rows: math.MaxInt, detail: true}
+	screenRoom  = room{failures: 3, rows: 40, tensors: 200}
+	commentRoom = room{failures: 5, rows: 60, tensors: 100, detail: true}
+	pageRoom    = room{failures: 8, rows: 2000, tensors: 2000, detail: true}
 )
 
 func outlineOf(r *conformance.Report, room room) outline {
 	o := outline{Tone: toneOf(string(r.Verdict)), Verdict: strings.ToUpper(string(r.Verdict))}
+	about := fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference})
 	var sections []section
 	switch {
+	case r.Diff != nil:
+		o.Headline, sections = r.Summary, diffSections(r, room)
+		about = fields(field{Label: "A", Text: r.Reference}, field{Label: "B", Text: r.Subject})
 	case r.Drift != nil:
 		o.Headline, sections = r.Conclusion, driftSections(r.Drift, room)
 	case r.Diagnosis != nil:
@@ -94,7 +99,7 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Headline, _, _ = strings.Cut(r.Error, "\n")
 		o.Facts = fields(field{Label: "Detail", Text: strings.TrimSpace(r.Error[len(o.Headline):]), Code: true})
 	}
-	o.Facts = append(o.Facts, fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference})...)
+	o.Facts = append(o.Facts, about...)
 
 	var notes section
 	for _, note := range r.Notes {
@@ -128,6 +133,11 @@ func fields(all ...field) (kept []field) {
 		}
 	}
 	return kept
+}
+
+// clauses joins the parts of a sentence that are not empty.
+func clauses(parts ...string) string {
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")
 }
 
 func cells(texts ...string) []cell {

@@ -30,7 +30,13 @@ func reviewHeadline(r *conformance.Report) string {
 }
 
 func reviewSections(r *conformance.Report, room room) []section {
-	causes := section{Title: "Causes", Fields: fields(field{Label: "Proof", Text: r.Proof})}
+	causes := section{Title: "Causes", Fields: fields(
+		field{Label: "Proof", Text: r.Proof},
+		field{Label: "Never read", Text: neverRead(r.Cases, room)},
+	)}
+	if len(r.Findings) == 0 {
+		causes.Title = ""
+	}
 	for _, f := range r.Findings {
 		causes.Cards = append(causes.Cards, finding(f))
 	}
@@ -50,6 +56,17 @@ func reviewSections(r *conformance.Report, room room) []section {
 		sections = append(sections, groups(r.Groups))
 	}
 	return sections
+}
+
+// neverRead lists the weights that a block left alone in some case, which is often the whole story.
+func neverRead(cases []conformance.CaseResult, room room) string {
+	var names []string
+	for _, c := range cases {
+		names = append(names, c.Unread...)
+	}
+	slices.Sort(names)
+	names, more := clip(slices.Compact(names), room.rows/4, "weight")
+	return strings.TrimSpace(strings.Join(names, ", ") + " " + more)
 }
 
 func unexplained(r *conformance.Report) bool {
