@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
 	"strings"
 	"sync"
@@ -20,12 +21,13 @@ const (
 )
 
 // Process is a child process that cannot outlive its run: whatever it starts ends with it.
-// No shell reads its arguments, and its standard input is empty.
+// No shell reads its arguments.
 type Process struct {
 	Args    []string
 	Dir     string        // the working directory; empty for the caller's
 	Env     []string      // KEY=value entries, added to the caller's environment
 	Timeout time.Duration // zero sets no deadline
+	Stdin   *os.File      // if set, is its standard input, which is otherwise empty
 	Stdout  io.Writer     // if set, takes standard output, which is then no part of the log
 	Log     io.Writer     // if set, gets a copy of the log as it is written
 }
@@ -59,6 +61,9 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 	cmd.Dir = p.Dir
 	cmd.Env = append(cmd.Environ(), p.Env...)
 	cmd.Stdout, cmd.Stderr = log, log
+	if p.Stdin != nil {
+		cmd.Stdin = p.Stdin
+	}
 	if p.Stdout != nil {
 		cmd.Stdout = p.Stdout
 	}
