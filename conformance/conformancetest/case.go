@@ -116,6 +116,12 @@ func (c *Case[T]) Bools(name string) []bool {
 	return hidden
 }
 
+// IsBool reports whether PyTorch was given this mask as bools, for a block that has a path for each kind.
+func (c *Case[T]) IsBool(name string) bool {
+	input := c.given.Inputs[name]
+	return input != nil && input.DType == tensorfile.Bool
+}
+
 // IDs returns "input_ids", "token_type_ids" or "targets", or nil if the case has none.
 func (c *Case[T]) IDs(name string) []int64 { return values[int64](c.given.Inputs[name]) }
 

@@ -44,31 +44,38 @@ func groups(all []conformance.Group) section {
 	return section{Title: "Groups", Table: t}
 }
 
-// failures shows the first failing cases. Cases that failed with the same message share a card.
-func failures(cases []conformance.CaseResult, limit int) section {
-	s := section{Title: "Failing cases"}
-	alike := map[string]int{}
+// failures shows a spread of the failing cases: any that findings name, then the first of each group, and so on.
+// Cases that failed with the same message share a card.
+func failures(cases []conformance.CaseResult, limit int, findings ...conformance.Finding) section {
+	type ranked struct {
+		conformance.CaseResult
+		rank int
+	}
+	var failing []ranked
+	alike, inGroup, left := map[string]int{}, map[string]int{}, 0
 	for _, c := range cases {
-		if c.Status == conformance.Failed {
-			alike[c.Message]++
+		if c.Status != conformance.Failed {
+			continue
+		}
+		left++
+		if alike[c.Message]++; c.Message != "" && alike[c.Message] > 1 {
+			continue
+		}
+		inGroup[c.Group]++
+		failing = append(failing, ranked{c, inGroup[c.Group]})
+		if slices.ContainsFunc(findings, func(f conformance.Finding) bool { return f.Case == c.Name+"-"+c.DType }) {
+			failing[len(failing)-1].rank = 0
 		}
 	}
-	left := 0
-	for _, c := range cases {
-		n, waiting := alike[c.Message]
-		if c.Status != conformance.Failed || !waiting {
-			continue
-		}
-		if len(s.Cards) == limit {
-			left++
-			continue
-		}
-		card := failure(c)
-		if c.Message != "" {
-			delete(alike, c.Message)
-			if n > 1 {
-				card.Tags = append(card.Tags, "and "+count(n-1, "other case"))
-			}
+	slices.SortStableFunc(failing, func(a, b ranked) int { return a.rank - b.rank })
+
+	s := section{Title: "Failing cases"}
+	for _, c := range failing[:min(limit, len(failing))] {
+		card := failure(c.CaseResult)
+		left--
+		if others := alike[c.Message] - 1; c.Message != "" && others > 0 {
+			card.Tags = append(card.Tags, "and "+count(others, "other case"))
+			left -= others
 		}
 		s.Cards = append(s.Cards, card)
 	}
@@ -79,7 +86,7 @@ func failures(cases []conformance.CaseResult, limit int) section {
 }
 
 func failure(c conformance.CaseResult) card {
-	f := card{Tone: bad, Title: c.Name, Tags: []string{c.DType}}
+	f := card{Tone: bad, Title: c.Name, Tags: []string{c.DType}, Case: &c}
 	var detail, worst string
 	if f.Lead = c.Message; strings.Contains(c.Message, "\n") {
 		f.Lead, detail = "", c.Message

@@ -13,7 +13,18 @@ import (
 func diffSections(r *conformance.Report, room room) []section {
 	// The cases of two files are their tensors, which the table already shows. Those of fixture folders have groups.
 	if !slices.ContainsFunc(r.Groups, func(g conformance.Group) bool { return g.Name != "" }) {
-		return []section{tensors(r.Tensors, room.tensors, room)}
+		sections := []section{tensors(r.Tensors, room.tensors, room)}
+		if room.figures {
+			mapped := slices.DeleteFunc(slices.Clone(r.Cases), func(c conformance.CaseResult) bool {
+				return c.Divergence == nil || c.Divergence.Map == nil
+			})
+			maps := section{Title: "Where they differ"}
+			for _, c := range mapped[:min(len(mapped), room.failures)] {
+				maps.Cards = append(maps.Cards, card{Tone: bad, Title: c.Name, Tags: []string{c.DType}, Case: &c})
+			}
+			sections = append(sections, maps)
+		}
+		return sections
 	}
 	return []section{failures(r.Cases, room.failures), tensors(r.Tensors, room.rows/2, room), groups(r.Groups)}
 }

@@ -8,7 +8,7 @@ import (
 )
 
 func driftSections(d *conformance.Drift, room room) []section {
-	changes := section{Title: "Changes"}
+	changes := section{Title: "Changes", Leads: true}
 	for _, b := range d.Boundaries {
 		changes.Cards = append(changes.Cards, boundary(b, room))
 	}
@@ -52,7 +52,7 @@ func boundary(b conformance.Boundary, room room) card {
 
 // matrix marks a cell that differs from the one on its left, so that it reads without colour too.
 func matrix(d *conformance.Drift) section {
-	s := section{Title: "Versions", Table: &table{Columns: []column{{Title: "cases"}}}}
+	s := section{Title: "Versions", Leads: true, Table: &table{Columns: []column{{Title: "cases"}}}}
 	for _, v := range d.Versions {
 		s.Table.Columns = append(s.Table.Columns, column{Title: v.Version})
 	}

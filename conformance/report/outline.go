@@ -25,6 +25,7 @@ type section struct {
 	Table  *table
 	Fields []field
 	More   string // says what was left out
+	Leads  bool   // it comes before the page's charts
 }
 
 // A card is a finding, a failing case or a boundary between versions.
@@ -34,6 +35,7 @@ type card struct {
 	Tags   []string
 	Lead   string
 	Fields []field
+	Case   *conformance.CaseResult // for the page to draw
 }
 
 type field struct {
@@ -71,12 +73,13 @@ const (
 type room struct {
 	failures, rows, tensors int
 	detail                  bool // explanations, scripts, and a review's groups
+	figures                 bool
 }
 
 var (
 	screenRoom  = room{failures: 3, rows: 40, tensors: 200}
 	commentRoom = room{failures: 5, rows: 60, tensors: 100, detail: true}
-	pageRoom    = room{failures: 8, rows: 2000, tensors: 2000, detail: true}
+	pageRoom    = room{failures: 6, rows: 2000, tensors: 2000, detail: true, figures: true}
 )
 
 func outlineOf(r *conformance.Report, room room) outline {

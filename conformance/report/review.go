@@ -30,7 +30,7 @@ func reviewHeadline(r *conformance.Report) string {
 }
 
 func reviewSections(r *conformance.Report, room room) []section {
-	causes := section{Title: "Causes", Fields: fields(
+	causes := section{Title: "Causes", Leads: true, Fields: fields(
 		field{Label: "Proof", Text: r.Proof},
 		field{Label: "Never read", Text: neverRead(r.Cases, room)},
 	)}
@@ -51,7 +51,7 @@ func reviewSections(r *conformance.Report, room room) []section {
 	if room.detail {
 		failing, limit = r.Cases, room.failures
 	}
-	sections = append(sections, failures(failing, limit), skips(r.Skips, room), module(r.Diagnosis, room))
+	sections = append(sections, failures(failing, limit, r.Findings...), skips(r.Skips, room), module(r.Diagnosis, room))
 	if room.detail {
 		sections = append(sections, groups(r.Groups))
 	}
@@ -103,7 +103,7 @@ func checklist(lines []conformance.ChecklistLine) section {
 	for _, line := range lines {
 		t.Rows = append(t.Rows, []cell{{line.Status, toneOf(line.Status)}, {line.Claim, plain}, {line.Measurement, quiet}})
 	}
-	return section{Title: "Checklist", Table: t}
+	return section{Title: "Checklist", Leads: true, Table: t}
 }
 
 // module shows what a PyTorch class was found to be.

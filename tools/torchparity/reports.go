@@ -21,6 +21,7 @@ var reportFormats = []struct {
 	flag, usage string
 	write       func(io.Writer, *conformance.Report) error
 }{
+	{"html", "also write the report to `FILE` as one page that works offline", report.HTML},
 	{"junit", "also write the report to `FILE` as JUnit XML", report.JUnit},
 	{"markdown", "also write the report to `FILE` as Markdown, for a pull request or a job summary", report.Markdown},
 }
