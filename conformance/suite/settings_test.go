@@ -66,19 +66,19 @@ func TestMatch(t *testing.T) {
 
 func TestParseSettingsRefuses(t *testing.T) {
 	for text, message := range map[string]string{
-		"d_model":               "not key=value",
-		"width=3":               `unknown key "width"`,
-		"nhead=2,nhead=4":       "given twice",
-		"nhead=-1":              "whole number",
-		"nhead=99999999999":     "whole number",
-		"batch=0":               "1 or more",
-		"bias=maybe":            "true or false",
-		"activation=swish":      "one of relu, gelu",
-		"layer_norm_eps=NaN":    "finite",
-		"beta1=0":               "above 0",
-		"num_kv_heads=0":        "above 0",
-		"chunks=3++1":           "joined by +",
-		"ignore_index=nothing ": "whole number",
+		"d_model":              "not key=value",
+		"width=3":              `unknown key "width"`,
+		"nhead=2,nhead=4":      "given twice",
+		"nhead=-1":             "whole number",
+		"nhead=99999999999":    "whole number",
+		"batch=0":              "1 or more",
+		"bias=maybe":           "true or false",
+		"activation=swish":     "one of relu, gelu",
+		"layer_norm_eps=NaN":   "finite",
+		"beta1=0":              "above 0",
+		"num_kv_heads=0":       "above 0",
+		"chunks=3++1":          "joined by +",
+		"ignore_index=nothing": "whole number",
 	} {
 		_, err := suite.ParseSettings(text)
 		assert.ErrorContains(t, err, message, text)

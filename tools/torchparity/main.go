@@ -25,6 +25,7 @@ var errDiffers = errors.New("differs")
 
 // commands are listed in the order that --help shows them.
 var commands = []func(*output) *cobra.Command{
+	newRunCommand,
 	newReviewCommand,
 	newInitCommand,
 	newDiffCommand,
