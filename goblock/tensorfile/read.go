@@ -2,10 +2,12 @@ package tensorfile
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -18,35 +20,48 @@ func Values[T tensor.Element](t *Tensor) (tensor.Tensor[T], error) {
 	if t == nil {
 		return tensor.Tensor[T]{}, errors.New("there is no such tensor")
 	}
-	want := dtypeOf[T]()
-	if t.castFrom != nil && (t.DType == want || t.DType.holds(t.castFrom.DType)) {
+	if t.castFrom != nil && (t.DType == dtypeOf[T]() || t.DType.holds(t.castFrom.DType)) {
 		t = t.castFrom
 	}
-	if err := errors.Join(t.unreadable, t.DType.decodable()); err != nil {
-		return tensor.Tensor[T]{}, err
-	}
-	r, err := t.Reader()
-	if err != nil {
+	if err := cmp.Or(t.unreadable, t.DType.decodable()); err != nil {
 		return tensor.Tensor[T]{}, err
 	}
 	values := tensor.Tensor[T]{Shape: append(tensor.Shape{}, t.Shape...), Data: make([]T, t.Shape.Len())}
-	size := t.DType.size()
-	inPlace := t.DType == want && want != Bool // a Go bool must be exactly 0 or 1
-	var raw []byte
-	if !inPlace {
-		raw = make([]byte, min(t.Bytes(), chunkBytes))
+	var err error
+	if pieces := t.pieces(); pieces > 1 {
+		err = t.readInPieces(pieces, func(from, to int, r io.Reader) error { return fill(values.Data[from:to], r, t.DType) })
+	} else {
+		var r io.Reader
+		if r, err = t.Reader(); err == nil {
+			err = fill(values.Data, r, t.DType)
+		}
 	}
-	for part := range slices.Chunk(values.Data, chunkBytes/size) {
-		if inPlace {
-			err = readFull(r, bytesOf(part))
-		} else if err = readFull(r, raw[:len(part)*size]); err == nil {
-			err = Decode(part, raw[:len(part)*size], t.DType)
-		}
-		if err != nil {
-			return tensor.Tensor[T]{}, err
-		}
+	if err != nil {
+		return tensor.Tensor[T]{}, err
 	}
 	return values, nil
+}
+
+// chunks spares a model's worth of tensors a scratch buffer each.
+var chunks = sync.Pool{New: func() any { return new([chunkBytes]byte) }}
+
+func fill[T tensor.Element](dst []T, r io.Reader, dtype DType) (err error) {
+	size := dtype.size()
+	inPlace := dtype == dtypeOf[T]() && dtype != Bool // a Go bool must be exactly 0 or 1
+	scratch := chunks.Get().(*[chunkBytes]byte)
+	defer chunks.Put(scratch)
+	for part := range slices.Chunk(dst, chunkBytes/size) {
+		prefault(bytesOf(part))
+		if raw := scratch[:len(part)*size]; inPlace {
+			err = readFull(r, bytesOf(part))
+		} else if err = readFull(r, raw); err == nil {
+			err = Decode(part, raw, dtype)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Reader streams the tensor's t.Bytes() bytes: row-major, little-endian elements of t.DType.

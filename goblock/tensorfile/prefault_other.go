@@ -1,0 +1,5 @@
+//go:build !linux
+
+package tensorfile
+
+func prefault([]byte) {}
