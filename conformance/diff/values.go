@@ -138,8 +138,9 @@ func (g *gap) add(start int, a, b *side, grid grid) {
 		if d > g.rel*size {
 			g.rel = d / size
 		}
-		if steps := grid.steps(x, y, d); steps > g.ulps {
-			g.ulps = steps
+		// Counting steps is slow, and needless if even the smallest possible steps would not set a record.
+		if d > g.ulps*grid.epsilon*(size-d) {
+			g.ulps = max(g.ulps, grid.steps(x, y, d))
 		}
 	}
 }
@@ -176,6 +177,7 @@ const signBit = 1 << 63
 type grid struct {
 	smallestNormal float64
 	step           float64 // one float64 step, as a share of one of this grid's
+	epsilon        float64 // the smallest that a step gets, as a share of the value
 }
 
 func coarserGrid(a, b tensorfile.DType) grid {
@@ -186,7 +188,7 @@ func coarserGrid(a, b tensorfile.DType) grid {
 	if bits == 0 {
 		return grid{}
 	}
-	return grid{math.Ldexp(1, tiniest+bits-1), math.Ldexp(1, bits-53)}
+	return grid{math.Ldexp(1, tiniest+bits-1), math.Ldexp(1, bits-53), math.Ldexp(1, -bits)}
 }
 
 // steps counts the grid's steps between two finite values that are d apart.

@@ -11,7 +11,7 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-var benchFile = flag.String("file", "testdata/checkpoint.pt", "the float32 torch.save `file` that BenchmarkLoad reads")
+var benchFile = flag.String("file", "testdata/saved/views.pt", "the float32 torch.save `file` that BenchmarkLoad reads")
 
 // BenchmarkLoad reads every value of a file into fresh memory, beside gopickle's own loader.
 func BenchmarkLoad(b *testing.B) {

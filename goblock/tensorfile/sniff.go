@@ -79,7 +79,7 @@ func whatElse(head []byte) error {
 		return truncated(16, int64(len(head)))
 	case len(head) > tarMark && bytes.HasPrefix(head[tarMark:], []byte("ustar")):
 		return errors.New("it is a tar archive; unpack it first or, if it is from PyTorch 0.1, save it again with a later version")
-	case head[0] == 0x80 && head[1] <= 5:
+	case len(head) > 1 && head[0] == 0x80 && head[1] <= 5:
 		return errors.New("it is a plain Python pickle, not a file from torch.save; load it in Python and save it with torch.save")
 	case isText(head):
 		return errors.New("it is text, not a tensor file")

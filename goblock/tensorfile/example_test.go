@@ -1,0 +1,37 @@
+package tensorfile_test
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+func ExampleOpen() {
+	file, err := tensorfile.Open("testdata/saved/checkpoint.pt")
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer file.Close()
+
+	model := file.Tensors.Under("model")
+	weight, err := tensorfile.Values[float32](model["weight"])
+	fmt.Println(model.Names(), weight.Shape, err)
+	// Output: [bias weight] [2, 3] <nil>
+}
+
+func ExampleSave() {
+	folder, err := os.MkdirTemp("", "example")
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer os.RemoveAll(folder)
+
+	scale := tensorfile.From(tensor.Of([]float32{1, 0.5}, 2))
+	err = tensorfile.Save(filepath.Join(folder, "model.safetensors"), tensorfile.Tensors{"scale": scale.As(tensorfile.BFloat16)})
+	fmt.Println(err)
+	// Output: <nil>
+}
