@@ -14,7 +14,7 @@ python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --wi
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
 .PHONY: conformance test test-race test-portable test-arm64 fixtures lint lint-go lint-python \
-	lint-workflows bench generate check-generated build
+	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
 conformance:
@@ -68,3 +68,18 @@ check-generated:
 
 build:
 	go build -trimpath -o bin/ ./tools/torchparity
+
+# Release archives and their checksums, in dist/. git archive packs them, since it writes both tar.gz and zip.
+VERSION = $(shell git describe --tags --always --dirty)
+PLATFORMS := linux-amd64 linux-arm64 darwin-amd64 darwin-arm64 windows-amd64 windows-arm64
+dist:
+	rm -rf dist
+	set -e; for platform in $(PLATFORMS); do \
+		name=torchparity-$(VERSION)-$$platform; \
+		case $$platform in windows-*) binary=torchparity.exe format=zip;; *) binary=torchparity format=tar.gz;; esac; \
+		CGO_ENABLED=0 GOOS=$${platform%-*} GOARCH=$${platform#*-} \
+			go build -trimpath -ldflags "-s -w -X main.version=$(VERSION)" -o dist/$$binary ./tools/torchparity; \
+		git archive --prefix=$$name/ --add-file=dist/$$binary -o dist/$$name.$$format HEAD LICENSE '*.md' docs; \
+		rm dist/$$binary; \
+	done
+	cd dist && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) torchparity-* > SHA256SUMS
