@@ -25,7 +25,7 @@ type cause struct {
 }
 
 // causes groups the spans, oldest first, and then behaviour before rounding and common before rare.
-func (s *search) causes(spans []span) []*cause {
+func (s *search) causes(spans []span, subjects []subject) []*cause {
 	type place struct {
 		good, bad int
 		level     level
@@ -55,10 +55,32 @@ func (s *search) causes(spans []span) []*cause {
 		}
 		bySignature[signature].effects = append(bySignature[signature].effects, effect)
 	}
+	causes = splitKnown(causes, subjects)
 	slices.SortStableFunc(causes, func(a, b *cause) int {
 		return cmp.Or(a.bad-b.bad, int(b.level-a.level), len(b.effects)-len(a.effects))
 	})
 	return causes
+}
+
+// splitKnown parts the known disagreements, most of which look alike: they move attention. A change that
+// reaches an ordinary case too is a wider one, and stays whole.
+func splitKnown(causes []*cause, subjects []subject) []*cause {
+	var split []*cause
+	for _, whole := range causes {
+		isOrdinary := func(e effect) bool { return !slices.Contains(knownGroups, subjects[e.index].group) }
+		if whole.level == rounding || slices.ContainsFunc(whole.effects, isOrdinary) {
+			split = append(split, whole)
+			continue
+		}
+		for _, group := range knownGroups {
+			part := *whole
+			part.effects = slices.DeleteFunc(slices.Clone(whole.effects), func(e effect) bool { return subjects[e.index].group != group })
+			if len(part.effects) > 0 {
+				split = append(split, &part)
+			}
+		}
+	}
+	return split
 }
 
 // suspicious is the share of its threshold that a stage must have moved to be taken for the start of a

@@ -158,12 +158,18 @@ func (b *bisection) run(ctx context.Context, version int, cases []int, why purpo
 	side := b.sides[version]
 	started := time.Now()
 	outcomes, err := b.workload.run(ctx, side, cases, why)
-	switch what := count(len(cases), "case"); {
+	what := count(len(cases), "case")
+	if b.Script != "" {
+		what = "the script"
+	}
+	switch {
 	case ctx.Err() != nil:
 	case err != nil:
 		b.logf("Cannot use %s", side.name())
 	case why == tracing:
 		b.logf("Traced %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
+	case why == repeating:
+		b.logf("Repeated %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
 	default:
 		b.logf("Ran %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
 	}

@@ -13,7 +13,7 @@ import (
 
 func (b *bisection) report(ctx context.Context, s *search, spans []span) (*conformance.Report, error) {
 	drift := &conformance.Drift{Boundaries: []conformance.Boundary{}}
-	for _, cause := range s.causes(spans) {
+	for _, cause := range s.causes(spans, b.subjects) {
 		boundary, err := b.boundary(ctx, cause)
 		if err != nil {
 			return nil, err

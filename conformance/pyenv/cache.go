@@ -33,6 +33,8 @@ type Cache struct {
 	Installer string
 	// Log is told of each install.
 	Log io.Writer
+	// Busy, if set, is called when an install starts, and what it returns when the install ends.
+	Busy func() (done func())
 }
 
 // Environment is one entry of a Cache.
@@ -102,7 +104,12 @@ func (c Cache) Ensure(ctx context.Context, spec Spec) (Environment, error) {
 	}
 	c.logf("Installing %s with %s", spec, tool.name)
 	started := time.Now()
+	done := func() {}
+	if c.Busy != nil {
+		done = c.Busy()
+	}
 	env, err := install(ctx, tool, spec, dir)
+	done()
 	if err != nil {
 		return Environment{}, errors.Join(fmt.Errorf("installing %s: %w", spec, cmp.Or(ctx.Err(), err)), discard(dir))
 	}

@@ -28,7 +28,7 @@ type bisectFlags struct {
 
 func newBisectCommand(out *output) *cobra.Command {
 	options := drift.Options{Log: out.stderr}
-	f := bisectFlags{cache: pyenv.Cache{Log: out.stderr}}
+	f := bisectFlags{cache: out.cache()}
 	cmd := &cobra.Command{
 		Use:   "bisect --good VERSION --bad VERSION",
 		Short: "Find the PyTorch version that changed a result",

@@ -12,6 +12,11 @@ import (
 	"github.com/torchparity/torchparity/conformance/pyenv"
 )
 
+// cache is the user's cache of environments, which shows its progress.
+func (o *output) cache() pyenv.Cache {
+	return pyenv.Cache{Log: o.stderr, Busy: func() func() { return o.progress("installing", -1).Close }}
+}
+
 func newEnvCommand(out *output) *cobra.Command {
 	list := func(*cobra.Command, []string) error { return listEnvironments(out) }
 	cmd := &cobra.Command{
@@ -62,7 +67,7 @@ func listEnvironments(out *output) error {
 }
 
 func newEnvInstallCommand(out *output) *cobra.Command {
-	cache := pyenv.Cache{Log: out.stderr}
+	cache := out.cache()
 	spec := pyenv.Spec{Torch: pyenv.Pinned}
 	cmd := &cobra.Command{
 		Use:     "install [VERSION]",
@@ -102,7 +107,7 @@ func newEnvClearCommand(out *output) *cobra.Command {
 		Short:   "Remove the named environments, or all of them",
 		Example: "  torchparity env clear 2.4.1\n  torchparity env clear",
 		RunE: func(cmd *cobra.Command, names []string) error {
-			cache := pyenv.Cache{Log: out.stderr}
+			cache := out.cache()
 			environments, err := cache.List()
 			if err != nil {
 				return err
