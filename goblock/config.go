@@ -93,7 +93,7 @@ type Config struct {
 	TieWeights      bool // the head is the token embedding
 	TokenTypes      int  // of a BERT
 
-	// Prefix picks the model where a file holds several that fit, such as "encoder.layers.3".
+	// Prefix picks the model where a file holds several that fit, such as "encoder.layers.3", or "." for the top.
 	Prefix string
 }
 

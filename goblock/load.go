@@ -1,9 +1,10 @@
 package goblock
 
 import (
+	"cmp"
 	"fmt"
-	"maps"
 	"slices"
+	"sort"
 	"strings"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -27,15 +28,14 @@ func Open[T tensor.Float](path string, c Config) (*Model[T], error) {
 // Load builds a model from a state dict. It finds the model under any prefix, such as "module." or
 // "state_dict.model.", and every floating-point tensor under that prefix must belong to it.
 func Load[T tensor.Float](tensors tensorfile.Tensors, c Config) (*Model[T], error) {
-	prefixes, err := candidates(tensors, c)
+	parameters, err := Parameters(c)
 	if err != nil {
 		return nil, err
 	}
+	names := tensors.Names()
+	found := candidates(names, parameters)
 	build := func(prefix string, shapesOnly bool) (*Model[T], error) {
-		s := &stored[T]{tensors: tensors, prefix: prefix, shapesOnly: shapesOnly, asked: map[string]bool{}}
-		if len(prefixes) > 1 { // another model inside this prefix is not this one's unread weights
-			s.tensors = withoutNested(tensors, prefix, prefixes)
-		}
+		s := &stored[T]{tensors: ownedBy(prefix, found, names, tensors), prefix: prefix, shapesOnly: shapesOnly, asked: map[string]bool{}}
 		if c.TieWeights {
 			if err := s.checkTied(); err != nil {
 				return nil, err
@@ -43,64 +43,74 @@ func Load[T tensor.Float](tensors tensorfile.Tensors, c Config) (*Model[T], erro
 		}
 		return Build(newWeights(s), c)
 	}
+	tried := found
+	if c.Prefix != "" {
+		tried = []string{asPrefix(c.Prefix)}
+	}
 
 	// Shapes come first, so that a wrong file is refused before any of it is read.
 	var fitting []string
 	var firstErr error
-	for _, prefix := range prefixes {
-		if _, err := build(prefix, true); err == nil {
-			fitting = append(fitting, prefix)
-		} else if firstErr == nil {
-			firstErr = err
+	for _, prefix := range tried {
+		if _, err := build(prefix, true); err != nil {
+			firstErr = cmp.Or(firstErr, err)
+		} else {
+			fitting = append(fitting, cmp.Or(strings.TrimSuffix(prefix, "."), "."))
 		}
 	}
 	switch len(fitting) {
 	case 0:
 		return nil, firstErr
 	case 1:
-		return build(fitting[0], false)
+		return build(asPrefix(fitting[0]), false)
 	}
-	for i, prefix := range fitting {
-		fitting[i] = strings.TrimSuffix(prefix, ".")
-	}
-	return nil, fmt.Errorf(`%d models fit, under the prefixes %q: choose one with Config.Prefix ("." for none)`, len(fitting), fitting)
+	return nil, fmt.Errorf("%d models fit, under the prefixes %q: choose one with Config.Prefix", len(fitting), fitting)
 }
 
-// candidates returns the prefixes, each empty or ending in a dot, that could hold the model.
-func candidates(tensors tensorfile.Tensors, c Config) ([]string, error) {
-	parameters, err := Parameters(c)
-	if err != nil {
-		return nil, err
-	}
-	if c.Prefix != "" {
-		return []string{strings.TrimPrefix(strings.TrimSuffix(c.Prefix, ".")+".", ".")}, nil
-	}
+// asPrefix returns a path as the start of the names under it: empty, or ending in a dot.
+func asPrefix(path string) string { return strings.TrimPrefix(strings.TrimSuffix(path, ".")+".", ".") }
+
+// candidates returns the prefixes that could hold a model of these parameters, sorted.
+func candidates(names []string, parameters []Parameter) []string {
 	// Any one weight would do as the mark of a model, were it not the one that is missing.
 	for _, parameter := range parameters {
 		if strings.Contains(parameter.Name, "in_proj_") {
 			continue
 		}
 		var prefixes []string
-		for _, name := range tensors.Names() {
-			if prefix, found := strings.CutSuffix("."+name, "."+parameter.Name); found {
-				prefixes = append(prefixes, strings.TrimPrefix(prefix+".", "."))
+		for _, name := range names {
+			if path, found := strings.CutSuffix("."+name, "."+parameter.Name); found {
+				prefixes = append(prefixes, asPrefix(path))
 			}
 		}
 		if prefixes != nil {
-			return prefixes, nil
+			return slices.Sorted(slices.Values(prefixes))
 		}
 	}
-	return []string{""}, nil
+	return []string{""}
 }
 
-func withoutNested(tensors tensorfile.Tensors, prefix string, prefixes []string) tensorfile.Tensors {
-	for _, other := range prefixes {
-		if other != prefix && strings.HasPrefix(other, prefix) {
-			tensors = maps.Clone(tensors)
-			maps.DeleteFunc(tensors, func(name string, _ *tensorfile.Tensor) bool { return strings.HasPrefix(name, other) })
+// ownedBy returns the tensors under prefix, less those of other models inside it.
+func ownedBy(prefix string, models, names []string, tensors tensorfile.Tensors) tensorfile.Tensors {
+	owned := tensorfile.Tensors{}
+	for _, name := range under(prefix, names) {
+		owned[name] = tensors[name]
+	}
+	for _, inner := range under(prefix, models) {
+		if inner != prefix {
+			for _, name := range under(inner, names) {
+				delete(owned, name)
+			}
 		}
 	}
-	return tensors
+	return owned
+}
+
+// under returns those of the sorted names that start with prefix.
+func under(prefix string, names []string) []string {
+	first, _ := slices.BinarySearch(names, prefix)
+	rest := names[first:]
+	return rest[:sort.Search(len(rest), func(i int) bool { return !strings.HasPrefix(rest[i], prefix) })]
 }
 
 // checkTied accepts the second name under which PyTorch saves a tied weight, if the two are equal.

@@ -7,17 +7,13 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-// body is a Block or a Stack.
-type body[T tensor.Float] interface {
-	Apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T]
-}
-
 // Model is a layer, a stack or a whole model that checks its inputs.
 // Any number of goroutines may use it at once, except during an optimiser step.
 type Model[T tensor.Float] struct {
 	config  Config
 	weights Weights[T]
 	passes  sync.Pool
+	calls   sync.Pool
 
 	embedding *Embedding[T]
 	encoder   *Stack[T] // makes a Transformer's memory
@@ -143,11 +139,11 @@ func (m *Model[T]) hidden(p *op.Pass[T], in *Input[T]) (*op.Value[T], error) {
 	switch {
 	case !m.config.decodes() || in.Cache.Len() > 0: // no memory, or the cache has it
 	case m.encoder != nil:
-		c.Memory = p.Stage("encoder", m.encoder.Apply(p, p.Input("src", memoryLayout, in.Src.Data), Context[T]{Self: source}))
+		c.Memory = p.Stage("encoder", m.run(m.encoder, p, p.Input("src", memoryLayout, in.Src.Data), Context[T]{Self: source}))
 	default:
 		c.Memory = p.Input("memory", memoryLayout, in.Memory.Data)
 	}
-	x = m.body.Apply(p, x, c)
+	x = m.run(m.body, p, x, c)
 	if m.encoder != nil {
 		p.Stage("decoder", x)
 	}

@@ -15,7 +15,7 @@ func Stored[T tensor.Float](tensors tensorfile.Tensors) Weights[T] {
 	return newWeights(&stored[T]{tensors: tensors, asked: map[string]bool{}})
 }
 
-// stored is a source that reads the tensors whose names start with prefix.
+// stored is a source that reads tensors, all of whose names start with prefix.
 type stored[T tensor.Float] struct {
 	tensors    tensorfile.Tensors
 	prefix     string
@@ -74,7 +74,7 @@ func isWeight(t *tensorfile.Tensor) bool {
 
 func (s *stored[T]) leftOver() (problems []error) {
 	for _, name := range s.tensors.Names() {
-		if t := s.tensors[name]; strings.HasPrefix(name, s.prefix) && !s.asked[name] && isWeight(t) {
+		if t := s.tensors[name]; !s.asked[name] && isWeight(t) {
 			problems = append(problems, fmt.Errorf("%q, of shape %v, was not read: the model has no such weight", name, t.Shape))
 		}
 	}

@@ -54,6 +54,7 @@ type Pass[T tensor.Float] struct {
 	gradients map[*Param[T]]*gradient[T]
 	rotations []*rotation[T]
 	routes    routes
+	split     split[T]
 }
 
 // NewPass returns a pass in eval mode. Its only error is a kernel set that cannot run here.

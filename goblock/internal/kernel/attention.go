@@ -129,7 +129,7 @@ func (e *Engine[T]) Attend(a Attention[T]) {
 	e.team.run(j, a.Batch*a.Heads*j.blocks, work)
 }
 
-func (j *attentionJob[T]) do(task, worker int) {
+func (j *attentionJob[T]) Do(task, worker int) {
 	b := j.block(task, worker)
 	out, top, sum, fade := b.take(j.Width), b.take(1), b.take(1), b.take(1)
 	fill(top.Data[:b.count], lowest[T]()) // finite, so that a hidden score less top is not NaN

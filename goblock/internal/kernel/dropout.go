@@ -25,7 +25,7 @@ func NewDropout[T tensor.Float](rate float64, seed uint64, keep []bool) Dropout[
 }
 
 // Active reports whether anything can be dropped.
-func (d *Dropout[T]) Active() bool { return d.dropBelow > 0 }
+func (d Dropout[T]) Active() bool { return d.dropBelow > 0 }
 
 func (d *Dropout[T]) factor(index int) T {
 	if d.keep != nil {

@@ -78,15 +78,20 @@ func (e *Engine[T]) Apply(f Map[T], rows, cols int, dst, a, b Matrix[T]) {
 	e.team.run(&e.elementwise, tasks, 12*rows*cols/lineWidth[T]())
 }
 
-func (j *mapJob[T]) do(task, _ int) {
+func (j *mapJob[T]) Do(task, _ int) {
 	row := task * j.taskRows
 	j.f(min(j.taskRows, j.rows-row), j.cols, j.dst.At(row, 0), j.a.At(row, 0), j.b.At(row, 0), Matrix[T]{}, 0)
+}
+
+// Run runs a job of about that many multiply-adds on all threads.
+func (e *Engine[T]) Run(j Job, tasks, multiplyAdds int) {
+	e.team.run(j, tasks, multiplyAdds/lineWidth[T]())
 }
 
 // funcJob is a job for code that may allocate.
 type funcJob func(task, worker int)
 
-func (f funcJob) do(task, worker int) { f(task, worker) }
+func (f funcJob) Do(task, worker int) { f(task, worker) }
 
 // Each runs independent tasks, of about elements elements each, on all threads.
 func (e *Engine[T]) Each(tasks, elements int, task func(int)) {

@@ -34,7 +34,7 @@ func (e *Engine[T]) CopyHeads(dst, src Heads[T], batch, heads, length, width int
 	e.team.run(&e.copies, batch*heads, batch*heads*length*width/2)
 }
 
-func (j *copyJob[T]) do(task, _ int) {
+func (j *copyJob[T]) Do(task, _ int) {
 	batch, head := task/j.heads, task%j.heads
 	copyRows(j.length, j.width, j.dst.at(batch, head, 0), j.src.at(batch, head, 0))
 }

@@ -79,7 +79,7 @@ func (j *maskJob[T]) prepare(a *attentionJob[T]) {
 	}
 }
 
-func (j *maskJob[T]) do(task, worker int) {
+func (j *maskJob[T]) Do(task, worker int) {
 	width := panelWidth[T]()
 	query := task % j.blocks * width
 	firstRow, queries := task/j.blocks*j.Queries+query, min(width, j.Queries-query)

@@ -37,7 +37,7 @@ func (e *Engine[T]) Normalise(dst, x []T, n Norm[T]) {
 	e.team.run(j, tasks, j.rows*(60+12*cols/lineWidth[T]()))
 }
 
-func (j *normJob[T]) do(task, _ int) {
+func (j *normJob[T]) Do(task, _ int) {
 	row := task * j.taskRows
 	eps, centre, share := j.factors()
 	j.set.norm(min(j.taskRows, j.rows-row), len(j.Gain), j.dst.At(row, 0), j.x.At(row, 0),

@@ -7,7 +7,9 @@ const (
 	// second-level cache beside the next one and a block of rows.
 	maxDepth = 1024
 
-	rowBlockBytes    = 1 << 20
+	maxBlockBytes    = 1 << 20
+	maxBlockRows     = 384
+	rowsToShare      = 32        // for each thread: enough arithmetic to hide its reading of all the weights
 	smallWeightBytes = 256 << 10 // every core can keep all of such a matrix
 )
 
@@ -99,24 +101,28 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 		e.reserve(j.chunk * width)
 	}
 
-	// Threads share out the panels, so that each reads only its part of the weights. Where the
-	// weights are small or the panels few, they share out the rows, which then stay with one core
-	// from operation to operation.
-	tiles, limit := ceilDiv(j.rows, tileRows), max(rowBlockBytes/(j.chunk*sizeOf[T]()*tileRows), 1)
-	limit = min(limit, 64)
-	blockTiles := ceilDiv(tiles, ceilDiv(tiles, limit))
-	small := j.panels*j.depth*panelBytes <= smallWeightBytes && j.rows >= 2*tileRows*e.Threads()
-	if small || j.panels < 4*e.Threads() && j.panels%e.Threads() != 0 {
-		blockTiles, _ = e.split(tiles, limit)
-	}
-	j.blockRows = blockTiles * tileRows
-
+	j.blockRows = e.blockRows(&j)
 	e.product = j
 	work := (j.rows + 2) * j.depth * ceilDiv(j.cols, lineWidth[T]())
 	e.team.run(&e.product, ceilDiv(j.rows, j.blockRows)*j.panels, work)
 }
 
-func (j *productJob[T]) do(task, worker int) {
+// blockRows chooses the height of a task, and with it how threads share the product. Where they can,
+// they share out the rows, which then stay with one core from operation to operation. With few rows,
+// or where each task has to pack its panel, they share out the panels, so that each reads only its own.
+func (e *Engine[T]) blockRows(j *productJob[T]) int {
+	tiles, limit := ceilDiv(j.rows, tileRows), min(maxBlockBytes/(j.chunk*sizeOf[T]()), maxBlockRows)/tileRows
+	threads, blockTiles := e.Threads(), ceilDiv(tiles, ceilDiv(tiles, limit))
+	manyRows := j.side == fromWeights && j.rows >= rowsToShare*threads
+	smallWeights := j.panels*j.depth*panelBytes <= smallWeightBytes && j.rows >= 2*tileRows*threads
+	fewPanels := j.panels < 4*threads && j.panels%threads != 0
+	if manyRows || smallWeights || fewPanels {
+		blockTiles, _ = e.split(tiles, limit)
+	}
+	return blockTiles * tileRows
+}
+
+func (j *productJob[T]) Do(task, worker int) {
 	width := panelWidth[T]()
 	row, col := task/j.panels*j.blockRows, task%j.panels*width
 	rows, cols := min(j.blockRows, j.rows-row), min(width, j.cols-col)

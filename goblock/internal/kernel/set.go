@@ -5,9 +5,7 @@
 // on the sizes of the weights, so a result never depends on the thread count.
 package kernel
 
-import (
-	"github.com/torchparity/torchparity/goblock/tensor"
-)
+import "github.com/torchparity/torchparity/goblock/tensor"
 
 // Map is an elementwise formula over rows × cols elements, both at least 1. It ignores the
 // operands that it has no use for, and dst may be one of the inputs.
@@ -44,12 +42,15 @@ func (s *Set[T]) Exp(dst, x []T, top T) {
 	s.ExpLess(1, len(x), Repeated(dst), Repeated(x), Matrix[T]{}, Matrix[T]{}, top)
 }
 
-// Sets returns the sets that this processor can run, fastest first.
-func Sets[T tensor.Float]() []*Set[T] {
+var singleSets, doubleSets = func() ([]*Set[float32], []*Set[float64]) {
 	single, double := vectorSets()
-	sets, ok := any(single).([]*Set[T])
-	if !ok {
-		sets = any(double).([]*Set[T])
+	return append(single, portable[float32]()), append(double, portable[float64]())
+}()
+
+// Sets returns the sets that this processor can run, fastest first. They must not be changed.
+func Sets[T tensor.Float]() []*Set[T] {
+	if sets, ok := any(&singleSets).(*[]*Set[T]); ok {
+		return *sets
 	}
-	return append(sets, portable[T]())
+	return *any(&doubleSets).(*[]*Set[T])
 }

@@ -8,7 +8,7 @@ import (
 
 // Work is estimated in vector operations, of which a core does several thousand a microsecond.
 const (
-	workToShare = 4_000  // pays for handing tasks to a helper that is already spinning
+	workToShare = 12_000 // pays for handing tasks to a helper that is already spinning
 	workToHire  = 50_000 // pays for waking a thread
 )
 
@@ -20,8 +20,8 @@ const helperPatience = 200 * time.Microsecond
 // bring helpers of their own.
 var busy atomic.Int32
 
-// A job is a number of independent tasks. worker says whose scratch memory a task may use.
-type job interface{ do(task, worker int) }
+// A Job is a number of independent tasks. worker says whose scratch memory a task may use.
+type Job interface{ Do(task, worker int) }
 
 // team runs jobs on the calling goroutine and on helpers. Each worker has a lane of consecutive
 // tasks, which keeps its data in its own cache, and then takes what is left in the other lanes.
@@ -29,7 +29,7 @@ type job interface{ do(task, worker int) }
 type team struct {
 	lanes []lane
 	cores atomic.Int32
-	job   job
+	job   Job
 
 	_      [lineBytes]byte
 	epoch  atomic.Uint64 // odd while a job is open
@@ -53,7 +53,7 @@ func newTeam(threads int) *team {
 }
 
 // run returns when all tasks are done.
-func (t *team) run(j job, tasks, work int) {
+func (t *team) run(j Job, tasks, work int) {
 	workers := min(len(t.lanes), tasks, work/workToShare+1)
 	if workers > 1 {
 		busy.Add(1)
@@ -62,7 +62,7 @@ func (t *team) run(j job, tasks, work int) {
 	}
 	if workers <= 1 {
 		for task := range tasks {
-			j.do(task, 0)
+			j.Do(task, 0)
 		}
 		return
 	}
@@ -105,7 +105,7 @@ func (t *team) work(worker int) {
 		l := &t.lanes[(worker+i)%len(t.lanes)]
 		for end := l.end.Load(); l.next.Load() < end; {
 			if task := l.next.Add(1) - 1; task < end {
-				t.job.do(int(task), worker)
+				t.job.Do(int(task), worker)
 			}
 		}
 	}
