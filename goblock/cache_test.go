@@ -78,5 +78,5 @@ func TestGenerateStopsAtTheContext(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, tensor.Shape{4}, out.Shape)
 	_, err = model.Generate(tokens(9, 3), 5)
-	assert.ErrorContains(t, err, "has learned 6 positions")
+	assert.ErrorContains(t, err, "context is 6")
 }

@@ -87,7 +87,7 @@ type Config struct {
 	FinalNorm     bool
 
 	Vocab           int // of a GPT or BERT
-	Context         int // the number of learned positions
+	Context         int // the longest sequence; it may be 0, for no limit, unless positions are learned
 	Positions       Positions
 	ScaleEmbeddings bool // by √DModel
 	TieWeights      bool // the head is the token embedding

@@ -29,7 +29,7 @@ func Random[T tensor.Float](seed uint64) Weights[T] { return random[T](seed, fal
 // random can draw every matrix as nn.Transformer does, which overrides its layers' defaults.
 func random[T tensor.Float](seed uint64, allXavier bool) Weights[T] {
 	generator := rand.New(rand.NewPCG(seed, 0))
-	return newWeights(made[T](func(r request) ([]T, error) {
+	return made(func(r request) ([]T, error) {
 		if allXavier && len(r.Shape) == 2 {
 			r.init = xavier(r.Shape[1], r.Shape[0])
 		}
@@ -38,29 +38,28 @@ func random[T tensor.Float](seed uint64, allXavier bool) Weights[T] {
 			data[i] = T(r.init(generator))
 		}
 		return data, nil
-	}))
+	})
 }
 
 // Filled returns weights whose values come from a function, in row-major order.
 func Filled[T tensor.Float](values func(Parameter) []T) Weights[T] {
-	return newWeights(made[T](func(r request) ([]T, error) {
+	return made(func(r request) ([]T, error) {
 		data := values(r.Parameter)
 		if len(data) != r.Shape.Len() {
 			return nil, fmt.Errorf("%s has shape %v, and got %d values", r.Name, r.Shape, len(data))
 		}
 		return data, nil
-	}))
+	})
 }
 
-// made is a source that makes values on demand.
-type made[T tensor.Float] func(request) ([]T, error)
-
-func (m made[T]) values(r request) ([]T, error) { return m(r) }
-func (made[T]) leftOver() []error               { return nil }
+// made returns weights whose values are made on demand, so that none is ever left over.
+func made[T tensor.Float](values func(request) ([]T, error)) Weights[T] {
+	return newWeights(values, func() []error { return nil })
+}
 
 // Parameters describes the state dict of a configuration, without making its values.
 func Parameters(c Config) ([]Parameter, error) {
-	m, err := Build(newWeights(made[float32](func(request) ([]float32, error) { return nil, nil })), c)
+	m, err := Build(made(func(request) ([]float32, error) { return nil, nil }), c)
 	if err != nil {
 		return nil, err
 	}

@@ -158,8 +158,8 @@ func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
 }
 
 func (m *Model[T]) checkContext(length int) error {
-	if m.config.Positions == Learned && length > m.config.Context {
-		return fmt.Errorf("the sequence has %d tokens, and the model has learned %d positions", length, m.config.Context)
+	if m.config.Context > 0 && length > m.config.Context {
+		return fmt.Errorf("the sequence has %d tokens, and the model's context is %d", length, m.config.Context)
 	}
 	return nil
 }

@@ -41,7 +41,7 @@ func Load[T tensor.Float](tensors tensorfile.Tensors, c Config) (*Model[T], erro
 				return nil, err
 			}
 		}
-		return Build(newWeights(s), c)
+		return Build(newWeights(s.values, s.leftOver), c)
 	}
 	tried := found
 	if c.Prefix != "" {

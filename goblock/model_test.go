@@ -191,7 +191,7 @@ func TestBadInputIsAnError(t *testing.T) {
 		{"transformer", func(in *input) { in.Memory = in.Src }, "takes no Memory"},
 		{"mixtral", func(in *input) { in.Tokens = tensor.Of([]int64{1, 11}, 1, 2) }, "tokens[0 1] is 11, and the model knows 0 to 10"},
 		{"bert", func(in *input) { in.TokenTypes = tokens(2, 3, 2) }, "token types have shape [3, 2]"},
-		{"bert", func(in *input) { *in = input{Tokens: tokens(7, 4)} }, "4 tokens, and the model has learned 3 positions"},
+		{"bert", func(in *input) { *in = input{Tokens: tokens(7, 4)} }, "4 tokens, and the model's context is 3"},
 	} {
 		in := all[c.scenario].in
 		c.spoil(&in)

@@ -12,7 +12,8 @@ import (
 // Stored returns the weights of a state dict, converted to T. Besides PyTorch's fused in_proj_weight
 // and in_proj_bias it takes q_proj.weight or q_proj_weight, and so on for k, v and the biases.
 func Stored[T tensor.Float](tensors tensorfile.Tensors) Weights[T] {
-	return newWeights(&stored[T]{tensors: tensors, asked: map[string]bool{}})
+	s := &stored[T]{tensors: tensors, asked: map[string]bool{}}
+	return newWeights(s.values, s.leftOver)
 }
 
 // stored is a source that reads tensors, all of whose names start with prefix.

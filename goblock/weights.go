@@ -43,15 +43,15 @@ type request struct {
 }
 
 // source is where values come from.
-type source[T tensor.Float] interface {
+type source[T tensor.Float] struct {
 	// values returns the tensor's data, or nil if only the shapes are wanted.
-	values(request) ([]T, error)
+	values func(request) ([]T, error)
 	// leftOver reports what the source holds that nothing asked for.
-	leftOver() []error
+	leftOver func() []error
 }
 
-func newWeights[T tensor.Float](s source[T]) Weights[T] {
-	return Weights[T]{ledger: &ledger[T]{source: s}}
+func newWeights[T tensor.Float](values func(request) ([]T, error), leftOver func() []error) Weights[T] {
+	return Weights[T]{ledger: &ledger[T]{source: source[T]{values, leftOver}}}
 }
 
 // At returns the weights of a submodule.

@@ -55,4 +55,3 @@ func workers(cases []*suite.Case) int {
 	}
 	return runtime.GOMAXPROCS(0)
 }
-

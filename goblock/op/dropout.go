@@ -8,7 +8,7 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-// Dropout, in training, zeroes each element with probability rate and divides the rest by 1 - rate.
+// Dropout zeroes each element with probability rate and divides the rest by 1 - rate, in training only.
 // site is the key of its mask in Keep.
 func (p *Pass[T]) Dropout(site string, x *Value[T], rate float64) *Value[T] {
 	dims := x.Dims()

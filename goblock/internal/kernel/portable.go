@@ -157,7 +157,7 @@ func portableNormBackward[T tensor.Float](rows, cols int, dx, x, dy, gain, dGain
 			slope += grad[i] * gain.Data[i] * out[i]
 		}
 		for i, normalised := range out {
-			out[i] = (T(grad[i]*gain.Data[i]) - mean*share*centre - normalised*slope*share) * T(factor)
+			out[i] = (grad[i]*gain.Data[i] - mean*share*centre - normalised*slope*share) * T(factor)
 		}
 	}
 }
