@@ -37,7 +37,7 @@ func (b *bisection) matrix(s *search, spans []span) ([]conformance.DriftVersion,
 			}
 		}
 		for i, row := range rows {
-			rows[i].Cells = append(row.Cells, column.cell(members[row.Group], changed, s.sought))
+			rows[i].Cells = append(rows[i].Cells, column.cell(members[row.Group], changed, s.sought))
 		}
 	}
 	return versions, rows

@@ -1,6 +1,7 @@
 package drift
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -60,7 +61,10 @@ func (b *bisection) reproduce(ctx context.Context, c *suite.Case, e effect) (*co
 			return nil, err
 		}
 		if reproducer != nil {
-			return reproducer, b.keep(reproducer, e)
+			if reproducer.File, err = b.keep(text, e); err != nil { // no reason to lose the answer
+				b.logf("The script is only in the report: %v", err)
+			}
+			return reproducer, nil
 		}
 	}
 	return nil, nil
@@ -102,14 +106,14 @@ func (b *bisection) try(ctx context.Context, text string, e effect) (*conformanc
 }
 
 // keep writes the script to a file that is named after its content, and so replaces no other.
-func (b *bisection) keep(reproducer *conformance.Reproducer, e effect) error {
+func (b *bisection) keep(text string, e effect) (file string, err error) {
 	if b.Reproducers == "" {
-		return nil
+		return "", nil
 	}
-	sum := sha256.Sum256([]byte(reproducer.Script))
-	reproducer.File = filepath.Join(b.Reproducers, fmt.Sprintf("%s_%s_%x.py", e.level, operation(e.stage), sum[:4]))
-	if err := os.MkdirAll(b.Reproducers, 0o755); err != nil {
-		return err
+	sum := sha256.Sum256([]byte(text))
+	file = filepath.Join(b.Reproducers, fmt.Sprintf("%s_%s_%x.py", e.level, operation(e.stage), sum[:4]))
+	if err := cmp.Or(os.MkdirAll(b.Reproducers, 0o755), os.WriteFile(file, []byte(text), 0o644)); err != nil {
+		return "", err
 	}
-	return os.WriteFile(reproducer.File, []byte(reproducer.Script), 0o644)
+	return file, nil
 }

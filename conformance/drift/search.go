@@ -40,6 +40,7 @@ type column struct {
 	unusable error
 	outcomes []*outcome // of the first trial
 	noise    []level    // the largest difference between two trials
+	repeats  []int      // how many trials followed the first
 	staged   []*outcome // of a later trial that recorded stages; nil where there was none
 }
 
@@ -118,7 +119,7 @@ func (s *search) next(ends []int, spans []span, all bool) (version int, found bo
 // visit runs every case, and repeats those that agree with neither neighbour, before noise can send the
 // search after further installs. The ends repeat everything.
 func (s *search) visit(ctx context.Context, version int) {
-	column := &column{noise: make([]level, s.cases), staged: make([]*outcome, s.cases)}
+	column := &column{noise: make([]level, s.cases), repeats: make([]int, s.cases), staged: make([]*outcome, s.cases)}
 	s.columns[version] = column
 	cases := make([]int, s.cases)
 	for i := range cases {
@@ -155,27 +156,36 @@ func (s *search) repeat(ctx context.Context, version int, cases []int, why purpo
 	}
 	for i, index := range cases {
 		column.noise[index] = max(column.noise[index], compareTrials(column.outcomes[index], outcomes[i]).level)
+		column.repeats[index]++
 		if why == tracing {
 			column.staged[index] = outcomes[i]
 		}
 	}
 }
 
-// confirm runs the changed cases once more on both sides, now with their stages, and reports whether there
-// was anything to run. A side that does not repeat itself drops out, and the search goes on around it.
+// confirm runs the changed cases again on both sides, first with their stages, and reports whether there
+// was anything to run. It is done when each side has had one trial more than it takes to be believed.
+// A side that does not repeat itself drops out, and the search goes on around it.
 func (s *search) confirm(ctx context.Context, spans []span) bool {
-	pending := map[int][]int{}
-	for _, span := range spans {
-		for _, version := range []int{span.from, span.good, span.bad} {
-			if s.columns[version].staged[span.index] == nil && !slices.Contains(pending[version], span.index) {
-				pending[version] = append(pending[version], span.index)
+	for _, why := range []purpose{tracing, repeating} {
+		pending := map[int][]int{}
+		for _, span := range spans {
+			for _, version := range []int{span.from, span.good, span.bad} {
+				column := s.columns[version]
+				due := column.staged[span.index] == nil || why == repeating && column.repeats[span.index] < s.trials
+				if due && !slices.Contains(pending[version], span.index) {
+					pending[version] = append(pending[version], span.index)
+				}
 			}
 		}
+		for _, version := range slices.Sorted(maps.Keys(pending)) {
+			s.repeat(ctx, version, pending[version], why)
+		}
+		if len(pending) > 0 {
+			return true
+		}
 	}
-	for _, version := range slices.Sorted(maps.Keys(pending)) {
-		s.repeat(ctx, version, pending[version], tracing)
-	}
-	return len(pending) > 0
+	return false
 }
 
 // known lists the versions whose outcome for a case is steady enough to show a difference of that level.

@@ -143,7 +143,8 @@ func TestOneBoundaryCostsLogarithmicInstalls(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, fmt.Sprint("v", firstBad), report.FirstBad)
 			require.LessOrEqual(t, len(h.trials), bits.Len(uint(versions-1))+2, "%d versions", versions)
-			require.GreaterOrEqual(t, min(h.trials[0], h.trials[firstBad-1], h.trials[firstBad], h.trials[versions-1]), 2)
+			require.GreaterOrEqual(t, min(h.trials[0], h.trials[versions-1]), 2)
+			require.Equal(t, [2]int{3, 3}, [2]int{h.trials[firstBad-1], h.trials[firstBad]})
 		}
 	}
 }

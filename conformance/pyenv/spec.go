@@ -60,7 +60,7 @@ func (s Spec) companions() []string {
 	switch {
 	case !s.hasTorch():
 		return []string{"numpy"}
-	case s.Torch.before(2, 5): // built against NumPy 1, which their metadata does not say
+	case s.Torch.before(Version{2, 5}): // built against NumPy 1, which their metadata does not say
 		return []string{"numpy<2", "safetensors", "packaging"}
 	default:
 		return []string{"numpy", "safetensors", "packaging"}
@@ -102,11 +102,11 @@ func (s Spec) pipPackages() []string {
 // pythons is the range of Pythons for which PyPI has this release's wheels. conda's solver needs no telling.
 func (s Spec) pythons() string {
 	switch {
-	case !s.hasTorch() || !s.Torch.before(2, 9):
+	case !s.hasTorch() || !s.Torch.before(Version{2, 9}):
 		return ">=3.11,<3.15"
-	case s.Torch.before(2, 2):
+	case s.Torch.before(Version{2, 2}):
 		return ">=3.9,<3.12"
-	case s.Torch.before(2, 6):
+	case s.Torch.before(Version{2, 6}):
 		return ">=3.9,<3.13"
 	default:
 		return ">=3.9,<3.14"

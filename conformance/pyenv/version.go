@@ -41,7 +41,7 @@ func (v Version) String() string { return fmt.Sprintf("%d.%d.%d", v[0], v[1], v[
 // Compare orders releases, oldest first.
 func (v Version) Compare(other Version) int { return slices.Compare(v[:], other[:]) }
 
-func (v Version) before(major, minor int) bool { return v.Compare(Version{major, minor}) < 0 }
+func (v Version) before(other Version) bool { return v.Compare(other) < 0 }
 
 // sortedReleases drops pre-releases and repeats.
 func sortedReleases(texts []string) []Version {

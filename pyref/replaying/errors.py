@@ -18,4 +18,5 @@ def raising_submodule(error: BaseException, model: nn.Module) -> str:
     running = (
         names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    return ["forward", *filter(None, running)][-1]
+    path = [name for name in running if name]
+    return path[-1] if path else "forward"
