@@ -33,6 +33,7 @@ func newEnvCommand(out *output) *cobra.Command {
 			Use: "list", Short: "Show the cached environments", Example: "  torchparity env list",
 			Args: cobra.NoArgs, RunE: list,
 		},
+		newEnvReleasesCommand(out),
 		newEnvInstallCommand(out),
 		newEnvClearCommand(out),
 	)
@@ -66,6 +67,32 @@ func listEnvironments(out *output) error {
 	})
 }
 
+func newEnvReleasesCommand(out *output) *cobra.Command {
+	cache := out.cache()
+	cmd := &cobra.Command{
+		Use:     "releases",
+		Short:   "List the PyTorch releases that can be installed, oldest first",
+		Example: "  torchparity env releases --installer uv",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			releases, err := cache.Releases(cmd.Context(), false)
+			if err != nil {
+				return err
+			}
+			names := make([]string, len(releases))
+			for i, release := range releases {
+				names[i] = release.String()
+			}
+			return out.result(map[string]any{"releases": names}, func(w io.Writer) error {
+				_, err := fmt.Fprintln(w, strings.Join(names, "\n"))
+				return err
+			})
+		},
+	}
+	installerFlag(cmd, &cache.Installer)
+	return cmd
+}
+
 func newEnvInstallCommand(out *output) *cobra.Command {
 	cache := out.cache()
 	spec := pyenv.Spec{Torch: pyenv.Pinned}
@@ -94,11 +121,15 @@ func newEnvInstallCommand(out *output) *cobra.Command {
 	return cmd
 }
 
+func installerFlag(cmd *cobra.Command, installer *string) {
+	cmd.Flags().StringVar(installer, "installer", "",
+		"the `TOOL` that installs PyTorch: "+strings.Join(pyenv.Installers, ", ")+" (default: the first one found)")
+}
+
 // installFlags adds the flags that say how environments are made.
 func installFlags(cmd *cobra.Command, installer *string, packages *[]string) {
-	cmd.Flags().StringVar(installer, "installer", "",
-		"`tool` that installs PyTorch: "+strings.Join(pyenv.Installers, ", ")+" (default: the first one found)")
-	cmd.Flags().StringSliceVar(packages, "with", nil, "further `packages` to install, each NAME or NAME==VERSION")
+	installerFlag(cmd, installer)
+	cmd.Flags().StringSliceVar(packages, "with", nil, "also install `PACKAGE,...`, each NAME or NAME==VERSION")
 }
 
 func newEnvClearCommand(out *output) *cobra.Command {
