@@ -2,6 +2,7 @@ package report
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -16,7 +17,7 @@ func driftSections(d *conformance.Drift, room room) []section {
 	for _, v := range d.Versions {
 		unusable.Fields = append(unusable.Fields, fields(field{Label: v.Version, Text: v.Skipped})...)
 	}
-	return []section{changes, matrix(d), unusable}
+	return []section{changes, matrix(d, room), unusable}
 }
 
 func boundary(b conformance.Boundary, room room) card {
@@ -51,21 +52,30 @@ func boundary(b conformance.Boundary, room room) card {
 }
 
 // matrix marks a cell that differs from the one on its left, so that it reads without colour too.
-func matrix(d *conformance.Drift) section {
+// On a screen, versions between which nothing changed share a column.
+func matrix(d *conformance.Drift, room room) section {
 	s := section{Title: "Versions", Leads: true, Table: &table{Columns: []column{{Title: "cases"}}}}
-	for _, v := range d.Versions {
-		s.Table.Columns = append(s.Table.Columns, column{Title: v.Version})
+	for _, row := range d.Matrix {
+		s.Table.Rows = append(s.Table.Rows, cells(row.Group))
 	}
 	marks := map[string]string{conformance.DriftBehaviour: "!", conformance.DriftRounding: "~", conformance.DriftUnstable: "?"}
-	for _, row := range d.Matrix {
-		line := cells(row.Group)
-		for _, c := range row.Cells {
-			line = append(line, cell{marks[c.Status] + c.Text, driftTone(c.Status)})
+	first := ""
+	for i, v := range d.Versions {
+		differs := func(row conformance.DriftRow) bool {
+			return row.Cells[i].Status != conformance.DriftSame || row.Cells[i].Text != row.Cells[i-1].Text
+		}
+		if i > 0 && !room.detail && !slices.ContainsFunc(d.Matrix, differs) {
+			s.Table.Columns[len(s.Table.Columns)-1].Title = first + "–" + v.Version
+			continue
+		}
+		first, s.Table.Columns = v.Version, append(s.Table.Columns, column{Title: v.Version})
+		for n, row := range d.Matrix {
+			c := row.Cells[i]
+			s.Table.Rows[n] = append(s.Table.Rows[n], cell{marks[c.Status] + c.Text, driftTone(c.Status)})
 			if marks[c.Status] != "" {
 				s.More = "! behaviour changed here, ~ rounding changed here, ? the version disagrees with itself"
 			}
 		}
-		s.Table.Rows = append(s.Table.Rows, line)
 	}
 	return s
 }

@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"io"
+	"regexp"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -20,7 +21,7 @@ func Markdown(w io.Writer, r *conformance.Report) error {
 		}
 		for _, c := range s.Cards {
 			m.paragraph("#### %s%s (%s)", signs[c.Tone], literal(c.Title), literal(strings.Join(c.Tags, ", ")))
-			m.paragraph("%s", literal(c.Lead))
+			m.paragraph("%s", listMarker.ReplaceAllString(literal(c.Lead), `$1\$2`))
 			m.fields(c.Fields)
 		}
 		if s.Table != nil && len(s.Table.Rows) > 0 {
@@ -85,6 +86,9 @@ var markup = strings.NewReplacer(
 	`\`, `\\`, "`", "\\`", "*", `\*`, "_", `\_`, "[", `\[`, "]", `\]`, "|", `\|`, "~", `\~`, "$", `\$`,
 	"<", "&lt;", ">", "&gt;", "&", "&amp;", "@", "@&#8288;", "#", `\#&#8288;`,
 )
+
+// listMarker finds what would turn a paragraph into a list or a rule.
+var listMarker = regexp.MustCompile(`^(\d*)([-+.)])`)
 
 // literal makes text read as itself within a line of Markdown.
 func literal(text string) string { return markup.Replace(strings.TrimSpace(oneLine(text))) }

@@ -1,0 +1,90 @@
+package report_test
+
+import (
+	"bytes"
+	"encoding/base64"
+	"html"
+	"image/png"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/torchparity/torchparity/conformance/report"
+	"github.com/torchparity/torchparity/conformance/subprocess"
+)
+
+var tagName = regexp.MustCompile(`<[/!]?[a-zA-Z]+`)
+
+func TestUsersTextIsNeverHTML(t *testing.T) {
+	for name, sample := range samples {
+		harmless := tagName.FindAllString(draw(t, report.HTML, sample("\nwords")), -1)
+		assert.Equal(t, harmless, tagName.FindAllString(draw(t, report.HTML, sample(hostile)), -1), name)
+	}
+}
+
+func TestThePageNeedsNothingElse(t *testing.T) {
+	for name, sample := range samples {
+		page := strings.ReplaceAll(draw(t, report.HTML, sample("")), `src="data:image/png`, "")
+		assert.NotRegexp(t, `https?:|src=|href=|url\(|@import|ZgotmplZ`, page, name)
+	}
+}
+
+func TestThePagePutsFindingsFirst(t *testing.T) {
+	assert.Regexp(t, `(?s)<h1>.*FAIL.*gelu-tanh.*Checklist.*Error against threshold.*Error in self_attn.*All cases`,
+		draw(t, report.HTML, sampleReview("")))
+}
+
+func TestTheChartIsOnALogScaleAroundTheThreshold(t *testing.T) {
+	// The scale runs from 1e-3 to 1e5 times the threshold. The stages are exact, 5e4 times it, and NaN.
+	page := draw(t, report.HTML, sampleRun(""))
+	assert.Contains(t, page, `class="over" style="left:37.5%"`)
+	assert.Regexp(t, `(?s)norm1.*?class="good" style="left:0%".*?exact.*?self_attn.*?class="bad" style="left:96%".*?5e4×.*?left:100%.*?NaN`, page)
+}
+
+func TestTheHeatMapIsClearWhereTheBlockMatches(t *testing.T) {
+	source := regexp.MustCompile(`base64,([^"]+)`).FindStringSubmatch(draw(t, report.HTML, sampleRun("")))
+	require.NotNil(t, source)
+	encoded, err := base64.StdEncoding.DecodeString(html.UnescapeString(source[1]))
+	require.NoError(t, err)
+	picture, err := png.Decode(bytes.NewReader(encoded))
+	require.NoError(t, err)
+	opacity := func(x, y int) uint32 {
+		_, _, _, alpha := picture.At(x, y).RGBA()
+		return alpha
+	}
+	assert.Zero(t, opacity(0, 0))
+	assert.Positive(t, opacity(0, 1))
+	assert.Greater(t, opacity(1, 0), opacity(0, 1))
+	assert.NotEqual(t, picture.At(1, 0), picture.At(1, 1), "NaN has its own colour")
+}
+
+func TestInABrowserTheFilterWorksAndNoOtherScriptRuns(t *testing.T) {
+	chromium, err := exec.LookPath("chromium")
+	if err != nil {
+		t.Skip("needs chromium on the PATH")
+	}
+	path := filepath.Join(t.TempDir(), "report.html")
+	require.NoError(t, os.WriteFile(path, []byte(draw(t, report.HTML, sampleReview(hostile))), 0o600))
+	args := []string{
+		chromium, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+		"--disable-component-update", "--disable-sync", "--user-data-dir=" + t.TempDir(), "--dump-dom",
+		(&url.URL{Scheme: "file", Path: filepath.ToSlash(path), Fragment: "decoder+CRASH"}).String(),
+	}
+	if os.Geteuid() == 0 {
+		args = append(args, "--no-sandbox") // Chromium will not start as root otherwise
+	}
+	var dom strings.Builder
+	_, err = subprocess.Process{Args: args, Stdout: &dom, Timeout: 2 * time.Minute}.Run(t.Context())
+	require.NoError(t, err)
+	assert.Contains(t, dom.String(), ">2 of 5</output>")
+	assert.Equal(t, 3, strings.Count(dom.String(), ` hidden=""`))
+	assert.Contains(t, dom.String(), "<title>FAIL: ")
+}
