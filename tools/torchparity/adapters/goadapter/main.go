@@ -5,6 +5,7 @@ package main
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -72,7 +73,7 @@ func answer(dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	if _, single := any(Real(0)).(float32); single && config.DType != "float32" {
+	if binary.Size(Real(0)) == 4 && config.DType != "float32" {
 		return Skip("this block computes in float32 only")
 	}
 	weights, err := readTensors(filepath.Join(dir, "weights.safetensors"))
