@@ -78,7 +78,8 @@ func stageOfAnyLayer(name string) string {
 	return name
 }
 
-// byStage charts every compared tensor of the cases. It is nil when there is none.
+// byStage charts the compared tensors of the cases, and is nil when there is none. Among many cases, each is followed
+// only as far as its first divergence, so that what is merely downstream does not hide where differences start.
 func byStage(cases ...conformance.CaseResult) *chart {
 	labels := map[string]string{}
 	for _, c := range cases {
@@ -97,6 +98,9 @@ func byStage(cases ...conformance.CaseResult) *chart {
 		for _, stage := range c.Stages {
 			if stage.Message == "" {
 				s.add(labels[stage.Name], stage.MaxDiff, stage.Threshold)
+			}
+			if len(cases) > 1 && c.Divergence != nil && c.Divergence.Stage == stage.Name {
+				break
 			}
 		}
 	}

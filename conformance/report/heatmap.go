@@ -12,13 +12,10 @@ import (
 	"github.com/torchparity/torchparity/conformance"
 )
 
-// heatRange is the ratio of the largest error on a heat map's scale to the smallest, which keeps a pattern visible.
-const heatRange = 100
-
-// The ends of the scale, as page.css has them. They are translucent so that one image suits both themes.
+// The ends of the scale, and the colour of NaN, as the legend in page.css has them.
 var (
-	mildest    = color.NRGBA{R: 245, G: 158, B: 11, A: 90}
-	severest   = color.NRGBA{R: 225, G: 29, B: 72, A: 255}
+	mildest    = color.NRGBA{R: 254, G: 222, B: 170, A: 255}
+	severest   = color.NRGBA{R: 190, G: 18, B: 60, A: 255}
 	notANumber = color.NRGBA{R: 124, G: 58, B: 237, A: 255}
 )
 
@@ -45,9 +42,8 @@ func heatMapOf(d *conformance.Divergence) (*heatMap, error) {
 			}
 		}
 	}
-	low := max(threshold, high/heatRange)
 	if high > threshold {
-		h.Low, h.High = size(low), size(high)
+		h.Low, h.High = size(threshold), size(high)
 	}
 
 	picture := image.NewNRGBA(image.Rect(0, 0, len(h.Cells[0]), len(h.Cells)))
@@ -57,7 +53,7 @@ func heatMapOf(d *conformance.Divergence) (*heatMap, error) {
 			case math.IsInf(diff, 1):
 				picture.SetNRGBA(x, y, notANumber)
 			case diff > threshold:
-				picture.SetNRGBA(x, y, heat(max(0, math.Log(diff/low)/math.Log(high/low))))
+				picture.SetNRGBA(x, y, heat(diff/high))
 			}
 		}
 	}
@@ -70,5 +66,5 @@ func heatMapOf(d *conformance.Divergence) (*heatMap, error) {
 // heat returns the colour at a share of the scale, from 0 to 1.
 func heat(share float64) color.NRGBA {
 	mix := func(from, to uint8) uint8 { return uint8(float64(from) + share*(float64(to)-float64(from))) }
-	return color.NRGBA{mix(mildest.R, severest.R), mix(mildest.G, severest.G), mix(mildest.B, severest.B), mix(mildest.A, severest.A)}
+	return color.NRGBA{mix(mildest.R, severest.R), mix(mildest.G, severest.G), mix(mildest.B, severest.B), 255}
 }

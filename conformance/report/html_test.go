@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/base64"
 	"html"
+	"image/color"
 	"image/png"
 	"net/url"
 	"os"
@@ -62,7 +63,8 @@ func TestTheHeatMapIsClearWhereTheBlockMatches(t *testing.T) {
 	}
 	assert.Zero(t, opacity(0, 0))
 	assert.Positive(t, opacity(0, 1))
-	assert.Greater(t, opacity(1, 0), opacity(0, 1))
+	shade := func(x, y int) uint8 { return color.GrayModel.Convert(picture.At(x, y)).(color.Gray).Y }
+	assert.Less(t, shade(1, 0), shade(0, 1), "a larger error is darker")
 	assert.NotEqual(t, picture.At(1, 0), picture.At(1, 1), "NaN has its own colour")
 }
 

@@ -112,11 +112,12 @@ func (s *screen) table(indent string, t *table) {
 			if t.Columns[i].Number {
 				line, gap = line+gap, ""
 			}
-			if i < len(row)-1 {
+			switch {
+			case i < len(row)-1:
 				line += s.paint(c.Text, styles[c.Tone]) + gap + "  "
-			} else if c.Text != "" {
+			case c.Text != "":
 				s.hang(line, oneLine(c.Text), styles[c.Tone])
-			} else {
+			default:
 				s.lines = append(s.lines, strings.TrimRight(line, " "))
 			}
 		}

@@ -63,7 +63,7 @@ func readAnswer(dir string, c *suite.Case) (conformance.Answer, error) {
 func hasAnswer(dir string) bool { return holdsAny(dir, outputsFile, skipFile, errorFile) }
 
 func readOutputs(path string, c *suite.Case) (answer conformance.Answer, err error) {
-	if _, err := statRegular(path); err != nil {
+	if err := checkRegular(path); err != nil {
 		return answer, err
 	}
 	file, err := tensorfile.Open(path)
@@ -106,7 +106,7 @@ func values(tensors tensorfile.Tensors) (count int) {
 
 // readText reads the start of a text file, in UTF-8 or in the encoding that its byte order mark gives.
 func readText(path string) (string, error) {
-	if _, err := statRegular(path); err != nil {
+	if err := checkRegular(path); err != nil {
 		return "", err
 	}
 	file, err := os.Open(path)

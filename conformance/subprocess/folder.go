@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
@@ -199,11 +198,11 @@ func holdsAny(dir string, files ...string) bool {
 	return false
 }
 
-// statRegular refuses a pipe or a device, which could block a read for ever.
-func statRegular(path string) (fs.FileInfo, error) {
+// checkRegular refuses a pipe or a device, which could block a read for ever.
+func checkRegular(path string) error {
 	info, err := os.Stat(path)
 	if err == nil && !info.Mode().IsRegular() {
 		err = fmt.Errorf("%s is not a regular file", filepath.Base(path))
 	}
-	return info, err
+	return err
 }
