@@ -1,0 +1,194 @@
+package fault
+
+import (
+	"math"
+
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+var attention = []*Family{
+	{
+		ID: "attention-scale", Area: "Attention",
+		Explanation: "Scores are multiplied by 1/sqrt(head width), where the head width is d_model / nhead. Another scale makes attention too sharp or too flat.",
+		Fix:         "Multiply the scores, once, by 1/sqrt(d_model / nhead).",
+		Forms: []*Form{
+			scale("the scores are not scaled (scale 1)", func(spec.Dims) float64 { return 1 }),
+			scale("the scale is 1/sqrt(d_model)", func(d spec.Dims) float64 { return power(d.Heads*d.Width, -0.5) }),
+			scale("the scale is 1/head width", func(d spec.Dims) float64 { return power(d.Width, -1) }),
+			scale("the scale is sqrt(head width)", func(d spec.Dims) float64 { return power(d.Width, 0.5) }),
+			scale("the scale is 1/sqrt(nhead)", func(d spec.Dims) float64 { return power(d.Heads, -0.5) }),
+			scale("the scale is 1/d_model", func(d spec.Dims) float64 { return power(d.Heads*d.Width, -1) }),
+			scale("the scale is 1/sqrt(number of keys)", func(d spec.Dims) float64 { return power(d.Keys, -0.5) }),
+			scale("the scale is 1/sqrt(number of queries)", func(d spec.Dims) float64 { return power(d.Queries, -0.5) }),
+			fittedScale("the scale is {}/sqrt(head width)", decades(1, -2, 1), func(d spec.Dims, v float64) float64 { return v * power(d.Width, -0.5) }),
+			fittedScale("the scale is {}", decades(1, -3, 1), func(_ spec.Dims, v float64) float64 { return v }),
+			fittedScale("the scale is the head width to the power {}", []float64{-2, -0.75, -0.25, 0.25, 1},
+				func(d spec.Dims, v float64) float64 { return power(d.Width, v) }),
+			fittedScale("the scale is 1/sqrt(head width + {})", []float64{-0.5, 1e-6, 1, 10},
+				func(d spec.Dims, v float64) float64 { return 1 / math.Sqrt(float64(d.Width)+v) }),
+		},
+	},
+	{
+		ID: "softmax-axis", Area: "Attention",
+		Explanation: "Each query's weights sum to 1 over the keys. Scores are square in self-attention, so the wrong axis raises no error.",
+		Fix:         "Take the softmax over the last axis of (batch, heads, queries, keys).",
+		Forms:       []*Form{softmaxOver("queries", 0, 1, 3, 2), softmaxOver("heads", 0, 3, 2, 1), softmaxOver("examples", 3, 1, 2, 0)},
+	},
+	{
+		ID: "softmax-overflow", Area: "Attention",
+		Explanation: "exp overflows above 88 in float32 and 709 in float64, and then inf/inf is NaN. Trained models reach such scores.",
+		Fix:         "Subtract each row's largest score before exp.",
+		Probe:       "The block is right on usual scores, and gives NaN or zeros in just the rows where exp overflows.",
+		Forms: []*Form{{
+			What: "the softmax does not subtract the largest score", At: spec.AtAttention, Sign: ByNaN,
+			Change: func(s *spec.Steps, _ float64) { s.Normalise = unshiftedSoftmax },
+		}},
+	},
+	{
+		ID: "head-split", Area: "Attention",
+		Explanation: "A head is a slice of each token's features. Reshaping straight to (batch, heads, length, width) deals out tokens to the heads instead.",
+		Fix:         "Reshape to (batch, length, heads, width), and then exchange the length and heads axes.",
+		Forms: []*Form{
+			{
+				What: "heads are split by a reshape with no transpose", At: spec.AtProjection,
+				Change: func(s *spec.Steps, _ float64) { s.Split = splitByReshape },
+			},
+			{
+				What: "heads are split by a reshape, from the input's layout, with no transpose", At: spec.AtProjection,
+				Change: func(s *spec.Steps, _ float64) {
+					s.Split = func(p *spec.Pass, x *spec.Array, heads int) *spec.Array {
+						if !p.Config.BatchFirst {
+							x = p.Reshape(p.Permute(x, 1, 0, 2), x.Shape...)
+						}
+						return splitByReshape(p, x, heads)
+					}
+				},
+			},
+		},
+	},
+	{
+		ID: "head-merge", Area: "Attention",
+		Explanation: "Each token's heads are laid side by side before out_proj. Reshaping (batch, heads, length, width) as it is mixes different tokens.",
+		Fix:         "Exchange the heads and length axes, and then reshape to (batch, length, d_model).",
+		Forms: []*Form{
+			{
+				What: "heads are merged by a reshape with no transpose", At: spec.AtAttention,
+				Change: func(s *spec.Steps, _ float64) { s.Merge = mergeByReshape },
+			},
+			{
+				What: "heads are merged by a reshape, to the input's layout, with no transpose", At: spec.AtAttention,
+				Change: func(s *spec.Steps, _ float64) {
+					s.Merge = func(p *spec.Pass, x *spec.Array) *spec.Array {
+						if p.Config.BatchFirst {
+							return mergeByReshape(p, x)
+						}
+						return p.Permute(p.Reshape(x, x.Shape[2], x.Shape[0], x.Shape[1]*x.Shape[3]), 1, 0, 2)
+					}
+				},
+			},
+		},
+	},
+}
+
+var crossAttention = []*Family{
+	{
+		ID: "cross-attention-swapped", Area: "Cross-attention",
+		Explanation: "Queries come from the decoder, and keys and values from memory. The other way round runs only while the two lengths are equal.",
+		Fix:         "Call the attention with (query=x, key=memory, value=memory).",
+		Forms: []*Form{
+			sources("queries come from memory, and keys and values from the decoder",
+				func(x, memory *spec.Array) [3]*spec.Array { return [3]*spec.Array{memory, x, x} }),
+			sources("queries and keys come from memory, and values from the decoder",
+				func(x, memory *spec.Array) [3]*spec.Array { return [3]*spec.Array{memory, memory, x} }),
+		},
+	},
+	{
+		ID: "cross-attention-causal", Area: "Cross-attention",
+		Explanation: "Every decoder position may see all of memory. The causal mask is for self-attention alone.",
+		Fix:         "Give cross-attention only memory_mask and memory_key_padding_mask.",
+		Forms: []*Form{
+			ownMask("cross-attention hides the memory after each query's position", spec.Cross, 0, hideFuture),
+			ownMask("cross-attention is causal, counted from the end of memory", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
+				return p.HideAfter(d, func(query int) int { return query + d.Keys - d.Queries })
+			}),
+			ownMask("tgt_mask is applied to cross-attention", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
+				return p.GivenMask("tgt_mask", d)
+			}),
+			ownMask("cross-attention is causal where the lengths are equal", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
+				if d.Queries != d.Keys {
+					p.Misfit()
+					return spec.Zeros(d.Shape()...)
+				}
+				return hideFuture(p, d)
+			}),
+		},
+	},
+	memoryPaddingIgnored,
+	{
+		ID: "memory-normed", Area: "Cross-attention",
+		Explanation: "A decoder layer normalises only its own stream. Memory arrives as the encoder left it.",
+		Fix:         "Pass memory to cross-attention unchanged.",
+		Forms: []*Form{
+			memoryThrough("norm2"), memoryThrough("norm1"), memoryThrough("norm3"),
+			normedMemory("memory is normalised, with no weight or bias", (*spec.Pass).PlainNorm),
+		},
+	},
+}
+
+func power(n int, exponent float64) float64 { return math.Pow(float64(n), exponent) }
+
+func scale(what string, by func(spec.Dims) float64) *Form {
+	return &Form{What: what, At: spec.AtAttention, Change: func(s *spec.Steps, _ float64) { s.Scale = by }}
+}
+
+func fittedScale(what string, guesses []float64, by func(spec.Dims, float64) float64) *Form {
+	return &Form{What: what, At: spec.AtAttention, Guesses: guesses, Change: func(s *spec.Steps, value float64) {
+		s.Scale = func(d spec.Dims) float64 { return by(d, value) }
+	}}
+}
+
+func softmaxOver(axis string, order ...int) *Form {
+	return &Form{What: "the softmax runs over the " + axis, At: spec.AtAttention, Change: func(s *spec.Steps, _ float64) {
+		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
+			return p.Permute(normalise(p, p.Permute(scores, order...)), order...)
+		}
+	}}
+}
+
+// unshiftedSoftmax gives up on a row whose exponentials could overflow, or underflow and lose digits.
+func unshiftedSoftmax(p *spec.Pass, scores *spec.Array) *spec.Array {
+	limit := math.Log(math.MaxFloat64)
+	if p.Config.DType == suite.Float32 {
+		limit = math.Log(math.MaxFloat32)
+	}
+	return p.SoftmaxWithin(scores, -0.8*limit, 0.9*limit)
+}
+
+func splitByReshape(p *spec.Pass, x *spec.Array, heads int) *spec.Array {
+	return p.Reshape(x, x.Shape[0], heads, x.Shape[1], x.Shape[2]/heads)
+}
+
+func mergeByReshape(p *spec.Pass, x *spec.Array) *spec.Array {
+	return p.Reshape(x, x.Shape[0], x.Shape[2], x.Shape[1]*x.Shape[3])
+}
+
+func sources(what string, choose func(x, memory *spec.Array) [3]*spec.Array) *Form {
+	return &Form{What: what, At: spec.AtAttention, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.Sources = choose }}
+}
+
+func normedMemory(what string, norm spec.Transform) *Form {
+	return &Form{What: what, At: spec.AtAttention, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.Read = norm }}
+}
+
+func memoryThrough(norm string) *Form {
+	return normedMemory("memory goes through "+norm, func(p *spec.Pass, memory *spec.Array) *spec.Array { return p.Norm(norm, memory) })
+}
+
+func ownMask(what string, needs, never spec.Trait, mask func(*spec.Pass, spec.Dims) *spec.Array) *Form {
+	return &Form{What: what, At: spec.AtOwnMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.OwnMask = mask }}
+}
+
+func hideFuture(p *spec.Pass, d spec.Dims) *spec.Array {
+	return p.HideAfter(d, func(query int) int { return query })
+}

@@ -1,0 +1,139 @@
+// Package fault is the catalogue of ways in which a block goes wrong. A Family has an id and the
+// sentences that a user reads; each of its Forms replaces one step of the spec; and a Set of changes,
+// each a form at a site, is a guess at what a block does.
+package fault
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+)
+
+// Family is one finding id.
+type Family struct {
+	ID, Area string
+	// Explanation says what PyTorch does and why the difference matters, and Fix what to change.
+	Explanation, Fix string
+	// Choice is set when published models do this on purpose.
+	Choice bool
+	// Probe says how a fault that cannot be reproduced to rounding is told apart.
+	Probe string
+	Forms []*Form
+}
+
+// Form is one way to commit a family's fault.
+type Form struct {
+	Family *Family
+	// What says what the block does. A fitted value goes in place of "{}".
+	What string
+	// At, Needs and Never select the sites where the form applies.
+	At           spec.Kind
+	Needs, Never spec.Trait
+	// Change replaces steps at one site. value is 0 unless the form is fitted.
+	Change func(s *spec.Steps, value float64)
+	// Guesses are the values, in rising order, from which a fitted form's search starts.
+	Guesses []float64
+	// Bounded keeps the value between the first and the last guess, beyond which it would be another fault.
+	Bounded bool
+	// Sign is what shows the fault when it leaves nothing to compare.
+	Sign Sign
+	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.
+	Stage func(spec.Site) string
+	// Setting is the key of config.json, if any, that makes a PyTorch layer do this everywhere.
+	Setting string
+
+	rank int // the place in the catalogue, which breaks ties and orders the changes at one site
+}
+
+// Sign is evidence for a form other than reproduced numbers.
+type Sign uint8
+
+// The signs.
+const (
+	// ByNumbers is the rule: the form reproduces values that nothing else in the set does.
+	ByNumbers Sign = iota
+	// ByNaN holds when the block gives NaN in the rows that the form empties.
+	ByNaN
+	// ByRows holds when the block differs only in the rows that the form empties.
+	ByRows
+	// ByNoise holds when, at a large mean only, the block differs by no more than the form's own rounding.
+	ByNoise
+)
+
+// Catalogue lists every family.
+var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, variants)
+
+// Forms lists every form of every family, in the catalogue's order.
+var Forms = func() []*Form {
+	var forms []*Form
+	for _, family := range Catalogue {
+		for _, form := range family.Forms {
+			form.Family, form.rank = family, len(forms)
+			forms = append(forms, form)
+		}
+	}
+	return forms
+}()
+
+// Lookup returns the family with this id, or nil.
+func Lookup(id string) *Family {
+	if index := slices.IndexFunc(Catalogue, func(f *Family) bool { return f.ID == id }); index >= 0 {
+		return Catalogue[index]
+	}
+	return nil
+}
+
+// AppliesAt reports whether the form can be committed at a site.
+func (f *Form) AppliesAt(site spec.Site) bool {
+	return f.At == site.Kind && site.Has(f.Needs) && site.Traits&f.Never == 0
+}
+
+// Fitted reports whether the form has a value to be found.
+func (f *Form) Fitted() bool { return f.Guesses != nil }
+
+// Rank is the form's place in the catalogue.
+func (f *Form) Rank() int { return f.rank }
+
+// Change is a form at one site, in every layer whose scope starts with the site's.
+type Change struct {
+	Form  *Form
+	Site  spec.Site
+	Value float64
+}
+
+// Reaches reports whether the change acts at a site.
+func (c Change) Reaches(site spec.Site) bool {
+	return c.Site.Kind == site.Kind && c.Site.Traits == site.Traits && c.Site.Name == site.Name &&
+		c.Site.Stage == site.Stage && strings.HasPrefix(site.Scope, c.Site.Scope)
+}
+
+// What says what the block does.
+func (c Change) What() string {
+	return strings.ReplaceAll(c.Form.What, "{}", strconv.FormatFloat(c.Value, 'g', 9, 64))
+}
+
+// Stage returns the submodule of a layer where the change first shows.
+func (c Change) Stage() string {
+	if c.Form.Stage != nil {
+		return c.Form.Stage(c.Site)
+	}
+	return c.Site.Stage
+}
+
+// at returns a Stage that is the same at every site.
+func at(stage string) func(spec.Site) string { return func(spec.Site) string { return stage } }
+
+// decades returns sign × {1, 3} × 10^e for e from first to last, in rising order.
+func decades(sign float64, first, last int) []float64 {
+	var values []float64
+	for exponent := first; exponent <= last; exponent++ {
+		for _, digit := range []string{"1e", "3e"} {
+			value, _ := strconv.ParseFloat(digit+strconv.Itoa(exponent), 64)
+			values = append(values, sign*value)
+		}
+	}
+	slices.Sort(values)
+	return values
+}

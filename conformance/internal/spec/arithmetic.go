@@ -1,0 +1,244 @@
+package spec
+
+import "math"
+
+// Function is a function of one number, with its derivative.
+type Function struct{ Value, Slope func(float64) float64 }
+
+// The activations, and the other functions that the model is made of.
+var (
+	ReLU = Function{
+		func(x float64) float64 { return max(x, 0) },
+		func(x float64) float64 {
+			if x > 0 {
+				return 1
+			}
+			return 0
+		},
+	}
+	GELU = Gated(Function{
+		func(x float64) float64 { return (1 + math.Erf(x/math.Sqrt2)) / 2 },
+		func(x float64) float64 { return math.Exp(-x*x/2) / (math.Sqrt2 * math.SqrtPi) },
+	})
+	TanhGELU = TanhGate(math.Sqrt2 / math.SqrtPi)
+	Sqrt     = Function{math.Sqrt, func(x float64) float64 { return 0.5 / math.Sqrt(x) }}
+
+	siLU        = Gated(Sigmoid(1))
+	exponential = Function{math.Exp, math.Exp}
+	logarithm   = Function{math.Log, func(x float64) float64 { return 1 / x }}
+	reciprocal  = Function{func(x float64) float64 { return 1 / x }, func(x float64) float64 { return -1 / (x * x) }}
+)
+
+// TanhGate returns the tanh approximation of GELU, in which factor stands for sqrt(2/π).
+func TanhGate(factor float64) Function {
+	tanh := func(x float64) float64 { return math.Tanh(factor * (x + 0.044715*x*x*x)) }
+	return Gated(Function{
+		func(x float64) float64 { return (1 + tanh(x)) / 2 },
+		func(x float64) float64 { return (1 - tanh(x)*tanh(x)) / 2 * factor * (1 + 3*0.044715*x*x) },
+	})
+}
+
+// Gated returns x times gate(x).
+func Gated(gate Function) Function {
+	return Function{
+		func(x float64) float64 { return x * gate.Value(x) },
+		func(x float64) float64 { return gate.Value(x) + x*gate.Slope(x) },
+	}
+}
+
+// Sigmoid returns the logistic function of steepness times x.
+func Sigmoid(steepness float64) Function {
+	value := func(x float64) float64 { return 1 / (1 + math.Exp(-steepness*x)) }
+	return Function{value, func(x float64) float64 { return steepness * value(x) * (1 - value(x)) }}
+}
+
+// Apply applies f to every element.
+func (p *Pass) Apply(f Function, x *Array) *Array {
+	y := p.zeros(x.Shape...)
+	for i, value := range x.Data {
+		y.Data[i] = f.Value(value)
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dx := p.gradient(x)
+			for i, g := range dy {
+				dx[i] += g * f.Slope(x.Data[i])
+			}
+		})
+	}
+	return p.rounded(y)
+}
+
+// Scale multiplies by a number.
+func (p *Pass) Scale(x *Array, factor float64) *Array { return p.Mul(x, scalar(factor)) }
+
+// Shift adds a number.
+func (p *Pass) Shift(x *Array, offset float64) *Array { return p.Add(x, scalar(offset)) }
+
+func scalar(value float64) *Array { return &Array{Data: []float64{value}} }
+
+// Add returns a + b. Here and in Sub, Mul and Div, b is shaped as a, as a's last axes, or as a with a
+// last axis of 1.
+func (p *Pass) Add(a, b *Array) *Array {
+	y := p.spread(b, a)
+	addTo(y.Data, a.Data)
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			addTo(p.gradient(a), dy)
+			p.collect(b, a, dy)
+		})
+	}
+	return p.rounded(y)
+}
+
+// Mul returns a × b, element by element.
+func (p *Pass) Mul(a, b *Array) *Array {
+	y := p.spread(b, a)
+	for i, value := range a.Data {
+		y.Data[i] *= value
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			da, db := p.gradient(a), p.spread(b, a).Data
+			for i, g := range dy {
+				da[i] += g * db[i]
+				db[i] = g * a.Data[i]
+			}
+			p.collect(b, a, db)
+		})
+	}
+	return p.rounded(y)
+}
+
+// Sub returns a - b.
+func (p *Pass) Sub(a, b *Array) *Array { return p.Add(a, p.Scale(b, -1)) }
+
+// Div returns a / b.
+func (p *Pass) Div(a, b *Array) *Array { return p.Mul(a, p.Apply(reciprocal, b)) }
+
+// run returns how many neighbouring elements of like each element of b stands for.
+func (p *Pass) run(b, like *Array) int {
+	rank := len(like.Shape)
+	switch {
+	case len(b.Data) == 1:
+		return len(like.Data)
+	case len(b.Shape) <= rank && b.Shape.Equal(like.Shape[rank-len(b.Shape):]):
+		return 1
+	}
+	p.require(len(b.Shape) == rank && b.width() == 1 && b.Shape[:rank-1].Equal(like.Shape[:rank-1]),
+		"shapes do not fit", like.Shape, b.Shape)
+	return like.width()
+}
+
+// spread repeats b to fill the shape of like.
+func (p *Pass) spread(b, like *Array) *Array {
+	y, run := p.zeros(like.Shape...), p.run(b, like)
+	if run == 1 {
+		for rest := y.Data; len(rest) > 0; {
+			rest = rest[copy(rest, b.Data):]
+		}
+		return y
+	}
+	for i, value := range b.Data {
+		line := y.Data[i*run:][:run]
+		for j := range line {
+			line[j] = value
+		}
+	}
+	return y
+}
+
+// collect is the backward of spread.
+func (p *Pass) collect(b, like *Array, dy []float64) {
+	db, run := p.gradient(b), p.run(b, like)
+	for i, g := range dy {
+		at := i / run % len(db)
+		db[at] = p.round(db[at] + g)
+	}
+}
+
+// Sum adds along the last axis, and leaves it with size 1.
+func (p *Pass) Sum(x *Array) *Array {
+	y, width := p.zeros(x.withWidth(1)...), x.width()
+	for row := range y.Data {
+		sum := 0.0
+		for _, value := range x.Data[row*width:][:width] {
+			sum = p.round(sum + value)
+		}
+		y.Data[row] = sum
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dx := p.gradient(x)
+			for i := range dx {
+				dx[i] += dy[i/width]
+			}
+		})
+	}
+	return y
+}
+
+// Mean averages along the last axis, and leaves it with size 1.
+func (p *Pass) Mean(x *Array) *Array { return p.Scale(p.Sum(x), 1/float64(x.width())) }
+
+// MeanSquare averages the squares along the last axis.
+func (p *Pass) MeanSquare(x *Array) *Array { return p.Mean(p.Mul(x, x)) }
+
+// Centre subtracts the mean along the last axis.
+func (p *Pass) Centre(x *Array) *Array { return p.Sub(x, p.Mean(x)) }
+
+// Softmax normalises along the last axis. A row whose top score is minus infinity is an empty row.
+func (p *Pass) Softmax(scores *Array) *Array {
+	return p.SoftmaxWithin(scores, -math.MaxFloat64, math.MaxFloat64)
+}
+
+// SoftmaxWithin is Softmax that also takes a row for empty when its top score is out of a range.
+func (p *Pass) SoftmaxWithin(scores *Array, lowest, highest float64) *Array {
+	y, width := p.zeros(scores.Shape...), scores.width()
+	for row, top := range p.top(scores).Data {
+		weights := y.Data[row*width:][:width]
+		if top < lowest || top > highest {
+			p.result.Emptied = true
+			for i := range weights {
+				weights[i] = p.options.EmptyRow
+			}
+			continue
+		}
+		sum := 0.0
+		for i, score := range scores.Data[row*width:][:width] {
+			weights[i] = p.round(math.Exp(p.round(score - top)))
+			sum = p.round(sum + weights[i])
+		}
+		for i := range weights {
+			weights[i] /= sum
+		}
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dx := p.gradient(scores)
+			for start := 0; start < len(dy); start += width {
+				mean := 0.0
+				for i := start; i < start+width; i++ {
+					mean = p.round(mean + dy[i]*y.Data[i])
+				}
+				for i := start; i < start+width; i++ {
+					dx[i] += y.Data[i] * (dy[i] - mean)
+				}
+			}
+		})
+	}
+	return p.rounded(y)
+}
+
+// top returns the largest value along the last axis, or NaN if it holds one. No gradient flows through it.
+func (p *Pass) top(x *Array) *Array {
+	y, width := p.zeros(x.withWidth(1)...), x.width()
+	for row := range y.Data {
+		top := math.Inf(-1)
+		for _, value := range x.Data[row*width:][:width] {
+			top = max(top, value)
+		}
+		y.Data[row] = top
+	}
+	return y
+}

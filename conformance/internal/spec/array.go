@@ -1,0 +1,163 @@
+package spec
+
+import (
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Array is a tensor that never changes once it is made, so passes may share it.
+type Array struct {
+	Shape tensor.Shape
+	Data  []float64
+
+	// A large weight matrix that is mostly zeros is held as entries, and has no Data. This is what keeps
+	// probes cheap at any size. Only Linear, Rows and Move take such a matrix.
+	entries []entry
+}
+
+type entry struct {
+	row, column int
+	value       float64
+}
+
+// Zeros returns an array of zeros.
+func Zeros(shape ...int) *Array {
+	return &Array{Shape: shape, Data: make([]float64, tensor.Shape(shape).Len())}
+}
+
+// width is the size of the last axis.
+func (a *Array) width() int { return a.Shape[len(a.Shape)-1] }
+
+func (a *Array) sparse() bool { return a.Data == nil }
+
+// withWidth returns a's shape with another last axis.
+func (a *Array) withWidth(width int) tensor.Shape {
+	return append(slices.Clone(a.Shape[:len(a.Shape)-1]), width)
+}
+
+// Detach returns the same values, through which no gradient flows.
+func Detach(x *Array) *Array {
+	detached := *x
+	return &detached
+}
+
+// Reshape gives the same values another shape.
+func (p *Pass) Reshape(x *Array, shape ...int) *Array {
+	p.require(tensor.Shape(shape).Len() == len(x.Data), "cannot reshape", x.Shape, shape)
+	y := &Array{Shape: shape, Data: x.Data}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) { addTo(p.gradient(x), dy) })
+	}
+	return y
+}
+
+// Permute reorders the axes of an array that has at most four.
+func (p *Pass) Permute(x *Array, axes ...int) *Array {
+	p.require(len(axes) == len(x.Shape), "cannot permute", x.Shape, axes)
+	shape := make([]int, len(axes))
+	sizes, strides := [4]int{1, 1, 1, 1}, [4]int{}
+	for to, from := range axes {
+		shape[to] = x.Shape[from]
+		slot := to + 4 - len(axes)
+		sizes[slot], strides[slot] = shape[to], x.Shape[from+1:].Len()
+	}
+	lines := make([]int, 0, sizes[0]*sizes[1]*sizes[2])
+	for a := range sizes[0] {
+		for b := range sizes[1] {
+			for c := range sizes[2] {
+				lines = append(lines, a*strides[0]+b*strides[1]+c*strides[2])
+			}
+		}
+	}
+	return p.gather(x, shape, lines, strides[3])
+}
+
+// Take picks indices along one axis.
+func (p *Pass) Take(x *Array, axis int, indices []int) *Array {
+	inner := x.Shape[axis+1:].Len()
+	lines := make([]int, 0, x.Shape[:axis].Len()*len(indices))
+	for outer := range x.Shape[:axis].Len() {
+		for _, index := range indices {
+			p.require(index >= 0 && index < x.Shape[axis], "an index is out of range", []int{index}, x.Shape)
+			lines = append(lines, (outer*x.Shape[axis]+index)*inner)
+		}
+	}
+	shape := slices.Clone(x.Shape)
+	shape[axis] = len(indices)
+	return p.gather(x, shape, lines, 1)
+}
+
+// gather copies equally long lines out of x, given where each starts and the step along it.
+func (p *Pass) gather(x *Array, shape, lines []int, step int) *Array {
+	y := p.zeros(shape...)
+	length := len(y.Data) / max(len(lines), 1)
+	for line, start := range lines {
+		to := y.Data[line*length:][:length]
+		for i := range to {
+			to[i] = x.Data[start+i*step]
+		}
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dx := p.gradient(x)
+			for i, g := range dy {
+				dx[lines[i/length]+i%length*step] += g
+			}
+		})
+	}
+	return y
+}
+
+// Rows returns count rows of a matrix, or elements of a vector, from the first one given.
+func (p *Pass) Rows(w *Array, first, count int) *Array {
+	p.require(first+count <= w.Shape[0], "too few rows", w.Shape, []int{first + count})
+	if w.sparse() {
+		return p.Move(w, count, func(row, column int) (int, int) { return row - first, column })
+	}
+	width := w.Shape[1:].Len()
+	y := &Array{Shape: append([]int{count}, w.Shape[1:]...), Data: w.Data[first*width:][:count*width]}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) { addTo(p.gradient(w)[first*width:], dy) })
+	}
+	return y
+}
+
+// Move sends each element of a matrix to another place in one with the given number of rows, and drops
+// those sent outside it. A vector counts as one column.
+func (p *Pass) Move(w *Array, rows int, to func(row, column int) (int, int)) *Array {
+	shape, width := append([]int{rows}, w.Shape[1:]...), w.Shape[1:].Len()
+	if w.sparse() {
+		y := &Array{Shape: shape, entries: make([]entry, 0, len(w.entries))}
+		for _, e := range w.entries {
+			if row, column := to(e.row, e.column); row >= 0 && row < rows {
+				y.entries = append(y.entries, entry{row, column, e.value})
+			}
+		}
+		return y
+	}
+	each := func(visit func(from, to int)) {
+		for r := range w.Shape[0] {
+			for c := range width {
+				if row, column := to(r, c); row >= 0 && row < rows {
+					visit(r*width+c, row*width+column)
+				}
+			}
+		}
+	}
+	y := p.zeros(shape...)
+	each(func(from, to int) { y.Data[to] = w.Data[from] })
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dw := p.gradient(w)
+			each(func(from, to int) { dw[from] += dy[to] })
+		})
+	}
+	return y
+}
+
+func addTo(sum, values []float64) {
+	for i, value := range values {
+		sum[i] += value
+	}
+}

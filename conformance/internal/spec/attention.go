@@ -1,0 +1,121 @@
+package spec
+
+import (
+	"cmp"
+	"math"
+)
+
+var parts = [3]string{"q", "k", "v"}
+
+// attention is the multi-head attention of that name. Its masks are the inputs that start with source.
+func (p *Pass) attention(name string, x, memory *Array, source string) *Array {
+	var traits Trait
+	if source == "memory" {
+		traits |= Cross
+	} else if p.Config.Rope != "" {
+		traits |= Rotary
+	}
+	if p.Config.KVHeads() != p.Config.NHead {
+		traits |= Grouped
+	}
+	s := p.steps(Site{Kind: AtAttention, Stage: name, Name: name, Traits: traits})
+	q, k, v := p.project(name, traits, s, s.Sources(x, s.Read(p, memory)))
+
+	d := Dims{Batch: q.Shape[0], Heads: q.Shape[1], Queries: q.Shape[2], Keys: k.Shape[2], Width: q.Shape[3]}
+	if keyHeads := k.Shape[1]; keyHeads != d.Heads {
+		shared := make([]int, d.Heads)
+		for head := range shared {
+			shared[head] = s.KeyHead(head, d.Heads, keyHeads)
+		}
+		k, v = p.Take(k, 1, shared), p.Take(v, 1, shared)
+	}
+
+	scores := p.Scale(p.product(q, k), s.Scale(d))
+	masks := p.masks(name, source, d)
+	for _, m := range masks {
+		scores = m.hide(p, scores, m.values)
+	}
+	weights := s.Softmax(p, scores, s.Normalise)
+	for _, m := range masks {
+		weights = m.after(p, weights, m.values)
+	}
+	weights = p.dropout(name, p.stage(name+".weights", weights))
+	context := p.stage(name+".context", p.product(weights, p.Permute(v, 0, 1, 3, 2)))
+
+	weight, bias := name+".out_proj.weight", name+".out_proj.bias"
+	return p.sequenceStage(name,
+		p.Linear(s.Merge(p, context), p.matrix(name, weight, p.weight(weight)), p.bias(name, bias, p.optional(bias))))
+}
+
+// project returns the queries, keys and values, split into heads.
+func (p *Pass) project(name string, traits Trait, s Steps, sources [3]*Array) (q, k, v *Array) {
+	weightName, biasName := name+".in_proj_weight", name+".in_proj_bias"
+	weights := p.matrix(name, weightName, p.weight(weightName))
+	biases := p.optional(biasName)
+	var heads [3]*Array
+	for part, letter := range parts {
+		weight := p.matrix(name, weightName+"["+letter+"]", s.UnpackWeight(p, weights, part))
+		var bias *Array
+		if biases != nil {
+			bias = p.bias(name, biasName+"["+letter+"]", s.UnpackBias(p, biases, part))
+		}
+		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits}
+		if letter == "v" {
+			site.Traits &^= Rotary
+		}
+		projection := p.steps(site)
+		y := projection.Split(p, p.Linear(sources[part], weight, bias), cmp.Or(s.Heads, p.Heads(part)))
+		if site.Has(Rotary) {
+			y = p.rotate(y, projection, p.positions(name, site.Name, y.Shape[2]))
+		}
+		heads[part] = p.stage(site.Name, y)
+	}
+	return heads[0], heads[1], heads[2]
+}
+
+// rotate applies RoPE: each pair of features turns by the position times the pair's frequency.
+func (p *Pass) rotate(x *Array, s Steps, positions []int) *Array {
+	width := x.width()
+	cos, sin, partner := p.zeros(len(positions), width), p.zeros(len(positions), width), make([]int, width)
+	for pair := range width / 2 {
+		first, second := pair, pair+width/2
+		if s.Rope == "neighbours" {
+			first, second = 2*pair, 2*pair+1
+		}
+		partner[first], partner[second] = second, first
+		frequency := math.Pow(s.RopeBase, -2*float64(pair)/float64(width))
+		for t, position := range positions {
+			// Real blocks compute the angle in their own precision.
+			sine, cosine := math.Sincos(p.round(float64(position) * p.round(frequency)))
+			cos.Data[t*width+first], cos.Data[t*width+second] = cosine, cosine
+			sin.Data[t*width+first], sin.Data[t*width+second] = -sine, sine
+		}
+	}
+	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), sin))
+}
+
+// positions returns the position of each token, as a site of the cache sees it.
+func (p *Pass) positions(stage, name string, length int) []int {
+	positions := count(0, length)
+	if chunks := p.chunks(length); chunks != nil {
+		position := p.steps(Site{Kind: AtCachePosition, Stage: stage, Name: name}).Position
+		for index, chunk := range chunks {
+			positions[index] = position(index, chunk)
+		}
+	}
+	return positions
+}
+
+// chunks returns the chunk that each token arrives in, or nil if there is no cache. The spec keeps no
+// cache: a token's chunk is all that it takes to say what a cache, right or wrong, lets it see.
+func (p *Pass) chunks(length int) []Chunk {
+	var chunks []Chunk
+	for _, size := range p.Config.Chunks {
+		chunk := Chunk{len(chunks), len(chunks) + size}
+		for range size {
+			chunks = append(chunks, chunk)
+		}
+	}
+	p.require(chunks == nil || len(chunks) == length, "the chunks do not add up to the length", p.Config.Chunks, []int{length})
+	return chunks
+}

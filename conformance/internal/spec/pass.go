@@ -1,0 +1,236 @@
+// Package spec states the Transformer's arithmetic a second time, plainly, and shares none of it with
+// goblock. Its tests hold it to every PyTorch fixture. It is the reference at sizes that have no fixture,
+// and because each of its steps can be replaced, it can also imitate a block that is wrong.
+package spec
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Options says how a case is run. The zero value computes PyTorch's output in float64.
+type Options struct {
+	// Change may replace steps at each site that the pass comes to.
+	Change func(Site, *Steps)
+	// Rounding, if not 0, makes every operation round as float32 does. Other values near 1 round just as
+	// coarsely but to other numbers, which draws the errors afresh.
+	Rounding float64
+	// EmptyRow is the attention weight in a row with no visible key: 0 as in PyTorch, or NaN to see
+	// how far such a row reaches.
+	EmptyRow float64
+	// Stages keeps the intermediate tensors, and Gradients adds those that the configuration asks for.
+	Stages, Gradients bool
+}
+
+// Result is what a pass computed.
+type Result struct {
+	// Names lists Tensors in the order computed, so gradients are in backward order.
+	Names   []string
+	Tensors map[string]tensor.Tensor[float64]
+	// Emptied is set when some attention row had no visible key.
+	Emptied bool
+	// Misfit is set when a changed step met shapes at which a real block might just as well stop.
+	Misfit bool
+	// Work is a measure of the time taken, in elements computed.
+	Work int
+}
+
+// Pass is one run through the model.
+type Pass struct {
+	Config suite.Config
+
+	c       *Case
+	options Options
+	result  *Result
+	usual   Steps
+	changed Steps  // room for options.Change to work in
+	scope   string // the prefix of the layer being run
+	layout  Steps
+	// lastNorm is the full name of the latest norm to have run.
+	lastNorm string
+	spare    []float64 // memory for the next small arrays
+
+	taping    bool
+	tape      []func()
+	gradients map[*Array][]float64
+	leaves    []string // the weights and inputs read, in order
+}
+
+// shapeError ends a pass.
+type shapeError struct{ error }
+
+// Run computes a case. The error says which shapes do not fit, or which tensor is missing.
+func Run(c *Case, options Options) (result *Result, err error) {
+	defer func() {
+		if problem := recover(); problem != nil {
+			misfit, ok := problem.(shapeError)
+			if !ok {
+				panic(problem)
+			}
+			result, err = nil, misfit.error
+		}
+	}()
+	switch {
+	case c.Config.Optimizer != "":
+		return train(c, options), nil
+	case c.Config.Generate > 0:
+		return generate(c, options), nil
+	}
+	return answer(c, options), nil
+}
+
+func answer(c *Case, options Options) *Result {
+	p := &Pass{
+		Config: c.Config, c: c, options: options, usual: usualSteps(c.Config),
+		result: &Result{Tensors: map[string]tensor.Tensor[float64]{}},
+		taping: options.Gradients && c.Config.Gradients,
+	}
+	output := p.model()
+	p.result.keep(suite.Output, output)
+	var loss *Array
+	if c.Config.Loss != "" {
+		loss = p.crossEntropy(output)
+		p.result.keep("loss", loss)
+	} else if p.taping {
+		loss = p.Mul(output, p.input("grad_output"))
+	}
+	if p.taping {
+		p.backward(loss)
+	}
+	return p.result
+}
+
+func (r *Result) keep(name string, a *Array) {
+	r.Names = append(r.Names, name)
+	r.Tensors[name] = tensor.Tensor[float64]{Shape: a.Shape, Data: a.Data}
+}
+
+// stage records a tensor that is laid out as PyTorch's, and returns it.
+func (p *Pass) stage(name string, x *Array) *Array {
+	if p.options.Stages {
+		p.result.keep(p.scope+name, x)
+	}
+	return x
+}
+
+// sequenceStage records a (batch, length, features) tensor in the input's layout, and returns it.
+func (p *Pass) sequenceStage(name string, x *Array) *Array {
+	if p.options.Stages {
+		p.stage(name, p.leave(x))
+	}
+	return x
+}
+
+// Misfit notes that a real block with this change might stop here.
+func (p *Pass) Misfit() { p.result.Misfit = true }
+
+// require ends the pass unless two shapes fit.
+func (p *Pass) require(fits bool, problem string, a, b tensor.Shape) {
+	if !fits {
+		panic(shapeError{fmt.Errorf("%s: %s and %s", problem, a.String(), b.String())})
+	}
+}
+
+// optional returns a weight of the current layer, or nil.
+func (p *Pass) optional(name string) *Array {
+	name = p.scope + name
+	w := p.c.Weights[name]
+	if w != nil {
+		p.read(name)
+	}
+	return w
+}
+
+func (p *Pass) weight(name string) *Array {
+	w := p.optional(name)
+	if w == nil {
+		panic(shapeError{fmt.Errorf("the weight %s is missing", p.scope+name)})
+	}
+	return w
+}
+
+func (p *Pass) input(name string) *Array {
+	x := p.c.Inputs[name]
+	if x == nil {
+		panic(shapeError{fmt.Errorf("the input %s is missing", name)})
+	}
+	return x
+}
+
+func (p *Pass) read(leaf string) {
+	if p.taping && !slices.Contains(p.leaves, leaf) {
+		p.leaves = append(p.leaves, leaf)
+	}
+}
+
+// zeros is Zeros that takes small arrays from one block of memory, since a search makes millions.
+func (p *Pass) zeros(shape ...int) *Array {
+	const block = 2048
+	size := tensor.Shape(shape).Len()
+	p.result.Work += size
+	if size > block/2 {
+		return Zeros(shape...)
+	}
+	if size >= len(p.spare) {
+		p.spare = make([]float64, block)
+	}
+	data := p.spare[:size:size]
+	p.spare = p.spare[size:]
+	return &Array{Shape: shape, Data: data}
+}
+
+func (p *Pass) round(value float64) float64 {
+	if p.options.Rounding == 0 {
+		return value
+	}
+	return float64(float32(value*p.options.Rounding)) / p.options.Rounding
+}
+
+// rounded finishes an array that an operation has just made.
+func (p *Pass) rounded(y *Array) *Array {
+	if p.options.Rounding != 0 {
+		for i, value := range y.Data {
+			y.Data[i] = p.round(value)
+		}
+	}
+	return y
+}
+
+// onBackward records what to do with the gradient of y.
+func (p *Pass) onBackward(y *Array, step func(dy []float64)) {
+	p.tape = append(p.tape, func() {
+		if dy, reached := p.gradients[y]; reached {
+			step(p.rounded(&Array{Data: dy}).Data)
+			delete(p.gradients, y)
+		}
+	})
+}
+
+func (p *Pass) gradient(x *Array) []float64 {
+	if p.gradients[x] == nil {
+		p.gradients[x] = make([]float64, len(x.Data))
+	}
+	return p.gradients[x]
+}
+
+// backward keeps the gradient of the sum of loss for each weight and input, the last one read first.
+func (p *Pass) backward(loss *Array) {
+	p.gradients = map[*Array][]float64{}
+	seed := p.gradient(loss)
+	for i := range seed {
+		seed[i] = 1
+	}
+	for _, step := range slices.Backward(p.tape) {
+		step()
+	}
+	for _, name := range slices.Backward(p.leaves) {
+		leaf := p.c.Weights[name]
+		if leaf == nil {
+			leaf = p.c.Inputs[name]
+		}
+		p.result.keep("grad."+name, p.rounded(&Array{Shape: leaf.Shape, Data: p.gradient(leaf)}))
+	}
+}

@@ -1,0 +1,113 @@
+package spec
+
+import (
+	"math"
+	"slices"
+
+	"gonum.org/v1/gonum/blas"
+	"gonum.org/v1/gonum/blas/gonum"
+)
+
+// Linear returns x·weightᵀ + bias. The bias may be nil.
+func (p *Pass) Linear(x, weight, bias *Array) *Array {
+	p.require(len(weight.Shape) == 2 && x.width() == weight.width(), "cannot multiply", x.Shape, weight.Shape)
+	var y *Array
+	if weight.sparse() {
+		y = p.sparseProduct(x, weight)
+	} else {
+		y = p.product(x, weight)
+	}
+	if bias == nil {
+		return y
+	}
+	return p.Add(y, bias)
+}
+
+// product returns a·bᵀ over the last two axes, where b is one matrix or has the leading axes of a.
+// This form is made of dot products, so NaN times a zero weight is NaN, as it is in a real block.
+func (p *Pass) product(a, b *Array) *Array {
+	leading := b.Shape[:len(b.Shape)-2]
+	p.require(a.width() == b.width() && leading.Equal(a.Shape[:len(leading)]), "cannot multiply", a.Shape, b.Shape)
+	count, n, k := leading.Len(), b.Shape[len(leading)], b.width()
+	m := len(a.Data) / (count * k)
+	y := p.zeros(a.withWidth(n)...)
+	for i := range count {
+		p.gemm(blas.NoTrans, blas.Trans, m, n, k, a.Data[i*m*k:][:m*k], b.Data[i*n*k:][:n*k], y.Data[i*m*n:][:m*n])
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			da, db := p.gradient(a), p.gradient(b)
+			for i := range count {
+				g := dy[i*m*n:][:m*n]
+				p.gemm(blas.NoTrans, blas.NoTrans, m, k, n, g, b.Data[i*n*k:][:n*k], da[i*m*k:][:m*k])
+				p.gemm(blas.Trans, blas.NoTrans, n, k, m, g, a.Data[i*m*k:][:m*k], db[i*n*k:][:n*k])
+			}
+		})
+	}
+	return y
+}
+
+// gemm adds the m by n product of a and b to c, in the pass's precision.
+func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c []float64) {
+	strideA, strideB := k, n
+	if transposeA == blas.Trans {
+		strideA = m
+	}
+	if transposeB == blas.Trans {
+		strideB = k
+	}
+	p.result.Work += m * n * k / 4
+	if p.options.Rounding == 0 {
+		gonum.Implementation{}.Dgemm(transposeA, transposeB, m, n, k, 1, a, strideA, b, strideB, 1, c, n)
+		return
+	}
+	narrow := make([]float32, len(c))
+	gonum.Implementation{}.Sgemm(transposeA, transposeB, m, n, k, 1, narrowed(a), strideA, narrowed(b), strideB, 1, narrow, n)
+	for i, value := range narrow {
+		c[i] += float64(value)
+	}
+}
+
+func narrowed(values []float64) []float32 {
+	narrow := make([]float32, len(values))
+	for i, value := range values {
+		narrow[i] = float32(value)
+	}
+	return narrow
+}
+
+func (p *Pass) sparseProduct(x, weight *Array) *Array {
+	n, k := weight.Shape[0], weight.width()
+	y := p.zeros(x.withWidth(n)...)
+	for row := range len(x.Data) / k {
+		in, out := x.Data[row*k:][:k], y.Data[row*n:][:n]
+		if slices.ContainsFunc(in, math.IsNaN) { // as the zeros would spread it
+			for i := range out {
+				out[i] = math.NaN()
+			}
+		}
+		for _, e := range weight.entries {
+			out[e.row] = p.round(out[e.row] + in[e.column]*e.value)
+		}
+	}
+	return y
+}
+
+// compacted returns a large matrix as entries, if it has few.
+func compacted(w *Array) *Array {
+	const smallest, sparsest = 1024, 8
+	if len(w.Shape) != 2 || len(w.Data) < smallest {
+		return w
+	}
+	compact := &Array{Shape: w.Shape}
+	for i, value := range w.Data {
+		if value == 0 {
+			continue
+		}
+		if len(compact.entries) > len(w.Data)/sparsest {
+			return w
+		}
+		compact.entries = append(compact.entries, entry{i / w.width(), i % w.width(), value})
+	}
+	return compact
+}

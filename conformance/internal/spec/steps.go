@@ -1,0 +1,243 @@
+package spec
+
+import (
+	"math"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// Site is a place in the model at which steps can be replaced.
+type Site struct {
+	Kind Kind
+	// Scope is the prefix of the layer or stack, such as "layers.0.".
+	Scope string
+	// Stage is the PyTorch submodule that the site belongs to, and Name tells it from the others there.
+	Stage, Name string
+	Traits      Trait
+}
+
+// Kind says which of the Steps a site uses.
+type Kind uint8
+
+// The kinds of site.
+const (
+	AtLayout Kind = iota
+	AtLayer
+	AtSublayer
+	AtNorm
+	AtWeight
+	AtBias
+	AtAttention
+	AtProjection // the queries, keys or values of one attention
+	AtMask       // one mask that was given
+	AtOwnMask    // where an attention could add a mask of its own
+	AtActivation
+	AtRouter
+	AtDropout
+	AtCacheMask
+	AtCachePosition
+	AtFinalNorm
+	AtTiedWeight
+)
+
+// Trait is a set of facts about a site. Sites that differ in a trait are different sites, since programs
+// branch on these.
+type Trait uint16
+
+// The traits.
+const (
+	Cross    Trait = 1 << iota // in cross-attention, or a layer that has one
+	Padding                    // a key padding mask
+	Float                      // a float mask
+	Finite                     // a float mask with values other than 0 and minus infinity
+	PerHead                    // a 3-D mask
+	Causal                     // the causal mask, or a case that has it
+	Combined                   // an attention mask and a padding mask are both given
+	Oblong                     // a matrix that is not square
+	Eval                       // dropout that is switched off
+	Present                    // a final norm that the configuration asks for
+	Rotary                     // RoPE applies
+	Smooth                     // the activation is not ReLU
+	Head                       // the head's use of a tied weight
+	Grouped                    // there are fewer key and value heads than query heads
+)
+
+// Has reports whether the site has all of these traits.
+func (s Site) Has(traits Trait) bool { return s.Traits&traits == traits }
+
+// Transform is a step from one array to another.
+type Transform func(p *Pass, x *Array) *Array
+
+// Then returns the step that does t and then next.
+func (t Transform) Then(next Transform) Transform {
+	return func(p *Pass, x *Array) *Array { return next(p, t(p, x)) }
+}
+
+// Identity is the step that does nothing.
+func Identity(_ *Pass, x *Array) *Array { return x }
+
+// Steps is everything in the model that can be replaced, grouped by the kind of site that uses it.
+// Inside a pass, sequences are (batch, length, features) and heads are (batch, heads, length, width).
+type Steps struct {
+	// AtLayout. Enter and Leave convert from and to a layout that is not batch first.
+	BatchFirst   bool
+	Enter, Leave Transform
+
+	// AtLayer. NormOrder is the norm that each sublayer uses, from 1.
+	NormOrder [3]int
+
+	// AtSublayer.
+	NormFirst bool
+	Skip      func(x, normed *Array) *Array
+	Join      func(p *Pass, skip, branch *Array, drop Transform) *Array
+
+	// AtNorm.
+	Centre       Transform
+	Variance     func(p *Pass, x, centred *Array) *Array
+	Degrees      int // subtracted from the count that the variance is divided by
+	Eps          float64
+	Spread       func(p *Pass, variance *Array, eps float64) *Array
+	Gain, Offset bool
+
+	// AtWeight, AtBias, AtTiedWeight, AtMask and, for the memory, AtAttention. A mask is read as a
+	// (batch, heads, queries, keys) array to be added to the scores. A bias may be read as nil.
+	Read Transform
+
+	// AtAttention. Unpack takes part 0, 1 or 2 (queries, keys or values) out of in_proj's weight or bias.
+	Sources                  func(x, memory *Array) [3]*Array
+	UnpackWeight, UnpackBias func(p *Pass, fused *Array, part int) *Array
+	Heads                    int // if not 0, the number of heads in place of nhead
+	Scale                    func(Dims) float64
+	Softmax                  func(p *Pass, scores *Array, normalise Transform) *Array
+	Normalise                Transform // along the last axis
+	KeyHead                  func(head, heads, keyHeads int) int
+	Merge                    Transform
+
+	// AtProjection.
+	Split    func(p *Pass, x *Array, heads int) *Array
+	Rope     string
+	RopeBase float64
+
+	// AtMask. Hide acts on the scores, and After on the weights.
+	Hide, After func(p *Pass, x, mask *Array) *Array
+
+	// AtOwnMask. Merged is nil, or reads the sum of the masks given. OwnMask is nil, or returns one more.
+	Merged  Transform
+	OwnMask func(p *Pass, d Dims) *Array
+
+	// AtActivation. With SwiGLU, Activation is applied to the gate.
+	Activation Function
+	Gate       func(gate, hidden *Array) (activated, plain *Array)
+
+	// AtRouter.
+	Renormalise bool
+
+	// AtDropout. keep is 1 or 0, and nil when dropout is off.
+	Drop func(p *Pass, x, keep *Array) *Array
+
+	// AtCacheMask and AtCachePosition. A token's index counts from the start of the whole sequence.
+	LastVisible, Position func(index int, chunk Chunk) int
+
+	// AtFinalNorm.
+	Finish Transform
+}
+
+// Dims is the shape of an attention's scores, and the width of a head.
+type Dims struct{ Batch, Heads, Queries, Keys, Width int }
+
+// Chunk is the range of tokens that one call feeds through a cache.
+type Chunk struct{ Start, End int }
+
+// steps returns the steps in force at a site of the current layer.
+func (p *Pass) steps(site Site) Steps {
+	site.Scope = p.scope
+	if p.options.Change == nil {
+		return p.usual
+	}
+	p.changed = p.usual
+	p.options.Change(site, &p.changed)
+	return p.changed
+}
+
+var activations = map[string]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "swiglu": siLU}
+
+// usualSteps returns what PyTorch does.
+func usualSteps(c suite.Config) Steps {
+	exchange := func(p *Pass, x *Array) *Array { return p.Permute(x, 1, 0, 2) }
+	unpack := Unpack([3]int{0, 1, 2})
+	index := func(index int, _ Chunk) int { return index }
+	s := Steps{
+		BatchFirst: c.BatchFirst, Enter: exchange, Leave: exchange,
+		NormOrder: [3]int{1, 2, 3},
+
+		NormFirst: c.NormFirst,
+		Skip:      func(x, _ *Array) *Array { return x },
+		Join:      func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
+
+		Centre:   (*Pass).Centre,
+		Variance: func(p *Pass, _, centred *Array) *Array { return p.MeanSquare(centred) },
+		Eps:      c.LayerNormEps,
+		Spread:   func(p *Pass, variance *Array, eps float64) *Array { return p.Apply(Sqrt, p.Shift(variance, eps)) },
+		Gain:     true, Offset: true,
+
+		Read: Identity,
+
+		Sources:      func(x, memory *Array) [3]*Array { return [3]*Array{x, memory, memory} },
+		UnpackWeight: unpack, UnpackBias: unpack,
+		Scale:     func(d Dims) float64 { return 1 / math.Sqrt(float64(d.Width)) },
+		Softmax:   func(p *Pass, scores *Array, normalise Transform) *Array { return normalise(p, scores) },
+		Normalise: (*Pass).Softmax,
+		KeyHead:   func(head, heads, keyHeads int) int { return head / (heads / keyHeads) },
+		Merge: func(p *Pass, x *Array) *Array {
+			return p.Reshape(p.Permute(x, 0, 2, 1, 3), x.Shape[0], x.Shape[2], x.Shape[1]*x.Shape[3])
+		},
+
+		Split: func(p *Pass, x *Array, heads int) *Array {
+			return p.Permute(p.Reshape(x, x.Shape[0], x.Shape[1], heads, x.Shape[2]/heads), 0, 2, 1, 3)
+		},
+		Rope: c.Rope, RopeBase: c.RotaryBase(),
+
+		Hide:  (*Pass).Add,
+		After: func(_ *Pass, weights, _ *Array) *Array { return weights },
+
+		Activation:  activations[c.Activation],
+		Gate:        func(gate, hidden *Array) (*Array, *Array) { return gate, hidden },
+		Renormalise: true,
+		Drop:        drop,
+		LastVisible: index, Position: index,
+		Finish: (*Pass).finalNorm,
+	}
+	if c.Norm == "rms" {
+		s.Centre = Identity
+	}
+	return s
+}
+
+func drop(p *Pass, x, keep *Array) *Array {
+	switch {
+	case keep == nil:
+		return x
+	case p.Config.Dropout == 1:
+		return p.Scale(x, 0)
+	}
+	return p.Scale(p.Mul(x, keep), 1/(1-p.Config.Dropout))
+}
+
+// Unpack returns the step that takes in_proj for queries (0), keys (1) and values (2), stacked in this order.
+func Unpack(order [3]int) func(p *Pass, fused *Array, part int) *Array {
+	return func(p *Pass, fused *Array, part int) *Array {
+		first := 0
+		for i := 0; order[i] != part; i++ {
+			first += p.Heads(order[i]) * p.Config.HeadWidth()
+		}
+		return p.Rows(fused, first, p.Heads(part)*p.Config.HeadWidth())
+	}
+}
+
+// Heads returns how many heads the queries (0), keys (1) or values (2) have.
+func (p *Pass) Heads(part int) int {
+	if part == 0 {
+		return p.Config.NHead
+	}
+	return p.Config.KVHeads()
+}
