@@ -33,8 +33,8 @@ var feedForward = []*Family{
 		Explanation: "The configuration says which activation to use. PyTorch's default is ReLU, and most recent models use GELU.",
 		Fix:         "Follow the activation setting.",
 		Forms: []*Form{
-			setting("activation", activation("the activation is ReLU", 0, spec.ReLU)),
-			setting("activation", activation("the activation is GELU", 0, spec.GELU)),
+			setting("activation", "relu", activation("the activation is ReLU", 0, spec.ReLU)),
+			setting("activation", "gelu", activation("the activation is GELU", 0, spec.GELU)),
 		},
 	},
 }
@@ -127,11 +127,11 @@ var wholeBlock = []*Family{
 // Settings returns the forms that are not faults in a PyTorch class, which may have any number of heads
 // and may hide the future by itself. They belong to a family with no id.
 func Settings(c suite.Config) []*Form {
-	forms := []*Form{setting("causal", ownMask("true", 0, spec.Cross, hideFuture))}
+	forms := []*Form{setting("causal", "", ownMask("the block hides the future by itself", 0, spec.Cross, hideFuture))}
 	for heads := 1; heads <= c.DModel && c.NumKVHeads == 0 && c.HeadDim == 0; heads++ {
 		if c.DModel%heads == 0 && heads != c.NHead {
 			forms = append(forms, &Form{
-				What: strconv.Itoa(heads), At: spec.AtAttention, Setting: "nhead",
+				What: "nhead is " + strconv.Itoa(heads), At: spec.AtAttention, Setting: "nhead", To: strconv.Itoa(heads),
 				Change: func(s *spec.Steps, _ float64) { s.Heads = heads },
 			})
 		}
@@ -143,8 +143,8 @@ func Settings(c suite.Config) []*Form {
 	return forms
 }
 
-func setting(key string, form *Form) *Form {
-	form.Setting = key
+func setting(key, to string, form *Form) *Form {
+	form.Setting, form.To = key, to
 	return form
 }
 

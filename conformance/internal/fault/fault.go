@@ -41,8 +41,9 @@ type Form struct {
 	Sign Sign
 	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.
 	Stage func(spec.Site) string
-	// Setting is the key of config.json, if any, that makes a PyTorch layer do this everywhere.
-	Setting string
+	// Setting is the key of config.json, if any, that makes a PyTorch layer do this everywhere, and To is
+	// its value, unless that is fitted or a bool.
+	Setting, To string
 
 	rank int // the place in the catalogue, which breaks ties and orders the changes at one site
 }

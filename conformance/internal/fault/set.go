@@ -25,7 +25,8 @@ func (s Set) With(changes ...Change) Set {
 	more := append(s.Without(Set(changes).Holds), changes...)
 	slices.SortFunc(more, func(a, b Change) int {
 		return cmp.Or(cmp.Compare(a.Form.rank, b.Form.rank), cmp.Compare(a.Site.Scope, b.Site.Scope),
-			cmp.Compare(a.Site.Name, b.Site.Name), cmp.Compare(a.Site.Stage, b.Site.Stage), cmp.Compare(a.Site.Traits, b.Site.Traits))
+			cmp.Compare(a.Site.Name, b.Site.Name), cmp.Compare(a.Site.Stage, b.Site.Stage), cmp.Compare(a.Site.Traits, b.Site.Traits),
+			cmp.Compare(a.Value, b.Value))
 	})
 	return slices.Compact(more)
 }

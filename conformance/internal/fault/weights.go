@@ -71,12 +71,15 @@ var Untied = &Family{
 			},
 			Needs: spec.Head,
 		},
-		{
-			What: "one use of the tied matrix is a copy, and adds nothing to its gradient", At: spec.AtTiedWeight,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
-			},
-		},
+		CopiedHead,
+	},
+}
+
+// CopiedHead is the one form that shows only in the gradients.
+var CopiedHead = &Form{
+	What: "one use of the tied matrix is a copy, and adds nothing to its gradient", At: spec.AtTiedWeight,
+	Change: func(s *spec.Steps, _ float64) {
+		s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
 	},
 }
 

@@ -8,6 +8,9 @@ import "math"
 // Both sides round, in different orders, and the comparison takes the worst of many elements.
 const Margin = 32
 
+// Float32Over64 is how many times coarser float32's rounding is than float64's.
+const Float32Over64 = 1 / float64Scale
+
 const (
 	// float64Scale turns a float32 rounding error into the float64 one: 29 more bits of mantissa.
 	float64Scale = 0x1p-29

@@ -1,0 +1,322 @@
+package diagnose
+
+import (
+	"math"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// Cause is a fault that was reproduced, or told by a probe.
+type Cause struct {
+	fault.Cause
+	// Sign says what the probe showed, for a cause with no changes.
+	Sign  string
+	Stage string
+	// Size is how far the cause alone moves the output of Case.
+	Size float64
+	Case *Observation
+}
+
+// Has reports whether a cause is among those that account for the observation.
+func (o *Observation) Has(cause Cause) bool {
+	return o.Differs && cause.Family == fault.ReducedPrecision && o.narrow || slices.ContainsFunc(o.Changes, cause.Changes.Holds)
+}
+
+// diagnose names the causes, once the probes are in.
+func (q *Inquiry) diagnose() error {
+	narrow, explained, err := q.readSigns()
+	if err != nil {
+		return err
+	}
+	var failing []*group
+	for _, g := range q.groups {
+		if g.failingDType() == "" {
+			continue
+		}
+		for _, list := range []*[]*Observation{&g.ladder, &g.checks, &g.cases} {
+			*list = slices.DeleteFunc(slices.Clone(*list), explained)
+		}
+		failing = append(failing, g)
+		prepare := func(o *Observation) error { return o.prepare(narrow) }
+		if err := inParallel(q.ctx, slices.Concat(g.inOrder(suite.Float64), g.inOrder(suite.Float32)), prepare); err != nil {
+			return err
+		}
+	}
+
+	if err := q.searchAll(failing); err != nil {
+		return err
+	}
+	q.dropSpareFamilies(failing)
+	if err := inParallel(q.ctx, failing, (*group).settle); err != nil {
+		return err
+	}
+	q.result.Causes = append(reproducedCauses(failing), q.result.Causes...)
+	q.result.Leftover = leftoverOf(failing, q.unsteady)
+	return q.ctx.Err()
+}
+
+// readSigns names the faults that probes tell. It returns whether float64 cases deserve only float32's
+// thresholds, and which observations those faults explain.
+func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, err error) {
+	name := func(family *fault.Family, stage, sign string, o *Observation, size float64) {
+		if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == family }) {
+			q.result.Causes = append(q.result.Causes, Cause{fault.Cause{Family: family}, sign, stage, size, o})
+		}
+	}
+	var dropsAlways, dropsAbove0, ownHead bool
+	for _, g := range q.groups {
+		if o, always := g.dropsInEval(); o != nil {
+			dropsAlways, dropsAbove0 = dropsAlways || always, true
+			name(fault.DropoutInEval, "dropout", "dropout acts in eval mode: identical tokens come out differently", o, o.error())
+		}
+		if o := g.hasOwnHead(); o != nil {
+			ownHead = true
+			name(fault.Untied, "head", "the head has weights of its own: it gives logits when the token embeddings are zero", o, o.error())
+		}
+	}
+	random := func(o *Observation) bool {
+		return dropsAlways || dropsAbove0 && o.Config.Dropout > 0 && !o.Config.Training || ownHead && o.Config.TieWeights
+	}
+
+	explained = random
+	if r, differs := q.leakingRepeat(random); differs {
+		steady, leaks, err := q.separateLeak()
+		if err != nil {
+			return false, nil, err
+		}
+		if !leaks {
+			q.unsteady = describeRepeat(r)
+			return false, explained, nil
+		}
+		name(fault.StateLeak, firstPart(q.groups), describeRepeat(r), r.first, r.gap())
+		explained = func(o *Observation) bool { return random(o) || !steady[o] }
+	}
+	if o := q.computesInFloat32(explained); o != nil {
+		narrow = true
+		name(fault.ReducedPrecision, firstPart(q.groups), "a float64 case is computed partly in float32", o, o.error())
+	}
+	return narrow, explained, nil
+}
+
+// searchAll searches the first group, and then the others with what it found.
+func (q *Inquiry) searchAll(groups []*group) error {
+	if len(groups) == 0 {
+		return nil
+	}
+	forms := slices.Concat(fault.Forms, q.Settings)
+	first := q.search(groups[0], search{forms: forms}, 1)
+	learnt := search{forms: forms, hints: slices.Concat(groups[0].sets[suite.Float64], groups[0].sets[suite.Float32]), rivals: first.rivals}
+	// An unknown fault that one search has failed on will not yield to the same search again.
+	share := 1.0
+	if len(groups[0].unexplained) > 0 {
+		share = 0.3
+	}
+	share *= min(1, mostGroups/float64(len(groups)))
+	if err := inParallel(q.ctx, groups[1:], func(g *group) error {
+		q.search(g, learnt, share)
+		return nil
+	}); err != nil {
+		return err
+	}
+
+	// A group that is stuck may lack only what another has found since.
+	learnt.hints = allChanges(groups)
+	return inParallel(q.ctx, groups, func(g *group) error {
+		if len(g.unexplained) > 0 && len(learnt.hints.Forms()) > len(allChanges([]*group{g}).Forms()) {
+			q.search(g, learnt, 0.1)
+		}
+		return nil
+	})
+}
+
+// search finds a group's sets: first in float64, and then whatever more or less float32 needs.
+func (q *Inquiry) search(g *group, s search, share float64) search {
+	// The budget is about half a second, or for larger cases up to a thousand runs within a limit.
+	const least, runs, most = 5e7, 1000, 1.5e9
+	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
+	g.sets, g.unexplained = map[string]fault.Set{}, nil
+	for _, dtype := range []string{suite.Float64, suite.Float32} {
+		observations := g.inOrder(dtype)
+		if !slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.counts }) {
+			continue
+		}
+		observations[0].visit(nil)
+		s.budget = int(share * min(max(least, runs*float64(observations[0].work)), most))
+		if len(g.unexplained) > 0 {
+			s.budget = 0
+		}
+		s.hints = slices.Concat(s.hints, s.set)
+		s.run(observations)
+		g.sets[dtype], g.unexplained = s.set, append(g.unexplained, s.unexplained...)
+	}
+	return s
+}
+
+func allChanges(groups []*group) fault.Set {
+	var all fault.Set
+	for _, g := range groups {
+		all = slices.Concat(all, g.sets[suite.Float64], g.sets[suite.Float32])
+	}
+	return all
+}
+
+// dropSpareFamilies tries to do without each family, using only the others that were found. Groups are
+// searched apart, so two may have settled on different names for one thing.
+func (q *Inquiry) dropSpareFamilies(groups []*group) {
+	for _, cause := range allChanges(groups).Causes() {
+		inFamily := func(c fault.Change) bool { return c.Form.Family == cause.Family }
+		others := search{hints: allChanges(groups).Without(inFamily)}
+		for _, form := range fault.Forms {
+			if others.knows(form.Family) {
+				others.forms = append(others.forms, form)
+			}
+		}
+		trials := make([]group, len(groups))
+		spare := len(others.hints) > 0
+		for i, g := range groups {
+			if trials[i] = *g; spare && slices.ContainsFunc(allChanges([]*group{g}), inFamily) {
+				others.giveUp = true
+				q.search(&trials[i], others, 0.05)
+				spare = len(trials[i].unexplained) == 0
+			}
+		}
+		for i, g := range groups {
+			if spare {
+				*g = trials[i]
+			}
+		}
+	}
+}
+
+// settle records how each failing case came out, and goes on to the gradients of those whose output did.
+func (g *group) settle() error {
+	for _, o := range g.counted() {
+		if !o.Differs || slices.Contains(g.unexplained, o) {
+			continue
+		}
+		o.Changes = g.sets[o.Config.DType].Only(o.reachedBy)
+		t, _ := o.try(o.Changes, true)
+		switch quality := t.quality(1); {
+		case quality == missed:
+			g.unexplained = append(g.unexplained, o)
+		case quality >= loose:
+			o.Reproduced, o.MatchedTo, o.MatchedWithin = true, t.worst, t.threshold
+			if err := g.settleGradients(o); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// settleGradients compares what comes after the output, under the changes that reproduce that.
+func (g *group) settleGradients(o *Observation) error {
+	if !slices.ContainsFunc(o.Want, func(e suite.Expected) bool { return !e.IsStage() && e.Name != suite.Output }) {
+		return nil
+	}
+	wrong, err := o.wrongUnder(o.Changes)
+	if wrong == "" || err != nil {
+		return err
+	}
+	for _, site := range o.sites {
+		if copied := (fault.Change{Form: fault.CopiedHead, Site: site}); copied.Form.AppliesAt(site) {
+			if still, err := o.wrongUnder(o.Changes.With(copied)); still == "" && err == nil {
+				o.Changes, g.sets[o.Config.DType] = o.Changes.With(copied), g.sets[o.Config.DType].With(copied)
+				return nil
+			}
+		}
+	}
+	o.Reproduced, o.wrongGradient = false, wrong
+	g.unexplained = append(g.unexplained, o)
+	return nil
+}
+
+// wrongUnder returns the first tensor after the output, in backward order, that the changes do not reproduce.
+func (o *Observation) wrongUnder(set fault.Set) (string, error) {
+	expected := o.Want
+	if len(set) > 0 || o.narrow {
+		if forward, err := spec.Run(o.model, spec.Options{Change: set.Apply}); err != nil || forward.Emptied {
+			return "", err
+		}
+		var err error
+		if expected, err = spec.Expect(o.model, spec.Options{Change: set.Apply, Gradients: true}); err != nil {
+			return "", err
+		}
+		expected = slices.DeleteFunc(expected, func(e suite.Expected) bool {
+			return !slices.ContainsFunc(o.Want, func(want suite.Expected) bool { return want.Name == e.Name })
+		})
+	}
+	return o.firstWrong(slices.DeleteFunc(slices.Clone(expected), func(e suite.Expected) bool { return e.Name == suite.Output })), nil
+}
+
+func reproducedCauses(groups []*group) []Cause {
+	var causes []Cause
+	for _, found := range fault.Set(nil).With(allChanges(groups)...).Causes() {
+		cause := Cause{Cause: found, Size: math.NaN()}
+		cause.illustrate(groups)
+		causes = append(causes, cause)
+	}
+	return causes
+}
+
+// illustrate finds where the cause first shows, and the first failing case that it alone would change.
+func (c *Cause) illustrate(groups []*group) {
+	for _, g := range groups {
+		for _, dtype := range []string{suite.Float64, suite.Float32} {
+			set := g.sets[dtype].Only(c.Changes.Holds)
+			observations := slices.DeleteFunc(g.inOrder(dtype), func(o *Observation) bool {
+				return !o.Differs || !slices.ContainsFunc(set, o.reachedBy)
+			})
+			// A user's case says more than a probe, and a probe more than nothing.
+			slices.SortStableFunc(observations, func(a, b *Observation) int { return rankAsExample(a) - rankAsExample(b) })
+			for _, o := range observations {
+				size := o.effectOf(set)
+				if c.Case == nil || !(size <= o.Threshold()) {
+					c.Case, c.Size, c.Stage = o, size, firstStage(o, c.Changes)
+				}
+				if !(size <= o.Threshold()) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func rankAsExample(o *Observation) int {
+	switch {
+	case o.counts && o.Group != probe.ProbeGroup:
+		return 0
+	case o.counts:
+		return 1
+	}
+	return 2
+}
+
+// effectOf returns how far some changes move the output. It is NaN if they end in NaN or a misfit.
+func (o *Observation) effectOf(set fault.Set) float64 {
+	if set[0].Form.Sign == fault.ByNoise || set[0].Form.Sign == fault.ByNaN || set[0].Form == fault.CopiedHead {
+		if t, _ := o.try(o.Changes.Without(set.Holds), false); len(o.Changes) == 0 || t.excess > 1 {
+			return o.error()
+		}
+		return 0
+	}
+	p, _ := o.predict(set)
+	if gap := Gap(p.Data, o.wantOutput().Value.Data); finite(gap) {
+		return gap
+	}
+	return math.NaN()
+}
+
+// firstStage returns the first submodule that some changes reach in a case.
+func firstStage(o *Observation, set fault.Set) string {
+	for _, site := range o.visit(set) {
+		if index := slices.IndexFunc(set, func(c fault.Change) bool { return c.Reaches(site) }); index >= 0 {
+			return site.Scope + set[index].Stage()
+		}
+	}
+	return set[0].Stage()
+}

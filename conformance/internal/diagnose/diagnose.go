@@ -1,0 +1,234 @@
+// Package diagnose finds out why a block differs from PyTorch, from its outputs alone. It sends probes,
+// and looks for the smallest set of catalogued faults that makes the spec answer as the block does.
+package diagnose
+
+import (
+	"context"
+	"reflect"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// mostGroups is how many groups get probes of their own. Any others are searched without.
+const mostGroups = 8
+
+// mostParameters is the largest model of which a ladder is sent. Its files add up to twenty times that.
+const mostParameters = 30e6
+
+// Inquiry is one review of one block.
+type Inquiry struct {
+	// Ask runs the block on some cases, in their order.
+	Ask   func([]*suite.Case) ([]Reply, error)
+	Maker *probe.Maker
+	// Recorded is set when the cases are the user's own. The block may then be fit for just their size.
+	Recorded bool
+	// Settings are more forms to try, which are not faults.
+	Settings []*fault.Form
+
+	ctx      context.Context
+	loader   spec.Loader
+	groups   []*group
+	free     leeway
+	firsts   []*Observation // the first case that each run answered
+	repeats  []repeat
+	nudges   [][]*Observation
+	unsteady string // how the answers vary, if they do so at random
+	result   Result
+}
+
+// Result is what an inquiry found.
+type Result struct {
+	// Counted are the cases and checks that decide the verdict.
+	Counted []*Observation
+	// Checks are those of Counted that the checklist compares, group by group.
+	Checks [][]*Observation
+	Causes []Cause
+	// Leftover is nil when the causes explain every failing case.
+	Leftover *Leftover
+}
+
+// Run sends the cases, then the checks and, if anything differs, the probes that a diagnosis needs.
+func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {
+	q.ctx = ctx
+	first := q.plan(cases)
+	if err := q.send(first); err != nil {
+		return nil, err
+	}
+	q.organise(first)
+	checks := q.planChecks()
+	q.result.Counted = slices.Concat(first, checks)
+
+	// The ladder goes with the checks when it is already known to be needed, which saves a run.
+	if err := q.send(slices.Concat(q.planRepeats(), checks, q.planLadders())); err != nil {
+		return nil, err
+	}
+	if q.Recorded {
+		for _, o := range checks {
+			if o.Tensors == nil {
+				o.Skipped, o.Differs = true, false
+			}
+		}
+	}
+	if !slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs }) {
+		return &q.result, nil
+	}
+	if err := q.send(slices.Concat(q.planRepeats(), q.planLadders())); err != nil {
+		return nil, err
+	}
+	if err := q.send(q.planSecondLadders()); err != nil {
+		return nil, err
+	}
+	return &q.result, q.diagnose()
+}
+
+// Everything returns all that Run may send to a block that skips nothing, as far as it is known beforehand.
+func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
+	all := q.plan(cases)
+	for _, o := range all {
+		o.Tensors = map[string]tensor.Tensor[float64]{}
+	}
+	q.organise(all)
+	all = append(all, q.planChecks()...)
+	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
+		if size := g.smallSize(q.Maker, q.free); !size.Large() {
+			all = append(all, q.planLadder(g, size)...)
+		}
+	}
+	return casesOf(all)
+}
+
+func (q *Inquiry) organise(first []*Observation) {
+	q.groups, q.free = groupsOf(first), leewayOf(first)
+	offeredOthers := slices.ContainsFunc(first, func(o *Observation) bool { return !o.Config.Causal })
+	if offeredOthers && !slices.ContainsFunc(first, func(o *Observation) bool { return !o.Skipped && !o.Config.Causal }) {
+		q.Maker.Causal = true
+	}
+}
+
+func (q *Inquiry) plan(cases []*suite.Case) []*Observation {
+	probes := make([]probe.Probe, len(cases))
+	for i, c := range cases {
+		probes[i].Case = c
+	}
+	return q.planProbes(probes, true)
+}
+
+func (q *Inquiry) planProbes(probes []probe.Probe, counts bool) []*Observation {
+	observations := make([]*Observation, len(probes))
+	for i, p := range probes {
+		observations[i] = &Observation{Probe: p, counts: counts, loader: &q.loader}
+	}
+	return observations
+}
+
+// planChecks gives each group its checks; where they are slow, only the first of each kind of layer.
+func (q *Inquiry) planChecks() []*Observation {
+	var all []*Observation
+	checked := map[string]bool{}
+	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
+		size := g.ownSize(q.Maker)
+		slow := size.Large() && (q.Recorded || checked[size.Config.Layer] || spec.Parameters(size.Config) > mostParameters*10)
+		if slow || g.template.Config.Generate > 0 || g.template.Group == probe.ProbeGroup {
+			continue
+		}
+		checked[size.Config.Layer] = true
+		g.checks = q.planProbes(q.Maker.Checks(size, q.free.lengths && !q.Maker.Settings.Has("batch")), true)
+		all, q.result.Checks = append(all, g.checks...), append(q.result.Checks, g.checks)
+	}
+	return all
+}
+
+// planLadders gives a ladder to each failing group that has none yet.
+func (q *Inquiry) planLadders() []*Observation {
+	var all []*Observation
+	given := 0
+	for _, g := range q.groups {
+		if g.failingDType() == "" {
+			continue
+		}
+		size := g.smallSize(q.Maker, q.free)
+		// What one large ladder finds usually explains the other groups of that kind of layer.
+		covered := size.Large() && slices.ContainsFunc(q.groups, func(other *group) bool {
+			return other.ladder != nil && other.template.Config.Layer == size.Config.Layer
+		})
+		if given++; g.ladder == nil && given <= mostGroups && !covered {
+			size.Config.DType = g.failingDType()
+			all = append(all, q.planLadder(g, size)...)
+		}
+	}
+	return all
+}
+
+// planSecondLadders sends a ladder again, at the size of its group's cases, where the block refused it.
+func (q *Inquiry) planSecondLadders() []*Observation {
+	var all []*Observation
+	for _, g := range q.groups {
+		if len(g.ladder) == 0 || slices.ContainsFunc(g.ladder, func(o *Observation) bool { return o.Tensors != nil }) {
+			continue
+		}
+		size := g.ownSize(q.Maker)
+		size.Config.DType = g.failingDType()
+		refused := probe.SizeOf(g.ladder[0].Case)
+		if g.ladder, g.signs = nil, nil; !reflect.DeepEqual(size, refused) {
+			all = append(all, q.planLadder(g, size)...)
+		}
+	}
+	return all
+}
+
+func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
+	if spec.Parameters(size.Config) > mostParameters {
+		return nil
+	}
+	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)
+	return slices.Concat(g.ladder, g.signs)
+}
+
+// send runs the block once, and judges its replies.
+func (q *Inquiry) send(observations []*Observation) error {
+	if len(observations) == 0 {
+		return nil
+	}
+	replies, err := q.Ask(casesOf(observations))
+	if err != nil {
+		return err
+	}
+	for i, o := range observations {
+		o.Reply = replies[i]
+	}
+	if first := slices.IndexFunc(observations, func(o *Observation) bool { return !o.Skipped }); first >= 0 {
+		q.firsts = append(q.firsts, observations[first])
+	}
+	return inParallel(q.ctx, observations, (*Observation).judge)
+}
+
+func casesOf(observations []*Observation) []*suite.Case {
+	cases := make([]*suite.Case, len(observations))
+	for i, o := range observations {
+		cases[i] = o.Case
+	}
+	return cases
+}
+
+func inParallel[T any](ctx context.Context, items []T, do func(T) error) error {
+	const mostWorkers = 8 // each may hold a large case's intermediate tensors
+	var workers errgroup.Group
+	workers.SetLimit(min(runtime.GOMAXPROCS(0), mostWorkers))
+	for _, item := range items {
+		workers.Go(func() error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			return do(item)
+		})
+	}
+	return workers.Wait()
+}

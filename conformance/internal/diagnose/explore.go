@@ -1,0 +1,149 @@
+package diagnose
+
+import (
+	"cmp"
+	"math"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+)
+
+// explorer adds moves to a root until one observation is matched. It goes level by level, so that fewer
+// moves win, and it keeps nodes that made the error worse, as fixing one true cause often does.
+type explorer struct {
+	*search
+	o      *Observation
+	root   fault.Set
+	moves  []move
+	needed quality
+
+	// found are matches with evidence for each move, and unproven those that only spread known forms.
+	found, unproven []fault.Set
+	children        map[string][]node
+}
+
+type node struct {
+	set fault.Set
+	// free are the moves whose values were fitted here, and may be fitted again.
+	free     []fault.Set
+	distance float64
+}
+
+func (s *search) explorer(o *Observation, root fault.Set, moves []move) *explorer {
+	return &explorer{search: s, o: o, root: root, moves: moves, needed: excused, children: map[string][]node{}}
+}
+
+// explore goes up to depth moves deep, from the width nearest nodes of each level. It reports whether it
+// has found a match. A later call repeats no work.
+func (e *explorer) explore(depth, width int) bool {
+	level := []node{{set: e.root, distance: e.try(e.o, e.root).distance}}
+	for ; depth > 0 && len(e.found) == 0; depth-- {
+		var next []node
+		for _, parent := range level {
+			if next = append(next, e.expand(parent)...); len(e.found) > 0 {
+				break
+			}
+		}
+		slices.SortStableFunc(next, func(a, b node) int { return cmp.Compare(a.distance, b.distance) })
+		next = slices.CompactFunc(next, func(a, b node) bool { return alike(a.distance, b.distance) })
+		level = next[:min(len(next), width)]
+	}
+	return len(e.found) > 0
+}
+
+// alike reports whether two distances are so near that the sets behind them must act the same.
+func alike(a, b float64) bool { return math.Abs(a-b) < 1e-9 }
+
+func (e *explorer) expand(parent node) []node {
+	key := e.o.key(parent.set)
+	if children, done := e.children[key]; done {
+		return children
+	}
+	var children []node
+	for _, m := range e.moves {
+		if e.spent() {
+			break
+		}
+		if slices.ContainsFunc(m.changes, parent.set.Holds) {
+			continue
+		}
+		child := node{set: parent.set.With(m.changes...), free: parent.free}
+		if m.fit {
+			child.free = append([]fault.Set{m.changes}, parent.free...)
+			child.set = e.fit([]*Observation{e.o}, child.set, child.free...)
+		}
+		t := e.try(e.o, child.set)
+		if child.distance = t.distance; t.quality(1) >= e.needed && e.consider(child.set) {
+			continue
+		}
+		if !alike(child.distance, parent.distance) && !math.IsInf(child.distance, 0) {
+			children = append(children, child)
+		}
+	}
+	e.children[key] = children
+	return children
+}
+
+// consider takes a set that matches, sheds the changes that it does not need, and reports whether it holds up.
+func (e *explorer) consider(set fault.Set) bool {
+	isNew := func(c fault.Change) bool { return !e.root.Holds(c) }
+	best := e.try(e.o, set)
+	for _, c := range set.Only(isNew) {
+		less := set.Without(func(other fault.Change) bool { return other == c })
+		if t := e.try(e.o, less); t.quality(1) >= best.quality(1) && (t.excess <= max(tight, best.excess) || best.excess > 1) {
+			set = less
+		}
+	}
+
+	proven := true
+	for _, form := range set.Only(isNew).Forms() {
+		if !e.shows(e.o, set, func(c fault.Change) bool { return c.Form == form && isNew(c) }) {
+			if proven = false; !e.knows(form.Family) {
+				return false
+			}
+		}
+	}
+	if slices.ContainsFunc(e.found, func(other fault.Set) bool { return slices.Equal(set, other) }) {
+		return true
+	}
+	if !e.keepsAll(set) {
+		return false
+	}
+	if proven {
+		e.found = append(e.found, set)
+	} else {
+		e.unproven = append(e.unproven, set)
+	}
+	return proven
+}
+
+// tight is the share of the threshold within which the true cause nearly always matches.
+const tight = 0.3
+
+func (s *search) knows(family *fault.Family) bool {
+	inFamily := func(c fault.Change) bool { return c.Form.Family == family }
+	return slices.ContainsFunc(s.set, inFamily) || slices.ContainsFunc(s.hints, inFamily)
+}
+
+// choose returns the best of some sets that match, and remembers the others in case it is wrong.
+func (s *search) choose(o *Observation, sets []fault.Set) fault.Set {
+	const mostRivals = 16
+	cost := func(set fault.Set) []int {
+		t, families, fitted, rank := s.try(o, set), map[*fault.Family]bool{}, 0, 0
+		for _, form := range slices.Concat(set, s.hints).Forms() {
+			families[form.Family] = true
+		}
+		for _, form := range set.Forms() {
+			if rank += form.Rank(); form.Fitted() {
+				fitted++
+			}
+		}
+		return []int{-int(t.quality(1)), int(min(t.excess/tight, 1)), len(families), len(set.Forms()), fitted, rank, -len(set)}
+	}
+	slices.SortStableFunc(sets, func(a, b fault.Set) int { return slices.Compare(cost(a), cost(b)) })
+	sets = slices.CompactFunc(sets, slices.Equal)
+	if len(sets) > 1 {
+		s.rivals = append(s.rivals, sets[:min(len(sets), mostRivals)])
+	}
+	return sets[0]
+}

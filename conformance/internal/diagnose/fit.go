@@ -1,0 +1,184 @@
+package diagnose
+
+import (
+	"math"
+	"slices"
+	"strconv"
+
+	"gonum.org/v1/gonum/floats"
+	"gonum.org/v1/gonum/mat"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+)
+
+// fitting finds values for the free changes of a set. Each group of them shares one value.
+type fitting struct {
+	*search
+	observations []*Observation
+	base         fault.Set
+	free         []fault.Set
+
+	values    []float64
+	residuals []float64
+	loss      float64
+}
+
+// fit returns the set with the values that best match the observations. The first group's value starts from
+// its form's guesses, and the others' from where they are.
+func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.Set) fault.Set {
+	f := &fitting{search: s, observations: observations, base: set, free: free, loss: math.Inf(1)}
+	for _, group := range free {
+		f.values = append(f.values, set.Only(group.Holds)[0].Value)
+	}
+	guesses := free[0][0].Form.Guesses
+	f.offerFirst(guesses[0])
+	first := f.loss
+	if last := f.offerFirst(guesses[len(guesses)-1]); last == first {
+		return f.set(f.values) // the value has no effect here
+	}
+	for _, guess := range guesses[1 : len(guesses)-1] {
+		f.offerFirst(guess)
+	}
+	if f.residuals == nil {
+		return set
+	}
+	nearest := slices.Index(guesses, f.values[0])
+	if f.descend(); !f.matches(1) && f.loss < 0.8*first {
+		// Where rows flip from one key to another the loss falls in steps, which have no slope to follow.
+		f.narrow(guesses[max(nearest-1, 0)], guesses[min(nearest+1, len(guesses)-1)])
+		f.descend()
+	}
+	if f.matches(1) {
+		f.simplify()
+	}
+	return f.set(f.values)
+}
+
+func (f *fitting) set(values []float64) fault.Set {
+	set := slices.Clone(f.base)
+	for i, c := range set {
+		if group := slices.IndexFunc(f.free, func(group fault.Set) bool { return group.Holds(c) }); group >= 0 {
+			set[i].Value = values[group]
+		}
+	}
+	return set
+}
+
+// measure returns each difference from the replies, in thresholds, or nil if there is no comparing them.
+func (f *fitting) measure(values []float64) []float64 {
+	var residuals []float64
+	set := f.set(values)
+	for _, o := range f.observations {
+		p, work := o.predict(set)
+		f.budget -= work
+		got, threshold := o.Output(), max(o.Threshold(), 1e-300)
+		if got.Absent() || !got.Shape.Equal(p.Shape) {
+			return nil
+		}
+		for i, value := range got.Data {
+			residual := (p.Data[i] - value) / threshold
+			if o.unjudged(i) || !finite(value) || !finite(p.reach[i]) && finite(p.Data[i]) {
+				residual = 0
+			}
+			residuals = append(residuals, residual)
+		}
+	}
+	return residuals
+}
+
+// offer keeps the values if they are the best so far, and returns their loss.
+func (f *fitting) offer(values []float64) float64 {
+	for i, value := range values {
+		if form := f.free[i][0].Form; form.Bounded && (value < form.Guesses[0] || value > form.Guesses[len(form.Guesses)-1]) {
+			return math.Inf(1)
+		}
+	}
+	residuals := f.measure(values)
+	loss := floats.Dot(residuals, residuals)
+	if residuals == nil || math.IsNaN(loss) {
+		return math.Inf(1)
+	}
+	if loss < f.loss {
+		f.values, f.residuals, f.loss = values, residuals, loss
+	}
+	return loss
+}
+
+func (f *fitting) offerFirst(value float64) float64 {
+	return f.offer(append([]float64{value}, f.values[1:]...))
+}
+
+func (f *fitting) matches(share float64) bool { return f.within(f.values, share) }
+
+func (f *fitting) within(values []float64, share float64) bool {
+	set := f.set(values)
+	return !slices.ContainsFunc(f.observations, func(o *Observation) bool { return f.try(o, set).excess > share })
+}
+
+// descend takes Gauss-Newton steps while they pay. The true cause fits exactly, so near it they pay well.
+func (f *fitting) descend() {
+	const mostSteps = 12
+	for range mostSteps {
+		before, slopes := f.loss, mat.NewDense(len(f.residuals), len(f.values), nil)
+		steps := make([]float64, len(f.values))
+		for i, value := range f.values {
+			moved := slices.Clone(f.values)
+			steps[i] = max(1e-6*math.Abs(value), 1e-15)
+			moved[i] += steps[i]
+			residuals := f.measure(moved)
+			if len(residuals) != len(f.residuals) {
+				return
+			}
+			floats.Sub(residuals, f.residuals)
+			slopes.SetCol(i, residuals)
+		}
+		var solution mat.VecDense
+		if len(f.residuals) < len(f.values) || solution.SolveVec(slopes, mat.NewVecDense(len(f.residuals), f.residuals)) != nil {
+			return
+		}
+		floats.Mul(steps, solution.RawVector().Data)
+		start := f.values
+		for _, share := range []float64{1, 0.4} {
+			if f.offer(floats.AddScaledTo(make([]float64, len(start)), start, -share, steps)) < before {
+				break
+			}
+		}
+		if f.loss > 0.8*before {
+			return
+		}
+	}
+}
+
+// narrow closes in on the first value from both sides.
+func (f *fitting) narrow(low, high float64) {
+	const rounds, points = 3, 6
+	for range rounds {
+		step := (high - low) / points
+		for i := 1; i < points; i++ {
+			f.offerFirst(low + float64(i)*step)
+		}
+		low, high = f.values[0]-step, f.values[0]+step
+	}
+}
+
+// simplify replaces each value by the shortest decimal that matches about as well: people write those.
+func (f *fitting) simplify() {
+	share := tight
+	if !f.matches(share) {
+		share = 1
+	}
+	for i, value := range f.values {
+		candidates := []float64{0, math.Copysign(math.Pow(10, math.Round(math.Log10(math.Abs(value)))), value)}
+		for digits := range 12 {
+			candidates = append(candidates, value)
+			candidates[digits+2], _ = strconv.ParseFloat(strconv.FormatFloat(value, 'e', digits, 64), 64)
+		}
+		for _, candidate := range slices.Compact(candidates) {
+			values := slices.Clone(f.values)
+			if values[i] = candidate; f.within(values, share) {
+				f.values = values
+				break
+			}
+		}
+	}
+}

@@ -1,0 +1,161 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// group is the cases that a block is likely to run through the same lines: one kind of layer, with one
+// norm order and the same variants. Each is searched by itself, since a fault may sit in only one.
+type group struct {
+	cases, checks []*Observation
+	ladder, signs []*Observation
+	// template is the most ordinary case that the block answered. Probes are modelled on it.
+	template *Observation
+
+	sets        map[string]fault.Set // by dtype
+	unexplained []*Observation
+}
+
+func groupKey(c suite.Config) string {
+	return fmt.Sprint(c.Layer, c.NormFirst, c.FinalNorm, c.TieWeights, c.Positions, c.ScaleEmbeddings, c.Norm, c.Rope,
+		c.Activation == "swiglu", c.NumKVHeads > 0, c.NumExperts > 0, c.LayerScale, c.Chunks != nil || c.Generate > 0)
+}
+
+func groupsOf(observations []*Observation) []*group {
+	var groups []*group
+	byKey := map[string]*group{}
+	for _, o := range observations {
+		if o.Skipped {
+			continue
+		}
+		key := groupKey(o.Config)
+		if byKey[key] == nil {
+			byKey[key] = &group{}
+			groups = append(groups, byKey[key])
+		}
+		byKey[key].cases = append(byKey[key].cases, o)
+	}
+	for _, g := range groups {
+		g.template = slices.MinFunc(g.cases, func(a, b *Observation) int { return slices.Compare(oddities(a), oddities(b)) })
+	}
+	return groups
+}
+
+// oddities lists, the gravest first, what makes a case a poor model for probes.
+func oddities(o *Observation) []int {
+	size, c := probe.SizeOf(o.Case), o.Config
+	var counts []int
+	for _, odd := range []bool{
+		o.Tensors == nil, c.Optimizer != "", c.Generate > 0, min(c.NHead, c.HeadWidth(), c.DimFeedforward) < 2, size.Length < 3, size.Batch < 2,
+		!c.Bias, c.NumKVHeads == 1, c.Activation == "relu", c.LayerNormEps != suite.Default().LayerNormEps, !c.BatchFirst,
+		c.Training, c.Dropout > 0, c.Gradients, size.Large(), c.DType != suite.Float64,
+	} {
+		if counts = append(counts, 0); odd {
+			counts[len(counts)-1] = 1
+		}
+	}
+	return counts
+}
+
+func (g *group) counted() []*Observation { return slices.Concat(g.checks, g.cases) }
+
+// failingDType returns float64 if a case fails in it, else float32 if one fails in that, else "".
+func (g *group) failingDType() string {
+	dtype := ""
+	for _, o := range g.counted() {
+		if o.Differs {
+			dtype = max(dtype, o.Config.DType)
+		}
+	}
+	return dtype
+}
+
+// inOrder returns the answered observations of one dtype as the search takes them: the ladder, the checks,
+// and the cases from the smallest.
+func (g *group) inOrder(dtype string) []*Observation {
+	cases := slices.Clone(g.cases)
+	work := map[*Observation]float64{}
+	for _, o := range cases {
+		work[o] = max(probe.SizeOf(o.Case).Work(), probe.SizeOf(g.template.Case).Work())
+		if o.Config.Generate > 0 || o.Config.Optimizer != "" {
+			work[o] *= 1000
+		}
+	}
+	slices.SortStableFunc(cases, func(a, b *Observation) int { return cmp.Compare(work[a], work[b]) })
+	return slices.DeleteFunc(slices.Concat(g.ladder, g.checks, cases), func(o *Observation) bool {
+		return o.Skipped || o.Config.DType != dtype
+	})
+}
+
+// ownSize returns the template's size, in eval mode and with no training unless the settings ask for it.
+func (g *group) ownSize(m *probe.Maker) probe.Size {
+	size := probe.SizeOf(g.template.Case)
+	c := &size.Config
+	if m.Fixed {
+		return size
+	}
+	c.Training, c.Dropout, c.Gradients, c.Loss, c.Optimizer = false, 0, false, "", ""
+	if c.Generate > 0 && c.Chunks == nil {
+		c.Chunks, size.Length = []int{2, 1, 2}, 5
+	}
+	*c = m.Settings.Apply(*c)
+	c.Generate = 0
+	return size
+}
+
+// leeway says which sizes the block seems free to be sent.
+type leeway struct{ widths, lengths bool }
+
+// leewayOf takes a block to be fixed in a size if it was offered several and answered one.
+func leewayOf(observations []*Observation) leeway {
+	free := func(of func(probe.Size) [2]int) bool {
+		offered, answered := map[[2]int]bool{}, map[[2]int]bool{}
+		for _, o := range observations {
+			value := of(probe.SizeOf(o.Case))
+			if offered[value] = true; !o.Skipped {
+				answered[value] = true
+			}
+		}
+		return len(offered) == 1 || len(answered) > 1
+	}
+	return leeway{
+		widths:  free(func(s probe.Size) [2]int { return [2]int{s.Config.DModel, s.Config.DimFeedforward} }),
+		lengths: free(func(s probe.Size) [2]int { return [2]int{s.Batch, s.Length} }),
+	}
+}
+
+// smallSize returns the smallest size that shows every fault. All is square, so that an axis that is
+// mixed up gives numbers to reproduce, and not just an error.
+func (g *group) smallSize(m *probe.Maker, free leeway) probe.Size {
+	size := g.ownSize(m)
+	c, s := &size.Config, m.Settings
+	if free.widths && !m.Fixed {
+		if !slices.ContainsFunc([]string{"d_model", "nhead", "num_kv_heads", "head_dim"}, s.Has) {
+			c.DModel, c.NHead, c.NumKVHeads, c.HeadDim = 12, 2, min(c.NumKVHeads, 2), min(c.HeadDim, 4)
+			if c.NumKVHeads == 2 {
+				c.DModel, c.NHead = 16, 4
+			}
+		}
+		c.DimFeedforward, c.VocabSize, c.Context = c.DModel, min(c.VocabSize, 29), min(c.Context, max(16, s.Seq(0), size.Length))
+		*c = s.Apply(*c)
+		c.Generate = 0
+	}
+	if free.lengths {
+		if c.Chunks == nil {
+			size.Length = s.Seq(min(size.Length, 4))
+		}
+		if size.Batch, size.Memory = s.Batch(size.Length), size.Length; size.Length > 8 {
+			size.Batch = s.Batch(2)
+		}
+	}
+	return size
+}
+
+func (g *group) layers() []spec.Layer { return spec.Layers(g.template.Config) }

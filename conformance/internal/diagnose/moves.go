@@ -1,0 +1,167 @@
+package diagnose
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+)
+
+// move is one form at some sites. If fit is set, its value is yet to be found.
+type move struct {
+	changes fault.Set
+	fit     bool
+}
+
+// knownMoves spreads the forms already found, with their values, to more sites.
+func (s *search) knownMoves(o *Observation, root fault.Set) []move {
+	sites := o.visit(root)
+	var moves []move
+	var seen []fault.Change
+	for _, known := range slices.Concat(root, s.hints) {
+		like := fault.Change{Form: known.Form, Value: known.Value, Site: spec.Site{Scope: known.Site.Scope}}
+		if slices.Contains(seen, like) {
+			continue
+		}
+		seen = append(seen, like)
+		for _, changes := range siteGroups(s.changesLike(like, sites, root, s.admissible)) {
+			moves = append(moves, move{changes: changes})
+		}
+	}
+	return moves
+}
+
+// newMoves tries forms at the sites, within a scope, that the filter lets through. It may be nil.
+func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, scope string, filter func(fault.Change) bool) []move {
+	sites := o.visit(root)
+	var moves []move
+	for _, form := range forms {
+		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
+			continue
+		}
+		like := fault.Change{Form: form, Site: spec.Site{Scope: scope}}
+		if form.Fitted() {
+			like.Value = form.Guesses[0] // to be admissible at
+		}
+		for _, changes := range siteGroups(s.changesLike(like, sites, root, filter)) {
+			moves = append(moves, move{changes, form.Fitted()})
+		}
+	}
+	return moves
+}
+
+func (s *search) allMoves(o *Observation, root fault.Set, scope string) []move {
+	return slices.Concat(s.knownMoves(o, root), s.newMoves(o, root, s.forms, scope, s.admissible))
+}
+
+// changesLike returns a change at each site where its form applies and root lacks it.
+func (s *search) changesLike(like fault.Change, sites []spec.Site, root fault.Set, filter func(fault.Change) bool) fault.Set {
+	var changes fault.Set
+	for _, site := range sites {
+		if !like.Form.AppliesAt(site) || !strings.HasPrefix(site.Scope, like.Site.Scope) {
+			continue
+		}
+		c := like
+		c.Site, c.Site.Scope = site, like.Site.Scope
+		if !slices.Contains(changes, c) && !root.Holds(c) && (filter == nil || filter(c)) {
+			changes = append(changes, c)
+		}
+	}
+	return changes
+}
+
+// siteGroups returns the groups of sites that one line of code might serve: all of them, those of one
+// submodule, those of one sort, and each alone.
+func siteGroups(changes fault.Set) []fault.Set {
+	var groups []fault.Set
+	for _, label := range []func(spec.Site) string{
+		func(spec.Site) string { return "" },
+		func(site spec.Site) string { return site.Stage },
+		sortOf,
+		func(site spec.Site) string { return site.Stage + site.Name },
+	} {
+		for _, c := range changes {
+			group := changes.Only(func(other fault.Change) bool { return label(other.Site) == label(c.Site) })
+			if !slices.ContainsFunc(groups, func(known fault.Set) bool { return slices.Equal(known, group) }) {
+				groups = append(groups, group)
+			}
+		}
+	}
+	return groups
+}
+
+func sortOf(site spec.Site) string {
+	for _, sort := range []string{"padding", "in_proj_weight[", "in_proj", "out_proj", "linear", "norm", "dropout"} {
+		if strings.Contains(site.Name, sort) {
+			return sort
+		}
+	}
+	return ""
+}
+
+// repairs returns sets that differ from the current one in a choice that was open, and that account for
+// everything so far just as well.
+func (s *search) repairs(o *Observation) []fault.Set {
+	var sets []fault.Set
+	offer := func(set fault.Set) {
+		known := func(other fault.Set) bool { return slices.Equal(set, other) }
+		if !known(s.set) && !slices.ContainsFunc(sets, known) && !s.spent() && s.keepsAll(set) {
+			sets = append(sets, set)
+		}
+	}
+	for _, form := range s.set.Forms() {
+		if form.Fitted() && slices.ContainsFunc(s.set.Only(fault.Of(form)), o.reachedBy) {
+			witnesses := s.fittedOn[form]
+			offer(s.fit(append([]*Observation{o}, witnesses[max(0, len(witnesses)-3):]...), s.set, s.set.Only(fault.Of(form))))
+		}
+	}
+	for _, rivals := range slices.Backward(s.rivals) {
+		for _, from := range rivals {
+			for _, to := range rivals {
+				for _, set := range exchanges(s.set, from, to) {
+					offer(set)
+				}
+			}
+		}
+	}
+	for _, form := range s.set.Forms() {
+		for _, sibling := range form.Family.Forms {
+			if !sibling.Fitted() {
+				offer(recast(s.set, form, fault.Change{Form: sibling}))
+			}
+		}
+		offer(s.set.Without(fault.Of(form)))
+	}
+	for _, c := range s.set {
+		if o.reachedBy(c) {
+			offer(s.set.Without(func(other fault.Change) bool { return other == c }))
+		}
+	}
+	return sets
+}
+
+// exchanges returns the set with some changes in place of their rivals, which it may since have spread.
+func exchanges(set, from, to fault.Set) []fault.Set {
+	from, to = from.Without(func(c fault.Change) bool { return slices.Contains(to, c) }),
+		to.Without(func(c fault.Change) bool { return slices.Contains(from, c) })
+	var sets []fault.Set
+	if len(from.Forms()) == 1 && len(to.Forms()) == 1 && from[0].Form != to[0].Form {
+		sets = append(sets, recast(set, from[0].Form, to[0]))
+	}
+	if !slices.ContainsFunc(from, func(c fault.Change) bool { return !set.Holds(c) }) {
+		sets = append(sets, set.Without(from.Holds).With(to...))
+	}
+	return sets
+}
+
+// recast puts another form, with its value, at every site of a form.
+func recast(set fault.Set, form *fault.Form, as fault.Change) fault.Set {
+	var changes fault.Set
+	for _, c := range set {
+		if as.Site = c.Site; c.Form == form && as.Form.AppliesAt(c.Site) {
+			changes = append(changes, as)
+		}
+	}
+	return set.Without(func(c fault.Change) bool { return c.Form == form && as.Form.AppliesAt(c.Site) }).With(changes...)
+}

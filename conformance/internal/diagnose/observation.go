@@ -1,0 +1,190 @@
+package diagnose
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// Reply is what the block made of a case. It has no tensors if the block failed.
+type Reply struct {
+	Tensors map[string]tensor.Tensor[float64]
+	Skipped bool
+}
+
+// Observation is a case and the block's reply.
+type Observation struct {
+	probe.Probe
+	Reply
+	// Want is the case's expected tensors, from the spec if none were recorded.
+	Want []suite.Expected
+	// Unjudged marks the elements of the output that a fully masked row reaches. It is nil if there is none.
+	Unjudged []bool
+	// Differs is set when the block failed, or its output or gradients are not PyTorch's.
+	Differs bool
+	// Changes, if Reproduced, make the spec match the reply.
+	Changes    fault.Set
+	Reproduced bool
+	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
+	MatchedTo, MatchedWithin float64
+
+	wrongGradient string
+	counts        bool // towards the verdict, unlike a probe that only serves the diagnosis
+	// narrow is set for a float64 case that the block is known to compute partly in float32.
+	narrow   bool
+	loader   *spec.Loader
+	model    *spec.Case
+	sites    []spec.Site
+	work     int
+	outcomes map[string]*outcome
+}
+
+// Output returns the output in the reply, which is absent if there is none that fills its shape.
+func (o *Observation) Output() tensor.Tensor[float64] {
+	if output := o.Tensors[suite.Output]; output.Validate() == nil {
+		return output
+	}
+	return tensor.Tensor[float64]{}
+}
+
+func (o *Observation) wantOutput() suite.Expected {
+	return o.Want[slices.IndexFunc(o.Want, func(e suite.Expected) bool { return e.Name == suite.Output })]
+}
+
+// Threshold returns the largest difference in the output that rounding explains.
+func (o *Observation) Threshold() float64 { return tolerance.Threshold(o.wantOutput().OwnError) }
+
+// judge sets what is expected, and whether the reply differs from it.
+func (o *Observation) judge() error {
+	if o.Want == nil {
+		o.Want = o.Expected
+	}
+	if o.Skipped {
+		return nil
+	}
+	if len(o.Want) == 0 {
+		if err := o.load(); err != nil {
+			return err
+		}
+		var err error
+		if o.Want, err = spec.Expect(o.model, spec.Options{Gradients: o.counts}); err != nil {
+			return fmt.Errorf("%s: %w", o.ID(), err)
+		}
+	}
+	if _, recorded := (&suite.Case{Expected: o.Want}).Expect(suite.Output); !recorded {
+		return fmt.Errorf("%s has no expected output", o.ID())
+	}
+	if o.Differs = o.firstWrong(o.Want) != ""; o.Differs && o.HasTag(suite.FullyMaskedRows) {
+		return o.excuseMaskedRows()
+	}
+	return nil
+}
+
+// excuseMaskedRows leaves out whatever a fully masked row reaches, which includes every gradient.
+func (o *Observation) excuseMaskedRows() error {
+	if err := o.load(); err != nil {
+		return err
+	}
+	reach, err := spec.Run(o.model, spec.Options{EmptyRow: math.NaN()})
+	if err != nil {
+		return fmt.Errorf("%s: %w", o.ID(), err)
+	}
+	for _, value := range reach.Tensors[suite.Output].Data {
+		o.Unjudged = append(o.Unjudged, math.IsNaN(value))
+	}
+	o.Want = []suite.Expected{o.wantOutput()}
+	o.Skipped = o.Output().Absent() || !slices.Contains(o.Unjudged, false)
+	o.Differs = !o.Skipped && o.firstWrong(o.Want) != ""
+	return nil
+}
+
+// firstWrong returns the first of the output and gradients that the reply does not match, or "".
+func (o *Observation) firstWrong(expected []suite.Expected) string {
+	for _, want := range expected {
+		if !want.IsStage() && !o.agrees(want) {
+			return want.Name
+		}
+	}
+	return ""
+}
+
+func (o *Observation) agrees(want suite.Expected) bool {
+	got, threshold := o.Tensors[want.Name], tolerance.Threshold(want.OwnError)
+	if !got.Shape.Equal(want.Value.Shape) || len(got.Data) != len(want.Value.Data) {
+		return false
+	}
+	for i, value := range got.Data {
+		if !(math.Abs(value-want.Value.Data[i]) <= threshold) && (want.Name != suite.Output || !o.unjudged(i)) {
+			return false
+		}
+	}
+	return true
+}
+
+func (o *Observation) unjudged(i int) bool { return i < len(o.Unjudged) && o.Unjudged[i] }
+
+func (o *Observation) load() (err error) {
+	if o.model == nil {
+		c := *o.Case
+		c.Config.Gradients = c.Config.Gradients && o.counts
+		o.model, err = o.loader.Load(&c)
+	}
+	return err
+}
+
+// prepare readies the observation for a search.
+func (o *Observation) prepare(narrow bool) error {
+	if err := o.load(); err != nil {
+		return err
+	}
+	if o.narrow = narrow && o.Config.DType == suite.Float64; o.narrow {
+		o.model.Config.DType = suite.Float32
+	}
+	o.outcomes = map[string]*outcome{}
+	return nil
+}
+
+// visit returns the sites that the case comes to under some changes, in order.
+func (o *Observation) visit(set fault.Set) []spec.Site {
+	var sites []spec.Site
+	seen := map[spec.Site]bool{}
+	result, err := spec.Run(o.model, spec.Options{Change: func(site spec.Site, steps *spec.Steps) {
+		if !seen[site] {
+			seen[site], sites = true, append(sites, site)
+		}
+		set.Apply(site, steps)
+	}})
+	if err == nil {
+		o.work = result.Work
+	}
+	return sites
+}
+
+// reachedBy reports whether a change can act in this case. Changes may bring in norms, but no other site.
+func (o *Observation) reachedBy(c fault.Change) bool {
+	if o.sites == nil {
+		o.sites = o.visit(nil)
+	}
+	return c.Site.Kind == spec.AtNorm || slices.ContainsFunc(o.sites, c.Reaches)
+}
+
+// key is equal for sets that act alike in this case, and empty for those that do not act.
+func (o *Observation) key(set fault.Set) string {
+	var key []byte
+	for _, c := range set {
+		if o.reachedBy(c) {
+			key = binary.AppendUvarint(key, uint64(c.Form.Rank())<<16|uint64(c.Site.Traits))
+			key = binary.AppendUvarint(key, math.Float64bits(c.Value))
+			key = append(append(append(append(key, c.Site.Scope...), c.Site.Stage...), c.Site.Name...), 0)
+		}
+	}
+	return string(key)
+}

@@ -1,0 +1,193 @@
+package diagnose
+
+import (
+	"math"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// quality is how well a set of changes accounts for a reply.
+type quality int
+
+const (
+	missed quality = iota
+	// excused: the changes leave shapes that do not fit, or drown the output in rounding, so any reply goes.
+	excused
+	// loose: all is reproduced but for rows that the changes empty, where the block has values of its own.
+	loose
+	// exact: those rows, if any, are zeros or NaN.
+	exact
+)
+
+// outcome is how the spec, under a set of changes, compares with a reply.
+type outcome struct {
+	// worst is the largest difference outside emptied rows, and excess is that over the threshold.
+	worst, threshold, excess float64
+	// distance ranks near misses. It is a mean of logarithms, so that every element that matches counts.
+	distance float64
+	// reproduced marks the elements that match as numbers.
+	reproduced []bool
+	// ownValues and sawNaN say what the block has in emptied rows.
+	ownValues, sawNaN bool
+	misfit            bool
+	// ownThreshold is set once the threshold comes from the changed spec's own rounding.
+	ownThreshold bool
+}
+
+// quality allows differences of up to slack times the threshold.
+func (t *outcome) quality(slack float64) quality {
+	switch {
+	case t.excess <= slack && !t.ownValues:
+		return exact
+	case t.excess <= slack:
+		return loose
+	case t.misfit:
+		return excused
+	}
+	return missed
+}
+
+// prediction is the changed spec's output.
+type prediction struct {
+	tensor.Tensor[float64]
+	// reach is NaN wherever an emptied row has a say.
+	reach  []float64
+	misfit bool
+}
+
+// predict returns the prediction, and the work that it took.
+func (o *Observation) predict(set fault.Set) (prediction, int) {
+	if o.key(set) == "" {
+		want := o.wantOutput().Value
+		return prediction{Tensor: want, reach: want.Data}, 0
+	}
+	result, err := spec.Run(o.model, spec.Options{Change: set.Apply})
+	if err != nil {
+		return prediction{misfit: true}, o.work / 2
+	}
+	output := result.Tensors[suite.Output]
+	p := prediction{Tensor: output, reach: output.Data, misfit: result.Misfit || !output.Shape.Equal(o.wantOutput().Value.Shape)}
+	if !result.Emptied {
+		return p, result.Work
+	}
+	if spread, err := spec.Run(o.model, spec.Options{Change: set.Apply, EmptyRow: math.NaN()}); err == nil {
+		p.reach = spread.Tensors[suite.Output].Data
+	}
+	return p, 2 * result.Work
+}
+
+// try compares the reply with the spec under some changes, and returns the work that it took. Changes alter
+// how rounding grows, but measuring that takes five runs, so it is done for a near miss or when thorough.
+func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
+	const nearMiss = 64
+	key := o.key(set)
+	t := o.outcomes[key]
+	if t != nil && (!thorough || t.ownThreshold || t.excess <= 1 || t.misfit) {
+		return t, 0
+	}
+	p, work := o.predict(set)
+	threshold := o.Threshold() * max(1, largest(p.Data)/max(largest(o.wantOutput().Value.Data), math.SmallestNonzeroFloat64))
+	if o.narrow {
+		threshold *= tolerance.Float32Over64
+	}
+	t = o.compare(p, threshold)
+	t.ownThreshold = key == "" || p.Absent()
+
+	noisy := slices.ContainsFunc(set, func(c fault.Change) bool { return c.Form.Sign == fault.ByNoise })
+	if !t.ownThreshold && t.excess > 1 && (thorough || noisy || t.excess < nearMiss) {
+		own, drowned := o.ownThreshold(set, noisy)
+		t = o.compare(p, max(threshold, own))
+		t.ownThreshold, t.misfit = true, t.misfit || drowned
+		work *= 6
+	}
+	o.outcomes[key] = t
+	return t, work
+}
+
+// ownThreshold measures the changed spec's own rounding, and reports whether that drowns the output.
+func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, drowned bool) {
+	expected, err := spec.Expect(o.model, spec.Options{Change: set.Apply})
+	if err != nil {
+		return 0, false
+	}
+	threshold = tolerance.Threshold(expected[0].OwnError)
+	if !noisy {
+		return threshold, false
+	}
+	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
+	const saturated = 0.05
+	scale := 1.0
+	if o.model.Config.DType == suite.Float64 {
+		scale = tolerance.Float32Over64
+	}
+	rough, err := spec.Run(o.model, spec.Options{Change: set.Apply, Rounding: 1})
+	if err != nil || expected[0].OwnError*scale < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
+		return threshold, false
+	}
+	return max(threshold, tolerance.Threshold(10/scale)), scale == 1
+}
+
+func (o *Observation) compare(p prediction, threshold float64) *outcome {
+	got := o.Output()
+	t := &outcome{misfit: p.misfit}
+	if got.Absent() || !got.Shape.Equal(p.Shape) {
+		t.worst, t.excess, t.distance = math.Inf(1), math.Inf(1), math.Inf(1)
+		return t
+	}
+	const farthest = 50 // the distance of NaN from a number
+	threshold = max(threshold, math.SmallestNonzeroFloat64)
+	t.reproduced = make([]bool, len(got.Data))
+	compared := 0
+	for i, value := range got.Data {
+		difference := math.Abs(value - p.Data[i])
+		switch t.reproduced[i] = difference <= threshold; {
+		case o.unjudged(i):
+			t.reproduced[i] = false
+		case !finite(p.reach[i]):
+			t.sawNaN = t.sawNaN || !finite(value)
+			t.ownValues = t.ownValues || finite(value) && !t.reproduced[i]
+		default:
+			if math.IsNaN(difference) {
+				difference = math.Inf(1)
+			}
+			compared++
+			t.worst = max(t.worst, difference)
+			t.distance += min(math.Log(1+difference/threshold), farthest)
+		}
+	}
+	t.threshold, t.excess = threshold, t.worst/threshold
+	if t.distance /= float64(compared); compared == 0 {
+		t.distance = math.Inf(1)
+	}
+	return t
+}
+
+// improvesOn reports whether t reproduces some number that other does not, and not by a hair.
+func (t *outcome) improvesOn(other *outcome) bool {
+	if other.excess > 1 && other.worst < 3*t.worst {
+		return false
+	}
+	for i, reproduced := range t.reproduced {
+		if reproduced && (len(other.reproduced) != len(t.reproduced) || !other.reproduced[i]) {
+			return true
+		}
+	}
+	return false
+}
+
+func finite(value float64) bool { return math.Abs(value) <= math.MaxFloat64 }
+
+func largest(values []float64) float64 {
+	size := 0.0
+	for _, value := range values {
+		if finite(value) {
+			size = max(size, math.Abs(value))
+		}
+	}
+	return size
+}

@@ -1,0 +1,294 @@
+package diagnose
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+)
+
+// patience is how far past its threshold a case may be and still be passed over on the way up the ladder.
+// A difference that barely shows could be fitted by many faults, and another case will show it better.
+const patience = 4
+
+// search takes a group's observations in order, and keeps the smallest set of changes that accounts for all
+// those so far. Each probe brings in little that is new, so few changes are left to try at each.
+type search struct {
+	ctx context.Context
+	// forms may be added to the set, anywhere or in one of the scopes.
+	forms  []*fault.Form
+	scopes []string
+	// hints are changes found elsewhere, whose forms are tried first.
+	hints fault.Set
+	// rivals holds groups of changes that some observation could not tell apart.
+	rivals [][]fault.Set
+	// giveUp ends the search at its first miss.
+	giveUp bool
+	// budget is the work that is left, and floor is where the observation in hand must stop.
+	budget, floor int
+
+	set                    fault.Set
+	accounted, unexplained []*Observation
+	slack                  float64
+	// cleared counts the accounted observations that each change is known to leave as they are, or is -1.
+	cleared map[fault.Change]int
+	// fittedOn holds the observations from which each form's value came.
+	fittedOn map[*fault.Form][]*Observation
+}
+
+// run looks for the set, starting from s.set.
+func (s *search) run(observations []*Observation) {
+	s.accounted, s.unexplained, s.slack = nil, nil, patience
+	s.cleared, s.fittedOn = map[fault.Change]int{}, map[*fault.Form][]*Observation{}
+	atFirstMiss := -1
+	for _, o := range observations {
+		if s.account(o); atFirstMiss < 0 && len(s.unexplained) > 0 {
+			if atFirstMiss = len(s.set); s.giveUp {
+				return
+			}
+		}
+	}
+	if missed := s.unexplained; len(missed) > 0 && len(s.set) != atFirstMiss {
+		s.unexplained = nil // what was found later may be what these lacked
+		for _, o := range missed {
+			s.account(o)
+		}
+	}
+
+	for _, o := range slices.Clone(s.accounted) {
+		if o.counts && o.Differs && s.thorough(o, s.set).quality(1) == missed {
+			s.accounted = slices.DeleteFunc(s.accounted, func(other *Observation) bool { return other == o })
+			s.slack = 1
+			s.account(o)
+		}
+	}
+	s.dropUnproven()
+}
+
+func (s *search) account(o *Observation) {
+	switch s.thorough(o, s.set).quality(s.slack) {
+	case missed:
+		set, found := s.explain(o)
+		if !found {
+			s.unexplained = append(s.unexplained, o)
+			return
+		}
+		s.adopt(o, set)
+	case loose: // rows that one fault empties can hide another
+		if !o.counts && len(s.unexplained) == 0 {
+			s.floor = s.budget * 3 / 4
+			unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
+			e := s.explorer(o, s.set, s.newMoves(o, s.set, unfitted, "", s.admissible))
+			if e.needed = exact; e.explore(1, 1) {
+				s.adopt(o, s.choose(o, e.found))
+			}
+		}
+	}
+	s.accounted = append(s.accounted, o)
+}
+
+func (s *search) adopt(o *Observation, set fault.Set) {
+	if slices.ContainsFunc(s.set, func(c fault.Change) bool { return !slices.Contains(set, c) }) {
+		clear(s.cleared)
+	}
+	for _, form := range set.Without(func(c fault.Change) bool { return slices.Contains(s.set, c) }).Forms() {
+		s.fittedOn[form] = append(s.fittedOn[form], o)
+	}
+	s.set = set
+}
+
+// explain returns a set that accounts for one more observation. It tries the cheapest kinds of answer first.
+func (s *search) explain(o *Observation) (fault.Set, bool) {
+	// The first miss gets most of the budget. Those after it are likely to have the same unknown cause.
+	firstMiss := len(s.unexplained) == 0
+	if s.floor = s.budget / 3; !firstMiss {
+		s.floor = s.budget * 7 / 8
+	}
+	if s.spent() || !firstMiss && o.counts && !s.mayBeApart() {
+		return nil, false
+	}
+
+	var found, unproven []fault.Set
+	try := func(e *explorer, depth, width int) bool {
+		e.explore(depth, width)
+		found, unproven = append(found, e.found...), append(unproven, e.unproven...)
+		return len(found) > 0
+	}
+	finish := func() (fault.Set, bool) { return s.choose(o, found), true }
+
+	if try(s.explorer(o, s.set, s.knownMoves(o, s.set)), 4, 2) {
+		return finish()
+	}
+	repaired := s.repairs(o)
+	for _, root := range repaired {
+		if s.try(o, root).quality(1) >= loose {
+			found = append(found, root)
+		}
+	}
+	if len(found) > 0 || slices.ContainsFunc(repaired, func(root fault.Set) bool {
+		return try(s.explorer(o, root, s.knownMoves(o, root)), 2, 2)
+	}) {
+		return finish()
+	}
+	if o.Output().Absent() { // an error has no numbers to show a new fault by
+		return s.fallBack(o, repaired, unproven)
+	}
+
+	explorers := []*explorer{s.explorer(o, s.set, s.allMoves(o, s.set, ""))}
+	if try(explorers[0], 1, 1) {
+		return finish()
+	}
+	// A value that is fixed, where it should follow the configuration, looks right until that changes.
+	fitted := slices.DeleteFunc(slices.Clone(s.forms), func(f *fault.Form) bool { return !f.Fitted() })
+	if firstMiss && try(s.explorer(o, s.set, s.newMoves(o, s.set, fitted, "", nil)), 1, 1) {
+		return finish()
+	}
+	if set, ok := s.fallBack(o, repaired, unproven); ok {
+		return set, true
+	}
+	if !firstMiss {
+		return nil, false
+	}
+	if try(explorers[0], 3, 1) {
+		return finish()
+	}
+	for _, root := range repaired[:min(len(repaired), 6)] {
+		explorers = append(explorers, s.explorer(o, root, s.allMoves(o, root, "")))
+	}
+	for _, scope := range s.scopes {
+		explorers = append(explorers, s.explorer(o, s.set, s.allMoves(o, s.set, scope)))
+	}
+	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}, {3, 16}, {2, 400}, {4, 64}} {
+		if slices.ContainsFunc(explorers, func(e *explorer) bool { return try(e, shape.depth, shape.width) }) {
+			return finish()
+		}
+	}
+	return nil, false
+}
+
+// mayBeApart reports whether a whole case is worth a search after a miss. That is so only while the
+// unknown cause does not seem to touch everything.
+func (s *search) mayBeApart() bool {
+	return !slices.ContainsFunc(s.unexplained, func(o *Observation) bool { return o.Role == probe.Whole }) && len(s.unexplained) < 40
+}
+
+// fallBack accepts a fault that is proved elsewhere as the cause here, where it leaves nothing to compare.
+func (s *search) fallBack(o *Observation, repaired, unproven []fault.Set) (fault.Set, bool) {
+	for _, root := range repaired {
+		if s.try(o, root).quality(1) != missed {
+			unproven = append(unproven, root)
+		}
+	}
+	if len(unproven) == 0 {
+		return nil, false
+	}
+	return s.choose(o, unproven), true
+}
+
+func (s *search) spent() bool { return s.budget <= s.floor || s.ctx.Err() != nil }
+
+func (s *search) try(o *Observation, set fault.Set) *outcome {
+	const overhead = 200 // so that looking up what is known is not free
+	t, work := o.try(set, false)
+	s.budget -= work + overhead
+	return t
+}
+
+// thorough is try for a set that is already believed, so it is outside the budget.
+func (s *search) thorough(o *Observation, set fault.Set) *outcome {
+	t, _ := o.try(set, true)
+	return t
+}
+
+// keeps reports whether a set accounts for an observation as well as the current set does.
+func (s *search) keeps(o *Observation, set fault.Set) bool {
+	return s.try(o, set).quality(patience) >= s.thorough(o, s.set).quality(patience)
+}
+
+// keepsAll is keeps for every observation so far.
+func (s *search) keepsAll(set fault.Set) bool {
+	return !slices.ContainsFunc(s.accounted, func(o *Observation) bool { return !s.keeps(o, set) })
+}
+
+// shows reports whether an observation is evidence for part of a set.
+func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bool) bool {
+	with, without := s.try(o, set), s.try(o, set.Without(part))
+	quality := with.quality(1)
+	if quality <= without.quality(1) {
+		return false
+	}
+	// A sign counts only while all else is accounted for, as an unknown fault could give it too.
+	clean := len(s.unexplained) == 0 || slices.Index(s.accounted, o) >= 0
+	switch set[slices.IndexFunc(set, part)].Form.Sign {
+	case fault.ByNaN:
+		return clean && (quality == exact || quality == loose && with.sawNaN)
+	case fault.ByRows:
+		return clean && quality >= loose
+	case fault.ByNoise:
+		return clean && hasLargeMean(o)
+	}
+	return quality >= loose && with.improvesOn(without)
+}
+
+// dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also
+// removes those seen only under special weights, where the unknown fault may just have looked like them.
+func (s *search) dropUnproven() {
+	for _, form := range s.set.Forms() {
+		rest := s.set.Without(fault.Of(form))
+		needed := slices.ContainsFunc(s.accounted, func(o *Observation) bool {
+			return s.thorough(o, rest).quality(1) < s.thorough(o, s.set).quality(1)
+		})
+		if needed && len(s.unexplained) > 0 {
+			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool { return !o.Special && s.shows(o, s.set, fault.Of(form)) })
+		}
+		if needed {
+			continue
+		}
+		s.set = rest
+		s.accounted = slices.DeleteFunc(s.accounted, func(o *Observation) bool {
+			lost := s.thorough(o, rest).quality(patience) == missed
+			if lost {
+				s.unexplained = append(s.unexplained, o)
+			}
+			return lost
+		})
+	}
+}
+
+// admissible reports whether a change leaves the first observations as they are. Most that do not are
+// ruled out by one small probe, once and for all.
+func (s *search) admissible(c fault.Change) bool {
+	const enough = 60
+	for s.cleared[c] >= 0 && s.cleared[c] < min(len(s.accounted), enough) && !s.spent() {
+		if o := s.accounted[s.cleared[c]]; !o.reachedBy(c) || s.keeps(o, s.set.With(c)) {
+			s.cleared[c]++
+		} else {
+			s.cleared[c] = -1
+		}
+	}
+	return s.cleared[c] >= 0
+}
+
+// suspectScopes returns the layers of a stack in which a fault might sit alone.
+func suspectScopes(layers []spec.Layer, observations []*Observation) []string {
+	const few = 4
+	var scopes []string
+	for _, layer := range layers {
+		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) }) {
+			scopes = append(scopes, layer.Scope)
+		}
+	}
+	if len(scopes) == 0 && len(layers) > 1 {
+		for _, layer := range layers {
+			scopes = append(scopes, layer.Scope)
+		}
+	}
+	scopes = scopes[:min(len(scopes), few)]
+	if strings.HasPrefix(layers[0].Scope, "encoder.") {
+		scopes = append([]string{"encoder.", "decoder."}, scopes...)
+	}
+	return scopes
+}

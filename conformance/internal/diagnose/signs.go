@@ -1,0 +1,255 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// This file tells the faults that no change to the spec reproduces.
+
+// repeat is one case sent twice.
+type repeat struct{ first, second *Observation }
+
+// planRepeats sends a few failing cases again, once: as they were, at the start of a run, and nudged.
+func (q *Inquiry) planRepeats() []*Observation {
+	failing := slices.DeleteFunc(slices.Clone(q.result.Counted), func(o *Observation) bool { return !o.Differs })
+	if len(failing) == 0 || q.repeats != nil {
+		return nil
+	}
+	var planned []*Observation
+	last := len(failing) - 1
+	indices := slices.Compact([]int{last, last / 2, last / 4, 0})
+	if probe.SizeOf(failing[0].Case).Large() {
+		indices = indices[:1]
+	}
+	for _, index := range indices {
+		q.repeats = append(q.repeats, repeat{failing[index], q.again(failing[index])})
+		planned = append(planned, q.repeats[len(q.repeats)-1].second)
+	}
+
+	// Float32 inside may touch only some cases, which then fail by the least.
+	failing = slices.DeleteFunc(failing, func(o *Observation) bool {
+		return o.Config.DType != suite.Float64 || o.Config.Generate > 0 || !finite(o.error()) || o.error() <= o.Threshold()
+	})
+	if len(failing) == 0 {
+		return planned
+	}
+	least := slices.MinFunc(failing, func(a, b *Observation) int { return cmp.Compare(a.error()/a.Threshold(), b.error()/b.Threshold()) })
+	for _, o := range slices.Compact([]*Observation{failing[0], least}) {
+		steps := []*Observation{o}
+		for step := range 3 {
+			nudged, err := probe.Nudged(o.Case, step+1)
+			if err != nil {
+				return planned // loading the case for the search reports this
+			}
+			steps = append(steps, &Observation{Probe: nudged, Want: o.Want, loader: &q.loader})
+		}
+		q.nudges, planned = append(q.nudges, steps), append(planned, steps[1:]...)
+	}
+	return planned
+}
+
+func (q *Inquiry) again(o *Observation) *Observation {
+	c := *o.Case
+	c.Name += "-again"
+	p := o.Probe
+	p.Case = &c
+	return &Observation{Probe: p, Want: o.Want, loader: &q.loader}
+}
+
+// error returns the output's largest difference from PyTorch's.
+func (o *Observation) error() float64 {
+	want := o.wantOutput().Value
+	return o.compare(prediction{Tensor: want, reach: want.Data}, o.Threshold()).worst
+}
+
+// Gap returns the largest difference between two runs of values, in which NaN equals NaN.
+func Gap(a, b []float64) float64 {
+	if len(a) != len(b) {
+		return math.Inf(1)
+	}
+	gap := 0.0
+	for i, value := range a {
+		if finite(value) != finite(b[i]) {
+			return math.Inf(1)
+		} else if finite(value) {
+			gap = max(gap, math.Abs(value-b[i]))
+		}
+	}
+	return gap
+}
+
+// Noise is the most that a block's own rounding moves its output, whatever else is wrong with it.
+func (o *Observation) Noise() float64 {
+	return max(patience*o.Threshold(), tolerance.Threshold(tolerance.OwnError(o.Config.DType, o.Output().Data, 0)))
+}
+
+func (r repeat) gap() float64 { return Gap(r.first.Output().Data, r.second.Output().Data) }
+
+func (r repeat) differs() bool {
+	return r.first != nil && r.second != nil && !r.first.Skipped && !r.second.Skipped && r.gap() > r.first.Noise()
+}
+
+// Find returns the observation with this role if the block gave an output for it, or nil.
+func Find(observations []*Observation, role string) *Observation {
+	for _, o := range observations {
+		if o.Role == role && !o.Skipped && !o.Output().Absent() {
+			return o
+		}
+	}
+	return nil
+}
+
+func twice(observations []*Observation, role string) repeat {
+	return repeat{Find(observations, role), Find(observations, role+probe.Twice)}
+}
+
+// Token returns the features of one token of the output, or nil if that has the wrong shape.
+func (o *Observation) Token(example, position int) []float64 {
+	output := o.Output()
+	if len(output.Shape) != 3 || !output.Shape.Equal(o.wantOutput().Value.Shape) {
+		return nil
+	}
+	if !o.Config.BatchFirst {
+		example, position = position, example
+	}
+	return output.Data[(example*output.Shape[1]+position)*output.Shape[2]:][:output.Shape[2]]
+}
+
+// varies reports whether identical tokens came out differently, between calls or between examples.
+func (r repeat) varies() bool {
+	if r.first == nil {
+		return false
+	}
+	size := probe.SizeOf(r.first.Case)
+	for token := range size.Batch * size.Length {
+		position := token % size.Length
+		if Gap(r.first.Token(token/size.Length, position), r.first.Token(0, position)) > r.first.Noise()*1e3 {
+			return true
+		}
+	}
+	return r.differs()
+}
+
+// coincides reports whether two examples of one call came out the same at some position, and two did not,
+// as happens under dropout and not under other noise.
+func (r repeat) coincides() bool {
+	same, different := false, false
+	size := probe.SizeOf(r.first.Case)
+	for position := range size.Length {
+		var tokens [][]float64
+		for example := range size.Batch {
+			tokens = append(tokens, r.first.Token(example, position), r.second.Token(example, position))
+		}
+		for i, token := range tokens {
+			for j, other := range tokens[:i] {
+				apart := Gap(token, other) > r.first.Noise()
+				same, different = same || !apart, different || apart && (size.Batch == 1 || i%2 == j%2)
+			}
+		}
+	}
+	return same && different
+}
+
+// dropsInEval returns the probe that shows dropout in eval mode, if any, and whether it acts even when the
+// configuration's dropout is 0.
+func (g *group) dropsInEval() (shownBy *Observation, always bool) {
+	with, without, few := twice(g.signs, probe.AlikeWithDropout), twice(g.signs, probe.Alike), twice(g.signs, probe.FewUnits)
+	switch {
+	case without.first != nil && without.first.Config.DropsOut():
+		return nil, false
+	case with.varies() && without.first != nil && !without.varies():
+		return with.first, false
+	case few.differs() && few.coincides():
+		return few.first, true
+	}
+	return nil, false
+}
+
+// computesInFloat32 returns a case whose output moves unevenly as its inputs move evenly. The third
+// difference of a smooth function is far below float64's rounding at steps this small.
+func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) *Observation {
+	for _, steps := range q.nudges {
+		o, uneven := steps[0], 0.0
+		if unsteady(o) || slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(o.Output().Data) }) {
+			continue
+		}
+		for i, y0 := range o.Output().Data {
+			if third := y0 - 3*steps[1].Output().Data[i] + 3*steps[2].Output().Data[i] - steps[3].Output().Data[i]; finite(third) {
+				uneven = max(uneven, math.Abs(third))
+			}
+		}
+		if uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Float32Over64 {
+			return o
+		}
+	}
+	return nil
+}
+
+// hasOwnHead returns the probe in which a tied head gives logits although the token embeddings are zero.
+func (g *group) hasOwnHead() *Observation {
+	zeroTable, zeroState := Find(g.signs, probe.NoTokenTable), Find(g.signs, probe.NoFinalState)
+	if zeroTable != nil && zeroState != nil && largest(zeroTable.Output().Data) > 0 && !zeroState.Differs {
+		return zeroTable
+	}
+	return nil
+}
+
+// leakingRepeat returns a case that got another answer the second time, although dropout does not explain it.
+func (q *Inquiry) leakingRepeat(random func(*Observation) bool) (repeat, bool) {
+	repeats := slices.Clone(q.repeats)
+	for _, g := range q.groups {
+		repeats = append(repeats, repeat{Find(g.checks, probe.Batch), Find(g.checks, probe.Again)}, twice(g.signs, probe.Alike))
+	}
+	for _, r := range repeats {
+		if r.differs() && !random(r.first) && !r.first.Config.DropsOut() {
+			return r, true
+		}
+	}
+	return repeat{}, false
+}
+
+// separateLeak sends everything again in the opposite order, and returns the observations that history did
+// not touch. leaks is false if the block seems simply random: it is wrong even in the first case of a run,
+// and differently each time.
+func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err error) {
+	steady = map[*Observation]bool{}
+	var repeats []repeat
+	var planned []*Observation
+	for _, g := range q.groups {
+		for _, o := range slices.Concat(g.ladder, g.checks, g.cases) {
+			if o.Differs && !probe.SizeOf(o.Case).Large() {
+				repeats = append(repeats, repeat{o, q.again(o)})
+				planned = append(planned, repeats[len(repeats)-1].second)
+			}
+			steady[o] = !o.Differs
+		}
+	}
+	slices.Reverse(planned)
+	opening := repeat{q.firsts[0], q.again(q.firsts[0])}
+	opening.second.Name += "-first"
+	if err := q.send(append([]*Observation{opening.second}, planned...)); err != nil {
+		return nil, false, err
+	}
+	for _, r := range repeats {
+		steady[r.first] = !r.differs()
+	}
+	steady[opening.first] = !opening.differs() || !opening.first.Differs
+	return steady, steady[opening.first], nil
+}
+
+func hasLargeMean(o *Observation) bool { return strings.HasPrefix(o.Role, probe.LargeMean) }
+
+func describeRepeat(r repeat) string {
+	if gap := r.gap(); finite(gap) {
+		return fmt.Sprintf("the same case, sent twice, gets answers %.1e apart", gap)
+	}
+	return "the same case, sent twice, gets different answers"
+}

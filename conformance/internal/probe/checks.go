@@ -1,0 +1,112 @@
+package probe
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// The roles of the checks, which come in pairs.
+const (
+	Batch, Alone           = "batch", "alone" // Alone has only the first example, or else other neighbours
+	Causal, LastChanged    = "causal", "last-token-changed"
+	Padded, PaddingChanged = "padded", "padding-changed"
+	Again                  = "batch-again"
+	Training               = "training"
+)
+
+// Checks returns the probes that every review sends: pairs for the checklist, and two hard inputs that
+// reach every norm and every mask. mayShrink says whether the block takes a batch of one.
+func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
+	padding := []string{"padding", "memory-padding"}
+	causal := []string{"causal"}
+	probes := m.makeAll(size, []recipe{{role: Batch}}, ProbeGroup)
+	single, alone := size, recipe{role: Alone, inputs: inputs{replaced: func(t Token) bool { return t.Example > 0 }}}
+	if mayShrink {
+		single.Batch = 1
+	}
+	if size.Batch > 1 {
+		probes = append(probes, m.makeAll(single, []recipe{alone}, ProbeGroup)...)
+	}
+	recipes := []recipe{
+		{role: Causal, masks: causal},
+		{role: LastChanged, masks: causal, inputs: inputs{replaced: Token.Last}},
+		{role: Padded, masks: padding},
+		{role: PaddingChanged, masks: padding, inputs: inputs{replaced: Token.Padded}},
+		{role: Again},
+		{role: Training, configure: train},
+	}
+	if !size.Config.Gradients {
+		// Scores this far apart give each query one key, so no near tie amplifies rounding.
+		huge := slices.Concat(sharp(1e5), []rule{{perceptrons, look{}}})
+		recipes = append(recipes, largeMean(size.Config),
+			recipe{role: "huge-scores-causal", part: SelfAttention, masks: causal, weights: huge},
+			recipe{role: "huge-scores-padded", part: SelfAttention, masks: padding, weights: huge})
+	}
+	return append(probes, m.makeAll(size, recipes, ProbeGroup)...)
+}
+
+// The roles of the signs: probes for faults that cannot be reproduced. Each of the first three is sent
+// twice, the second time with Twice after its role.
+const (
+	AlikeWithDropout = "alike-with-dropout" // identical tokens, in eval mode, with dropout above 0
+	Alike            = "alike"
+	FewUnits         = "alike-few-units" // so few units are active that dropout has few outcomes
+	Twice            = "-twice"
+	NoTokenTable     = "no-token-embeddings"
+	NoFinalState     = "no-final-state"
+)
+
+// Signs returns the probes that tell dropout in eval mode, and a head with weights of its own.
+func (m *Maker) Signs(size Size) []Probe {
+	alike := inputs{alike: true}
+	first := look{pattern: few, scale: 1}
+	var recipes []recipe
+	for _, r := range []recipe{
+		{role: AlikeWithDropout, inputs: alike, configure: func(c *suite.Config) { c.Dropout = 0.5 }},
+		{role: Alike, inputs: alike},
+		{role: FewUnits, inputs: alike, weights: slices.Concat(noBranches, []rule{
+			{inBiases, first}, {outWeights, diagonal(1)}, {hiddenBiases, first}, {secondLinears, diagonal(1)},
+		})},
+	} {
+		again := r
+		again.role += Twice
+		recipes = append(recipes, r, again)
+	}
+	if size.Config.TieWeights {
+		recipes = append(recipes,
+			recipe{role: NoTokenTable, weights: []rule{{tokenTable, look{}}}},
+			recipe{role: NoFinalState, weights: slices.Concat(noBranches, []rule{{embeddings, look{}}, {offsets, look{}}})})
+	}
+	return m.makeAll(size, recipes, ProbeGroup)
+}
+
+// Nudged returns a case whose inputs and weights have moved by some steps along a fixed direction. A step
+// is a tenth of float32's spacing, and a hundred million of float64's.
+func Nudged(c *suite.Case, steps int) (Probe, error) {
+	const step, largest = 1e-8, 1 << 16
+	nudged := &suite.Case{
+		Name: fmt.Sprintf("%s-nudged-%d", c.Name, steps), Group: ProbeGroup, Config: c.Config,
+		Weights: maps.Clone(c.Weights), Inputs: maps.Clone(c.Inputs),
+	}
+	for _, tensors := range []tensorfile.Tensors{nudged.Weights, nudged.Inputs} {
+		for name, stored := range tensors {
+			if !stored.DType.IsFloat() || len(stored.Shape) == 2 && stored.Shape.Len() > largest {
+				continue
+			}
+			values, err := tensorfile.Values[float64](stored)
+			if err != nil {
+				return Probe{}, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
+			}
+			generator := random(name)
+			for i := range values.Data {
+				values.Data[i] *= 1 + float64(steps)*step*generator.NormFloat64()
+			}
+			tensors[name] = tensorfile.From(values)
+		}
+	}
+	return Probe{Case: nudged, Role: "nudged"}, nil
+}

@@ -1,0 +1,197 @@
+package probe
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// The largest cases that are made. The spec holds a case's weights, and a few copies of one attention's
+// scores or of one hidden layer, in float64.
+const (
+	mostParameters = 500e6
+	mostElements   = 1 << 26
+	mostLayers     = 1024
+)
+
+// Generate returns ordinary cases with the maker's settings, which vary in whatever those leave open.
+// A fixed maker's configuration is given; maxLength, if not 0, bounds the sequences.
+func (m *Maker) Generate(fixed suite.Config, maxLength int) ([]*suite.Case, error) {
+	configs := []suite.Config{fixed}
+	if !m.Fixed {
+		configs = m.configurations()
+	}
+	var cases []*suite.Case
+	for index, c := range configs {
+		size := m.sized(c, maxLength)
+		if err := size.validate(); err != nil {
+			return nil, err
+		}
+		recipes := slices.DeleteFunc(ordinary(c), func(r recipe) bool {
+			_, _, possible := m.configure(c, r)
+			return !possible
+		})
+		// Large cases take turns at the recipes, and only the plain one has dense weights.
+		share := len(recipes)
+		if size.Large() {
+			share = min(share, max(2, 12/len(configs)))
+		}
+		for turn := range share {
+			r := recipes[(index*share+turn)%len(recipes)]
+			r.dense = !size.Large() || r.role == "plain" || size.Work()*float64(share*len(configs)) < 2e9
+			for _, size.Config.DType = range []string{suite.Float32, suite.Float64} {
+				if p, made := m.make(size, r, GeneratedGroup); made {
+					cases = append(cases, p.Case)
+				}
+			}
+		}
+	}
+	if len(cases) == 0 {
+		return nil, fmt.Errorf("no case can have the settings %s", m.Settings)
+	}
+	return cases, nil
+}
+
+func ordinary(c suite.Config) []recipe {
+	masked := func(role string, masks ...string) recipe { return recipe{role: role, masks: masks} }
+	recipes := []recipe{
+		{role: "plain"},
+		masked("causal", "causal"),
+		masked("padding", "padding", "memory-padding"),
+		masked("finite", "random-finite", "memory-random-finite"),
+		masked("heads", "heads", "memory-heads"),
+		{role: "train", configure: train},
+		masked("all-masks", usualMasks...),
+		{role: "eval-p", configure: func(c *suite.Config) { c.Dropout = 0.1 }},
+		masked("causal-float", "causal-float"),
+		masked("bool", "random", "memory-random"),
+		masked("padding-float", "padding-float", "memory-padding-float"),
+		{role: "other-eps", configure: otherEps},
+		{role: "no-bias", configure: func(c *suite.Config) { c.Bias = false }},
+	}
+	if c.HasCrossAttention() {
+		recipes = append(recipes, masked("memory-padding", "memory-padding"))
+	}
+	if c.Rope != "" {
+		recipes = append(recipes, recipe{role: "rope-base", configure: func(c *suite.Config) { c.RopeBase = 500 }})
+	}
+	if c.Gradients || c.Generate > 0 {
+		return recipes
+	}
+	small, smallEmbeddings := nearEps(c)
+	return slices.Insert(recipes, 3,
+		recipe{role: "tiny-variance", inputs: small, weights: smallEmbeddings},
+		recipe{role: "large-scores", weights: sharp(30)})
+}
+
+// configurations returns a configuration for each choice of the main settings that were not given.
+func (m *Maker) configurations() []suite.Config {
+	s, base := m.Settings, suite.Default()
+	base.Dropout, base.Activation, base.NormFirst = 0, "gelu", true
+	if !s.Has("layer") && slices.ContainsFunc([]string{"vocab_size", "context", "tie_weights", "positions", "scale_embeddings", "generate", "loss"}, s.Has) {
+		base.Layer, base.NumLayers, base.FinalNorm, base.Causal = suite.GPT, 1, true, true
+	}
+	configs := []suite.Config{s.Apply(base)}
+	vary := func(key string, applies bool, change func(*suite.Config)) {
+		for _, c := range configs {
+			if applies && !s.Has(key) {
+				change(&c)
+				configs = append(configs, c)
+			}
+		}
+	}
+	first := configs[0]
+	vary("layer", !first.IsModel(), func(c *suite.Config) {
+		c.Layer = map[string]string{suite.Encoder: suite.Decoder, suite.EncoderStack: suite.DecoderStack}[c.Layer]
+	})
+	vary("norm_first", !first.IsModel(), func(c *suite.Config) { c.NormFirst = false })
+	vary("final_norm", !first.IsModel() && !first.IsLayer(), func(c *suite.Config) { c.FinalNorm = !c.FinalNorm })
+	vary("activation", !first.IsModel(), otherActivation)
+	vary("batch_first", !first.IsModel(), func(c *suite.Config) { c.BatchFirst = false })
+	vary("tie_weights", first.Layer == suite.GPT, func(c *suite.Config) { c.TieWeights = true })
+	for i := range configs {
+		m.fillSizes(&configs[i])
+	}
+	return configs
+}
+
+// fillSizes chooses the sizes that were not given: small ones, or the usual ones for a given d_model.
+func (m *Maker) fillSizes(c *suite.Config) {
+	choose := func(key string, size *int, value int) {
+		if !m.Settings.Has(key) {
+			*size = value
+		}
+	}
+	heads := 2 * cmp.Or(c.NumKVHeads, 2)
+	if m.Settings.Has("d_model") {
+		choices := slices.DeleteFunc([]int{c.DModel / 64, heads, 3, 2, c.NumKVHeads}, func(n int) bool {
+			return n < 2 || c.DModel%n != 0 || n%max(c.NumKVHeads, 1) != 0
+		})
+		heads = append(choices, 1)[0]
+	}
+	choose("nhead", &c.NHead, heads)
+	choose("d_model", &c.DModel, 6*c.NHead)
+	if choose("dim_feedforward", &c.DimFeedforward, c.DModel+10); m.Settings.Has("d_model") {
+		choose("dim_feedforward", &c.DimFeedforward, 4*c.DModel)
+	}
+	if !c.IsLayer() {
+		choose("num_layers", &c.NumLayers, 2)
+	}
+	if c.IsModel() {
+		choose("vocab_size", &c.VocabSize, 29)
+		choose("context", &c.Context, m.sized(*c, 0).Length+c.Generate+4)
+	}
+}
+
+func (m *Maker) sized(c suite.Config, maxLength int) Size {
+	if c.Context > 0 {
+		maxLength = c.Context - c.Generate
+	}
+	longest := cmp.Or(maxLength, 7)
+	size := Size{Config: c, Batch: m.Settings.Batch(3), Length: m.Settings.Seq(min(5, longest))}
+	if c.Chunks != nil && !m.Settings.Has("seq") {
+		size.Length = total(c.Chunks)
+	}
+	// seq is the length of memory too, for a block whose buffers have one length.
+	if size.Memory = size.Length; c.HasCrossAttention() {
+		size.Memory = m.Settings.Seq(min(7, longest))
+	}
+	return size
+}
+
+func total(lengths []int) int {
+	sum := 0
+	for _, length := range lengths {
+		sum += length
+	}
+	return sum
+}
+
+func (s Size) validate() error {
+	c := s.Config
+	if err := c.Validate(); err != nil {
+		return err
+	}
+	tokens, d := float64(s.Batch)*float64(s.Length), float64(c.DModel)
+	projections := 4 * d * float64(c.NHead) * float64(c.HeadWidth())
+	parameters := float64(max(c.NumLayers+c.NumDecoderLayers, 1))*(projections+2*d*float64(c.DimFeedforward)*float64(max(c.NumExperts, 1))) +
+		d*(float64(c.VocabSize)+float64(c.Context)+float64(c.TypeVocabSize))
+	widest := max(float64(c.NHead)*float64(s.Length), float64(max(c.DimFeedforward, c.DModel, c.VocabSize)))
+	switch {
+	case max(c.NumLayers, c.NumDecoderLayers, c.NumExperts, c.Generate) > mostLayers:
+		return fmt.Errorf("cases are made with at most %d layers, experts or generated tokens", mostLayers)
+	case parameters > mostParameters || float64(spec.Parameters(c)) > mostParameters:
+		return fmt.Errorf("cases are made with at most %.0f million parameters; record larger ones with dump", mostParameters/1e6)
+	case tokens*widest > mostElements:
+		return fmt.Errorf("cases are made with at most %d values in one tensor; lower batch or seq", mostElements)
+	case c.Chunks != nil && total(c.Chunks) != s.Length:
+		return fmt.Errorf("the chunks add up to %d, and seq is %d", total(c.Chunks), s.Length)
+	case c.IsModel() && (s.Length < 1 || s.Length+c.Generate > c.Context):
+		return errors.New("seq, with any generated tokens, must fit in context")
+	}
+	return nil
+}

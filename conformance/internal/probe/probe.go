@@ -1,0 +1,149 @@
+// Package probe makes cases: ordinary ones at any size, the pairs that the checklist compares, and a
+// ladder of cases whose chosen weights let only one part of a block act. It computes no expected values,
+// and the same request always gives the same tensors.
+package probe
+
+import (
+	"fmt"
+	"hash/fnv"
+	"math/rand/v2"
+	"reflect"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// The groups of the cases made here.
+const (
+	GeneratedGroup = "generated"
+	ProbeGroup     = "probes"
+)
+
+// Probe is a case, and what it is for.
+type Probe struct {
+	*suite.Case
+	// Role is the name of its recipe, and empty for a recorded case.
+	Role string
+	// Part is the submodule that alone acts in it, if any.
+	Part string
+	// Special is set when its weights are so plain that a fault might pass for another.
+	Special bool
+}
+
+// Size is a configuration and the shape of its inputs.
+type Size struct {
+	Config                suite.Config
+	Batch, Length, Memory int
+}
+
+// SizeOf returns a case's size. Memory is the length of what a decoder attends to, or else Length.
+func SizeOf(c *suite.Case) Size {
+	size := Size{Config: c.Config}
+	for _, name := range []string{"memory", "src", "tgt", "input_ids"} {
+		x := c.Inputs[name]
+		if x == nil || len(x.Shape) < 2 {
+			continue
+		}
+		if size.Batch, size.Length = x.Shape[0], x.Shape[1]; !c.Config.BatchFirst {
+			size.Batch, size.Length = size.Length, size.Batch
+		}
+		if size.Memory == 0 {
+			size.Memory = size.Length
+		}
+	}
+	return size
+}
+
+// Work estimates the multiply-adds of a forward pass.
+func (s Size) Work() float64 {
+	tokens, c := float64(s.Batch)*float64(max(s.Length, s.Memory)), s.Config
+	return tokens * (float64(spec.Parameters(c)) + 2*float64(len(spec.Layers(c)))*float64(s.Length)*float64(c.DModel))
+}
+
+// Large reports whether cases of this size are slow enough to be worth sending few of.
+func (s Size) Large() bool { return s.Work() > 2e7 || spec.Parameters(s.Config) > 3e5 }
+
+// Maker makes cases for one review. Its cases share equal weights. It is not safe for concurrent use.
+type Maker struct {
+	// Settings are kept in every case.
+	Settings suite.Settings
+	// Fixed is set when the block has one configuration, so that a recipe may change only its dtype and
+	// whether it is causal.
+	Fixed bool
+	// Causal is set when the block hides the future by itself.
+	Causal bool
+
+	weights map[weightKey]*tensorfile.Tensor
+}
+
+// recipe says how a case differs from a plain one of its size.
+type recipe struct {
+	role, part string
+	special    bool
+	weights    []rule
+	dense      bool // random matrices have no zeros, however large
+	masks      []string
+	configure  func(*suite.Config)
+	inputs     inputs
+}
+
+// configure returns a recipe's configuration and masks, and whether the settings allow them.
+func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks []string, possible bool) {
+	if c = plain; r.configure != nil {
+		r.configure(&c)
+		if m.Fixed || reflect.DeepEqual(c, plain) {
+			return c, nil, false
+		}
+	}
+	masks, possible = m.masksFor(c, r.masks)
+	c.Causal = slices.ContainsFunc(masks, isCausal)
+	// A probe of greedy decoding asks for logits in chunks instead, as token ids say too little.
+	asked, demanded := c, m.Settings.Apply(c)
+	asked.Generate = demanded.Generate
+	return c, masks, possible && m.Settings.Match(asked) && c.Validate() == nil
+}
+
+func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
+	c, masks, possible := m.configure(size.Config, r)
+	if !possible {
+		return Probe{}, false
+	}
+	size.Config = c
+	order := map[bool]string{true: "pre", false: "post"}[c.NormFirst]
+	return Probe{Role: r.role, Part: r.part, Special: r.special, Case: &suite.Case{
+		Name:    fmt.Sprintf("%s-%s-%s-%s-%s", group, c.Layer, order, r.role, size.digest()),
+		Group:   group,
+		Config:  c,
+		Weights: m.makeWeights(size, r),
+		Inputs:  r.inputs.make(size, masks),
+	}}, true
+}
+
+func (m *Maker) makeAll(size Size, recipes []recipe, group string) []Probe {
+	var probes []Probe
+	for _, r := range recipes {
+		if p, made := m.make(size, r, group); made {
+			probes = append(probes, p)
+		}
+	}
+	return probes
+}
+
+// digest tells sizes apart in names, but not the two dtypes of one case.
+func (s Size) digest() string {
+	s.Config.DType = ""
+	ignored := s.Config.IgnoredTarget()
+	s.Config.IgnoreIndex = nil
+	return fmt.Sprintf("%06x", hash(fmt.Sprint(s, ignored))>>16&0xffffff)
+}
+
+func hash(text string) uint64 {
+	h := fnv.New64a()
+	h.Write([]byte(text))
+	return h.Sum64()
+}
+
+// random returns the generator of the tensor with this name.
+func random(name string) *rand.Rand { return rand.New(rand.NewPCG(hash(name), 1)) }

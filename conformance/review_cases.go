@@ -1,0 +1,134 @@
+package conformance
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/diagnose"
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/fixtures"
+)
+
+// ReviewCases returns the cases and probes that a review sends, for a block that answers them elsewhere.
+// The same options always give the same cases. Those made from the spec have no expected values.
+func ReviewCases(options ReviewOptions) ([]*suite.Case, error) {
+	r, err := newReview(options)
+	if err != nil {
+		return nil, err
+	}
+	return r.inquiry.Everything(r.cases), nil
+}
+
+const specReference = "the Go spec, which is tested against PyTorch's fixtures"
+
+// newReview chooses the cases.
+func newReview(options ReviewOptions) (r *review, err error) {
+	maker := &probe.Maker{Settings: options.Settings}
+	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker}}
+	if module := options.Module; module != nil {
+		maker.Fixed, maker.Causal = true, module.Causal
+		r.inquiry.Settings = slices.DeleteFunc(fault.Settings(r.moduleConfig()), func(f *fault.Form) bool { return options.Settings.Has(f.Setting) })
+	}
+	switch {
+	case options.Cases != nil:
+		r.cases, r.inquiry.Recorded, r.reference = options.Cases, true, "the fixtures given; for probes, the Go spec"
+		if len(r.cases) == 0 {
+			err = errors.New("there is no case to review")
+		} else if len(r.cases[0].Expected) == 0 {
+			r.reference = specReference
+		}
+	case options.Module != nil:
+		r.cases, err = maker.Generate(r.moduleConfig(), options.Module.MaxLength)
+		r.reference = specReference
+	default:
+		err = r.chooseCases(maker)
+	}
+	return r, err
+}
+
+// chooseCases takes the embedded cases that have the settings, and makes more where those may not be enough.
+func (r *review) chooseCases(maker *probe.Maker) error {
+	const enough = 40
+	s := r.Settings
+	stored, err := suite.Load(fixtures.FS, func(c *suite.Case) bool {
+		return !s.Has("batch") && !s.Has("seq") && s.Match(c.Config) && askedFor(s, c.Config)
+	})
+	if err != nil {
+		return err
+	}
+	r.cases = thinned(stored.Cases)
+	recorded := fmt.Sprintf("PyTorch %s's recorded results", stored.Manifest.Environment.Torch)
+	r.reference = recorded + "; for probes, the Go spec"
+
+	sized := slices.ContainsFunc([]string{"d_model", "nhead", "dim_feedforward"}, s.Has)
+	if s.Has("optimizer") && len(r.cases) > 0 || len(r.cases) >= enough && !sized && s.Apply(suite.Default()).IsBasic() {
+		return nil
+	}
+	made, err := maker.Generate(suite.Config{}, 0)
+	if err != nil {
+		return fmt.Errorf("--set %s: %w", s, err)
+	}
+	if r.reference = specReference; len(r.cases) > 0 {
+		r.reference = fmt.Sprintf("the Go spec, and for %d cases %s", len(r.cases), recorded)
+	}
+	r.cases = append(r.cases, made...)
+	return nil
+}
+
+// brings lists the keys that a block must know once it is asked for another.
+var brings = map[string][]string{
+	"layer":       {"num_layers", "num_decoder_layers", "final_norm", "vocab_size", "context", "tie_weights", "type_vocab_size"},
+	"num_layers":  {"layer", "final_norm"},
+	"final_norm":  {"layer", "num_layers"},
+	"rope":        {"rope_base"},
+	"num_experts": {"experts_per_token"},
+	"loss":        {"label_smoothing", "ignore_index"},
+	"optimizer": {"layer", "num_layers", "final_norm", "vocab_size", "context", "tie_weights", "loss", "label_smoothing",
+		"lr", "beta1", "beta2", "adam_eps", "weight_decay", "warmup", "schedule", "steps"},
+}
+
+// askedFor reports whether a case needs only keys that every adapter knows, or that the settings name.
+func askedFor(s suite.Settings, c suite.Config) bool {
+	return !slices.ContainsFunc(c.Extensions(), func(key string) bool {
+		return !slices.ContainsFunc(s.Keys(), func(given string) bool { return given == key || slices.Contains(brings[given], key) })
+	})
+}
+
+// thinned drops from the grid of layers, activations, masks and modes each case that brings no new pair of
+// them. What a block does with a mask seldom depends on dropout and the activation at once.
+func thinned(cases []*suite.Case) []*suite.Case {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(slices.Clone(cases), func(c *suite.Case) bool {
+		if c.Group != suite.Encoder && c.Group != suite.Decoder {
+			return false
+		}
+		var masks []string
+		for _, name := range c.Inputs.Names() {
+			if m := c.Inputs[name]; strings.HasSuffix(name, "_mask") {
+				masks = append(masks, fmt.Sprint(name, m.DType, m.Shape))
+			}
+		}
+		config, repeats := c.Config, true
+		for _, pair := range []string{
+			fmt.Sprint(masks, config.Causal, config.Activation),
+			fmt.Sprint(len(masks) > 0, config.Activation, config.Dropout, config.Training),
+			fmt.Sprint(masks, config.DropsOut()),
+		} {
+			key := fmt.Sprint(config.Layer, config.NormFirst, config.DType, pair)
+			repeats, seen[key] = repeats && seen[key], true
+		}
+		return repeats && (config.Training || config.Dropout > 0)
+	})
+}
+
+// moduleConfig returns the configuration of the cases that a class is sent.
+func (r *review) moduleConfig() suite.Config {
+	c := r.Settings.Apply(r.Module.Config)
+	c.Protocol, c.Training, c.DType = suite.Protocol, false, cmp.Or(c.DType, suite.Float32)
+	return c
+}
