@@ -112,8 +112,16 @@ var norms = []*Family{
 		Explanation: "norm1 belongs to self-attention, and the last norm to the feed-forward network; in a decoder, norm2 belongs to cross-attention. Fresh norms are all alike, which hides a mix-up.",
 		Fix:         "Use the norms in the order of the sublayers.",
 		Forms: []*Form{
-			normOrder(0, "norm1", 2, 1, 3), normOrder(spec.Cross, "norm2", 1, 3, 2), normOrder(spec.Cross, "norm1", 3, 2, 1),
-			normOrder(spec.Cross, "norm1", 2, 3, 1), normOrder(spec.Cross, "norm1", 3, 1, 2),
+			normOrder("norm1 and norm2 are exchanged", 0, 2, 1, 3),
+			normOrder("norm2 and norm3 are exchanged", spec.Cross, 1, 3, 2),
+			normOrder("norm1 and norm3 are exchanged", spec.Cross, 3, 2, 1),
+			normOrder("the sublayers use norm2, norm3 and norm1, in that order", spec.Cross, 2, 3, 1),
+			normOrder("the sublayers use norm3, norm1 and norm2, in that order", spec.Cross, 3, 1, 2),
+			normOrder("norm1 is used in place of norm2", 0, 1, 1, 3),
+			normOrder("norm2 is used in place of norm1", 0, 2, 2, 3),
+			normOrder("norm2 is used in place of norm3", spec.Cross, 1, 2, 2),
+			normOrder("norm1 is used in place of norm3", spec.Cross, 1, 2, 1),
+			normOrder("norm1 is used for every sublayer", spec.Cross, 1, 1, 1),
 		},
 	},
 	{
@@ -167,14 +175,14 @@ var residuals = []*Family{
 
 func trueVariance(p *spec.Pass, x, _ *spec.Array) *spec.Array { return p.MeanSquare(p.Centre(x)) }
 
-func normOrder(needs spec.Trait, stage string, first, second, third int) *Form {
-	what := fmt.Sprintf("the sublayers use norm%d, norm%d and norm%d, in that order", first, second, third)
-	if third == 3 {
-		what = "norm1 and norm2 are exchanged"
+func normOrder(what string, needs spec.Trait, order ...int) *Form {
+	firstWrong := 1
+	for order[firstWrong-1] == firstWrong {
+		firstWrong++
 	}
 	return &Form{
-		What: what, At: spec.AtLayer, Needs: needs, Stage: at(stage),
-		Change: func(s *spec.Steps, _ float64) { s.NormOrder = [3]int{first, second, third} },
+		What: what, At: spec.AtLayer, Needs: needs, Stage: at(fmt.Sprint("norm", firstWrong)),
+		Change: func(s *spec.Steps, _ float64) { s.NormOrder = [3]int(order) },
 	}
 }
 
