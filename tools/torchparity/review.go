@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/pyclass"
+	"github.com/torchparity/torchparity/conformance/pyenv"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -25,6 +28,9 @@ type review struct {
 	export, answers     string
 	timeout             time.Duration
 	verbose             bool
+
+	python string
+	class  pyclass.Class // as far as flags give it
 }
 
 func newReviewCommand(out *output) *cobra.Command {
@@ -52,6 +58,10 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags.StringVar(&r.answers, "answers", "", "judge the exported cases in `DIR`, once they are answered")
 	flags.DurationVar(&r.timeout, "timeout", subprocess.DefaultTimeout, "how long the block may go without answering")
 	flags.BoolVar(&r.verbose, "verbose", false, "show what the block prints")
+	flags.StringVar(&r.python, "python", "", "for a class: the `PATH` of the interpreter that has its packages")
+	flags.StringVar(&r.class.New, "new", "", "for a class: the `EXPR` that builds it, from d_model, nhead and dim_feedforward")
+	flags.StringVar(&r.class.Call, "call", "", "for a class: the `EXPR` that calls it, from block, x, memory and mask")
+	flags.StringSliceVar(&r.class.Stubs, "stub", nil, "for a class: replace the import of `MODULE`, which it does not need")
 	out.reportFlags(cmd)
 	return cmd
 }
@@ -83,6 +93,8 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		return r.exportCases(cmd, options)
 	case r.answers != "":
 		return r.judge(cmd, "the answers in "+r.answers, subprocess.Answered{Dir: r.answers}, options)
+	case cmd.ArgsLenAtDash() < 0:
+		return r.judgeClass(cmd, args[0], options)
 	}
 	return r.judge(cmd, strings.Join(args, " "), &subprocess.Command{Args: args, Timeout: r.timeout, Log: r.log()}, options)
 }
@@ -102,6 +114,12 @@ func (r *review) checkUsage(cmd *cobra.Command, args []string) error {
 		return fmt.Errorf("review takes one FILE.py:Class, or a command after --, as in: torchparity review -- %s", strings.Join(args, " "))
 	case r.timeout <= 0:
 		return errors.New("--timeout must be above 0")
+	}
+	isClass := dash < 0 && len(args) == 1
+	for _, flag := range []string{"python", "new", "call", "stub"} {
+		if cmd.Flags().Changed(flag) && !isClass {
+			return fmt.Errorf("--%s is for the review of a class, FILE.py:Class", flag)
+		}
 	}
 	return nil
 }
@@ -143,6 +161,39 @@ func (r *review) judge(cmd *cobra.Command, subject string, block conformance.Imp
 	}
 	result.Subject = subject
 	return r.out.report(cmd, result)
+}
+
+func (r *review) judgeClass(cmd *cobra.Command, subject string, options conformance.ReviewOptions) error {
+	class, err := pyclass.ParseClass(subject)
+	if err != nil {
+		return err
+	}
+	class.New, class.Call, class.Stubs = r.class.New, r.class.Call, r.class.Stubs
+	interpreter, err := r.interpreter(cmd.Context())
+	if err != nil {
+		return err
+	}
+	python, err := pyclass.Start(cmd.Context(), interpreter, r.timeout, r.log())
+	if err != nil {
+		return err
+	}
+	defer python.Close()
+	if options, err = python.Load(class, options); err != nil {
+		return err
+	}
+	return r.judge(cmd, subject, python, options)
+}
+
+// interpreter prefers any Python on the PATH that has PyTorch, since that one has the class's other imports too.
+func (r *review) interpreter(ctx context.Context) (string, error) {
+	if r.python == "" && os.Getenv("TORCHPARITY_PYTHON") == "" {
+		for _, name := range []string{"python", "python3"} {
+			if path, err := pyenv.Locate(name); err == nil && pyenv.Has(ctx, path, "torch") {
+				return path, nil
+			}
+		}
+	}
+	return pyenv.Cache{Log: r.out.stderr}.Resolve(ctx, r.python)
 }
 
 func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptions) error {

@@ -1,0 +1,1 @@
+from torch.nn import TransformerEncoderLayer as Base  # noqa: F401

@@ -1,0 +1,76 @@
+package pyclass
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+)
+
+// overfitShare is the share of its first loss that a block must get below on one batch.
+const overfitShare = 0.1
+
+// training is how the class behaved in training. Error is what it raised, which ended the measuring.
+type training struct {
+	Dropout         float64   `json:"dropout"`          // the highest rate among its dropout modules
+	TrainDifference *float64  `json:"train_difference"` // between two calls in train mode
+	WithoutGradient []string  `json:"without_gradient"`
+	Losses          []float64 `json:"losses"`
+	Error           string    `json:"error"`
+}
+
+func (t training) checklist() []conformance.ChecklistLine {
+	line := func(id string, judge func() (status, measurement string)) conformance.ChecklistLine {
+		status, measurement := judge()
+		return conformance.ChecklistLine{ID: id, Status: status, Measurement: measurement}
+	}
+	return []conformance.ChecklistLine{
+		line(conformance.CheckDropout, t.dropout),
+		line(conformance.CheckGradientFlow, t.gradientFlow),
+		line(conformance.CheckOverfit, t.overfit),
+	}
+}
+
+func (t training) dropout() (status, measurement string) {
+	switch {
+	case t.TrainDifference == nil:
+		return conformance.CheckFailed, "in train mode it raises " + t.Error
+	case *t.TrainDifference > 0:
+		return conformance.CheckPassed, fmt.Sprintf("two calls in train mode differ by %.2g", *t.TrainDifference)
+	case t.Dropout > 0:
+		return conformance.CheckFailed, fmt.Sprintf("it holds a dropout of %g, and two calls in train mode are equal", t.Dropout)
+	}
+	return conformance.NotChecked, "the class has no dropout"
+}
+
+func (t training) gradientFlow() (status, measurement string) {
+	switch {
+	case t.TrainDifference == nil:
+		return conformance.NotChecked, "the class does not run in train mode"
+	case t.WithoutGradient == nil:
+		// A class may be meant for inference alone, and this is no silent fault. With gradients=true its cases fail.
+		return conformance.NotChecked, "the backward pass raises " + t.Error
+	case len(t.WithoutGradient) > 0:
+		return conformance.CheckFailed, "no gradient reaches " + strings.Join(t.WithoutGradient, ", ")
+	}
+	return conformance.CheckPassed, "one backward pass reaches them all"
+}
+
+func (t training) overfit() (status, measurement string) {
+	switch {
+	case t.WithoutGradient == nil:
+		return conformance.NotChecked, "there is no backward pass to train with"
+	case len(t.Losses) == 0:
+		return conformance.CheckFailed, "training raises " + t.Error
+	case t.Losses[0] == math.MaxFloat64:
+		return conformance.NotChecked, "the output is not finite"
+	}
+	first, lowest := t.Losses[0], slices.Min(t.Losses)
+	status = conformance.CheckFailed
+	if lowest < overfitShare*first {
+		status = conformance.CheckPassed
+	}
+	return status, fmt.Sprintf("the loss goes from %.2g to %.2g in %d steps of Adam", first, lowest, len(t.Losses)-1)
+}

@@ -1,0 +1,85 @@
+"""Serves `torchparity review FILE.py:Class`: one JSON request on each line of input, and one reply to each.
+
+The first request names the class, and its reply describes it. Each later one names a case folder to answer.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any, TextIO
+
+# Compiled code would hide its operations, and compiling takes longer than the review.
+os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1", PYTORCH_JIT="0")
+
+import torch
+
+from reviewing import CannotInfer, building, describing, inferring, source
+from reviewing.answering import Answerer
+
+
+def serve(requests: TextIO, replies: TextIO) -> None:
+    answerer = None
+    for line in requests:
+        request = json.loads(line)
+        reply: dict[str, Any] = {}
+        try:
+            if "file" in request:
+                found = examine(request)
+                answerer, reply = Answerer(found), describing.describe(found)
+            elif answerer is not None:
+                if request["first"]:
+                    answerer.restart()
+                answerer.answer(Path(request["case"]))
+        except CannotInfer as failure:
+            if failure.__cause__ is not None:
+                traceback.print_exc()  # for --verbose
+            reply = {"error": str(failure)}
+        print(json.dumps(finite(reply)), file=replies, flush=True)
+
+
+def examine(request: dict[str, Any]) -> inferring.Inference:
+    if torch.__version__ < "2":
+        raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
+    namespace = vars(source.load(Path(request["file"]), request["stubs"] or []))
+    torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
+    torch.set_default_dtype(torch.float32)
+    settings = request["settings"]
+    recipes = building.recipes(namespace, request["class"], request["new"] or None, settings)
+    try:
+        return inferring.infer(recipes, request["call"] or None, settings)
+    except CannotInfer as failure:
+        raise CannotInfer("\n".join([str(failure), *source.skipped(namespace)])) from failure
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN, so the largest float stands for whatever is not finite."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return sys.float_info.max if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main() -> None:
+    # The user's code gets an empty input, and whatever it prints goes to the log.
+    requests, replies = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    # Our folder must not answer the user's imports.
+    del sys.path[0]
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    serve(requests, replies)
+    sys.stderr.flush()
+    os._exit(0)  # unloading PyTorch takes a third of a second
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Tries ways to build and call a class until one runs and turns out to be a Transformer block."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from reviewing import CannotInfer, one_line, probing
+from reviewing.anatomy import Anatomy, dissect
+from reviewing.building import Recipe
+from reviewing.calling import Call, calls
+from reviewing.instance import Instance
+from reviewing.masks import MaskArgument
+from reviewing.trial import Trial, trials
+from reviewing.weights import WeightMap
+
+# A class that takes this length is taken to have no limit.
+_LONG = 300
+
+
+@dataclasses.dataclass
+class Inference:
+    recipe: Recipe
+    trial: Trial
+    anatomy: Anatomy
+    weights: WeightMap
+    special_ids: set[int]
+    masks: list[MaskArgument] = dataclasses.field(default_factory=list)
+    is_causal: bool = False  # it hides the future with no mask given
+    lengths: tuple[int, int] = (0, 0)  # the only length that it takes, and the longest; 0 for no such limit
+
+
+class _NotABlock(CannotInfer):
+    """The class ran, so another size would not help."""
+
+
+def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[str, Any]) -> Inference:
+    failures = []
+    for recipe in recipes:
+        try:
+            found = _run_and_dissect(recipe, expression, settings)
+        except _NotABlock:
+            raise
+        except CannotInfer as failure:
+            failures.append(failure)
+            continue
+        _probe(found, settings)
+        return found
+    raise failures[0]
+
+
+def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
+    try:
+        return Instance(recipe.build, dtype)
+    except Exception as error:
+        cause = str(error) if isinstance(error, CannotInfer) else one_line(error)
+        if recipe.new is not None:
+            raise CannotInfer(f"--new failed: {cause}") from error
+        raise CannotInfer(f"cannot build {recipe.name}: {cause}.\n{_new_advice(recipe)}") from error
+
+
+def _run_and_dissect(recipe: Recipe, expression: str | None, settings: Mapping[str, Any]) -> Inference:
+    failures: list[CannotInfer] = []
+    instance = build(recipe, torch.float32)
+    likeliest = None
+    for index, call in enumerate(calls(instance.module, expression, recipe.namespace)):
+        try:
+            found = _dissect(recipe, _find_trial(recipe, instance, call, settings), settings)
+        except CannotInfer as failure:
+            failures.append(failure)
+            continue
+        if not found.weights.unused:
+            return found
+        # Unused parameters are the class's fault only under the likeliest reading. Under another, a decoder
+        # may just have been called without its memory.
+        likeliest = found if index == 0 else likeliest
+    if likeliest:
+        return likeliest
+    raise next((failure for failure in failures if isinstance(failure, _NotABlock)), failures[0])
+
+
+def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping[str, Any]) -> Trial:
+    """The first call in which attention goes along the sequence; failing that, any that runs."""
+    tried: list[Trial] = []
+    running: list[Trial] = []
+    for trial in trials(
+        instance, call, recipe.offered["d_model"], recipe.offered["nhead"], settings.get("seq")
+    ):
+        if running and (trial.length, trial.memory_length) != (running[0].length, running[0].memory_length):
+            break
+        tried.append(trial)
+        if not instance.make_parameters(trial.attempt):
+            continue
+        running.append(trial)
+        if _attends_along_sequence(trial):
+            return trial
+        if len(running) > 3:
+            break
+    if running:
+        return running[0]
+    # With required masks, the trials that pass none say little.
+    telling = next((trial for trial in tried if trial.stand_ins and not call.named("maybe_mask")), tried[0])
+    try:
+        cause = f"for an input of {list(telling.inputs()[0].shape)} it returned {list(telling.run().shape)}"
+    except Exception as error:
+        cause = f"on an input of {list(telling.inputs()[0].shape)} it raised {one_line(error)}"
+    if call.expression is not None:
+        raise CannotInfer(f"--call failed: {cause}")
+    raise CannotInfer(f"cannot call {recipe.name}: {cause}.\n{_call_advice(call)}\n{_new_advice(recipe)}")
+
+
+def _new_advice(recipe: Recipe) -> str:
+    return f"To say how to build it from d_model, nhead and dim_feedforward, add {recipe.advice()}"
+
+
+def _call_advice(call: Call) -> str:
+    return f"To say how to call it with block, x, memory and mask, add {call.advice()}"
+
+
+def _attends_along_sequence(trial: Trial) -> bool:
+    moved = trial.dependence()
+    if moved is None:
+        return False
+    moved[1, trial.length // 2] = False
+    along, across = bool(moved[1].any()), bool(moved[:, trial.length // 2].any())
+    if along != across:
+        return along
+    return trial.trace().keys_attended() != trial.batch  # a fault mixes both ways, or neither
+
+
+def _dissect(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inference:
+    try:
+        graph = trial.trace()
+        anatomy = dissect(graph, settings)
+        weights = WeightMap(graph, anatomy)
+        if anatomy.config["layer"].startswith("decoder") != bool(trial.call.named("memory")):
+            raise CannotInfer("it has two attentions and no memory, or a memory and one attention")
+    except Exception as failure:  # code can be stranger than any rule here expects
+        cause = (
+            failure if isinstance(failure, CannotInfer) else f"following it failed with {one_line(failure)}"
+        )
+        raise _NotABlock(
+            f"{recipe.name} runs, but cannot be matched with PyTorch's block: {cause}.\n"
+            f"{_new_advice(recipe)}\n{_call_advice(trial.call)}"
+        ) from failure
+    heads = anatomy.config["nhead"]
+    if recipe.given.get("nhead", heads) != heads:
+        anatomy.notes.append(f"The class was given {recipe.given['nhead']} heads, and attends with {heads}.")
+    return Inference(recipe, trial, anatomy, weights, graph.special_ids)
+
+
+def _probe(found: Inference, settings: Mapping[str, Any]) -> None:
+    heads = found.anatomy.config["nhead"]
+    trial = dataclasses.replace(found.trial, heads=heads)
+    if trial.batch == heads:
+        trial = dataclasses.replace(trial, batch=5)
+    try:
+        found.masks, found.trial = probing.mask_arguments(trial, found.anatomy, probing.hides_future(trial))
+    except CannotInfer as failure:
+        raise CannotInfer(
+            f"cannot call {found.recipe.name}: {failure}.\n{_call_advice(trial.call)}"
+        ) from failure
+    found.is_causal = probing.means_to_hide_future(found.trial, found.trial.trace())
+    found.lengths = _lengths(found.trial, max(_LONG, settings.get("seq", 0)))
+    config = found.anatomy.config
+    config.update(batch_first=trial.batch_first, causal=found.is_causal)
+    if config["layer"] == "gpt":
+        config.setdefault("context", min(found.lengths[1] or _LONG, found.recipe.offered["context"]))
+
+
+def _lengths(trial: Trial, long: int) -> tuple[int, int]:
+    def takes(length: int) -> bool:
+        return dataclasses.replace(trial, batch=2, length=length, memory_length=length).attempt() is not None
+
+    if not takes(trial.length - 1):
+        return trial.length, trial.length
+    if takes(long):
+        return 0, 0
+    low, high = trial.length, long
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if takes(middle) else (low, middle)
+    return 0, low

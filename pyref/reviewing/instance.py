@@ -1,0 +1,138 @@
+"""A built class in one dtype, with its parameters seen as one flat vector."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+class _Float64Constants(TorchFunctionMode):
+    """Computes constants in float64 even where the code asks for float32.
+
+    A table of angles or a scale that was rounded to float32 is no fault of the block, but would show in
+    float64. Anything computed from the input or a parameter needs a gradient, and keeps its casts.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        asks = func is Tensor.float or any(value is torch.float32 for value in (*args, *kwargs.values()))
+        if not asks or (args and isinstance(args[0], Tensor) and args[0].requires_grad):
+            return func(*args, **kwargs)
+        if func is Tensor.float:
+            return args[0].double()
+        return func(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
+
+
+def _widen(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
+
+
+class Instance:
+    """The module in eval mode. Element 0 of its flat vector is spare, so that index 0 can mean "none"."""
+
+    def __init__(self, build: Callable[[], nn.Module], dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        with self.precision():
+            self.module = build()
+        self.unregistered = _adopt_listed_modules(self.module)
+        self.module = (self.module.double() if dtype is torch.float64 else self.module.float()).eval()
+        for module in self.module.modules():
+            # Left at None, this eps would follow the dtype, and the two dtypes would be different blocks.
+            if type(module).__name__ == "RMSNorm" and getattr(module, "eps", 0) is None:
+                vars(module)["eps"] = torch.finfo(torch.float32).eps
+        self._remember()
+
+    @contextlib.contextmanager
+    def precision(self) -> Iterator[None]:
+        torch.set_default_dtype(self.dtype)
+        try:
+            with _Float64Constants() if self.dtype is torch.float64 else contextlib.nullcontext():
+                yield
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    def _remember(self) -> None:
+        """Takes the module's present state as the one that reset returns to."""
+        self.parameters = {
+            name: parameter
+            for name, parameter in self.module.named_parameters()
+            if parameter.is_floating_point()
+        }
+        self._all_parameters = list(self.module.parameters())
+        self._states = [(module, _copy_state(vars(module))) for module in self.module.modules()]
+        self._tensors = [(held, held._version, held.clone()) for held in self.held_tensors()]
+
+    def reset(self) -> None:
+        """Forgets what earlier calls left behind, so that a class that leaks state cannot confuse a probe."""
+        for module, state in self._states:
+            vars(module).clear()
+            vars(module).update(_copy_state(state))
+        for held, version, original in self._tensors:
+            if held._version != version:
+                held.data = original.clone()
+
+    def make_parameters(self, call: Callable[[], Tensor | None]) -> bool:
+        """Makes a first call, in which a lazy module gets its parameters, and reports whether it ran."""
+        was_lazy = any(map(nn.parameter.is_lazy, self.parameters.values()))
+        if call() is None:
+            return False
+        if not was_lazy and len(list(self.module.parameters())) == len(self._all_parameters):
+            self.reset()
+        self.module.eval()
+        self._remember()
+        self._randomise()
+        return True
+
+    def held_tensors(self) -> list[Tensor]:
+        """Buffers, and tensors kept as plain attributes."""
+        plain = [v for m in self.module.modules() for v in vars(m).values() if isinstance(v, Tensor)]
+        return [t for t in (*self.module.buffers(), *plain) if not nn.parameter.is_lazy(t)]
+
+    def flat(self) -> Tensor:
+        return torch.cat([torch.zeros(1), *(p.detach().flatten() for p in self.parameters.values())])
+
+    def flat_gradient(self) -> Tensor:
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values()]
+        return torch.cat([torch.zeros(1), *(part.flatten() for part in parts)])
+
+    def load(self, flat: Tensor) -> None:
+        parameters = list(self.parameters.values())
+        with torch.no_grad():
+            for parameter, values in zip(parameters, torch.split(flat[1:], [p.numel() for p in parameters])):
+                parameter.copy_(values.view(parameter.shape))
+
+    def _randomise(self) -> None:
+        """Gives every parameter a value that lets signals through: default zeros would hide whole paths."""
+        generator = torch.Generator().manual_seed(0)
+        with torch.no_grad():
+            for parameter in self.parameters.values():
+                noise = torch.randn(parameter.shape, generator=generator)
+                is_matrix = sum(size > 1 for size in parameter.shape) > 1
+                parameter.copy_(noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise)
+
+
+def _copy_state(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: copy.copy(value) if isinstance(value, (list, dict)) and "hook" not in key else value
+        for key, value in state.items()
+    }
+
+
+def _adopt_listed_modules(root: nn.Module) -> list[str]:
+    """Registers modules in a plain list, where PyTorch does not see them, and returns their paths."""
+    paths = []
+    known = {id(parameter) for parameter in root.parameters()}
+    for path, module in list(root.named_modules()):
+        for name, value in list(vars(module).items()):
+            is_listed = isinstance(value, (list, tuple)) and all(isinstance(m, nn.Module) for m in value)
+            if is_listed and any(id(p) not in known for m in value for p in m.parameters()):
+                delattr(module, name)
+                module.add_module(name, nn.ModuleList(value))
+                paths.append(f"{path}.{name}".lstrip("."))
+    return paths

@@ -1,0 +1,80 @@
+"""What the usual names of constructor arguments and config fields mean.
+
+Names only get the class built. What it then computes is observed, so a misread name cannot pass a block.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_COUNT = "(n|num|nb|no|number|numberof)?"
+_SIZE = "(dims?|dimensions?|size|width|channels|features|units|len|length)"
+_FFN = "(ffn?|ffw|fwd|feedforward|forward|mlp|pf|pwff|fc|dense|filter|intermediate|inner|linear|expanded)"
+_PART = "(enc|encoder|dec|decoder|transformer|hidden)?"
+
+# Matched in order against the whole name, in lower case and without underscores.
+_MEANINGS = [
+    ("drop_path", r".*(droppath|stochasticdepth|layerdrop).*"),
+    ("dropout", r".*drop(out)?(p|rate|prob|probability|ratio)?\d?|dropout.*|p|rate"),
+    ("bias", r"(use|add|has|with)?(qkv|attn|attention|mlp|ffn?|proj|linear|out|norm|ln)?bias(es)?"),
+    ("layer_norm_eps", r".*eps(ilon)?"),
+    ("activation", r"(hidden|ffn?|mlp)?(act|activation|nonlinearity)(fn|func|function|layer|name|type)?"),
+    ("norm_first", r"(use|is)?(normfirst|prenorm|preln|prelayernorm|normalizebefore|normbefore)"),
+    ("batch_first", r"batchfirst"),
+    ("causal", r"(use|is)?causal"),
+    ("tie_weights", r"(use)?(tied?(word)?(weights?|embeddings?)?|weighttying)"),
+    ("final_norm", r"(use|add)?final(norm|ln|layernorm)"),
+    ("rope_base", r"(rope|rotary)(emb)?(base|theta)|theta"),
+    (
+        "ratio",
+        rf"{_FFN}?(hidden)?(ratio|mult|multiplier|expansion|expand|widening|widen)(factor|ratio|rate)?",
+    ),
+    ("ratio", rf"{_FFN}(factor|scale)"),
+    ("num_kv_heads", rf"{_COUNT}(kv|keyvalue)(heads?|groups)|kvn(um)?heads?|{_COUNT}querygroups"),
+    ("nhead", rf"{_COUNT}{_PART}(attention|attn|att|query|q)?{_COUNT}heads?(num|count)?|n?h"),
+    ("head_dim", rf"(attention|attn)?head{_SIZE}|(d|dim)(head|perhead|k|v|q|kv|key|value)"),
+    ("num_layers", rf"{_COUNT}{_PART}(layers|blocks)|(n|num){_PART}(layer|block)|depth|n|layer(num|count)"),
+    ("vocab_size", rf"(src|tgt|trg)?{_COUNT}vocab(ulary)?(size)?|(n|num)(tokens?|embeddings)"),
+    ("context", r"blocksize|n?ctx(len|length|size)?|n(positions|ctx)|context(len|length|size|window)"),
+    ("context", r"max(imum)?(seq|sequence|context|ctx|pos|position|positions|t)?(len|length|embeddings)?"),
+    ("context", r"(seq|sequence)(len|length)|maxtokens"),
+    ("dim_feedforward", rf"{_PART}(d|n|dim|num)?{_FFN}(hidden|hid|embed|inner|numhiddens)?{_SIZE}?"),
+    ("dim_feedforward", rf"(hidden|hid){_FFN}{_SIZE}?|expansion{_SIZE}"),
+    ("hidden", rf"(d|n|dim|num)?(hidden|hiddens|hid|h){_SIZE}?"),
+    ("d_model", rf"{_PART}(d|n|dim|num)?(model|emb|embd|embed|embedding|state|in|inp|input|out){_SIZE}?"),
+    ("d_model", rf"{_COUNT}{_SIZE}|(feature|feat|token|query|key|value|output|resid){_SIZE}|d|c|e|nx"),
+    ("d_model", rf"(memory|context|cross|kv){_SIZE}|[kv]dim"),
+    ("layer_index", r"(layer|block)(idx|id|index|number)"),
+    ("device", r"device"),
+    ("config", r".*(config|cfg|conf|configuration)|(model)?(args|h?params|hps?|opts?|options|settings)"),
+]
+
+_PARTS = [
+    ("attention", r".*(attn|attention)(block|layer|module)?|mha"),
+    ("feed_forward", r"(positionwise)?(ffn?|feedforward|mlp)(block|layer|module|net|network)?"),
+    ("layer", r"(encoder|decoder|transformer)?(layer|block)"),
+    ("norm", r"(final)?(layer)?norm"),
+]
+
+
+def squeeze(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def _lookup(table: list[tuple[str, str]], name: str) -> str | None:
+    return next((meaning for meaning, pattern in table if re.fullmatch(pattern, squeeze(name))), None)
+
+
+def meaning(name: str, siblings: Iterable[str]) -> str | None:
+    """The setting that a name stands for. "Hidden" is the model's width unless a sibling already is."""
+    found = _lookup(_MEANINGS, name)
+    if found != "hidden":
+        return found
+    others = {_lookup(_MEANINGS, sibling) for sibling in siblings}
+    return "dim_feedforward" if "d_model" in others and "dim_feedforward" not in others else "d_model"
+
+
+def part(name: str) -> str | None:
+    """The kind of submodule that an argument, or a class, of this name would be."""
+    return _lookup(_PARTS, name)

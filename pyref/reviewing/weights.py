@@ -1,0 +1,105 @@
+"""Copies PyTorch's weights into a class's parameters, and its gradients back out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from reviewing import CannotInfer
+from reviewing.anatomy import Anatomy
+from reviewing.graph import Graph, Parameter
+
+
+class WeightMap:
+    def __init__(self, graph: Graph, anatomy: Anatomy) -> None:
+        self._graph = graph
+        self._offsets = anatomy.offsets
+        self.roles = anatomy.roles
+        self.notes: list[str] = []
+        parameters = {node.name: node for node in graph.of_kind(Parameter)}
+        if _has_pytorch_names(parameters, self.roles):
+            # load_state_dict would fill such a class by name, so a swap or a transpose is a fault in it.
+            self.roles = {name: node.labels() for name, node in parameters.items()}
+
+        size = 1 + sum(node.values.numel() for node in parameters.values())
+        self._blank = torch.zeros(size, dtype=torch.float64)
+        uses = torch.bincount(torch.cat([labels.flatten() for labels in self.roles.values()]), minlength=size)
+        spare = torch.zeros(size, dtype=torch.bool)
+        for labels, value in anatomy.spares:
+            self._blank[labels], spare[labels] = value, True
+        self.unused = [name for name, node in parameters.items() if node not in graph.used]
+        for name, node in parameters.items():
+            labels = node.labels()
+            if name in self.unused:
+                continue
+            if int(uses[labels].max()) > 1:
+                self.notes.append(f"{name} plays several parts, for which PyTorch has separate weights.")
+            if not (uses[labels].any() or spare[labels].any()):
+                raise CannotInfer(f"its parameter {name} {list(node.shape)} has no counterpart")
+        if self.unused:
+            self.notes.append(f"Never used in forward: {', '.join(self.unused)}.")
+
+    def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
+        for name, labels in self.roles.items():
+            if name in weights and weights[name].shape != labels.shape:
+                raise CannotInfer(
+                    f"{name} is {list(weights[name].shape)} in the case, and {list(labels.shape)} in the class"
+                )
+
+    def flat(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        """The class's flat vector for these weights. What has no role is set so as to do nothing."""
+        self._check_shapes(weights)
+        if "embed_tokens.weight" in weights:
+            weights = {"head.weight": weights["embed_tokens.weight"], **weights}
+        flat = self._blank.to(dtype, copy=True)
+        for name, labels in self.roles.items():
+            if name in weights:
+                flat[labels] = weights[name].to(dtype) - self._offsets.get(name, 0)
+        return flat
+
+    def gradients(self, flat: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A weight that the class lacks has a gradient of 0."""
+        return {
+            f"grad.{name}": flat[self.roles[name]] if name in self.roles else torch.zeros_like(weight)
+            for name, weight in weights.items()
+        }
+
+    def describe(self) -> list[dict[str, str]]:
+        return [{"name": name, "source": self._source(name, labels)} for name, labels in self.roles.items()]
+
+    def _source(self, name: str, labels: Tensor) -> str:
+        whole = self.spell(labels)
+        if "in_proj" not in name or len(labels) % 3 or re.fullmatch(r"[\w.]+( transposed)?", whole):
+            return whole
+        return ", ".join(f"{role}: {self.spell(part)}" for role, part in zip("qkv", labels.chunk(3)))
+
+    def spell(self, labels: Tensor) -> str:
+        """Names the parameters that the labels belong to, and says how they are arranged."""
+        owners = [node for node in self._graph.owners(labels) if isinstance(node, Parameter)]
+        if not owners:
+            return "none"
+        if len(owners) > 1:
+            patterns = {re.sub(r"\d+", "*", node.name) for node in owners}
+            if len(patterns) == 1 and len(owners) > 3:
+                return f"{owners[0].name} to {owners[-1].name}"
+            return " + ".join(node.name for node in owners)
+        (node,) = owners
+        own, flat = node.labels(), labels.flatten()
+        if torch.equal(own.flatten(), flat):
+            return node.name
+        if own.dim() == 2 and torch.equal(own.T.flatten(), flat):
+            return f"{node.name} transposed"
+        first = (int(flat[0]) - node.start) // own[0].numel()
+        rows = own[first : first + len(labels)]
+        if torch.equal(rows.flatten(), flat):
+            return f"{node.name}[{first}:{first + len(rows)}]"
+        return f"{node.name} (rearranged)" if own.numel() == len(flat) else f"part of {node.name}"
+
+
+def _has_pytorch_names(parameters: Mapping[str, Parameter], roles: Mapping[str, Tensor]) -> bool:
+    return parameters.keys() == roles.keys() and all(
+        node.shape == tuple(roles[name].shape) for name, node in parameters.items()
+    )
