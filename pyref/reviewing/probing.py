@@ -23,6 +23,7 @@ from reviewing.trial import Trial, nudge
 
 _PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
 _CROSS = re.compile(r"mem|cross|enc|src|source|context|ctx|kv", re.IGNORECASE)
+_MEMORY = re.compile(r"mem|cross|enc|context")
 _SELF = re.compile(r"tgt|trg|target|self|dec|causal|look|future|subsequent", re.IGNORECASE)
 
 
@@ -145,6 +146,8 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             continue
         if not forms:
             raise CannotInfer(f"no form of mask that was tried runs as forward's argument {argument.name}")
+        if state == "ignored" and not probe.is_cross and _MEMORY.match(argument.name) and len(names) > 1:
+            continue  # for a memory that this build of the class does not attend to
         if state == "ignored" and not is_causal and hides_future(trial, {argument.name: True}):
             # As in is_causal=mask is not None: it is a switch, and was not written to take other masks.
             flag = dataclasses.replace(argument, role="causal_flag")

@@ -36,7 +36,7 @@ class WeightMap:
             if name in self.unused:
                 continue
             if int(uses[labels].max()) > 1:
-                self.notes.append(f"{name} plays several parts, for which PyTorch has separate weights.")
+                self.notes.append(f"{name} plays parts that have separate weights in PyTorch.")
             if not (uses[labels].any() or spare[labels].any()):
                 raise CannotInfer(f"its parameter {name} {list(node.shape)} has no counterpart")
         if self.unused:
@@ -46,7 +46,7 @@ class WeightMap:
         for name, labels in self.roles.items():
             if name in weights and weights[name].shape != labels.shape:
                 raise CannotInfer(
-                    f"{name} is {list(weights[name].shape)} in the case, and {list(labels.shape)} in the class"
+                    f"{name} is {list(weights[name].shape)} in a case, {list(labels.shape)} in the class"
                 )
 
     def flat(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
