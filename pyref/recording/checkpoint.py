@@ -33,7 +33,7 @@ def record(path: Path, seed: int, given: str) -> Dump:
     for name, layer, sources in _find_models(tensors):
         weights = {canonical: tensors[source] for canonical, source in sources.items()}
         config = _describe(name, layer, weights, known, dump.notes)
-        dump.weights.update((f"{name}.{key}", value.clone()) for key, value in weights.items())
+        dump.weights.update((f"{name}.{key}", value) for key, value in weights.items())
         for plan in _plans(name, layer, config, sizes):
             dump.records.extend(_record_model(plan, name, weights, Random(seed, plan.name)))
         used.update(sources.values())

@@ -7,10 +7,12 @@ import dataclasses
 import zlib
 from collections.abc import Iterator
 from typing import Callable
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from . import CannotRecord, Config, Tensors, cast
 from .execute import DIFFERENTIABLE_INPUTS
@@ -18,6 +20,7 @@ from .execute import DIFFERENTIABLE_INPUTS
 # One gap can be small by luck. It is measured again at this many nearby points, a few ulps away.
 NEARBY_POINTS = 3
 _NEARBY_DISTANCE = 2.0**-21
+_LONG_SUM = 1024
 
 
 class Random:
@@ -79,7 +82,9 @@ def measure(
     columns = [_gaps(results32, comparable)]
     for point in range(NEARBY_POINTS):
         with _nearby(narrow, wide, rounded, Random(point, "nearby")) as moved:
-            columns.append(_gaps(run(narrow, moved), run(wide, cast(moved, torch.float64))))
+            with _long_sums_in_order() if point == 0 else contextlib.ExitStack():
+                nearby32 = run(narrow, moved)
+            columns.append(_gaps(nearby32, run(wide, cast(moved, torch.float64))))
     return Measurement(results32, results64, torch.tensor(columns, dtype=torch.float64).T)
 
 
@@ -107,3 +112,27 @@ def _nearby(narrow: nn.Module, wide: nn.Module, inputs: Tensors, random: Random)
         yield {name: moved(x) if name in DIFFERENTIABLE_INPUTS else x for name, x in inputs.items()}
     finally:
         assign(lambda original: original)
+
+
+@contextlib.contextmanager
+def _long_sums_in_order() -> Iterator[None]:
+    """Makes wide linear layers add their terms one by one, as a plain loop does and a BLAS does not.
+
+    Trained models have single activations in the thousands. A BLAS gets those right to an ulp, while
+    a correct plain loop is off by ten or more, and must not be accused for it.
+    """
+    blocked = functional.linear
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.shape[-1] < _LONG_SUM:
+            return blocked(x, weight, bias)
+        total = x.new_zeros(*x.shape[:-1], len(weight))
+        for term, row in zip(x.detach().split(1, -1), weight.detach().T.contiguous()):  # type: ignore[no-untyped-call]
+            total.addcmul_(term, row)
+        return total if bias is None else total + bias
+
+    def addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:  # GPT-2's linear layer
+        return linear(x, weight.T, bias)
+
+    with mock.patch.object(functional, "linear", linear), mock.patch.object(torch, "addmm", addmm):
+        yield

@@ -145,11 +145,10 @@ def _tensors(record: Record) -> Tensors:
 def _save(tensors: Tensors, stem: Path, both_formats: bool) -> None:
     if both_formats:
         torch.save(_packed(tensors), stem.with_suffix(".pt"))
-        tensors = {
-            name: value.clone() for name, value in tensors.items()
-        }  # safetensors refuses shared memory
     path = stem.with_suffix(".safetensors")
-    save_file({name: value.contiguous() for name, value in tensors.items()}, str(path))
+    # safetensors refuses views, and tensors that share memory.
+    apart = {name: value.clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    save_file(apart, str(path))
     path.chmod(stem.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 

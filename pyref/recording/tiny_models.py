@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save
 
 from . import CannotRecord, borrowed, hub
@@ -65,8 +64,5 @@ def record(dump: Dump, family: str, seed: int) -> None:
         recorded["greedy"] = greedy
         dump.records.append(model.record_greedy(f"{name}-greedy", GROUP, family, random))
     files["recorded.safetensors"] = save(recorded)
-    dump.weights.update(
-        (f"{family}.{key}", value.clone(memory_format=torch.contiguous_format))
-        for key, value in model.weights.items()
-    )
+    dump.weights.update((f"{family}.{key}", value) for key, value in model.weights.items())
     dump.extra_files.update((f"checkpoints/{family}/{file}", content) for file, content in files.items())

@@ -184,8 +184,9 @@ def test_a_checkpoint_that_does_not_fit_is_explained(dropped, settings, message,
     assert message in capsys.readouterr().err
 
 
-def test_a_hugging_face_folder_is_recorded_with_its_weights_once(tmp_path):
-    tiny_models.save_random("llama", 0, tmp_path / "model")
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_hugging_face_folder_is_recorded_with_its_weights_once(family, tmp_path):
+    tiny_models.save_random(family, 0, tmp_path / "model")
     out = tmp_path / "out"
     assert run(out, "--hf", tmp_path / "model", "--set", "seq=7") == 0
     assert list(cases(out)) == ["layers-0", "layers-1", "model", "greedy"]

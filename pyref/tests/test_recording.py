@@ -1,5 +1,6 @@
 """What is recorded is what unmodified PyTorch computes."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from recording import cast, execute, hub, layer_cases, model_cases, tiny_models, under, variants
-from recording.measure import Random
+from recording.measure import Random, measure
 from recording.modules import build
 from recording.plan import CLEARANCE, Planner, lead
 
@@ -143,3 +144,12 @@ def test_only_tagged_cases_have_fully_masked_rows():
             recorded, _ = record(name, seed=3, stages=True)
             rows = [w.sum(-1) for key, w in recorded.measurement.float32.items() if key.endswith(".weights")]
             assert any((total == 0).any() for total in rows) == bool(recorded.tags), name
+
+
+def test_a_long_sum_s_gap_allows_for_a_plain_loop():
+    narrow = nn.Linear(4096, 1, bias=False)
+    narrow.weight.data.fill_(1e-4)[0, 0] = 4000  # in order, every later term is rounded away
+    wide = copy.deepcopy(narrow).double()
+    found = measure(narrow, wide, lambda m, x: {"output": m(x["src"]).detach()}, {"src": torch.ones(2, 4096)})
+    assert found.gaps[0, 1] == pytest.approx(0.4095, abs=1e-3)
+    assert found.gaps[0, 0] < 0.2

@@ -120,8 +120,7 @@ func TestRunPassesADumpWithANewSeed(t *testing.T) {
 }
 
 func TestRunPassesADumpOfACheckpoint(t *testing.T) {
-	const checkpoint = "../../fixtures/weights.pt"
-	file, err := tensorfile.Open(checkpoint)
+	file, err := tensorfile.OpenFS(fixtures.FS, "weights.safetensors")
 	require.NoError(t, err)
 	defer file.Close()
 	manifest, err := suite.ReadManifest(fixtures.FS)
