@@ -1,0 +1,74 @@
+package project
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/torchparity/torchparity/tools/testenv"
+)
+
+var (
+	shellBlock = regexp.MustCompile("(?ms)^```sh\n(.*?)^```$")
+	// A command that cannot run here, as it installs something or needs the user's own files.
+	consoleBlock = regexp.MustCompile("(?ms)^```console\n(.*?)^```$")
+	invocation   = regexp.MustCompile(`(?m)^(?:\$ )?torchparity ((?:[a-z]+ ?)+)(.*)$`)
+	longFlag     = regexp.MustCompile(` --[a-z-]+`)
+	localLink    = regexp.MustCompile(`\]\(([^):#]+)[^):]*\)`)
+)
+
+func pages(t *testing.T) map[string]string {
+	paths, err := filepath.Glob(filepath.Join(root, "docs", "*.md"))
+	require.NoError(t, err)
+	texts := map[string]string{}
+	for _, path := range append(paths, filepath.Join(root, "README.md")) {
+		text, err := os.ReadFile(path)
+		require.NoError(t, err)
+		texts[path] = string(text)
+	}
+	return texts
+}
+
+// The sh blocks of a page run in order, in one empty folder. Its console blocks must name real commands and flags.
+func TestCommandsInTheDocs(t *testing.T) {
+	python, bin := testenv.Python(t), t.TempDir()
+	goCommand(t, "build", "-o", bin, "./tools/torchparity")
+	path := strings.Join([]string{bin, filepath.Dir(python), os.Getenv("PATH")}, string(os.PathListSeparator))
+	for page, text := range pages(t) {
+		t.Run(filepath.Base(page), func(t *testing.T) {
+			t.Parallel()
+			folder := t.TempDir()
+			for _, block := range shellBlock.FindAllStringSubmatch(text, -1) {
+				command := exec.CommandContext(t.Context(), "bash", "-euo", "pipefail", "-c", block[1])
+				command.Dir, command.Env = folder, append(os.Environ(), "PATH="+path)
+				output, err := command.CombinedOutput()
+				require.NoError(t, err, "%s\n%s", block[1], output)
+			}
+			for _, block := range consoleBlock.FindAllStringSubmatch(text, -1) {
+				for _, line := range invocation.FindAllStringSubmatch(block[1], -1) {
+					help, err := exec.CommandContext(t.Context(), filepath.Join(bin, "torchparity"), append(strings.Fields(line[1]), "--help")...).Output()
+					require.NoError(t, err, line[0])
+					ours, _, _ := strings.Cut(" "+line[2], " -- ")
+					for _, flag := range longFlag.FindAllString(ours, -1) {
+						assert.Contains(t, string(help), flag+" ", line[0])
+					}
+				}
+			}
+		})
+	}
+}
+
+func TestLinksInTheDocs(t *testing.T) {
+	for page, text := range pages(t) {
+		for _, link := range localLink.FindAllStringSubmatch(regexp.MustCompile("(?ms)^```.*?^```$|`[^`\n]*`").ReplaceAllString(text, ""), -1) {
+			_, err := os.Stat(filepath.Join(filepath.Dir(page), link[1]))
+			assert.NoError(t, err, page)
+		}
+	}
+}

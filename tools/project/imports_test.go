@@ -1,0 +1,82 @@
+package project
+
+import (
+	"os/exec"
+	"path"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	module = "github.com/torchparity/torchparity/"
+	root   = "../.."
+)
+
+func goCommand(t *testing.T, args ...string) string {
+	t.Helper()
+	command := exec.CommandContext(t.Context(), "go", args...)
+	command.Dir = root
+	var stderr strings.Builder
+	command.Stderr = &stderr
+	output, err := command.Output()
+	require.NoError(t, err, stderr.String())
+	return string(output)
+}
+
+// within reports whether a package is one of the patterns. One that ends in "/..." covers a whole tree.
+func within(name string, patterns ...string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool {
+		tree, isTree := strings.CutSuffix(pattern, "/...")
+		return name == tree || isTree && strings.HasPrefix(name, tree+"/")
+	})
+}
+
+func TestImportDirections(t *testing.T) {
+	files := []string{"goblock/tensor", "goblock/tensorfile"}
+	arithmetic := func(name string) bool { return within(name, "goblock/...") && !within(name, files...) }
+	outside := func(name string) bool { first, _, _ := strings.Cut(name, "/"); return path.Ext(first) != "" }
+	rules := []struct {
+		reason string
+		broken func(from, to string) bool
+	}{
+		{"goblock knows nothing of what checks it", func(from, to string) bool {
+			return within(from, "goblock/...") && within(to, "conformance/...", "fixtures", "pyref", "tools/...")
+		}},
+		{"goblock stays light", func(from, to string) bool {
+			return within(from, "goblock/...") && (to == "C" || outside(to)) && !within(to, "golang.org/x/sys/...", "golang.org/x/sync/...",
+				"golang.org/x/text/...", "github.com/nlpodyssey/gopickle/...", "github.com/x448/float16", "github.com/go-json-experiment/json/...")
+		}},
+		{"tensor depends on nothing", func(from, to string) bool {
+			return from == "goblock/tensor" && (outside(to) || within(to, "goblock/..."))
+		}},
+		{"only tensorfile decodes files", func(from, to string) bool {
+			return within(to, "github.com/nlpodyssey/gopickle/...", "github.com/x448/float16") && from != "goblock/tensorfile"
+		}},
+		{"gopickle's own loader misreads files", func(_, to string) bool { return to == "github.com/nlpodyssey/gopickle/pytorch" }},
+		{"only op calls the kernels", func(from, to string) bool { return to == "goblock/internal/kernel" && from != "goblock/op" }},
+		{"the judge shares no arithmetic with goblock", func(from, to string) bool {
+			return within(from, "conformance/...") && from != "conformance/builtin" && (arithmetic(to) || to == "conformance/builtin")
+		}},
+		{"renderers decide nothing", func(from, to string) bool {
+			return from == "conformance/report" && within(to, "conformance/internal/...")
+		}},
+		{"libraries do not depend on the command line", func(from, to string) bool {
+			return !within(from, "tools/...") && within(to, "tools/...", "github.com/spf13/...")
+		}},
+	}
+
+	listing := goCommand(t, "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...")
+	require.Contains(t, listing, module+"goblock/op ")
+	for line := range strings.Lines(strings.ReplaceAll(listing, module, "")) {
+		names := strings.Fields(line)
+		for _, to := range names[1:] {
+			for _, rule := range rules {
+				assert.False(t, rule.broken(names[0], to), "%s imports %s, but %s", names[0], to, rule.reason)
+			}
+		}
+	}
+}
