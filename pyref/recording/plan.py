@@ -48,7 +48,6 @@ class Planner:
 
     def record(self, plan: Plan) -> Record:
         config = plan.config
-        torch.manual_seed(int(Random(self.seed, config["layer"]).below(2**31)))
         narrow = build(config)
         prefix, weights = self._weights(plan, narrow)
         narrow.load_state_dict(weights)
@@ -60,12 +59,11 @@ class Planner:
         return Record(plan.name, plan.group, config, prefix, inputs, measurement, tags)
 
     def _weights(self, plan: Plan, module: nn.Module) -> tuple[str, Tensors]:
-        state = module.state_dict()
-        shapes = sorted((name, tuple(value.shape)) for name, value in state.items())
+        shapes = sorted((name, tuple(value.shape)) for name, value in module.state_dict().items())
         identity = repr((shapes, plan.storage, plan.default_init, plan.weight_changes))
         prefix = f"{plan.config['layer']}-{int(Random(0, identity).below(2**32)):08x}"
         if plan.default_init:
-            return prefix, {name: value.clone() for name, value in state.items()}
+            return prefix, _default_weights(plan.config, Random(self.seed, prefix))
         weights = {}
         for name, shape in shapes:
             value = random_parameter(Random(self.seed, prefix + name), name, shape)
@@ -85,6 +83,16 @@ class Planner:
             if _clearance(module, plan.config, cast(inputs, torch.float32)) >= CLEARANCE:
                 return inputs
         raise CannotRecord("every input drawn lies on a tie")
+
+
+def _default_weights(config: Config, random: Random) -> Tensors:
+    """Draws in float64 and rounds, because a float32 draw's last bit depends on the CPU."""
+    torch.manual_seed(int(random.below(2**31)))
+    torch.set_default_dtype(torch.float64)
+    try:
+        return dict(build({**config, "dtype": "float32"}).state_dict())
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def random_parameter(random: Random, name: str, shape: tuple[int, ...]) -> Tensor:
