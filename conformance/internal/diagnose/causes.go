@@ -136,7 +136,7 @@ func (q *Inquiry) searchAll(groups []*group) error {
 // search finds a group's sets: first in float64, and then whatever more or less float32 needs.
 func (q *Inquiry) search(g *group, s search, share float64) search {
 	// The budget is about half a second, or for larger cases up to a thousand runs within a limit.
-	const least, runs, most = 5e7, 1000, 1.5e9
+	const least, runs, most = 1.5e8, 2000, 1.5e9
 	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
 	for _, dtype := range []string{suite.Float64, suite.Float32} {
@@ -243,7 +243,7 @@ func (o *Observation) wrongUnder(set fault.Set) (string, error) {
 			return "", err
 		}
 		var err error
-		if expected, err = spec.Expect(o.model, spec.Options{Change: set.Apply, Gradients: true}); err != nil {
+		if expected, err = spec.Expect(o.model, spec.Options{Change: set.Apply, Gradients: true}, false); err != nil {
 			return "", err
 		}
 		expected = slices.DeleteFunc(expected, func(e suite.Expected) bool {

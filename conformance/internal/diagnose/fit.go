@@ -111,8 +111,11 @@ func (f *fitting) offerFirst(value float64) float64 {
 func (f *fitting) matches(share float64) bool { return f.within(f.values, share) }
 
 func (f *fitting) within(values []float64, share float64) bool {
-	set := f.set(values)
-	return !slices.ContainsFunc(f.observations, func(o *Observation) bool { return f.try(o, set).excess > share })
+	set, best := f.set(values), f.set(f.values)
+	return !slices.ContainsFunc(f.observations, func(o *Observation) bool {
+		t := f.try(o, set)
+		return t.excess > share || t.quality(1) < f.try(o, best).quality(1)
+	})
 }
 
 // descend takes Gauss-Newton steps while they pay. The true cause fits exactly, so near it they pay well.

@@ -94,7 +94,7 @@ func (g *group) firstDivergingStage(o *Observation) string {
 func (g *group) divergingStages(o *Observation) []string {
 	expected, set := o.Want, g.sets[o.Config.DType]
 	if len(set) > 0 || o.narrow || !slices.ContainsFunc(expected, suite.Expected.IsStage) {
-		expected, _ = spec.Expect(o.model, spec.Options{Change: set.Apply, Stages: true}) // none, if shapes do not fit
+		expected, _ = spec.Expect(o.model, spec.Options{Change: set.Apply, Stages: true}, false) // none, if shapes do not fit
 	}
 	var stages []string
 	for _, want := range expected {

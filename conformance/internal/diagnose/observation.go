@@ -64,18 +64,14 @@ func (o *Observation) Threshold() float64 { return tolerance.Threshold(o.wantOut
 
 // judge sets what is expected, and whether the reply differs from it.
 func (o *Observation) judge() error {
-	if o.Want == nil {
-		o.Want = o.Expected
-	}
 	if o.Skipped {
 		return nil
 	}
+	if o.Want == nil {
+		o.Want = o.Expected
+	}
 	if len(o.Want) == 0 {
-		if err := o.load(); err != nil {
-			return err
-		}
-		var err error
-		if o.Want, err = spec.Expect(o.model, spec.Options{Gradients: o.counts}); err != nil {
+		if err := o.expect(); err != nil {
 			return fmt.Errorf("%s: %w", o.ID(), err)
 		}
 	}
@@ -86,6 +82,21 @@ func (o *Observation) judge() error {
 		return o.excuseMaskedRows()
 	}
 	return nil
+}
+
+// expect takes the expected values from the spec, and measures its rounding with care for a near miss.
+func (o *Observation) expect() (err error) {
+	if err := o.load(); err != nil {
+		return err
+	}
+	options := spec.Options{Gradients: o.counts}
+	if o.Want, err = spec.Expect(o.model, options, true); err != nil || o.firstWrong(o.Want) == "" {
+		return err
+	}
+	if o.error() < nearMiss*nearMiss*o.Threshold() {
+		o.Want, err = spec.Expect(o.model, options, false)
+	}
+	return err
 }
 
 // excuseMaskedRows leaves out whatever a fully masked row reaches, which includes every gradient.
@@ -154,18 +165,20 @@ func (o *Observation) prepare(narrow bool) error {
 
 // visit returns the sites that the case comes to under some changes, in order.
 func (o *Observation) visit(set fault.Set) []spec.Site {
-	var sites []spec.Site
-	seen := map[spec.Site]bool{}
-	result, err := spec.Run(o.model, spec.Options{Change: func(site spec.Site, steps *spec.Steps) {
-		if !seen[site] {
-			seen[site], sites = true, append(sites, site)
-		}
-		set.Apply(site, steps)
+	sites, _, _ := o.run(set)
+	return sites
+}
+
+func (o *Observation) run(set fault.Set) ([]spec.Site, *spec.Result, error) {
+	sites := make([]spec.Site, 0, max(len(o.sites), 48))
+	result, err := spec.Run(o.model, spec.Options{Change: func(site spec.Site, usual *spec.Steps) *spec.Steps {
+		sites = append(sites, site)
+		return set.Apply(site, usual)
 	}})
 	if err == nil {
 		o.work = result.Work
 	}
-	return sites
+	return sites, result, err
 }
 
 // reachedBy reports whether a change can act in this case. Changes may bring in norms, but no other site.
@@ -173,7 +186,12 @@ func (o *Observation) reachedBy(c fault.Change) bool {
 	if o.sites == nil {
 		o.sites = o.visit(nil)
 	}
-	return c.Site.Kind == spec.AtNorm || slices.ContainsFunc(o.sites, c.Reaches)
+	for i := range o.sites {
+		if site := &o.sites[i]; site.Kind == c.Site.Kind && (site.Kind == spec.AtNorm || c.Reaches(*site)) {
+			return true
+		}
+	}
+	return false
 }
 
 // key is equal for sets that act alike in this case, and empty for those that do not act.

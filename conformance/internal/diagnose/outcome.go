@@ -24,6 +24,9 @@ const (
 	exact
 )
 
+// nearMiss is the most thresholds that a difference can be, and still be only rounding that was misjudged.
+const nearMiss = 64
+
 // outcome is how the spec, under a set of changes, compares with a reply.
 type outcome struct {
 	// worst is the largest difference outside emptied rows, and excess is that over the threshold.
@@ -70,6 +73,10 @@ func (o *Observation) predict(set fault.Set) (prediction, int) {
 	if err != nil {
 		return prediction{misfit: true}, o.work / 2
 	}
+	return o.predicted(set, result)
+}
+
+func (o *Observation) predicted(set fault.Set, result *spec.Result) (prediction, int) {
 	output := result.Tensors[suite.Output]
 	p := prediction{Tensor: output, reach: output.Data, misfit: result.Misfit || !output.Shape.Equal(o.wantOutput().Value.Shape)}
 	if !result.Emptied {
@@ -84,13 +91,22 @@ func (o *Observation) predict(set fault.Set) (prediction, int) {
 // try compares the reply with the spec under some changes, and returns the work that it took. Changes alter
 // how rounding grows, but measuring that takes five runs, so it is done for a near miss or when thorough.
 func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
-	const nearMiss = 64
+	var p prediction
+	var work int
+	if o.sites == nil && len(set) > 0 { // most cases are run only once, so that run also finds their sites
+		if sites, result, err := o.run(set); err == nil {
+			o.sites = sites
+			p, work = o.predicted(set, result)
+		}
+	}
 	key := o.key(set)
 	t := o.outcomes[key]
 	if t != nil && (!thorough || t.ownThreshold || t.excess <= 1 || t.misfit) {
 		return t, 0
 	}
-	p, work := o.predict(set)
+	if p.Absent() || key == "" {
+		p, work = o.predict(set)
+	}
 	threshold := o.Threshold() * max(1, largest(p.Data)/max(largest(o.wantOutput().Value.Data), math.SmallestNonzeroFloat64))
 	if o.narrow {
 		threshold *= tolerance.Float32Over64
@@ -111,7 +127,7 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 
 // ownThreshold measures the changed spec's own rounding, and reports whether that drowns the output.
 func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, drowned bool) {
-	expected, err := spec.Expect(o.model, spec.Options{Change: set.Apply})
+	expected, err := spec.Expect(o.model, spec.Options{Change: set.Apply}, false)
 	if err != nil {
 		return 0, false
 	}

@@ -137,6 +137,9 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 		return s.fallBack(o, repaired, unproven)
 	}
 
+	if len(s.accounted) > 0 && try(s.explorer(o, s.set, s.newMoves(o, s.set, s.forms, "", s.fresh)), 1, 1) {
+		return finish()
+	}
 	explorers := []*explorer{s.explorer(o, s.set, s.allMoves(o, s.set, ""))}
 	if try(explorers[0], 1, 1) {
 		return finish()
@@ -258,18 +261,42 @@ func (s *search) dropUnproven() {
 	}
 }
 
-// admissible reports whether a change leaves the first observations as they are. Most that do not are
-// ruled out by one small probe, once and for all.
+// admissible reports whether a change leaves the observations so far as they are. It asks only the few
+// that are likeliest to rule it out, as whatever is accepted is checked against them all.
 func (s *search) admissible(c fault.Change) bool {
-	const enough = 60
-	for s.cleared[c] >= 0 && s.cleared[c] < min(len(s.accounted), enough) && !s.spent() {
-		if o := s.accounted[s.cleared[c]]; !o.reachedBy(c) || s.keeps(o, s.set.With(c)) {
-			s.cleared[c]++
-		} else {
-			s.cleared[c] = -1
-		}
+	const enough = 3
+	from := s.cleared[c]
+	if from < 0 || from == len(s.accounted) {
+		return from >= 0
+	}
+	telling := slices.DeleteFunc(slices.Clone(s.accounted[from:]), func(o *Observation) bool { return !o.reachedBy(c) })
+	slices.SortStableFunc(telling, func(a, b *Observation) int { return b.tells(c) - a.tells(c) })
+	s.cleared[c] = len(s.accounted)
+	if slices.ContainsFunc(telling[:min(len(telling), enough)], func(o *Observation) bool { return !s.spent() && !s.keeps(o, s.set.With(c)) }) {
+		s.cleared[c] = -1
 	}
 	return s.cleared[c] >= 0
+}
+
+// tells scores how likely a change is to show in a probe: most where every weight is drawn and its part acts.
+func (o *Observation) tells(c fault.Change) int {
+	part := c.Site.Stage
+	if part == "activation" || part == "linear2" {
+		part = probe.FeedForward
+	}
+	score := 0
+	if o.Part == "" || o.Part == part || strings.HasPrefix(part, "norm") && o.Part != probe.Skeleton {
+		score += 2
+	}
+	if !o.Special {
+		score++
+	}
+	return score
+}
+
+// fresh reports whether no observation so far has come to a change's site.
+func (s *search) fresh(c fault.Change) bool {
+	return !slices.ContainsFunc(s.accounted, func(o *Observation) bool { return o.reachedBy(c) })
 }
 
 // suspectScopes returns the layers of a stack in which a fault might sit alone.

@@ -40,11 +40,12 @@ var masks = []*Family{
 		Explanation: "A score of 0 is an ordinary score, so a key that is masked by multiplying still gets weight.",
 		Fix:         "Set hidden scores to minus infinity, not to 0.",
 		Forms: []*Form{
-			multiplied("hidden scores become 0", 0, shown, finitePart),
-			multiplied("hidden scores become 0, and finite values are not added", spec.Finite, shown, nothing),
-			multiplied("scores become 0 where the mask is not 0", spec.Finite, isZero, nothing),
-			multiplied("scores are multiplied by exp(mask)", spec.Finite, math.Exp, nothing),
-			multiplied("scores are multiplied by the mask", spec.Float, func(v float64) float64 { return v }, nothing),
+			{What: "hidden scores become 0", At: spec.AtMask, Change: replaceHidden(false)},
+			{What: "hidden scores become 0, unless the other mask hides them", At: spec.AtMask, Needs: spec.Combined, Change: replaceHidden(true)},
+			multiplied("hidden scores become 0, and finite values are not added", spec.Finite, shown),
+			multiplied("scores become 0 where the mask is not 0", spec.Finite, isZero),
+			multiplied("scores are multiplied by exp(mask)", spec.Finite, math.Exp),
+			multiplied("scores are multiplied by the mask", spec.Float, func(v float64) float64 { return v }),
 		},
 	},
 	{
@@ -52,10 +53,8 @@ var masks = []*Family{
 		Explanation: "A hidden score is minus infinity. A finite stand-in lets hidden keys through once real scores come near it.",
 		Fix:         "Use minus infinity, or a fill far beyond any score, such as -1e9.",
 		Forms: []*Form{
-			{
-				What: "hidden scores are set to {}", At: spec.AtMask, Guesses: slices.Concat(fills, []float64{-1e-9, 1e-9}),
-				Change: func(s *spec.Steps, fill float64) { s.Hide = multiplyAndAdd(shown, filled(fill)) },
-			},
+			{What: "hidden scores are set to {}", At: spec.AtMask, Guesses: fillsOr0, Change: replaceHidden(false)},
+			{What: "hidden scores are set to {}, unless the other mask hides them", At: spec.AtMask, Needs: spec.Combined, Guesses: fillsOr0, Change: replaceHidden(true)},
 			{
 				What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills, Bounded: true,
 				Change: func(s *spec.Steps, fill float64) { s.Read = s.Read.Then(eachValue(filled(fill))) },
@@ -128,7 +127,8 @@ var (
 		Forms:       []*Form{ignored(spec.Padding|spec.Cross, 0)},
 	}
 
-	fills = decades(-1, -1, 5)
+	fills    = decades(-1, -1, 5)
+	fillsOr0 = slices.Concat(fills, []float64{-1e-9, 1e-9})
 )
 
 // These read one value of a mask.
@@ -177,14 +177,22 @@ func ignored(needs, never spec.Trait) *Form {
 
 type maskStep = func(p *spec.Pass, x, mask *spec.Array) *spec.Array
 
-func multiplyAndAdd(factor, offset func(float64) float64) maskStep {
-	return func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
-		return p.Add(p.Mul(scores, eachValue(factor)(p, mask)), eachValue(offset)(p, mask))
+func replaceHidden(keepInfinity bool) func(*spec.Steps, float64) {
+	return func(s *spec.Steps, fill float64) {
+		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
+			return p.Replace(p.Add(scores, mask), fill, func(i int) bool {
+				return mask.Data[i] == spec.Hidden && (!keepInfinity || scores.Data[i] != spec.Hidden)
+			})
+		}
 	}
 }
 
-func multiplied(what string, needs spec.Trait, factor, offset func(float64) float64) *Form {
-	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) { s.Hide = multiplyAndAdd(factor, offset) }}
+func multiplied(what string, needs spec.Trait, factor func(float64) float64) *Form {
+	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) {
+		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
+			return p.Mul(scores, eachValue(factor)(p, mask))
+		}
+	}}
 }
 
 func afterSoftmax(what string, needs spec.Trait, before func(float64) float64, combine maskStep, after func(float64) float64) *Form {

@@ -12,12 +12,19 @@ import (
 type Set []Change
 
 // Apply is the set as spec.Options.Change.
-func (s Set) Apply(site spec.Site, steps *spec.Steps) {
+func (s Set) Apply(site spec.Site, usual *spec.Steps) *spec.Steps {
+	steps := usual
 	for i := range s {
-		if c := &s[i]; c.Site.Kind == site.Kind && c.Reaches(site) {
-			c.Form.Change(steps, c.Value)
+		c := &s[i]
+		if c.Site.Kind != site.Kind || !c.Reaches(site) {
+			continue
 		}
+		if steps == usual {
+			steps = new(*usual)
+		}
+		c.Form.Change(steps, c.Value)
 	}
+	return steps
 }
 
 // With returns the set with more changes, which replace those of the same form at the same site.

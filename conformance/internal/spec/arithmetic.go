@@ -54,7 +54,7 @@ func Sigmoid(steepness float64) Function {
 
 // Apply applies f to every element.
 func (p *Pass) Apply(f Function, x *Array) *Array {
-	y := p.zeros(x.Shape...)
+	y := p.unset(x.Shape...)
 	for i, value := range x.Data {
 		y.Data[i] = f.Value(value)
 	}
@@ -69,13 +69,38 @@ func (p *Pass) Apply(f Function, x *Array) *Array {
 	return p.rounded(y)
 }
 
+// Replace returns x with a value in place of the elements that replaced selects, by their index.
+func (p *Pass) Replace(x *Array, value float64, replaced func(i int) bool) *Array {
+	y := p.unset(x.Shape...)
+	for i := range y.Data {
+		if y.Data[i] = x.Data[i]; replaced(i) {
+			y.Data[i] = value
+		}
+	}
+	if p.taping {
+		p.onBackward(y, func(dy []float64) {
+			dx := p.gradient(x)
+			for i, g := range dy {
+				if !replaced(i) {
+					dx[i] += g
+				}
+			}
+		})
+	}
+	return y
+}
+
 // Scale multiplies by a number.
-func (p *Pass) Scale(x *Array, factor float64) *Array { return p.Mul(x, scalar(factor)) }
+func (p *Pass) Scale(x *Array, factor float64) *Array { return p.Mul(x, p.scalar(factor)) }
 
 // Shift adds a number.
-func (p *Pass) Shift(x *Array, offset float64) *Array { return p.Add(x, scalar(offset)) }
+func (p *Pass) Shift(x *Array, offset float64) *Array { return p.Add(x, p.scalar(offset)) }
 
-func scalar(value float64) *Array { return &Array{Data: []float64{value}} }
+func (p *Pass) scalar(value float64) *Array {
+	a := p.unset()
+	a.Data[0] = value
+	return a
+}
 
 // Add returns a + b. Here and in Sub, Mul and Div, b is shaped as a, as a's last axes, or as a with a
 // last axis of 1.
@@ -132,7 +157,7 @@ func (p *Pass) run(b, like *Array) int {
 
 // spread repeats b to fill the shape of like.
 func (p *Pass) spread(b, like *Array) *Array {
-	y, run := p.zeros(like.Shape...), p.run(b, like)
+	y, run := p.unset(like.Shape...), p.run(b, like)
 	if run == 1 {
 		for rest := y.Data; len(rest) > 0; {
 			rest = rest[copy(rest, b.Data):]
@@ -159,7 +184,7 @@ func (p *Pass) collect(b, like *Array, dy []float64) {
 
 // Sum adds along the last axis, and leaves it with size 1.
 func (p *Pass) Sum(x *Array) *Array {
-	y, width := p.zeros(x.withWidth(1)...), x.width()
+	y, width := p.withWidth(x, 1), x.width()
 	for row := range y.Data {
 		sum := 0.0
 		for _, value := range x.Data[row*width:][:width] {
@@ -194,7 +219,7 @@ func (p *Pass) Softmax(scores *Array) *Array {
 
 // SoftmaxWithin is Softmax that also takes a row for empty when its top score is out of a range.
 func (p *Pass) SoftmaxWithin(scores *Array, lowest, highest float64) *Array {
-	y, width := p.zeros(scores.Shape...), scores.width()
+	y, width := p.unset(scores.Shape...), scores.width()
 	for row, top := range p.top(scores).Data {
 		weights := y.Data[row*width:][:width]
 		if top < lowest || top > highest {
@@ -232,7 +257,7 @@ func (p *Pass) SoftmaxWithin(scores *Array, lowest, highest float64) *Array {
 
 // top returns the largest value along the last axis, or NaN if it holds one. No gradient flows through it.
 func (p *Pass) top(x *Array) *Array {
-	y, width := p.zeros(x.withWidth(1)...), x.width()
+	y, width := p.withWidth(x, 1), x.width()
 	for row := range y.Data {
 		top := math.Inf(-1)
 		for _, value := range x.Data[row*width:][:width] {

@@ -31,11 +31,6 @@ func (a *Array) width() int { return a.Shape[len(a.Shape)-1] }
 
 func (a *Array) sparse() bool { return a.Data == nil }
 
-// withWidth returns a's shape with another last axis.
-func (a *Array) withWidth(width int) tensor.Shape {
-	return append(slices.Clone(a.Shape[:len(a.Shape)-1]), width)
-}
-
 // Detach returns the same values, through which no gradient flows.
 func Detach(x *Array) *Array {
 	detached := *x
@@ -45,7 +40,7 @@ func Detach(x *Array) *Array {
 // Reshape gives the same values another shape.
 func (p *Pass) Reshape(x *Array, shape ...int) *Array {
 	p.require(tensor.Shape(shape).Len() == len(x.Data), "cannot reshape", x.Shape, shape)
-	y := &Array{Shape: shape, Data: x.Data}
+	y := p.array(x.Data, shape...)
 	if p.taping {
 		p.onBackward(y, func(dy []float64) { addTo(p.gradient(x), dy) })
 	}
@@ -55,14 +50,14 @@ func (p *Pass) Reshape(x *Array, shape ...int) *Array {
 // Permute reorders the axes of an array that has at most four.
 func (p *Pass) Permute(x *Array, axes ...int) *Array {
 	p.require(len(axes) == len(x.Shape), "cannot permute", x.Shape, axes)
-	shape := make([]int, len(axes))
+	shape := p.ints(len(axes))
 	sizes, strides := [4]int{1, 1, 1, 1}, [4]int{}
 	for to, from := range axes {
 		shape[to] = x.Shape[from]
 		slot := to + 4 - len(axes)
 		sizes[slot], strides[slot] = shape[to], x.Shape[from+1:].Len()
 	}
-	lines := make([]int, 0, sizes[0]*sizes[1]*sizes[2])
+	lines := p.ints(sizes[0] * sizes[1] * sizes[2])[:0]
 	for a := range sizes[0] {
 		for b := range sizes[1] {
 			for c := range sizes[2] {
@@ -76,7 +71,7 @@ func (p *Pass) Permute(x *Array, axes ...int) *Array {
 // Take picks indices along one axis.
 func (p *Pass) Take(x *Array, axis int, indices []int) *Array {
 	inner := x.Shape[axis+1:].Len()
-	lines := make([]int, 0, x.Shape[:axis].Len()*len(indices))
+	lines := p.ints(x.Shape[:axis].Len() * len(indices))[:0]
 	for outer := range x.Shape[:axis].Len() {
 		for _, index := range indices {
 			p.require(index >= 0 && index < x.Shape[axis], "an index is out of range", []int{index}, x.Shape)
@@ -90,7 +85,7 @@ func (p *Pass) Take(x *Array, axis int, indices []int) *Array {
 
 // gather copies equally long lines out of x, given where each starts and the step along it.
 func (p *Pass) gather(x *Array, shape, lines []int, step int) *Array {
-	y := p.zeros(shape...)
+	y := p.unset(shape...)
 	length := len(y.Data) / max(len(lines), 1)
 	for line, start := range lines {
 		to := y.Data[line*length:][:length]
@@ -116,7 +111,8 @@ func (p *Pass) Rows(w *Array, first, count int) *Array {
 		return p.Move(w, count, func(row, column int) (int, int) { return row - first, column })
 	}
 	width := w.Shape[1:].Len()
-	y := &Array{Shape: append([]int{count}, w.Shape[1:]...), Data: w.Data[first*width:][:count*width]}
+	y := p.array(w.Data[first*width:][:count*width], w.Shape...)
+	y.Shape[0] = count
 	if p.taping {
 		p.onBackward(y, func(dy []float64) { addTo(p.gradient(w)[first*width:], dy) })
 	}
@@ -145,7 +141,7 @@ func (p *Pass) Move(w *Array, rows int, to func(row, column int) (int, int)) *Ar
 			}
 		}
 	}
-	y := p.zeros(shape...)
+	y := p.Zeros(shape...)
 	each(func(from, to int) { y.Data[to] = w.Data[from] })
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {

@@ -48,7 +48,7 @@ func (p *Pass) attention(name string, x, memory *Array, source string) *Array {
 }
 
 // project returns the queries, keys and values, split into heads.
-func (p *Pass) project(name string, traits Trait, s Steps, sources [3]*Array) (q, k, v *Array) {
+func (p *Pass) project(name string, traits Trait, s *Steps, sources [3]*Array) (q, k, v *Array) {
 	weightName, biasName := name+".in_proj_weight", name+".in_proj_bias"
 	weights := p.matrix(name, weightName, p.weight(weightName))
 	biases := p.optional(biasName)
@@ -74,9 +74,9 @@ func (p *Pass) project(name string, traits Trait, s Steps, sources [3]*Array) (q
 }
 
 // rotate applies RoPE: each pair of features turns by the position times the pair's frequency.
-func (p *Pass) rotate(x *Array, s Steps, positions []int) *Array {
+func (p *Pass) rotate(x *Array, s *Steps, positions []int) *Array {
 	width := x.width()
-	cos, sin, partner := p.zeros(len(positions), width), p.zeros(len(positions), width), make([]int, width)
+	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), make([]int, width)
 	for pair := range width / 2 {
 		first, second := pair, pair+width/2
 		if s.Rope == "neighbours" {

@@ -73,15 +73,15 @@ func (k weightKey) load() (*Array, error) {
 }
 
 // Expect runs a case, and measures the spec's own rounding error on each tensor as PyTorch's is measured.
-func Expect(c *Case, options Options) ([]suite.Expected, error) {
+// One measurement can be small by luck, so it takes several, unless quick is set or the tensors are large.
+func Expect(c *Case, options Options, quick bool) ([]suite.Expected, error) {
 	exact, err := Run(c, options)
 	if err != nil {
 		return nil, err
 	}
-	// One measurement can be small by luck, unless the tensors are large.
 	const large = 2_000_000
 	roundings := []float64{1, 1.1, 1.3, 1.7}
-	if exact.Work > large {
+	if quick || exact.Work > large {
 		roundings = roundings[:1]
 	}
 	gaps := map[string][]float64{}

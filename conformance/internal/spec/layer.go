@@ -128,7 +128,7 @@ func (p *Pass) perceptron(expert string, x *Array) *Array {
 func (p *Pass) mixture(x *Array) *Array {
 	experts := p.Config.NumExperts
 	logits := p.sequenceStage("router", p.Linear(x, p.matrix("router", "router.weight", p.weight("router.weight")), nil))
-	shares, chosen := p.Softmax(logits), p.zeros(logits.Shape...)
+	shares, chosen := p.Softmax(logits), p.Zeros(logits.Shape...)
 	for start := 0; start < len(chosen.Data); start += experts {
 		ranked := count(start, experts)
 		slices.SortStableFunc(ranked, func(a, b int) int { return cmp.Compare(logits.Data[b], logits.Data[a]) })
@@ -140,7 +140,7 @@ func (p *Pass) mixture(x *Array) *Array {
 	if p.steps(Site{Kind: AtRouter, Stage: "router", Name: "router"}).Renormalise {
 		shares = p.Div(shares, p.Sum(shares))
 	}
-	sum := p.zeros(x.Shape...)
+	sum := p.Zeros(x.Shape...)
 	for expert := range experts {
 		y := p.perceptron("experts."+strconv.Itoa(expert)+".", x)
 		sum = p.Add(sum, p.Mul(y, p.Take(shares, 2, []int{expert})))

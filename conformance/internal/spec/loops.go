@@ -43,7 +43,7 @@ func (p *Pass) crossEntropy(logits *Array) *Array {
 	shifted := p.Sub(logits, p.top(logits))
 	logShares := p.Sub(shifted, p.Apply(logarithm, p.Sum(p.Apply(exponential, shifted))))
 
-	targets, wanted, classes, counted := p.input("targets"), p.zeros(logits.Shape...), logits.width(), 0
+	targets, wanted, classes, counted := p.input("targets"), p.Zeros(logits.Shape...), logits.width(), 0
 	p.require(targets.Shape.Equal(logits.Shape[:2]), "the targets do not fit", targets.Shape, logits.Shape)
 	for token, target := range targets.Data {
 		if int64(target) == p.Config.IgnoredTarget() {

@@ -19,7 +19,7 @@ type mask struct {
 
 // Mask returns a (batch, heads, queries, keys) array of the values that at gives.
 func (p *Pass) Mask(shape tensor.Shape, at func(example, head, query, key int) float64) *Array {
-	m := p.zeros(shape...)
+	m := p.Zeros(shape...)
 	i := 0
 	for example := range shape[0] {
 		for head := range shape[1] {
@@ -105,7 +105,7 @@ func (p *Pass) masks(stage, source string, d Dims) []mask {
 // GivenMask returns the attention mask with this name at the size of the scores, or zeros if there is none.
 func (p *Pass) GivenMask(name string, d Dims) *Array {
 	if p.c.Inputs[name] == nil {
-		return p.zeros(d.Shape()...)
+		return p.Zeros(d.Shape()...)
 	}
 	values, _ := p.attentionMask(name, d)
 	return values

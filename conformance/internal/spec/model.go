@@ -11,7 +11,7 @@ import (
 func (p *Pass) model() *Array {
 	c := p.Config
 	if c.IsModel() {
-		p.layout = p.usual
+		p.layout = &p.usual
 		x := p.stack(p.embed(), nil, "src", c.NumLayers)
 		if c.Layer == suite.BERT {
 			return x
@@ -106,7 +106,7 @@ func (p *Pass) embed() *Array {
 	}
 	if types := p.c.Inputs["token_type_ids"]; c.Layer == suite.BERT {
 		if types == nil {
-			types = p.zeros(ids.Shape...)
+			types = p.Zeros(ids.Shape...)
 		}
 		x = p.Add(x, p.lookUp(p.weight("embed_types.weight"), types))
 	}
@@ -134,7 +134,7 @@ func (p *Pass) lookUp(table, ids *Array) *Array {
 
 func (p *Pass) sinusoids(positions []int) *Array {
 	width := p.Config.DModel
-	table := p.zeros(len(positions), width)
+	table := p.Zeros(len(positions), width)
 	for i := range table.Data {
 		feature := i % width
 		angle := float64(positions[i/width]) / math.Pow(10000, float64(feature-feature%2)/float64(width))

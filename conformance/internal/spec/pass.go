@@ -4,6 +4,7 @@
 package spec
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -13,8 +14,8 @@ import (
 
 // Options says how a case is run. The zero value computes PyTorch's output in float64.
 type Options struct {
-	// Change may replace steps at each site that the pass comes to.
-	Change func(Site, *Steps)
+	// Change returns the steps for each site that the pass comes to: the usual ones, or a changed copy.
+	Change func(site Site, usual *Steps) *Steps
 	// Rounding, if not 0, makes every operation round as float32 does. Other values near 1 round just as
 	// coarsely but to other numbers, which draws the errors afresh.
 	Rounding float64
@@ -46,12 +47,12 @@ type Pass struct {
 	options Options
 	result  *Result
 	usual   Steps
-	changed Steps  // room for options.Change to work in
-	scope   string // the prefix of the layer being run
-	layout  Steps
+
+	scope  string // the prefix of the layer being run
+	layout *Steps
 	// lastNorm is the full name of the latest norm to have run.
 	lastNorm string
-	spare    []float64 // memory for the next small arrays
+	memory   *memory
 
 	taping    bool
 	tape      []func()
@@ -66,11 +67,11 @@ type shapeError struct{ error }
 func Run(c *Case, options Options) (result *Result, err error) {
 	defer func() {
 		if problem := recover(); problem != nil {
-			misfit, ok := problem.(shapeError)
+			shapes, ok := problem.(shapeError)
 			if !ok {
 				panic(problem)
 			}
-			result, err = nil, misfit.error
+			result, err = nil, shapes.error
 		}
 	}()
 	switch {
@@ -87,7 +88,9 @@ func answer(c *Case, options Options) *Result {
 		Config: c.Config, c: c, options: options, usual: usualSteps(c.Config),
 		result: &Result{Tensors: map[string]tensor.Tensor[float64]{}},
 		taping: options.Gradients && c.Config.Gradients,
+		memory: memories.Get().(*memory),
 	}
+	defer p.memory.release()
 	output := p.model()
 	p.result.keep(suite.Output, output)
 	var loss *Array
@@ -105,7 +108,7 @@ func answer(c *Case, options Options) *Result {
 
 func (r *Result) keep(name string, a *Array) {
 	r.Names = append(r.Names, name)
-	r.Tensors[name] = tensor.Tensor[float64]{Shape: a.Shape, Data: a.Data}
+	r.Tensors[name] = tensor.Tensor[float64]{Shape: a.Shape, Data: a.Data}.Clone()
 }
 
 // stage records a tensor that is laid out as PyTorch's, and returns it.
@@ -130,8 +133,12 @@ func (p *Pass) Misfit() { p.result.Misfit = true }
 // require ends the pass unless two shapes fit.
 func (p *Pass) require(fits bool, problem string, a, b tensor.Shape) {
 	if !fits {
-		panic(shapeError{fmt.Errorf("%s: %s and %s", problem, a.String(), b.String())})
+		misfit(problem, a, b)
 	}
+}
+
+func misfit(problem string, a, b tensor.Shape) {
+	panic(shapeError{errors.New(problem + ": " + a.String() + " and " + b.String())})
 }
 
 // optional returns a weight of the current layer, or nil.
@@ -164,22 +171,6 @@ func (p *Pass) read(leaf string) {
 	if p.taping && !slices.Contains(p.leaves, leaf) {
 		p.leaves = append(p.leaves, leaf)
 	}
-}
-
-// zeros is Zeros that takes small arrays from one block of memory, since a search makes millions.
-func (p *Pass) zeros(shape ...int) *Array {
-	const block = 2048
-	size := tensor.Shape(shape).Len()
-	p.result.Work += size
-	if size > block/2 {
-		return Zeros(shape...)
-	}
-	if size >= len(p.spare) {
-		p.spare = make([]float64, block)
-	}
-	data := p.spare[:size:size]
-	p.spare = p.spare[size:]
-	return &Array{Shape: shape, Data: data}
 }
 
 func (p *Pass) round(value float64) float64 {

@@ -30,7 +30,7 @@ func (p *Pass) product(a, b *Array) *Array {
 	p.require(a.width() == b.width() && leading.Equal(a.Shape[:len(leading)]), "cannot multiply", a.Shape, b.Shape)
 	count, n, k := leading.Len(), b.Shape[len(leading)], b.width()
 	m := len(a.Data) / (count * k)
-	y := p.zeros(a.withWidth(n)...)
+	y := p.withWidth(a, n)
 	for i := range count {
 		p.gemm(blas.NoTrans, blas.Trans, m, n, k, a.Data[i*m*k:][:m*k], b.Data[i*n*k:][:n*k], y.Data[i*m*n:][:m*n])
 	}
@@ -57,6 +57,13 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 		strideB = k
 	}
 	p.result.Work += m * n * k / 4
+	const fewest = 1 << 13 // below this many products, calling BLAS costs more than they do
+	if m*n*k < fewest && transposeA == blas.NoTrans && transposeB == blas.Trans {
+		for i := range m {
+			p.addDots(a[i*k:][:k], b, c[i*n:][:n])
+		}
+		return
+	}
 	if p.options.Rounding == 0 {
 		gonum.Implementation{}.Dgemm(transposeA, transposeB, m, n, k, 1, a, strideA, b, strideB, 1, c, n)
 		return
@@ -65,6 +72,26 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 	gonum.Implementation{}.Sgemm(transposeA, transposeB, m, n, k, 1, narrowed(a), strideA, narrowed(b), strideB, 1, narrow, n)
 	for i, value := range narrow {
 		c[i] += float64(value)
+	}
+}
+
+// addDots adds to each element of sums the dot product of x and a row of b.
+func (p *Pass) addDots(x, b, sums []float64) {
+	for j := range sums {
+		row := b[j*len(x):][:len(x)]
+		if p.options.Rounding == 0 {
+			sum := 0.0
+			for i, value := range x {
+				sum += value * row[i]
+			}
+			sums[j] += sum
+			continue
+		}
+		var sum float32
+		for i, value := range x {
+			sum += float32(value) * float32(row[i])
+		}
+		sums[j] += float64(sum)
 	}
 }
 
@@ -78,7 +105,7 @@ func narrowed(values []float64) []float32 {
 
 func (p *Pass) sparseProduct(x, weight *Array) *Array {
 	n, k := weight.Shape[0], weight.width()
-	y := p.zeros(x.withWidth(n)...)
+	y := p.withWidth(x, n)
 	for row := range len(x.Data) / k {
 		in, out := x.Data[row*k:][:k], y.Data[row*n:][:n]
 		if slices.ContainsFunc(in, math.IsNaN) { // as the zeros would spread it

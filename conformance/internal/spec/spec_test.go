@@ -65,7 +65,7 @@ func TestOwnErrorIsNearPyTorchs(t *testing.T) {
 		if c.Config.DType != suite.Float32 || want.OwnError == 0 || c.Config.DModel == 1 || c.Group == "encoder" || c.Group == "decoder" {
 			continue
 		}
-		expected, err := spec.Expect(load(t, c), spec.Options{})
+		expected, err := spec.Expect(load(t, c), spec.Options{}, false)
 		require.NoError(t, err)
 		ratios = append(ratios, expected[0].OwnError/want.OwnError)
 	}
@@ -105,6 +105,6 @@ func TestBrokenCasesAreErrors(t *testing.T) {
 func BenchmarkSmallDecoder(b *testing.B) {
 	c := load(b, recorded(b, "decoder-pre-gelu-causal-eval")[0])
 	for b.Loop() {
-		_, _ = spec.Run(c, spec.Options{Change: func(spec.Site, *spec.Steps) {}})
+		_, _ = spec.Run(c, spec.Options{})
 	}
 }

@@ -149,14 +149,12 @@ type Dims struct{ Batch, Heads, Queries, Keys, Width int }
 type Chunk struct{ Start, End int }
 
 // steps returns the steps in force at a site of the current layer.
-func (p *Pass) steps(site Site) Steps {
+func (p *Pass) steps(site Site) *Steps {
 	site.Scope = p.scope
 	if p.options.Change == nil {
-		return p.usual
+		return &p.usual
 	}
-	p.changed = p.usual
-	p.options.Change(site, &p.changed)
-	return p.changed
+	return p.options.Change(site, &p.usual)
 }
 
 var activations = map[string]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "swiglu": siLU}
