@@ -131,6 +131,7 @@ class Graph:
         self.used: set[Node] = set()
         self.gains: list[tuple[Node, Tensor]] = []  # parameters that multiplied something other than a norm
         self.constants: list[Tensor] = []  # constant operands, among which a causal mask would be
+        self.triangles: list[Tensor] = []  # what tril and triu made, whether or not it was then used
         self.special_ids: set[int] = set()  # token ids that the code singles out, as it would padding
         self.output: Node | None = None
         self._starts: list[int] = []

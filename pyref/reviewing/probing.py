@@ -207,7 +207,7 @@ def means_to_hide_future(trial: Trial, graph: Graph) -> bool:
     """Whether the class is causal or, with a triangular mask that does not work, was meant to be."""
     if hides_future(trial) or any(_is_triangular(t) and t.shape[-1] == trial.length for t in graph.constants):
         return True
-    # A triangular buffer that is never used, unless a switch in the class may have turned it off.
+    # A triangular mask that is made and never used, unless a switch in the class may have turned it off.
     own = [
         module
         for module in trial.instance.module.modules()
@@ -215,7 +215,7 @@ def means_to_hide_future(trial: Trial, graph: Graph) -> bool:
     ]
     switches = [value for module in own for key, value in vars(module).items() if key != "training"]
     can_switch = any(value is False for value in switches) or bool(trial.call.named("causal_flag", "mask"))
-    return not can_switch and any(map(_is_triangular, trial.instance.held_tensors()))
+    return not can_switch and any(map(_is_triangular, [*graph.triangles, *trial.instance.held_tensors()]))
 
 
 def _is_triangular(tensor: Tensor) -> bool:

@@ -120,6 +120,8 @@ class _Tracer(TorchDispatchMode):
         operands = [self._operand(tensor) for tensor in _flatten(list(named.values()))]
         result = func(*args, **kwargs)
         outputs = _flatten(result)
+        if name in ("tril", "triu"):
+            self.graph.triangles.append(result.detach().clone())
         if not outputs or not any(operand.node for operand in operands):
             return result
         if "scaled_dot_product" in name:
