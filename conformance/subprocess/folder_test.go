@@ -58,7 +58,7 @@ func TestReadCasesTakesAConfigAsPeopleSaveIt(t *testing.T) {
 	for text, wantErr := range map[string]string{
 		"\xef\xbb\xbf{\r\n\"d_model\": 16\r\n}\r\n": "",
 		utf16(`{"d_model": 16}`):                    "",
-		`{"dmodel": 16}`:                           `unknown field "dmodel"`,
+		`{"dmodel": 16}`:                            `unknown field "dmodel"`,
 		`{"d_model": 15}`:                           "not divisible",
 		`{"protocol": 2}`:                           "protocol is 2",
 		``:                                          "config.json",

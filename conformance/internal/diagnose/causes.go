@@ -3,6 +3,7 @@ package diagnose
 import (
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
@@ -83,7 +84,12 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 	}
 
 	explained = random
-	if r, differs := q.leakingRepeat(random); differs {
+	if o := q.keepsFirstMask(); o != nil {
+		name(fault.StateLeak, probe.SelfAttention, "a mask from an earlier call is used in place of the one given", o, o.error())
+		explained = func(o *Observation) bool {
+			return random(o) || slices.ContainsFunc(o.Inputs.Names(), func(name string) bool { return strings.HasSuffix(name, "_mask") })
+		}
+	} else if r, differs := q.leakingRepeat(random); differs {
 		steady, leaks, err := q.separateLeak()
 		if err != nil {
 			return false, nil, err

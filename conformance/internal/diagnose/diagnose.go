@@ -33,15 +33,16 @@ type Inquiry struct {
 	// Settings are more forms to try, which are not faults.
 	Settings []*fault.Form
 
-	ctx      context.Context
-	loader   spec.Loader
-	groups   []*group
-	free     leeway
-	firsts   []*Observation // the first case that each run answered
-	repeats  []repeat
-	nudges   [][]*Observation
-	unsteady string // how the answers vary, if they do so at random
-	result   Result
+	ctx        context.Context
+	loader     spec.Loader
+	groups     []*group
+	free       leeway
+	firsts     []*Observation // the first case that each run answered
+	maskOrders []*Observation
+	repeats    []repeat
+	nudges     [][]*Observation
+	unsteady   string // how the answers vary, if they do so at random
+	result     Result
 }
 
 // Result is what an inquiry found.
@@ -189,7 +190,12 @@ func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 		return nil
 	}
 	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)
-	return slices.Concat(g.ladder, g.signs)
+	planned := slices.Concat(g.ladder, g.signs)
+	if q.maskOrders == nil && q.free.lengths && !q.Maker.Fixed && !q.Maker.Settings.Has("seq") && !size.Large() {
+		q.maskOrders = q.planProbes(q.Maker.MaskOrders(size), false)
+		planned = append(planned, q.maskOrders...)
+	}
+	return planned
 }
 
 // send runs the block once, and judges its replies.

@@ -44,12 +44,14 @@ func (e *explorer) explore(depth, width int) bool {
 				break
 			}
 		}
-		slices.SortStableFunc(next, func(a, b node) int { return cmp.Compare(a.distance, b.distance) })
+		slices.SortStableFunc(next, byDistance)
 		next = slices.CompactFunc(next, func(a, b node) bool { return alike(a.distance, b.distance) })
 		level = next[:min(len(next), width)]
 	}
 	return len(e.found) > 0
 }
+
+func byDistance(a, b node) int { return cmp.Compare(a.distance, b.distance) }
 
 // alike reports whether two distances are so near that the sets behind them must act the same.
 func alike(a, b float64) bool { return math.Abs(a-b) < 1e-9 }
@@ -64,7 +66,7 @@ func (e *explorer) expand(parent node) []node {
 		if e.spent() {
 			break
 		}
-		if slices.ContainsFunc(m.changes, parent.set.Holds) {
+		if slices.ContainsFunc(m.changes, parent.set.Clashes) {
 			continue
 		}
 		child := node{set: parent.set.With(m.changes...), free: parent.free}
@@ -78,6 +80,19 @@ func (e *explorer) expand(parent node) []node {
 		}
 		if !alike(child.distance, parent.distance) && !math.IsInf(child.distance, 0) {
 			children = append(children, child)
+		}
+	}
+	if parent.free != nil && len(e.found) == 0 {
+		// The parent's values made up for what it lacked, so the nearest children have theirs fitted again.
+		const nearest = 10
+		slices.SortStableFunc(children, byDistance)
+		for i := range min(len(children), nearest) {
+			child := &children[i]
+			child.set = e.refit(e.o, child.set, child.free)
+			t := e.try(e.o, child.set)
+			if child.distance = t.distance; t.quality(1) >= e.needed {
+				e.consider(child.set)
+			}
 		}
 	}
 	e.children[key] = children

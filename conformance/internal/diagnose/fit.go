@@ -26,10 +26,7 @@ type fitting struct {
 // fit returns the set with the values that best match the observations. The first group's value starts from
 // its form's guesses, and the others' from where they are.
 func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.Set) fault.Set {
-	f := &fitting{search: s, observations: observations, base: set, free: free, loss: math.Inf(1)}
-	for _, group := range free {
-		f.values = append(f.values, set.Only(group.Holds)[0].Value)
-	}
+	f := s.fitting(observations, set, free)
 	guesses := free[0][0].Form.Guesses
 	f.offerFirst(guesses[0])
 	first := f.loss
@@ -48,6 +45,27 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 		f.narrow(guesses[max(nearest-1, 0)], guesses[min(nearest+1, len(guesses)-1)])
 		f.descend()
 	}
+	return f.finish()
+}
+
+// refit is fit for values that are near already.
+func (s *search) refit(o *Observation, set fault.Set, free []fault.Set) fault.Set {
+	f := s.fitting([]*Observation{o}, set, free)
+	if f.offer(f.values); f.residuals != nil {
+		f.descend()
+	}
+	return f.finish()
+}
+
+func (s *search) fitting(observations []*Observation, set fault.Set, free []fault.Set) *fitting {
+	f := &fitting{search: s, observations: observations, base: set, free: free, loss: math.Inf(1)}
+	for _, group := range free {
+		f.values = append(f.values, set.Only(group.Holds)[0].Value)
+	}
+	return f
+}
+
+func (f *fitting) finish() fault.Set {
 	if f.matches(1) {
 		f.simplify()
 	}
@@ -89,9 +107,8 @@ func (f *fitting) measure(values []float64) []float64 {
 // offer keeps the values if they are the best so far, and returns their loss.
 func (f *fitting) offer(values []float64) float64 {
 	for i, value := range values {
-		if form := f.free[i][0].Form; form.Bounded && (value < form.Guesses[0] || value > form.Guesses[len(form.Guesses)-1]) {
-			return math.Inf(1)
-		}
+		guesses := f.free[i][0].Form.Guesses
+		values[i] = min(max(value, guesses[0]), guesses[len(guesses)-1])
 	}
 	residuals := f.measure(values)
 	loss := floats.Dot(residuals, residuals)
@@ -178,7 +195,7 @@ func (f *fitting) simplify() {
 		}
 		for _, candidate := range slices.Compact(candidates) {
 			values := slices.Clone(f.values)
-			if values[i] = candidate; f.within(values, share) {
+			if values[i] = candidate; (candidate != 0 || f.free[i][0].Form.Guesses[0] <= 0) && f.within(values, share) {
 				f.values = values
 				break
 			}

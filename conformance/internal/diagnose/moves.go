@@ -55,7 +55,7 @@ func (s *search) allMoves(o *Observation, root fault.Set, scope string) []move {
 	return slices.Concat(s.knownMoves(o, root), s.newMoves(o, root, s.forms, scope, s.admissible))
 }
 
-// changesLike returns a change at each site where its form applies and root lacks it.
+// changesLike returns a change at each site where its form applies and root lacks its family.
 func (s *search) changesLike(like fault.Change, sites []spec.Site, root fault.Set, filter func(fault.Change) bool) fault.Set {
 	var changes fault.Set
 	for _, site := range sites {
@@ -64,7 +64,7 @@ func (s *search) changesLike(like fault.Change, sites []spec.Site, root fault.Se
 		}
 		c := like
 		c.Site, c.Site.Scope = site, like.Site.Scope
-		if !slices.Contains(changes, c) && !root.Holds(c) && (filter == nil || filter(c)) {
+		if !slices.Contains(changes, c) && !root.Clashes(c) && (filter == nil || filter(c)) {
 			changes = append(changes, c)
 		}
 	}

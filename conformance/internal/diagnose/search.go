@@ -31,6 +31,7 @@ type search struct {
 	budget, floor int
 
 	set                    fault.Set
+	first                  *Observation
 	accounted, unexplained []*Observation
 	slack                  float64
 	// cleared counts the accounted observations that each change is known to leave as they are, or is -1.
@@ -41,7 +42,7 @@ type search struct {
 
 // run looks for the set, starting from s.set.
 func (s *search) run(observations []*Observation) {
-	s.accounted, s.unexplained, s.slack = nil, nil, patience
+	s.first, s.accounted, s.unexplained, s.slack = observations[0], nil, nil, patience
 	s.cleared, s.fittedOn = map[fault.Change]int{}, map[*fault.Form][]*Observation{}
 	atFirstMiss := -1
 	for _, o := range observations {
@@ -233,7 +234,7 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 	case fault.ByNoise:
 		return clean && hasLargeMean(o)
 	}
-	return quality >= loose && with.improvesOn(without)
+	return quality >= loose && with.improvesOn(without) && with.threshold <= largest(o.Output().Data)/100
 }
 
 // dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also
@@ -245,7 +246,9 @@ func (s *search) dropUnproven() {
 			return s.thorough(o, rest).quality(1) < s.thorough(o, s.set).quality(1)
 		})
 		if needed && len(s.unexplained) > 0 {
-			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool { return !o.Special && s.shows(o, s.set, fault.Of(form)) })
+			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool {
+				return (form.Sign == fault.ByNoise || s.isSound(o)) && s.shows(o, s.set, fault.Of(form))
+			})
 		}
 		if needed {
 			continue
@@ -258,7 +261,19 @@ func (s *search) dropUnproven() {
 			}
 			return lost
 		})
+		s.dropUnproven() // what has become unexplained may have been another form's proof
+		return
 	}
+}
+
+// isSound reports whether a match on an observation can be trusted while others are unexplained. Its weights
+// must not be special, and the plainest probe of each part that acts in it must be accounted for. Else it
+// may be a case so degenerate, say of one token, that two faults are the same there.
+func (s *search) isSound(o *Observation) bool {
+	return !o.Special && !slices.ContainsFunc(s.unexplained, func(missed *Observation) bool {
+		plainest := missed.Role != "" && missed.Role == missed.Part
+		return missed == s.first || missed.Part == probe.Skeleton || plainest && (o.Part == "" || o.Part == missed.Part)
+	})
 }
 
 // admissible reports whether a change leaves the observations so far as they are. It asks only the few

@@ -216,6 +216,20 @@ func (q *Inquiry) leakingRepeat(random func(*Observation) bool) (repeat, bool) {
 	return repeat{}, false
 }
 
+// keepsFirstMask returns a probe that was answered with the mask of the call before. This is the leak that
+// no repeat shows, when the block lives in this process and so is never started afresh.
+func (q *Inquiry) keepsFirstMask() *Observation {
+	if len(q.maskOrders) != 4 {
+		return nil
+	}
+	for pair := range slices.Chunk(q.maskOrders, 2) {
+		if pair[0].Skipped || pair[0].Differs || !pair[1].Differs || (repeat{pair[0], pair[1]}).differs() {
+			return nil
+		}
+	}
+	return q.maskOrders[1]
+}
+
 // separateLeak sends everything again in the opposite order, and returns the observations that history did
 // not touch. leaks is false if the block seems simply random: it is wrong even in the first case of a run,
 // and differently each time.

@@ -17,8 +17,8 @@ var feedForward = []*Family{
 			activation("GELU is the tanh approximation", spec.Smooth, spec.TanhGELU),
 			{
 				What: "GELU is the tanh approximation, with {} for sqrt(2/π)", At: spec.AtActivation, Needs: spec.Smooth,
-				Guesses: []float64{0.797, 0.7979, 0.8}, Bounded: true,
-				Change: func(s *spec.Steps, factor float64) { s.Activation = spec.TanhGate(factor) },
+				Guesses: []float64{0.797, 0.7979, 0.8},
+				Change:  func(s *spec.Steps, factor float64) { s.Activation = spec.TanhGate(factor) },
 			},
 		},
 	},

@@ -33,10 +33,9 @@ type Form struct {
 	Needs, Never spec.Trait
 	// Change replaces steps at one site. value is 0 unless the form is fitted.
 	Change func(s *spec.Steps, value float64)
-	// Guesses are the values, in rising order, from which a fitted form's search starts.
+	// Guesses are the values, in rising order, from which a fitted form's search starts. It stays between
+	// the first and the last, since an absurd value can imitate some other fault.
 	Guesses []float64
-	// Bounded keeps the value between the first and the last guess, beyond which it would be another fault.
-	Bounded bool
 	// Sign is what shows the fault when it leaves nothing to compare.
 	Sign Sign
 	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.

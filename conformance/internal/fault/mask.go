@@ -56,13 +56,13 @@ var masks = []*Family{
 			{What: "hidden scores are set to {}", At: spec.AtMask, Guesses: fillsOr0, Change: replaceHidden(false)},
 			{What: "hidden scores are set to {}, unless the other mask hides them", At: spec.AtMask, Needs: spec.Combined, Guesses: fillsOr0, Change: replaceHidden(true)},
 			{
-				What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills, Bounded: true,
+				What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills,
 				Change: func(s *spec.Steps, fill float64) { s.Read = s.Read.Then(eachValue(filled(fill))) },
 			},
 			{
 				What: "the two masks are merged, and {} is added to hidden scores", At: spec.AtOwnMask, Needs: spec.Combined,
-				Guesses: fills, Bounded: true,
-				Change: func(s *spec.Steps, fill float64) { s.Merged = eachValue(filled(fill)) },
+				Guesses: fills,
+				Change:  func(s *spec.Steps, fill float64) { s.Merged = eachValue(filled(fill)) },
 			},
 		},
 	},
@@ -127,8 +127,8 @@ var (
 		Forms:       []*Form{ignored(spec.Padding|spec.Cross, 0)},
 	}
 
-	fills    = decades(-1, -1, 5)
-	fillsOr0 = slices.Concat(fills, []float64{-1e-9, 1e-9})
+	fills    = decades(-1, -1, 6)
+	fillsOr0 = slices.Concat(fills, []float64{-1e-9, 1e-9, 1e-3})
 )
 
 // These read one value of a mask.

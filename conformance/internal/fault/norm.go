@@ -28,7 +28,7 @@ var norms = []*Family{
 				Change: func(s *spec.Steps, eps float64) { s.Eps = eps },
 			},
 			{
-				What: "eps is {} times layer_norm_eps", At: spec.AtNorm, Guesses: decades(1, -6, 4),
+				What: "eps is {} times layer_norm_eps", At: spec.AtNorm, Guesses: decades(1, -7, 4),
 				Change: func(s *spec.Steps, factor float64) { s.Eps *= factor },
 			},
 		},

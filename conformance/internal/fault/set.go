@@ -51,6 +51,11 @@ func (s Set) Holds(c Change) bool {
 	return slices.ContainsFunc(s, func(held Change) bool { return held.Form == c.Form && held.Reaches(c.Site) })
 }
 
+// Clashes reports whether the set has this family at this site already, in any form.
+func (s Set) Clashes(c Change) bool {
+	return slices.ContainsFunc(s, func(held Change) bool { return held.Form.Family == c.Form.Family && held.Reaches(c.Site) })
+}
+
 // Forms returns each form once.
 func (s Set) Forms() []*Form {
 	var forms []*Form

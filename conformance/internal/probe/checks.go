@@ -84,6 +84,18 @@ func (m *Maker) Signs(size Size) []Probe {
 	return m.makeAll(size, recipes, ProbeGroup)
 }
 
+// MaskOrders returns two pairs of probes, at two lengths that no other case has. The same two masks come
+// in one order and then in the other, so a block that keeps its first mask is wrong in each second probe.
+func (m *Maker) MaskOrders(size Size) []Probe {
+	causal, random := recipe{role: "causal-mask", masks: []string{"causal"}}, recipe{role: "random-mask", masks: []string{"random"}}
+	var probes []Probe
+	for _, pair := range [][]recipe{{causal, random}, {random, causal}} {
+		size.Length = max(size.Length+1, 13)
+		probes = append(probes, m.makeAll(size, pair, ProbeGroup)...)
+	}
+	return probes
+}
+
 // Nudged returns a case whose inputs and weights have moved by some steps along a fixed direction. A step
 // is a tenth of float32's spacing, and a hundred million of float64's.
 func Nudged(c *suite.Case, steps int) (Probe, error) {

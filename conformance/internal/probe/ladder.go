@@ -69,7 +69,7 @@ func skeletonRungs(c suite.Config) []recipe {
 			role: "skips", part: Skeleton, special: true, inputs: small,
 			weights: slices.Concat(noBranches, smallEmbeddings, []rule{{gains, constant(small.small)}, {offsets, look{}}}),
 		},
-		{role: "norms", part: Skeleton, special: c.NormFirst && c.IsLayer(), weights: noBranches},
+		{role: "norms", part: Skeleton, special: true, weights: noBranches},
 	}
 }
 
@@ -78,15 +78,21 @@ func feedForwardRungs(c suite.Config) []recipe {
 	rung := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{role: role, part: FeedForward, special: true, inputs: in, weights: slices.Concat(append(rules, ffnAlone)...)}
 	}
+	activated := firstLinears
+	if c.Activation == "swiglu" {
+		activated = gateWeights
+	}
 	noGains := []rule{{layerGains, look{}}}
 	if !c.NormFirst {
 		noGains = nil
 	}
 	return []recipe{
-		rung("ffn-identity", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {gateWeights, diagonal(2)}}),
+		// At this steepness every activation is ReLU.
+		rung("ffn-ramp", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {activated, diagonal(1 / faint)}, {secondLinears, diagonal(faint)}}),
+		rung("ffn-identity", inputs{}, plain, []rule{{linears, diagonal(1)}, {gateWeights, diagonal(2)}}),
 		rung("ffn-matrices", inputs{}, plain),
 		rung("ffn-biases", inputs{}, plainNorms),
-		{role: "ffn", part: FeedForward, weights: ffnAlone},
+		{role: FeedForward, part: FeedForward, weights: ffnAlone},
 		rung(LinearRegime, inputs{}, noGains, []rule{{hiddenBiases, constant(40)}}),
 		rung(ConstantInput, inputs{}, noGains),
 	}
@@ -183,7 +189,7 @@ func largeMean(c suite.Config) recipe {
 		attention = ffnAlone
 	}
 	return recipe{
-		role: LargeMean, part: "norm1", inputs: inputs{mean: mean},
+		role: LargeMean, part: "norm1", special: true, inputs: inputs{mean: mean},
 		weights: slices.Concat(attention, []rule{{lastBiases, look{scale: 1, shift: mean}}}),
 	}
 }
@@ -198,7 +204,7 @@ func largeMeanRungs(c suite.Config) []recipe {
 	var recipes []recipe
 	for i, part := range parts {
 		norm := fmt.Sprintf("norm%d", i+1)
-		r := recipe{role: LargeMean + "-" + norm, part: norm}
+		r := recipe{role: LargeMean + "-" + norm, part: norm, special: true}
 		if c.NormFirst {
 			r.inputs.mean, r.weights = mean, alone(part)
 		} else {

@@ -50,6 +50,7 @@ var (
 	outWeights    = regexp.MustCompile(`out_proj\.weight`)
 	perceptrons   = regexp.MustCompile(`linear`)
 	linears       = regexp.MustCompile(`linear.*weight`)
+	firstLinears  = regexp.MustCompile(`linear1\.weight`)
 	secondLinears = regexp.MustCompile(`linear2\.weight`)
 	gateWeights   = regexp.MustCompile(`linear_gate\.weight`)
 	hiddenBiases  = regexp.MustCompile(`linear(1|_gate)\.bias`)
