@@ -10,8 +10,8 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-// gelu is x·Φ(x) with the rounding of x/√2 made good, which math.Erfc would amplify in the tail.
-func gelu(x float64) float64 {
+// exactGELU is x·Φ(x) with the rounding of x/√2 made good, which math.Erfc would amplify in the tail.
+func exactGELU(x float64) float64 {
 	const root, rootRest = 0.7071067811865476, -4.833646656726457e-17 // of 1/√2
 	z := -x * root
 	lost := math.FMA(-x, root, -z) - x*rootRest
@@ -25,9 +25,8 @@ func TestSpecialFunctionsAreWithinAFewUlps(t *testing.T) {
 
 // The limits are where results stop being normal numbers.
 func checkAccuracy[T tensor.Float](t *testing.T, expLimit, geluLimit float64) {
-	sets := Sets[T]()
-	for _, set := range sets[:len(sets)-1] {
-		if set.peak == nil { // no vector functions of its own
+	for _, set := range Sets[T]() {
+		if set.peak == nil && sizeOf[T]() == 8 { // these are package math's own
 			continue
 		}
 		for _, f := range []struct {
@@ -37,7 +36,7 @@ func checkAccuracy[T tensor.Float](t *testing.T, expLimit, geluLimit float64) {
 			low, high, ulps float64
 		}{
 			{"exp", set.ExpLess, math.Exp, -expLimit, 0, 2},
-			{"gelu", set.GELU, gelu, -geluLimit, geluLimit, 8},
+			{"gelu", set.GELU, exactGELU, -geluLimit, geluLimit, 8},
 			{"silu", set.SiLU, func(x float64) float64 { return x * logistic(x) }, -expLimit, expLimit, 4},
 		} {
 			random, x, y := rand.New(rand.NewPCG(1, 2)), make([]T, 200_000), make([]T, 200_000)

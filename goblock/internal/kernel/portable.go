@@ -22,7 +22,7 @@ func portable[T tensor.Float]() *Set[T] {
 
 		ReLU:             formula(func(a, _, _, _ T) T { return max(a, 0) }),
 		ReLUBackward:     formula(reluBackward[T]),
-		GELU:             formula(func(a, _, _, _ T) T { return a * T(gaussian(float64(a))) }),
+		GELU:             formula(func(a, _, _, _ T) T { return gelu(a) }),
 		GELUBackward:     gatedBackward[T](gaussian, gaussianDensity),
 		GELUTanh:         formula(func(a, _, _, _ T) T { return a * T(tanhGate(float64(a))) }),
 		GELUTanhBackward: gatedBackward[T](tanhGate, tanhGateDensity),
@@ -55,38 +55,11 @@ func formula[T tensor.Float](f func(a, b, c, s T) T) Map[T] {
 	}
 }
 
-func exp[T tensor.Float](x T) T { return T(math.Exp(float64(x))) }
-
 func reluBackward[T tensor.Float](x, grad, _, _ T) T {
 	if x <= 0 {
 		return 0
 	}
 	return grad
-}
-
-// gatedBackward is the backward of x·gate(x).
-func gatedBackward[T tensor.Float](gate, density func(float64) float64) Map[T] {
-	return formula(func(a, grad, _, _ T) T {
-		x := float64(a)
-		return grad * T(gate(x)+x*density(x))
-	})
-}
-
-func gaussian(x float64) float64        { return math.Erfc(-x/math.Sqrt2) / 2 }
-func gaussianDensity(x float64) float64 { return math.Exp(-x*x/2) / (math.Sqrt2 * math.SqrtPi) }
-func logistic(x float64) float64        { return 1 / (1 + math.Exp(-x)) }
-func logisticDensity(x float64) float64 { return logistic(x) * logistic(-x) }
-
-// (1 + tanh z)/2 is the logistic function of 2z.
-const (
-	tanhLinear = 2 * math.Sqrt2 / math.SqrtPi
-	tanhCubic  = 0.044715 * tanhLinear
-)
-
-func tanhGate(x float64) float64 { return logistic(x * (tanhLinear + tanhCubic*x*x)) }
-
-func tanhGateDensity(x float64) float64 {
-	return logisticDensity(x*(tanhLinear+tanhCubic*x*x)) * (tanhLinear + 3*tanhCubic*x*x)
 }
 
 func portableTranspose[T tensor.Float](rows, cols int, dst, src Matrix[T]) {
@@ -101,18 +74,23 @@ func portableTranspose[T tensor.Float](rows, cols int, dst, src Matrix[T]) {
 // largest score so far, turns scores into exp(score - top), and adds them to sum.
 // Whatever was summed under the old top must be multiplied by fade.
 func portableSoftmax[T tensor.Float](rows, cols int, scores, top, sum, fade Matrix[T]) {
-	for col := range cols {
-		largest, total := top.Data[col], T(0)
-		for row := range rows {
-			largest = max(largest, scores.Data[row*scores.Stride+col])
+	largest, total, fades := top.row(0, cols), sum.row(0, cols), fade.row(0, cols)
+	copy(fades, largest)
+	for row := range rows {
+		for col, score := range scores.row(row, cols) {
+			largest[col] = max(largest[col], score)
 		}
-		for row := range rows {
-			score := &scores.Data[row*scores.Stride+col]
-			*score = exp(*score - largest)
-			total += *score
+	}
+	for col, old := range fades {
+		fades[col] = exp(old - largest[col])
+		total[col] *= fades[col]
+	}
+	for row := range rows {
+		weights := scores.row(row, cols)
+		for col, score := range weights {
+			weights[col] = exp(score - largest[col])
+			total[col] += weights[col]
 		}
-		fade.Data[col] = exp(top.Data[col] - largest)
-		top.Data[col], sum.Data[col] = largest, sum.Data[col]*fade.Data[col]+total
 	}
 }
 

@@ -2,39 +2,41 @@ package kernel
 
 import "github.com/torchparity/torchparity/goblock/tensor"
 
-// portableTile works in tiles of 2 × 4, whose sums fit the registers of any 64-bit processor.
+// portableTile works in tiles of 3 × 2. Go keeps every product of a step in a register beside the
+// sums, so a larger tile spills on x86-64 and runs at half the speed.
 func portableTile[T tensor.Float](rows, cols, depth int, c, a Matrix[T], aStep int, b, add, _ Matrix[T]) {
-	for col := 0; col < cols; col += 4 {
-		width := min(4, cols-col)
-		for row := 0; row < rows; row += 2 {
-			second := min(row+1, rows-1)
-			upper, lower := twoByFour(depth, a.At(row, 0).Data, (second-row)*a.Stride, aStep, b.At(0, col))
-			storeSums(upper[:width], c, add, row, col)
-			if second > row {
-				storeSums(lower[:width], c, add, second, col)
+	for row := 0; row < rows; row += 3 {
+		height := min(3, rows-row) // rows past the end repeat the last one
+		first, second, third := a.At(row, 0).Data, a.At(row+min(1, height-1), 0).Data, a.At(row+height-1, 0).Data
+		for col := 0; col < cols; col += 2 {
+			sums := threeByTwo(depth, first, second, third, aStep, b.At(0, col))
+			for i := range height {
+				storeSums(sums[i][:min(2, cols-col)], c, add, row+i, col)
 			}
 		}
 	}
 }
 
-func twoByFour[T tensor.Float](depth int, a []T, below, aStep int, b Matrix[T]) (upper, lower [4]T) {
-	var u0, u1, u2, u3, l0, l1, l2, l3 T
-	for i, j := 0, 0; depth > 0; i, j, depth = i+aStep, j+b.Stride, depth-1 {
-		x, y, w := a[i], a[i+below], (*[4]T)(b.Data[j:j+4])
-		u0, l0 = u0+x*w[0], l0+y*w[0]
-		u1, l1 = u1+x*w[1], l1+y*w[1]
-		u2, l2 = u2+x*w[2], l2+y*w[2]
-		u3, l3 = u3+x*w[3], l3+y*w[3]
+func threeByTwo[T tensor.Float](depth int, x, y, z []T, step int, b Matrix[T]) [3][2]T {
+	var x0, x1, y0, y1, z0, z1 T
+	end := (depth-1)*step + 1
+	x, y, z = x[:end], y[:end], z[:end] // one bounds check then serves all three
+	for i, j := 0, 1; depth > 0; i, j, depth = i+step, j+b.Stride, depth-1 {
+		w1, w0 := b.Data[j], b.Data[j-1]
+		x0, x1 = x0+x[i]*w0, x1+x[i]*w1
+		y0, y1 = y0+y[i]*w0, y1+y[i]*w1
+		z0, z1 = z0+z[i]*w0, z1+z[i]*w1
 	}
-	return [4]T{u0, u1, u2, u3}, [4]T{l0, l1, l2, l3}
+	return [3][2]T{{x0, x1}, {y0, y1}, {z0, z1}}
 }
 
 // storeSums writes sums, plus the addend if there is one, to c from (row, col) on.
 func storeSums[T tensor.Float](sums []T, c, add Matrix[T], row, col int) {
-	if add.Data != nil {
-		for i, value := range add.At(row, col).Data[:len(sums)] {
-			sums[i] += value
+	out := c.Data[row*c.Stride+col:][:len(sums)]
+	for i, sum := range sums {
+		if add.Data != nil {
+			sum += add.Data[row*add.Stride+col+i]
 		}
+		out[i] = sum
 	}
-	copy(c.At(row, col).Data, sums)
 }

@@ -38,17 +38,17 @@ func splitLn2(bits int) (high, low float64) {
 	return high, rounded(minus(ln2, number(high)))
 }
 
-// expCoefficients approximates eʳ for |r| ≤ ln(2)/2, and is exactly 1 at 0.
-func expCoefficients(degree int) []float64 {
+// fitExp approximates eʳ for |r| ≤ ln(2)/2, and is exactly 1 at 0.
+func fitExp(degree int) []float64 {
 	rest := interpolate(degree-1, -math.Ln2/2, math.Ln2/2, func(r *big.Float) *big.Float {
 		return series(number(1), r, func(n float64) (float64, float64) { return 1, n + 1 }) // (eʳ - 1)/r
 	})
 	return append([]float64{1}, rest...)
 }
 
-// tailCoefficients approximates (a + centre)·exp(a²/2)·erfc(a/√2)/2 for 0 ≤ a ≤ limit,
+// fitTail approximates (a + centre)·exp(a²/2)·erfc(a/√2)/2 for 0 ≤ a ≤ limit,
 // in powers of u = (a - centre)/(a + centre).
-func tailCoefficients(degree int, limit float64) []float64 {
+func fitTail(degree int, limit float64) []float64 {
 	one, centre := number(1), number(tailCentre)
 	twoPi := series(number(4), one, func(n float64) (float64, float64) { return n, 2*n + 1 })
 	return interpolate(degree, -1, (limit-tailCentre)/(limit+tailCentre), func(u *big.Float) *big.Float {

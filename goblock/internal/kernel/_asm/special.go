@@ -1,7 +1,9 @@
 package main
 
 import (
+	"fmt"
 	"math"
+	"strings"
 
 	"github.com/mmcloughlin/avo/operand"
 )
@@ -17,6 +19,17 @@ func (e *emitter) exponentBias() float64 { return byType(e, 127.0, 1023.0) }
 // expFloor is where exp's power of two gets the exponent field 0, which makes the result exactly 0.
 func (e *emitter) expFloor() float64      { return -e.exponentBias() * math.Ln2 }
 func (e *emitter) gaussianLimit() float64 { return math.Sqrt(-2 * e.expFloor()) }
+
+func (e *emitter) expCoefficients() []float64  { return fitExp(byType(e, 6, 11)) }
+func (e *emitter) tailCoefficients() []float64 { return fitTail(byType(e, 9, 23), e.gaussianLimit()) }
+
+// singleCoefficients declares float32's polynomials in Go, for the portable kernels.
+func singleCoefficients() string {
+	single := &emitter{size: 4}
+	array := func(values []float64) string { return strings.Replace(fmt.Sprintf("%#v", values), "[]", "[...]", 1) }
+	return fmt.Sprintf("package kernel\n\nconst tailCentre = %v\n\nvar singleExpCoefficients = %s\n\nvar singleTailCoefficients = %s\n",
+		tailCentre, array(single.expCoefficients()), array(single.tailCoefficients()))
+}
 
 // exp returns eˣ for x ≤ 0. Results too small for a normal number become 0.
 func (e *emitter) exp(x value) value {
@@ -35,7 +48,7 @@ func (e *emitter) reducedExp(x value, rest func(n, ln2 value) value) value {
 	for _, register := range power {
 		byType(e, e.VPSLLD, e.VPSLLQ)(operand.U8(e.mantissaBits()), register, register)
 	}
-	return e.mul(e.polynomial(r, expCoefficients(byType(e, 6, 11))), power)
+	return e.mul(e.polynomial(r, e.expCoefficients()), power)
 }
 
 // polynomial evaluates coefficients, lowest power first.
@@ -57,7 +70,7 @@ func (e *emitter) gaussianTail(a value) (value, func() value) {
 	})
 	centre := e.constant(tailCentre)
 	inverse := e.div(e.constant(1), e.add(a, centre))
-	ratio := e.polynomial(e.mul(e.sub(a, centre), inverse), tailCoefficients(byType(e, 9, 23), e.gaussianLimit()))
+	ratio := e.polynomial(e.mul(e.sub(a, centre), inverse), e.tailCoefficients())
 	return e.mul(e.mul(bell, inverse), ratio), func() value { return e.mul(bell, e.constant(1/math.Sqrt(2*math.Pi))) }
 }
 
