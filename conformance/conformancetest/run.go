@@ -16,6 +16,7 @@
 package conformancetest
 
 import (
+	"fmt"
 	"io/fs"
 	"strings"
 	"testing"
@@ -85,12 +86,14 @@ func review(t testing.TB, impl conformance.Implementation, o options) (*conforma
 	}
 	reviewing := conformance.ReviewOptions{Settings: settings, Allow: o.allow}
 	if o.fixtures != nil {
-		stored, err := suite.Load(o.fixtures)
+		stored, err := suite.Load(o.fixtures, func(c *suite.Case) bool { return settings.Match(c.Config) })
 		if err != nil {
 			return nil, err
 		}
 		defer stored.Close()
-		reviewing.Cases = stored.Cases
+		if reviewing.Cases = stored.Cases; len(stored.Cases) == 0 {
+			return nil, fmt.Errorf("no case in the fixtures has the settings %s", settings)
+		}
 	}
 	return conformance.Review(t.Context(), impl, reviewing)
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"io/fs"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -145,7 +146,8 @@ func (cancel cancelOnWrite) Write(p []byte) (int, error) {
 }
 
 func TestCancellingLetsAProcessCleanUp(t *testing.T) {
-	ctx, cancel := context.WithCancel(t.Context())
+	// With a handler here, the shell can trap the interrupt even if the tests were started with it ignored.
+	ctx, cancel := signal.NotifyContext(t.Context(), os.Interrupt)
 	defer cancel()
 	tail, err := subprocess.Process{
 		Args: []string{"sh", "-c", `trap 'echo cleaned; exit 1' INT; echo started; while :; do sleep 0.05; done`}, Log: cancelOnWrite(cancel),

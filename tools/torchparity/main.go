@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 )
@@ -37,8 +38,14 @@ var commands = []func(*output) *cobra.Command{
 }
 
 func main() {
-	// Children run in sessions of their own, so a closed terminal reaches them only through this context.
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	// Children run in sessions of their own, so a closed terminal reaches them only through the context.
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
+	// Once the children have had time to end, a further Ctrl-C stops even a step that does not watch the context.
+	context.AfterFunc(ctx, func() { time.AfterFunc(3*time.Second, stop) })
 	status := execute(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
 	os.Exit(status)

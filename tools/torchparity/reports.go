@@ -18,12 +18,12 @@ import (
 
 // reportFormats are the files that a report can also be written to, by flag.
 var reportFormats = []struct {
-	flag, usage string
-	write       func(io.Writer, *conformance.Report) error
+	flag, extension, usage string
+	write                  func(io.Writer, *conformance.Report) error
 }{
-	{"html", "also write the report to `FILE` as one page that works offline", report.HTML},
-	{"junit", "also write the report to `FILE` as JUnit XML", report.JUnit},
-	{"markdown", "also write the report to `FILE` as Markdown, for a pull request or a job summary", report.Markdown},
+	{"html", ".html", "also write the report to `FILE` as one page that works offline", report.HTML},
+	{"junit", ".xml", "also write the report to `FILE` as JUnit XML", report.JUnit},
+	{"markdown", ".md", "also write the report to `FILE` as Markdown, for a pull request or a job summary", report.Markdown},
 }
 
 // reportFlags adds a flag for each file format to a command that ends in a report.
@@ -64,6 +64,11 @@ func saveReports(cmd *cobra.Command, r *conformance.Report) error {
 	for _, format := range reportFormats {
 		path := reportPath(cmd, format.flag)
 		if path == "" {
+			continue
+		}
+		// The error may be that the flag took an input for its value, as in "diff --html a.pt b.pt".
+		if info, err := os.Stat(path); r.Verdict == conformance.VerdictError &&
+			err == nil && info.Size() > 0 && filepath.Ext(path) != format.extension {
 			continue
 		}
 		var content bytes.Buffer
