@@ -41,7 +41,7 @@ func boundary(b conformance.Boundary, room room) card {
 	if script := b.Reproducer; script != nil {
 		c.Fields = append(c.Fields, fields(field{Label: "Reproducer", Text: script.File, Code: true})...)
 		if room.detail || script.File == "" {
-			c.Fields = append(c.Fields, field{Label: "Script", Text: strings.TrimSpace(script.Script), Code: true})
+			c.Fields = append(c.Fields, field{Label: "Script", Text: strings.TrimSpace(script.Script), Code: true, Folded: true})
 		}
 		c.Fields = append(c.Fields, fields(
 			field{Label: b.LastGood + " prints", Text: script.GoodPrints, Code: true},
@@ -55,29 +55,53 @@ func boundary(b conformance.Boundary, room room) card {
 // On a screen, versions between which nothing changed share a column.
 func matrix(d *conformance.Drift, room room) section {
 	s := section{Title: "Versions", Leads: true, Table: &table{Columns: []column{{Title: "cases"}}}}
-	for _, row := range d.Matrix {
+	rows := changedFirst(d.Matrix, room)
+	for _, row := range rows {
 		s.Table.Rows = append(s.Table.Rows, cells(row.Group))
 	}
-	marks := map[string]string{conformance.DriftBehaviour: "!", conformance.DriftRounding: "~", conformance.DriftUnstable: "?"}
+	marks := map[string]string{conformance.DriftBehaviour: "→ ", conformance.DriftRounding: "≈ ", conformance.DriftUnstable: "? "}
 	first := ""
 	for i, v := range d.Versions {
 		differs := func(row conformance.DriftRow) bool {
 			return row.Cells[i].Status != conformance.DriftSame || row.Cells[i].Text != row.Cells[i-1].Text
 		}
-		if i > 0 && !room.detail && !slices.ContainsFunc(d.Matrix, differs) {
+		if i > 0 && !room.detail && !slices.ContainsFunc(rows, differs) {
 			s.Table.Columns[len(s.Table.Columns)-1].Title = first + "–" + v.Version
 			continue
 		}
 		first, s.Table.Columns = v.Version, append(s.Table.Columns, column{Title: v.Version})
-		for n, row := range d.Matrix {
+		for n, row := range rows {
 			c := row.Cells[i]
 			s.Table.Rows[n] = append(s.Table.Rows[n], cell{marks[c.Status] + c.Text, driftTone(c.Status)})
 			if marks[c.Status] != "" {
-				s.More = "! behaviour changed here, ~ rounding changed here, ? the version disagrees with itself"
+				s.More = "→ behaviour changed here, ≈ rounding changed here, ? the version disagrees with itself"
 			}
 		}
 	}
 	return s
+}
+
+// changedFirst puts the groups that changed on top. On a screen, the others share a row if they fared alike.
+func changedFirst(rows []conformance.DriftRow, room room) []conformance.DriftRow {
+	var changed, steady []conformance.DriftRow
+	var alike []int
+	for _, row := range rows {
+		i := slices.IndexFunc(steady, func(other conformance.DriftRow) bool { return slices.Equal(other.Cells, row.Cells) })
+		switch {
+		case slices.ContainsFunc(row.Cells, func(c conformance.DriftCell) bool { return driftTone(c.Status) != quiet }):
+			changed = append(changed, row)
+		case i < 0 || room.detail:
+			steady, alike = append(steady, row), append(alike, 0)
+		default:
+			alike[i]++
+		}
+	}
+	for i, others := range alike {
+		if others > 0 {
+			steady[i].Group += " and " + count(others, "other")
+		}
+	}
+	return append(changed, steady...)
 }
 
 func driftTone(status string) tone {

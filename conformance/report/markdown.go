@@ -54,8 +54,12 @@ func (m *markdown) fields(fields []field) {
 		for strings.Contains(f.Text, fence) {
 			fence += "`"
 		}
-		m.paragraph("**%s:**", literal(f.Label))
-		m.paragraph("%s\n%s\n%s", fence, Printable(f.Text), fence)
+		block := fence + "\n" + Printable(f.Text) + "\n" + fence
+		if f.Folded {
+			m.paragraph("<details><summary>%s</summary>\n\n%s\n\n</details>", literal(f.Label), block)
+		} else {
+			m.paragraph("**%s:**\n\n%s", literal(f.Label), block)
+		}
 	}
 }
 

@@ -41,6 +41,7 @@ type card struct {
 type field struct {
 	Label, Text string
 	Code        bool // to be copied, or a program's own lines: never rewrapped
+	Folded      bool // long code, which the reader opens
 }
 
 type table struct {

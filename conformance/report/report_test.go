@@ -107,9 +107,10 @@ Changes
     2.4.1 prints: nan
     2.5.1 prints: 0.5
 
-cases        2.0.0–2.4.1  2.5.1
-masked rows  NaN          !ok
-! behaviour changed here, ~ rounding changed here, ? the version disagrees with itself
+cases                2.0.0–2.4.1  2.5.1
+masked rows          NaN          → ok
+encoder and 1 other  ok           ok
+→ behaviour changed here, ≈ rounding changed here, ? the version disagrees with itself
 `, draw(t, report.Text, sampleDrift("")))
 }
 

@@ -80,6 +80,7 @@ func sampleDiff(text string) *conformance.Report {
 }
 
 func sampleDrift(text string) *conformance.Report {
+	fine := conformance.DriftCell{Status: conformance.DriftSame, Text: "ok"}
 	same, moved := conformance.DriftCell{Status: conformance.DriftSame, Text: "NaN"}, conformance.DriftCell{Status: conformance.DriftBehaviour, Text: "ok"}
 	return &conformance.Report{Verdict: conformance.VerdictFail, Drift: &conformance.Drift{
 		Conclusion: "One change" + text,
@@ -90,7 +91,11 @@ func sampleDrift(text string) *conformance.Report {
 			Reproducer:  &conformance.Reproducer{File: "drift.py", Script: "import torch\nprint(1)" + text, GoodPrints: "nan", BadPrints: "0.5" + text},
 		}},
 		Versions: []conformance.DriftVersion{{Version: "2.0.0"}, {Version: "2.3.1"}, {Version: "2.4.1"}, {Version: "2.5.1" + text}},
-		Matrix:   []conformance.DriftRow{{Group: "masked rows" + text, Cells: []conformance.DriftCell{same, same, same, moved}}},
+		Matrix: []conformance.DriftRow{
+			{Group: "encoder", Cells: []conformance.DriftCell{fine, fine, fine, fine}},
+			{Group: "masked rows" + text, Cells: []conformance.DriftCell{same, same, same, moved}},
+			{Group: "decoder", Cells: []conformance.DriftCell{fine, fine, fine, fine}},
+		},
 	}}
 }
 
