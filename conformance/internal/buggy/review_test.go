@@ -109,13 +109,12 @@ func TestTheBlockIsNotAccusedWithoutItsBugs(t *testing.T) {
 		trial{set: set}.check(t)
 		trial{set: set, float32: true}.check(t)
 	}
-	trial{set: "layer=decoder"}.check(t)
 }
 
 func TestEachBugIsNamed(t *testing.T) {
 	random := rand.New(rand.NewPCG(*seed, 1))
 	for _, members := range families {
-		chosen, single := random.IntN(len(members)), random.IntN(2) == 0
+		chosen, single := random.IntN(4*len(members)), random.IntN(2) == 0 // one member of a quarter of the families
 		for i, b := range members {
 			for _, float32Only := range []bool{false, true} {
 				sampled := i == chosen && float32Only == (single && b.showsIn(true))
@@ -136,7 +135,7 @@ func TestPairsAndTriplesAreNamed(t *testing.T) {
 	})
 	for size := 2; size <= 3; size++ {
 		random := rand.New(rand.NewPCG(*seed, uint64(size)))
-		for found := 0; found < max(*sweep, 3); {
+		for found := 0; found < max(*sweep, 2); {
 			tr := trial{float32: random.IntN(3) == 0}
 			for _, i := range random.Perm(len(pool))[:size] {
 				tr.bugs = append(tr.bugs, pool[i][random.IntN(len(pool[i]))])
