@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 	"golang.org/x/sync/errgroup"
 
@@ -49,7 +50,10 @@ func Tensors(ctx context.Context, a, b tensorfile.Tensors, progress func(bytes i
 		}
 		report.Cases = append(report.Cases, result)
 	}
-	conclude(report, diffs, "tensor")
+	if report.Tally(); report.Failed == 0 && report.Skipped > 0 {
+		report.Verdict, report.Error = conformance.VerdictError, "some tensors cannot be read, so the files may still differ"
+	}
+	summarise(report, diffs, "tensor")
 	if note := prefixNote(a, b); note != "" {
 		report.Notes = append(report.Notes, note)
 	}
@@ -148,31 +152,33 @@ func errorMap(a, b *tensorfile.Tensor) (*conformance.ErrorMap, error) {
 	return result.Divergence.Map, nil
 }
 
-// conclude sets the verdict, and lists the tensors that are not identical.
-func conclude(report *conformance.Report, diffs []conformance.TensorDiff, unit string) {
-	report.Tally()
+// summarise lists the tensors that are not identical, and puts a tallied report into words.
+func summarise(report *conformance.Report, diffs []conformance.TensorDiff, unit string) {
 	for _, status := range []conformance.Status{conformance.Failed, conformance.Skipped, conformance.Passed} {
 		for _, d := range diffs {
 			if d.Status == status && d.Kind != conformance.Identical {
-				report.Diff.Tensors = append(report.Diff.Tensors, d)
+				report.Tensors = append(report.Tensors, d)
 			}
 		}
 	}
-	total := english.Plural(len(report.Cases), unit, "")
+	some := func(kind conformance.Difference) bool {
+		return slices.ContainsFunc(diffs, func(d conformance.TensorDiff) bool { return d.Kind == kind })
+	}
+	compared := english.Plural(report.Passed+report.Failed, unit, "")
 	switch {
-	case len(report.Cases) == 0:
-		report.Diff.Summary = "There is nothing to compare."
 	case report.Failed > 0:
-		report.Diff.Summary = fmt.Sprintf("A and B differ in %d of %s.", report.Failed, total)
-	case report.Skipped > 0:
-		report.Verdict, report.Error = conformance.VerdictError, fmt.Sprintf("%d of %s could not be compared", report.Skipped, total)
-		report.Diff.Summary = report.Error + "; the rest are the same."
-	case slices.ContainsFunc(diffs, func(d conformance.TensorDiff) bool { return d.Kind == conformance.Rounding }):
-		report.Diff.Summary = fmt.Sprintf("A and B differ only by rounding, over %s.", total)
-	case len(report.Diff.Tensors) > 0:
-		report.Diff.Summary = fmt.Sprintf("A and B hold equal values, over %s, though not in the same bits.", total)
+		report.Summary = fmt.Sprintf("A and B differ in %s of %s.", humanize.Comma(int64(report.Failed)), compared)
+	case report.Passed == 0:
+		report.Summary = "Nothing was compared."
+	case some(conformance.Rounding):
+		report.Summary = fmt.Sprintf("A and B differ only by rounding in %s.", compared)
+	case some(conformance.EqualValues):
+		report.Summary = fmt.Sprintf("A and B hold equal values in %s, though not the same bits.", compared)
 	default:
-		report.Diff.Summary = fmt.Sprintf("A and B are identical, over %s.", total)
+		report.Summary = fmt.Sprintf("A and B are identical in %s.", compared)
+	}
+	if report.Skipped > 0 {
+		report.Summary += fmt.Sprintf(" %s could not be compared.", english.Plural(report.Skipped, unit, ""))
 	}
 }
 

@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -34,23 +33,29 @@ type folderComparison struct {
 	meter  *meter
 	report *conformance.Report
 	diffs  []conformance.TensorDiff
-	// Cases share weights, which are compared and listed once. This holds the first that differs, or "".
+	// Cases share weights, which are compared and listed once. This holds the message about each set, or "".
 	weightSets map[[3]string]string
 }
 
 // Fixtures compares two fixture folders case by case. A result may move by as much as A's threshold, and is then
 // reported as rounding. More than that, or any change to the cases, their settings, weights or inputs, fails.
-// progress, which may be nil, is told of the bytes read from a.
-func Fixtures(ctx context.Context, a, b fs.FS, progress func(bytes int64)) (*conformance.Report, error) {
+// A case is skipped if the folders come from different environments, and those drew different dropout masks for it.
+//
+// only chooses the cases, on both sides; it must keep no state, as a shard does. progress is told of the bytes read from a.
+// Either may be nil.
+func Fixtures(ctx context.Context, a, b fs.FS, only suite.Filter, progress func(bytes int64)) (*conformance.Report, error) {
 	c := folderComparison{
 		meter: newMeter(progress), report: &conformance.Report{Diff: &conformance.Diff{}}, weightSets: map[[3]string]string{},
 	}
+	if only == nil {
+		only = func(*suite.Case) bool { return true }
+	}
 	var err error
-	if c.a, err = loadFolder("A", a); err != nil {
+	if c.a, err = loadFolder("A", a, only); err != nil {
 		return nil, err
 	}
 	defer c.a.Close()
-	if c.b, err = loadFolder("B", b); err != nil {
+	if c.b, err = loadFolder("B", b, only); err != nil {
 		return nil, err
 	}
 	defer c.b.Close()
@@ -65,16 +70,17 @@ func Fixtures(ctx context.Context, a, b fs.FS, progress func(bytes int64)) (*con
 			c.report.Cases = append(c.report.Cases, oneSided(inB, c.b, c.a))
 		}
 	}
-	if err := c.compareOtherFiles(ctx); err != nil {
+	if err := c.compareOtherFiles(ctx, only); err != nil {
 		return nil, err
 	}
 	c.describeFolders()
-	conclude(c.report, c.diffs, "case")
+	c.report.Tally()
+	summarise(c.report, c.diffs, "case")
 	return c.report, nil
 }
 
-func loadFolder(label string, fsys fs.FS) (*folder, error) {
-	loaded, err := suite.Load(fsys)
+func loadFolder(label string, fsys fs.FS, only suite.Filter) (*folder, error) {
+	loaded, err := suite.Load(fsys, only)
 	if err != nil && !errors.Is(err, suite.ErrChanged) {
 		return nil, fmt.Errorf("in %s, %w", label, err)
 	}
@@ -109,136 +115,65 @@ func (c *folderComparison) compareCase(ctx context.Context, a, b *suite.Case) er
 		return nil
 	}
 	result := failedCase(a.Name, a.Group, a.Config.DType)
-	given, err := c.compareGiven(ctx, a, b)
-	if err != nil {
-		return err
-	}
-	if given != "" {
-		result.Message = given + ", so its results were not compared"
-	} else if err := c.compareResults(ctx, &result, a, b); err != nil {
-		return err
+	err := c.compareGiven(ctx, &result, a, b)
+	if err == nil && result.Message == "" {
+		err = c.compareResults(ctx, &result, a, b)
+	} else {
+		result.Message += ", so its results were not compared"
 	}
 	c.report.Cases = append(c.report.Cases, result)
-	return nil
+	return err
 }
 
-// compareGiven says how what PyTorch was given for a case differs, or returns "".
-func (c *folderComparison) compareGiven(ctx context.Context, a, b *suite.Case) (string, error) {
+// compareGiven sets the result's message if PyTorch was not given the same case twice.
+func (c *folderComparison) compareGiven(ctx context.Context, result *conformance.CaseResult, a, b *suite.Case) error {
 	if settings, err := changedSettings(a.Config, b.Config); settings != "" || err != nil {
-		return "the settings differ (" + settings + ")", err
+		result.Message = "the settings differ (" + settings + ")"
+		return err
 	}
 	set := [3]string{c.a.weights[a.Name], c.b.weights[b.Name], a.Config.DType}
-	weight, compared := c.weightSets[set]
-	if !compared {
-		var err error
-		if weight, err = c.compareExactly(ctx, a.ID()+": weight ", a.Weights, b.Weights); err != nil {
-			return "", err
-		}
-		c.weightSets[set] = weight
-	}
-	input, err := c.compareExactly(ctx, a.ID()+": input ", a.Inputs, b.Inputs)
-	switch {
-	case weight != "":
-		return "weight " + weight + " differs", err
-	case input != "":
-		return "input " + input + " differs", err
-	}
-	return "", err
-}
-
-// compareExactly lists the tensors that differ at all, and returns the name of the first.
-func (c *folderComparison) compareExactly(ctx context.Context, label string, a, b tensorfile.Tensors) (first string, err error) {
-	for _, name := range namesIn(a, b) {
-		d, err := c.meter.compare(ctx, label+name, a[name], b[name])
-		if err != nil {
-			return "", err
-		}
-		if c.keep(d); d.Status != conformance.Passed {
-			first = cmp.Or(first, name)
-		}
-	}
-	return first, nil
-}
-
-func (c *folderComparison) keep(d conformance.TensorDiff) {
-	if d.Kind != conformance.Identical {
-		c.diffs = append(c.diffs, d)
-	}
-}
-
-// allowance is how far a tensor may move by rounding.
-type allowance struct {
-	name      string
-	threshold float64
-}
-
-// compareResults covers every tensor that either side recorded, in the order computed.
-func (c *folderComparison) compareResults(ctx context.Context, result *conformance.CaseResult, a, b *suite.Case) error {
-	inA, inB := resultTensors(a), resultTensors(b)
-	onlyInB := slices.DeleteFunc(slices.Clone(b.Expected), func(e suite.Expected) bool { return inA[e.Name] != nil })
-	var order []allowance
-	for _, e := range slices.Concat(a.Expected, onlyInB) {
-		order = append(order, allowance{e.Name, tolerance.Threshold(e.OwnError)})
-	}
-	return c.judge(ctx, result, a.ID(), order, inA, inB)
-}
-
-func (c *folderComparison) judge(
-	ctx context.Context, result *conformance.CaseResult, label string, order []allowance, a, b tensorfile.Tensors,
-) error {
-	result.Status = conformance.Passed
-	for _, allowed := range order {
-		name, threshold := allowed.name, allowed.threshold
-		d, err := c.meter.compare(ctx, label+": "+name, a[name], b[name])
+	if _, compared := c.weightSets[set]; !compared {
+		weights, err := c.failures(ctx, a.Weights, b.Weights)
 		if err != nil {
 			return err
 		}
-		if d.Kind == conformance.OtherValues && float64(maxDiff(d)) <= threshold {
-			d.Status, d.Kind = conformance.Passed, conformance.Rounding
-		}
-		c.keep(d)
-		stage := conformance.StageResult{
-			Name: name, Status: d.Status, MaxDiff: maxDiff(d), Threshold: conformance.Number(threshold), Message: explain(d),
-		}
-		result.Stages = append(result.Stages, stage)
-		if result.Status == conformance.Failed {
-			continue
-		}
-		// A case's figures are those of its first failure, or else of the result that came closest to one.
-		closer := result.MaxDiff == 0 || !(stage.MaxDiff*result.Threshold <= result.MaxDiff*stage.Threshold)
-		if d.Status != conformance.Passed || closer {
-			result.MaxDiff, result.Threshold = stage.MaxDiff, stage.Threshold
-		}
-		if d.Status != conformance.Passed {
-			if err := fail(result, stage, d, a[name], b[name]); err != nil {
-				return err
-			}
-		}
+		c.weightSets[set] = c.listFailures(a.ID(), "weight", weights)
 	}
-	return nil
-}
-
-func fail(result *conformance.CaseResult, stage conformance.StageResult, d conformance.TensorDiff, a, b *tensorfile.Tensor) (err error) {
-	result.Status = conformance.Failed
-	if stage.Message != "" {
-		result.Message = stage.Name + ": " + stage.Message
-	}
-	if d.Index != nil {
-		result.Divergence = divergenceOf(d, stage.Name, float64(stage.Threshold))
-	}
-	if d.Index != nil && d.Kind == conformance.OtherValues && a.Shape.Len() <= maxMappedElements {
-		result.Divergence.Map, err = errorMap(a, b)
+	inputs, err := c.failures(ctx, a.Inputs, b.Inputs)
+	redrawn := len(inputs) > 0 && c.a.Manifest.Environment != c.b.Manifest.Environment &&
+		!slices.ContainsFunc(inputs, func(d conformance.TensorDiff) bool {
+			return !strings.HasPrefix(d.Name, "keep.") || d.A == nil || d.B == nil || !d.A.Shape.Equal(d.B.Shape)
+		})
+	if redrawn && c.weightSets[set] == "" {
+		result.Status, result.Message = conformance.Skipped, "the two environments drew different dropout masks"
+	} else {
+		result.Message = cmp.Or(c.weightSets[set], c.listFailures(a.ID(), "input", inputs))
 	}
 	return err
 }
 
-// resultTensors gives results back the dtype that they were computed in, which decides what an ulp is.
-func resultTensors(c *suite.Case) tensorfile.Tensors {
-	tensors := tensorfile.Tensors{}
-	for _, e := range c.Expected {
-		tensors[e.Name] = tensorfile.From(e.Value).As(tensorfile.DType(c.Config.DType))
+// failures returns the tensors that differ at all.
+func (c *folderComparison) failures(ctx context.Context, a, b tensorfile.Tensors) (failed []conformance.TensorDiff, err error) {
+	for _, name := range namesIn(a, b) {
+		d, err := c.meter.compare(ctx, name, a[name], b[name])
+		if err != nil {
+			return nil, err
+		}
+		if d.Status != conformance.Passed {
+			failed = append(failed, d)
+		}
 	}
-	return tensors
+	return failed, nil
+}
+
+// listFailures adds a case's weights or inputs to the report, and returns a message about the first, or "".
+func (c *folderComparison) listFailures(id, role string, failed []conformance.TensorDiff) (message string) {
+	for _, d := range failed {
+		message = cmp.Or(message, role+" "+d.Name+" differs")
+		d.Name = id + ": " + role + " " + d.Name
+		c.diffs = append(c.diffs, d)
+	}
+	return message
 }
 
 // describeFolders notes what made each folder, and fails one whose files are not those of its manifest.

@@ -14,12 +14,13 @@ import (
 )
 
 // compareOtherFiles covers what a manifest lists in subfolders, outside any case: small checkpoints with their results.
-func (c *folderComparison) compareOtherFiles(ctx context.Context) error {
+// The filter sees each as a case named after its top folder.
+func (c *folderComparison) compareOtherFiles(ctx context.Context, only suite.Filter) error {
 	inA, inB := c.a.Manifest.Files, c.b.Manifest.Files
 	for _, name := range namesIn(inA, inB) {
 		result := failedCase(name, "files", "")
-		switch {
-		case path.Dir(name) == ".":
+		switch top, _, nested := strings.Cut(name, "/"); {
+		case !nested || !only(&suite.Case{Name: top, Group: top}):
 			continue
 		case inB[name] == "":
 			result.Message = string(conformance.OnlyInA)

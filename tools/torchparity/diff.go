@@ -15,7 +15,7 @@ import (
 )
 
 func newDiffCommand(out *output) *cobra.Command {
-	var prefixA, prefixB string
+	var prefixA, prefixB, pattern string
 	cmd := &cobra.Command{
 		Use:   "diff A B",
 		Short: "Compare two tensor files or two fixture folders",
@@ -30,12 +30,14 @@ Exit status: 0 same, 1 different, 2 could not compare.`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			a, b := args[0], args[1]
 			var result *conformance.Report
-			if isFixtureFolder(a) || isFixtureFolder(b) {
-				if prefixA != "" || prefixB != "" {
-					return errors.New("--prefix-a and --prefix-b are for tensor files, not fixture folders")
-				}
-				result, err = diffFixtures(cmd.Context(), out, a, b)
-			} else {
+			switch folders := isFixtureFolder(a) || isFixtureFolder(b); {
+			case folders && prefixA+prefixB != "":
+				return errors.New("--prefix-a and --prefix-b are for tensor files, not fixture folders")
+			case folders:
+				result, err = diffFixtures(cmd.Context(), out, a, b, pattern)
+			case cmd.Flags().Changed("case"):
+				return errors.New("--case is for fixture folders, not tensor files")
+			default:
 				result, err = diffFiles(cmd.Context(), out, a, prefixA, b, prefixB)
 			}
 			if err != nil {
@@ -47,24 +49,29 @@ Exit status: 0 same, 1 different, 2 could not compare.`,
 	}
 	cmd.Flags().StringVar(&prefixA, "prefix-a", "", "compare only A's tensors under this `path`, and drop it from their names")
 	cmd.Flags().StringVar(&prefixB, "prefix-b", "", "the same `path` option for B")
+	cmd.Flags().StringVar(&pattern, "case", "*", "of fixture folders, compare only the cases whose name or group matches `GLOB`")
 	out.reportFlags(cmd)
 	return cmd
 }
 
 func isFixtureFolder(path string) bool {
 	_, err := os.Stat(filepath.Join(path, suite.ManifestName))
-	return err == nil
+	return path != "" && err == nil
 }
 
-func diffFixtures(ctx context.Context, out *output, a, b string) (*conformance.Report, error) {
+func diffFixtures(ctx context.Context, out *output, a, b, pattern string) (*conformance.Report, error) {
 	for _, path := range []string{a, b} {
 		if !isFixtureFolder(path) {
 			return nil, fmt.Errorf("%s is not a fixture folder (one with a %s), as the other side is", path, suite.ManifestName)
 		}
 	}
+	only, err := suite.Glob(pattern)
+	if err != nil {
+		return nil, fmt.Errorf("--case %w", err)
+	}
 	bar := out.byteProgress("comparing", -1)
 	defer bar.Close()
-	return diff.Fixtures(ctx, os.DirFS(a), os.DirFS(b), bar.Add)
+	return diff.Fixtures(ctx, os.DirFS(a), os.DirFS(b), only, bar.Add)
 }
 
 func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB string) (*conformance.Report, error) {

@@ -1,0 +1,110 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+const savedFiles = "../../goblock/tensorfile/testdata/saved/"
+
+// fileCommand runs a command, requires its exit status, and returns all that it printed.
+func fileCommand(t *testing.T, wantStatus int, args ...string) string {
+	t.Helper()
+	var printed bytes.Buffer
+	status := execute(t.Context(), args, &printed, &printed)
+	require.Equal(t, wantStatus, status, "%v: %s", args, &printed)
+	return printed.String()
+}
+
+func TestInspectPrints(t *testing.T) {
+	text := fileCommand(t, exitConforms, "inspect", "--stats", savedFiles+"module.pt")
+	assert.Regexp(t, `head.weight +float32 +\[5, 2\] .* 0 +0 +tied to embed.weight\n`, text)
+	assert.Regexp(t, `Parameters +14,`, text)
+	assert.Contains(t, fileCommand(t, exitConforms, "inspect", savedFiles+"dtypes.safetensors"), `"a \"quoted\"\n名前"`)
+	assert.Contains(t, fileCommand(t, exitConforms, "inspect", savedFiles+"exotic.pt"), "not readable: it was saved from the meta device")
+
+	var summary struct{ Parameters int }
+	require.NoError(t, json.Unmarshal([]byte(fileCommand(t, exitConforms, "inspect", "--json", "--stats", savedFiles+"checkpoint.pt", "--prefix", "model")), &summary))
+	assert.Equal(t, 8, summary.Parameters)
+}
+
+func TestConvertThenDiff(t *testing.T) {
+	converted := filepath.Join(t.TempDir(), "мои 权重 -x.safetensors")
+	for _, name := range []string{"checkpoint-legacy-5.pt", "dtypes.pt", "views.pt", "arrays.npz", "shards-bin", "dtypes.safetensors"} {
+		fileCommand(t, exitConforms, "convert", savedFiles+name, converted)
+		assert.Contains(t, fileCommand(t, exitConforms, "diff", savedFiles+name, converted), "identical")
+	}
+	fileCommand(t, exitConforms, "convert", converted, converted)
+	file, err := tensorfile.Open(converted)
+	require.NoError(t, err)
+	defer file.Close()
+	assert.Equal(t, map[string]string{"format": "pt", "note": "kept"}, file.Metadata)
+
+	checkpoint := savedFiles + "checkpoint.pt"
+	fileCommand(t, exitConforms, "convert", "--prefix", "model", checkpoint, converted)
+	assert.Contains(t, fileCommand(t, exitDiffers, "diff", checkpoint, converted), "--prefix-a model")
+	fileCommand(t, exitConforms, "diff", "--prefix-a", "model", checkpoint, converted)
+}
+
+func TestConvertLosesNothingUnasked(t *testing.T) {
+	converted := filepath.Join(t.TempDir(), "out.safetensors")
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, "convert", savedFiles+"exotic.pt", converted), "--skip-unsupported")
+	assert.NoFileExists(t, converted)
+	assert.Contains(t, fileCommand(t, exitConforms, "convert", "--skip-unsupported", savedFiles+"exotic.pt", converted), `Left out "complex128"`)
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, "convert", converted, filepath.Join(t.TempDir(), "model.pt")), "must end in .safetensors")
+}
+
+func TestFileCommandsRefuseDamage(t *testing.T) {
+	folder, intact := t.TempDir(), savedFiles+"views.pt"
+	whole, err := os.ReadFile(intact)
+	require.NoError(t, err)
+	flipped := bytes.Clone(whole)
+	flipped[bytes.Index(whole, []byte("/data/0"))+200] ^= 1
+	for cause, data := range map[string][]byte{"is empty": nil, "truncated": whole[:len(whole)/2], "checksum": flipped} {
+		path := filepath.Join(folder, "damaged")
+		require.NoError(t, os.WriteFile(path, data, 0o600))
+		for _, args := range [][]string{{"inspect", path}, {"convert", path, path + ".safetensors"}, {"diff", intact, path}, {"diff", path, path}} {
+			assert.Contains(t, fileCommand(t, exitCouldNotRun, args...), cause)
+		}
+	}
+	entries, err := os.ReadDir(folder)
+	require.NoError(t, err)
+	assert.Len(t, entries, 1, "convert left a file behind")
+}
+
+func TestDiffOfFixtureFolders(t *testing.T) {
+	const folder = "../../fixtures"
+	assert.Contains(t, fileCommand(t, exitConforms, "diff", "--case", "textbook", folder, folder), "identical in 8 cases")
+	fileCommand(t, exitCouldNotRun, "diff", "--case", "nothing", folder, folder)
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, "diff", folder, savedFiles+"views.pt"), "not a fixture folder")
+}
+
+func TestProgressShowsOnlyForLongWork(t *testing.T) {
+	draw := func(work time.Duration) string {
+		var screen bytes.Buffer
+		synctest.Test(t, func(*testing.T) {
+			bar := &progress{}
+			bar.start(&screen, "reading\x1b", 4)
+			bar.Add(1)
+			time.Sleep(work)
+			bar.Close()
+			bar.Close()
+		})
+		return screen.String()
+	}
+	assert.Empty(t, draw(progressDelay/2))
+	assert.Regexp(t, `reading\\x1b +25%.*\r +\r$`, draw(2*progressDelay))
+
+	var piped bytes.Buffer
+	assert.Nil(t, (&output{stderr: &piped}).progress("reading", 4).stop, "a bar started away from a terminal")
+}
