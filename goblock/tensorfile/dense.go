@@ -59,7 +59,7 @@ func perChannelValues(value any, channels int) ([]float64, error) {
 	case int:
 		values.Data = []float64{float64(value)}
 	case pickledTensor:
-		if value.storage != nil {
+		if value.storage != nil && value.DType.size() >= 4 {
 			values, err = Values[float64](value.Tensor)
 		}
 	}
@@ -87,7 +87,7 @@ func rebuildSparse(a *arguments) (*Tensor, error) {
 		s.starts = next[pickledTensor](parts).Tensor
 	}
 	s.indices, s.values, s.shape = next[pickledTensor](parts).Tensor, next[pickledTensor](parts).Tensor, parts.ints()
-	if parts.bad {
+	if parts.bad || s.indices.DType.size() < 4 || s.starts != nil && s.starts.DType.size() < 4 {
 		return nil, errBadArguments
 	}
 	if err := checkShape(s.shape); err != nil {

@@ -12,7 +12,7 @@ import (
 // docs/files.md lists them.
 const (
 	maxHeaderBytes  = 100_000_000 // a safetensors header (the format's own limit), an index, a zip directory, all names
-	maxNpyHeader    = 1 << 20
+	maxNpyHeader    = 1 << 16
 	maxPickleBytes  = 1 << 30
 	maxPickleMemory = 512 << 20 // what its objects would take once built
 	maxNesting      = 4096

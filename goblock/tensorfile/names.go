@@ -17,12 +17,19 @@ const Unnamed = "tensor"
 // It is entered only once if it holds no tensor, or is part of a cycle, where the paths would be countless.
 type namer struct {
 	tensors Tensors
-	path    []string
+	path    []step
+	parts   []string // room in which to spell the path
 	marks   map[any]mark
 	repeats map[string]int
 
 	depth, visits, cycles, nameBytes int
 	err                              error
+}
+
+// step leads from a container to one of its members.
+type step struct {
+	key      any // nil in a sequence
+	position int
 }
 
 type mark byte
@@ -33,7 +40,7 @@ const (
 	finished
 )
 
-func nameTensors(tensors Tensors, root any, path ...string) error {
+func nameTensors(tensors Tensors, root any, path ...step) error {
 	n := namer{tensors: tensors, path: path, marks: map[any]mark{}, repeats: map[string]int{}}
 	n.visit(root)
 	return n.err
@@ -55,7 +62,7 @@ func (n *namer) visit(value any) {
 		if t, n.err = newView(value.storage, value.dtype, value.offset, []int{length}, []int{1}); n.err == nil {
 			n.add(t)
 		}
-	case *types.Dict, *types.OrderedDict, *types.List, *types.Tuple, *object:
+	case *types.Dict, *types.List, *types.Tuple, *object:
 		n.enter(value)
 	}
 }
@@ -89,10 +96,13 @@ func (n *namer) enter(container any) {
 }
 
 func (n *namer) visitObject(o *object) {
-	if len(o.args) == 1 { // a wrapper, such as Counter({...}) or a Parameter's subclass
-		n.visit(o.args[0])
-	} else {
-		n.visitSequence(o.args)
+	for i, arg := range o.args {
+		// A wrapper adds nothing to the path: Counter({...}), a Parameter's subclass, a compiled or traced module.
+		if len(o.args) == 1 || i == 0 && strings.HasPrefix(o.class, "torch.") && n.isModule(arg) {
+			n.visit(arg)
+		} else {
+			n.visitChild(nil, i, arg)
+		}
 	}
 	n.visitSequence(o.elements)
 	n.visitItems(o.items)
@@ -104,33 +114,47 @@ func (n *namer) visitObject(o *object) {
 	}
 }
 
+// isModule recognises an nn.Module, or the dict of its attributes.
+func (n *namer) isModule(value any) bool {
+	if o, ok := value.(*object); ok && o.state != nil {
+		value = o.state
+	}
+	attributes := itemsOf(value)
+	n.visits += len(attributes)
+	_, hasParameters := lookUp(attributes, "_parameters")
+	_, hasModules := lookUp(attributes, "_modules")
+	return hasParameters && hasModules
+}
+
 func (n *namer) visitSequence(values []any) {
 	for i, value := range values {
-		n.visitChild(i, i, value)
+		n.visitChild(nil, i, value)
 	}
 }
 
 func (n *namer) visitItems(items types.Dict) {
-	parameters, hasParameters := lookUp(items, "_parameters")
-	modules, hasModules := lookUp(items, "_modules")
-	if !hasParameters || !hasModules {
+	if !n.isModule(&items) {
 		for i, item := range items {
 			n.visitChild(item.Key, i, item.Value)
 		}
 		return
 	}
 	// These are the attributes of an nn.Module: list what its state_dict() would.
+	parameters, _ := lookUp(items, "_parameters")
 	n.visit(parameters)
 	buffers, _ := lookUp(items, "_buffers")
 	transient, _ := lookUp(items, "_non_persistent_buffers_set")
 	skip := setOf(transient)
-	n.visits += len(items) + skip.Len()
+	n.visits += len(sequenceOf(transient))
 	for i, buffer := range itemsOf(buffers) {
 		if n.visits++; !skip.Has(buffer.Key) {
 			n.visitChild(buffer.Key, i, buffer.Value)
 		}
 	}
+	modules, _ := lookUp(items, "_modules")
 	n.visit(modules)
+	packed, _ := lookUp(items, "_packed_params") // where a quantised module keeps its weights
+	n.visitChild("_packed_params", 0, packed)
 }
 
 func setOf(value any) *types.Set {
@@ -141,12 +165,7 @@ func setOf(value any) *types.Set {
 }
 
 func (n *namer) visitChild(key any, position int, value any) {
-	switch value.(type) {
-	case nil, bool, int, float64, string: // spare a long list of numbers its names
-		n.visit(value)
-		return
-	}
-	n.path = append(n.path, keyName(key, position))
+	n.path = append(n.path, step{key, position})
 	n.visit(value)
 	n.path = n.path[:len(n.path)-1]
 }
@@ -155,7 +174,7 @@ func (n *namer) visitChild(key any, position int, value any) {
 func keyName(key any, position int) string {
 	switch key := key.(type) {
 	case string:
-		return key
+		return undisguised(key)
 	case int, float64:
 		return fmt.Sprint(key)
 	case *types.Tuple:
@@ -172,20 +191,22 @@ func keyName(key any, position int) string {
 }
 
 func (n *namer) add(t *Tensor) {
-	for _, part := range n.path {
-		n.nameBytes += len(part) + 1
-	}
-	switch {
-	case len(n.tensors) == maxTensors:
+	if len(n.tensors) == maxTensors {
 		n.err = tooMany("the number of tensors", maxTensors)
 		return
-	case n.nameBytes > maxHeaderBytes:
-		n.err = tooMany("the length of the tensors' names, in bytes,", maxHeaderBytes)
-		return
 	}
+	parts := n.parts[:0]
+	for _, step := range n.path {
+		parts = append(parts, keyName(step.key, step.position))
+		if n.nameBytes += len(parts[len(parts)-1]) + 1; n.nameBytes > maxHeaderBytes {
+			n.err = tooMany("the length of the tensors' names, in bytes,", maxHeaderBytes)
+			return
+		}
+	}
+	n.parts = parts
 	path := Unnamed
-	if len(n.path) > 0 {
-		path = strings.Join(n.path, ".")
+	if len(parts) > 0 {
+		path = strings.Join(parts, ".")
 	}
 	// {"a.b": x, "a": {"b": y}} holds two tensors with one path.
 	name := path

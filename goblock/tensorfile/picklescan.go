@@ -11,13 +11,16 @@ import (
 
 // The pickle opcodes that the scanner names. Python's pickletools documents them all.
 const (
-	opStop     = '.'
-	opNone     = 'N'
-	opUnicode  = 'X'
-	opLongPut  = 'r'
-	opLong     = 0x8a
-	opMemoize  = 0x94
-	opLongLong = 0x8b
+	opStop        = '.'
+	opNone        = 'N'
+	opUnicode     = 'X'
+	opLongPut     = 'r'
+	opLong        = 0x8a
+	opMemoize     = 0x94
+	opLongLong    = 0x8b
+	opPop         = '0'
+	opNewObject   = 0x81
+	opNewObjectEx = 0x92 // with keyword arguments
 )
 
 // opcodeKind is what the scanner must do with an opcode.
@@ -65,8 +68,9 @@ var opcodes = func() (table [256]struct {
 const (
 	// maxKeptText is the longest string or bytes object that is kept. A longer one is a payload, not a name.
 	maxKeptText = 16 << 10
-	// standIn marks a module name, so that gopickle leaves every class to FindClass, even those that it knows.
-	standIn = "?"
+	// standIn disguises a name, so that gopickle leaves to FindClass even the classes that it would build itself.
+	standIn     = "\x00"
+	orderedDict = "OrderedDict"
 
 	// What gopickle and the stand-ins allocate, roughly, in bytes.
 	costOfOpcode, costOfObject, costOfMark = 40, 120, 300
@@ -170,6 +174,9 @@ func (s *pickleScanner) copyOpcode() (byte, error) {
 		s.used[uint32(argument)] = true
 	case buildsObject:
 		s.memory += costOfObject
+		if opcode == opNewObjectEx { // for which gopickle would copy the arguments, however many
+			s.out, opcode = append(s.out, opPop), opNewObject
+		}
 	case opensMark:
 		s.open++
 		s.memory += costOfMark
@@ -200,6 +207,9 @@ func (s *pickleScanner) copyText(length uint64) (err error) {
 		err = s.skip(length)
 	} else {
 		text, err = s.take(length)
+	}
+	if string(text) == orderedDict { // from protocol 4 on, a class is named by ordinary strings
+		text = []byte(standIn + orderedDict)
 	}
 	s.out = append(binary.LittleEndian.AppendUint32(append(s.out, opUnicode), uint32(len(text))), text...)
 	return err

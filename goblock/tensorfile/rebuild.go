@@ -44,7 +44,7 @@ func rebuild(function *object, args []any) (value any, known bool, err error) {
 	case "torch._utils._rebuild_device_tensor_from_cpu_tensor":
 		t = next[pickledTensor](a).Tensor
 		if dtype := DType(nameOf(a.optional())); !a.bad {
-			t = t.As(dtype)
+			t = t.uncast().As(dtype)
 		}
 	case "torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state", "torch.jit._pickle.restore_type_tag":
 		return a.optional(), true, nil

@@ -53,7 +53,7 @@ func readTorchZip(a archive, root string) (*File, error) {
 	err := a.readPickle(file.Tensors, root, "data")
 	if err == nil && a.entries[root+"constants.pkl"] != nil {
 		file.Format = TorchScript
-		err = a.readPickle(file.Tensors, root, "constants", "constants") // a frozen module's weights
+		err = a.readPickle(file.Tensors, root, "constants", step{key: "constants"}) // a frozen module's weights
 	}
 	if err != nil {
 		return nil, corrupted("the file", err)
@@ -62,7 +62,7 @@ func readTorchZip(a archive, root string) (*File, error) {
 }
 
 // readPickle adds the tensors of NAME.pkl, whose storages are the entries NAME/KEY.
-func (a archive) readPickle(tensors Tensors, root, name string, path ...string) error {
+func (a archive) readPickle(tensors Tensors, root, name string, path ...step) error {
 	bigEndian, err := a.isBigEndian(root)
 	if err != nil {
 		return err

@@ -10,6 +10,11 @@ import (
 	"github.com/nlpodyssey/gopickle/types"
 )
 
+// maxClassName is far longer than the name of any class that makes tensors.
+const maxClassName = 120
+
+func undisguised(text string) string { return strings.TrimPrefix(text, standIn) }
+
 // unpickle builds the scanner's next pickle out of gopickle's containers, inert objects, and tensors.
 func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (value any, err error) {
 	checked, err := scanner.next()
@@ -24,11 +29,14 @@ func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (va
 	unpickler := pickle.NewUnpickler(bytes.NewReader(checked))
 	unpickler.PersistentLoad = persistentLoad
 	unpickler.FindClass = func(module, name string) (any, error) {
-		return &object{class: strings.TrimPrefix(module, standIn) + "." + name}, nil
+		if len(module)+len(name) > maxClassName {
+			return &object{}, nil
+		}
+		return &object{class: undisguised(module) + "." + undisguised(name)}, nil
 	}
 	unpickler.GetExtension = func(int) (any, error) { return &object{}, nil }
 	value, err = unpickler.Load()
-	if err != nil && len(err.Error()) > maxKeptText/32 { // gopickle quotes whole objects
+	if err != nil && len(err.Error()) > 4*maxClassName { // gopickle quotes whole objects
 		err = fmt.Errorf("%.100s", err.Error())
 	}
 	return value, err
@@ -87,13 +95,6 @@ func itemsOf(value any) types.Dict {
 		return *value
 	case *object:
 		return value.items
-	case *types.OrderedDict:
-		items := make(types.Dict, 0, value.Len())
-		for element := value.List.Front(); element != nil; element = element.Next() {
-			entry := element.Value.(*types.OrderedDictEntry)
-			items.Set(entry.Key, entry.Value)
-		}
-		return items
 	}
 	return nil
 }

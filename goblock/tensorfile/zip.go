@@ -28,7 +28,12 @@ func readZip(content *io.SectionReader) (*File, error) {
 	a := archive{content, map[string]*zip.File{}}
 	var pickle string
 	var arrays []string
+	room := uint64(content.Size())
 	for _, entry := range reader.File {
+		if entry.CompressedSize64 > room {
+			return nil, errors.New("the zip archive is corrupted: its entries add up to more than the file holds")
+		}
+		room -= entry.CompressedSize64
 		name := strings.ReplaceAll(entry.Name, `\`, "/")
 		if a.entries[name] != nil {
 			return nil, fmt.Errorf("the zip archive is corrupted: it has two entries named %q", name)

@@ -239,6 +239,7 @@ def write_modules(out: Folder) -> None:
     with mock.patch.object(torch.serialization, "get_source_lines_and_file", lambda _: (["pass"], 1, "a.py")):
         out.pickle("module-legacy", tied, legacy=True)
     linear = torch.nn.Sequential(torch.nn.Linear(3, 2, bias=False)).eval()
+    out.pickle("module-traced", torch.fx.symbolic_trace(torch.nn.Linear(3, 2)))
     scripted = torch.jit.script(linear)
     save_script(scripted, out.expect("script.pt", linear.state_dict()))
     frozen = torch.jit.freeze(scripted, optimize_numerics=False)
