@@ -29,7 +29,7 @@ func (m *meter) compare(ctx context.Context, name string, a, b *tensorfile.Tenso
 		d.Kind = conformance.OnlyInB
 	case a.Err() != nil || b.Err() != nil:
 		compareUnreadable(&d, a, b)
-	case a.DType != b.DType && !(a.DType.IsReal() && b.DType.IsReal()):
+	case a.DType != b.DType && (!a.DType.IsReal() || !b.DType.IsReal()):
 		d.Kind, d.Message = conformance.OtherValues, fmt.Sprintf("%s against %s", a.DType, b.DType)
 	case a.Shape.Equal(b.Shape):
 		err = m.compareValues(ctx, &d, a, b)

@@ -129,7 +129,7 @@ func roleOf(name string, t *tensorfile.Tensor) Role {
 	case t.DType == tensorfile.Bool || t.DType == "other",
 		t.DType.IsInteger() && !strings.HasSuffix(last, "weight"), // quantised weights are integers
 		slices.Contains(bufferNames, last),
-		parts[0] == "constants" && len(t.Shape) == 0, // a number in traced code
+		parts[0] == "constants" && len(t.Shape) == 0,                                // a number in traced code
 		last == "bias" && len(t.Shape) == 4 && strings.HasSuffix(name, "attn.bias"): // GPT-2's causal mask
 		return Buffer
 	}

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
@@ -119,7 +120,7 @@ func printTensors(w io.Writer, tensors []inspect.Tensor, stats bool) error {
 
 // oneCell quotes a name that would otherwise break out of its place in a table.
 func oneCell(text string) string {
-	if strings.ContainsAny(text, "\t\n\v\f\xff") {
+	if strings.ContainsAny(text, "\t\n\v\f") || !utf8.ValidString(text) {
 		return strconv.Quote(text)
 	}
 	return text
