@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"math"
+	"path"
 	"runtime"
 	"slices"
 	"strings"
@@ -27,9 +29,11 @@ type Suite struct {
 	Cases []*Case
 
 	files map[string]*recordedFile // by name without extension
+	// others stands for the files that no case reads, such as the tiny checkpoints.
+	others recordedFile
 }
 
-// Load reads the cases that every filter keeps, and opens only the files behind them. Each of those
+// Load reads the cases that every filter keeps, and skips the files of other groups. Each file
 // must match its checksum, and its .pt and safetensors forms, if it has both, must agree bit for bit.
 //
 // If a file can be read but is not what was recorded, the error wraps ErrChanged, and the Suite is
@@ -88,7 +92,24 @@ func (s *Suite) openFiles(fsys fs.FS) error {
 	for stem, file := range s.files {
 		group.Go(func() error { return file.open(fsys, stem, s.Manifest.Files) })
 	}
+	group.Go(func() error { return s.checkOthers(fsys) })
 	return group.Wait()
+}
+
+func (s *Suite) checkOthers(fsys fs.FS) error {
+	stems := map[string]bool{weightsFile: true}
+	for _, entry := range s.Manifest.Cases {
+		stems[entry.Group] = true
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.Manifest.Files)) {
+		if stems[strings.TrimSuffix(name, path.Ext(name))] {
+			continue
+		}
+		if err := s.others.verify(fsys, name, s.Manifest.Files[name]); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *Suite) changes() error {
@@ -99,7 +120,7 @@ func (s *Suite) changes() error {
 		}
 	}
 	slices.SortFunc(changes, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
-	return errors.Join(changes...)
+	return errors.Join(append(changes, s.others.changed)...)
 }
 
 func (s *Suite) fillCases(entries map[*Case]*Entry) error {
@@ -115,7 +136,7 @@ func (s *Suite) fillCases(entries map[*Case]*Entry) error {
 		}
 		caseWeights := weights[set]
 		group.Go(func() (err error) {
-			c.Changed = errors.Join(shared.changed, file.changed)
+			c.Changed = errors.Join(shared.changed, file.changed, s.others.changed)
 			if c.Weights = caseWeights(); len(c.Weights) == 0 {
 				return fmt.Errorf("%s has no tensors under %q", shared.name, entry.Weights)
 			}
@@ -141,13 +162,13 @@ func readExpected(stored tensorfile.Tensors, entry *Entry, dtype string) ([]Expe
 	}
 	expected := make([]Expected, len(entry.Results))
 	for i, name := range entry.Results {
-		path := entry.Name + "." + dtype + "." + name
-		value, err := readFinite(stored, path)
+		key := entry.Name + "." + dtype + "." + name
+		value, err := readFinite(stored, key)
 		if err != nil {
 			return nil, err
 		}
 		expected[i] = Expected{Name: name, Value: value}
-		if stored[path].DType.IsFloat() {
+		if stored[key].DType.IsFloat() {
 			row := gaps.Data[i*gaps.Shape[1]:][:gaps.Shape[1]]
 			expected[i].OwnError = tolerance.OwnError(dtype, value.Data, row[0], row[1:]...)
 		}

@@ -20,10 +20,12 @@ import (
 
 func inStorageGroup(c *suite.Case) bool { return c.Group == "storage" }
 
-// storageFolder copies the files behind one group, and no others.
+// storageFolder copies the built-in folder, without the files of the other groups.
 func storageFolder(t testing.TB) fstest.MapFS {
 	folder := fstest.MapFS{}
-	for _, name := range []string{"manifest.json", "weights.pt", "weights.safetensors", "storage.pt", "storage.safetensors"} {
+	checkpoints, err := fs.Glob(fixtures.FS, "checkpoints/*/*")
+	require.NoError(t, err)
+	for _, name := range append(checkpoints, "manifest.json", "weights.pt", "weights.safetensors", "storage.pt", "storage.safetensors") {
 		data, err := fs.ReadFile(fixtures.FS, name)
 		require.NoError(t, err)
 		folder[name] = &fstest.MapFile{Data: data}
@@ -67,6 +69,14 @@ func TestLoadMarksChangedFiles(t *testing.T) {
 	}
 }
 
+func TestLoadChecksFilesThatNoCaseReads(t *testing.T) {
+	folder := storageFolder(t)
+	folder["checkpoints/bert/model.safetensors"].Data[9000] ^= 1
+	loaded, err := suite.Load(folder, inStorageGroup)
+	require.ErrorIs(t, err, suite.ErrChanged)
+	assert.ErrorContains(t, loaded.Cases[0].Changed, "checkpoints/bert/model.safetensors does not match")
+}
+
 func TestLoadRefusesDamage(t *testing.T) {
 	edit := func(old, replacement string) func(fstest.MapFS) {
 		return func(folder fstest.MapFS) { editManifest(folder, old, replacement) }
@@ -85,7 +95,7 @@ func TestLoadRefusesDamage(t *testing.T) {
 		"no format version":                     edit(`"format": 1,`, ``),
 		`unknown field "window"`:                edit(`"nhead":3`, `"nhead":3,"window":4`),
 		"not divisible by nhead":                edit(`"nhead":3`, `"nhead":5`),
-		"no checksum for storage.safetensors":   edit(`"storage.safetensors"`, `"other.safetensors"`),
+		"no checksum for storage.safetensors":   edit(`"storage.safetensors"`, `"storage.npz"`),
 		"only letters":                          edit(entry, `"name":"../up"`),
 		"listed twice":                          edit(entry, `"name":"storage-encoder-pre-float64-weights"`),
 		"storage.safetensors has no inputs for": edit(entry, `"name":"absent"`),

@@ -60,19 +60,31 @@ func (f *recordedFile) noteChange(change error) {
 }
 
 func (f *recordedFile) openChecked(fsys fs.FS, name, checksum string) (*tensorfile.File, error) {
+	if err := f.verify(fsys, name, checksum); err != nil {
+		return nil, err
+	}
+	return tensorfile.OpenFS(fsys, name)
+}
+
+// verify notes a change if the named file has another checksum.
+func (f *recordedFile) verify(fsys fs.FS, name, checksum string) error {
+	// Opening a pipe would hang, and reading a device might never end.
+	if info, err := fs.Stat(fsys, name); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file", name)
+	}
 	file, err := fsys.Open(name)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer file.Close()
 	hash := sha256.New()
 	if _, err := io.Copy(hash, file); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return fmt.Errorf("%s: %w", name, err)
 	}
 	if hex.EncodeToString(hash.Sum(nil)) != checksum {
 		f.noteChange(fmt.Errorf("%s does not match its checksum", name))
 	}
-	return tensorfile.OpenFS(fsys, name)
+	return nil
 }
 
 // firstDifference returns the path of a tensor that is not the same, bit for bit, in twin.

@@ -95,7 +95,8 @@ def _uninterrupted() -> Iterator[None]:
 def _write_files(dump: Dump, folder: Path, seed: int) -> list[str]:
     """Returns the names written, with the manifest last."""
     _save(dump.weights, folder / "weights", dump.both_formats)
-    for group in dict.fromkeys(record.group for record in dump.records):
+    groups = list(dict.fromkeys(record.group for record in dump.records))
+    for group in groups:
         tensors = {
             k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()
         }
@@ -115,8 +116,10 @@ def _write_files(dump: Dump, folder: Path, seed: int) -> list[str]:
         "files": {name: _checksum(folder / name) for name in names},
         "skipped": [{"name": name, "reason": reason} for name, reason in dump.skipped.items()],
     }
+    # Cases with stages lead their group, so that the first failure reported says where the fault is.
+    listed = sorted(dump.records, key=lambda r: (groups.index(r.group), len(r.measurement.float64) == 1))
     # A line for each case keeps the file small and its history readable.
-    cases = ",\n".join(json.dumps(_entry(record), separators=(",", ":")) for record in dump.records)
+    cases = ",\n".join(json.dumps(_entry(record), separators=(",", ":")) for record in listed)
     text = json.dumps(head, indent=1).removesuffix("\n}") + f',\n "cases": [\n{cases}\n ]\n}}\n'
     (folder / MANIFEST).write_bytes(text.encode())
     return [*names, MANIFEST]
