@@ -44,23 +44,28 @@ type tick struct {
 // series gathers ratios under labels, and keeps the labels in the order computed.
 type series struct {
 	rows []chartRow
-	last int // the row of the latest ratio, after which a new label goes
+	last int // the row last asked for, after which a new label goes
 }
 
-func (s *series) add(label string, diff, threshold conformance.Number) {
-	if !(threshold > 0) {
-		return
-	}
-	ratio := float64(diff / threshold)
-	if math.IsNaN(ratio) {
-		ratio = math.Inf(1)
-	}
+// row finds or makes the row for a label.
+func (s *series) row(label string) *chartRow {
 	i := slices.IndexFunc(s.rows, func(row chartRow) bool { return row.Label == label })
 	if i < 0 {
 		i = min(s.last+1, len(s.rows))
 		s.rows = slices.Insert(s.rows, i, chartRow{Label: label})
 	}
-	s.rows[i].ratios, s.last = append(s.rows[i].ratios, ratio), i
+	s.last = i
+	return &s.rows[i]
+}
+
+func (row *chartRow) add(diff, threshold conformance.Number) {
+	switch {
+	case !(threshold > 0): // nothing was compared, or the values had to be equal
+	case math.IsNaN(float64(diff)):
+		row.ratios = append(row.ratios, math.Inf(1))
+	default:
+		row.ratios = append(row.ratios, float64(diff/threshold))
+	}
 }
 
 var layerPrefix = regexp.MustCompile(`^((encoder|decoder)\.)?(layers\.\d+\.)?`)
@@ -95,13 +100,12 @@ func byStage(cases ...conformance.CaseResult) *chart {
 	var s series
 	for _, c := range cases {
 		s.last = -1
+		downstream := false
 		for _, stage := range c.Stages {
-			if stage.Message == "" {
-				s.add(labels[stage.Name], stage.MaxDiff, stage.Threshold)
+			if row := s.row(labels[stage.Name]); stage.Message == "" && !downstream {
+				row.add(stage.MaxDiff, stage.Threshold)
 			}
-			if len(cases) > 1 && c.Divergence != nil && c.Divergence.Stage == stage.Name {
-				break
-			}
+			downstream = downstream || len(cases) > 1 && c.Divergence != nil && c.Divergence.Stage == stage.Name
 		}
 	}
 	return s.chart("By stage")
@@ -112,13 +116,14 @@ func byGroup(cases []conformance.CaseResult) *chart {
 	for _, c := range cases {
 		if c.Status != conformance.Skipped && (c.Message == "" || !math.IsNaN(float64(c.MaxDiff))) {
 			s.last = len(s.rows)
-			s.add(cmp.Or(c.Group, "cases"), c.MaxDiff, c.Threshold)
+			s.row(cmp.Or(c.Group, "cases")).add(c.MaxDiff, c.Threshold)
 		}
 	}
 	return s.chart("By group")
 }
 
 func (s *series) chart(title string) *chart {
+	s.rows = slices.DeleteFunc(s.rows, func(row chartRow) bool { return len(row.ratios) == 0 })
 	if len(s.rows) == 0 {
 		return nil
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 )
@@ -48,6 +49,16 @@ func TestTheChartIsOnALogScaleAroundTheThreshold(t *testing.T) {
 	page := draw(t, report.HTML, sampleRun(""))
 	assert.Contains(t, page, `class="over" style="left:37.5%"`)
 	assert.Regexp(t, `(?s)norm1.*?class="good" style="left:0%".*?exact.*?self_attn.*?class="bad" style="left:96%".*?5e4×.*?left:100%.*?NaN`, page)
+}
+
+func TestTheChartOfManyCasesKeepsTheOrderAndStopsAtEachDivergence(t *testing.T) {
+	r := sampleRun("")
+	r.Cases[0].Stages = []conformance.StageResult{{Name: "output", MaxDiff: 1e-15, Threshold: 2e-14}}
+	r.Cases = append(r.Cases[1:], r.Cases[0])
+	_, overview, _ := strings.Cut(draw(t, report.HTML, r), "By stage<")
+	overview, _, _ = strings.Cut(overview, "</figure>")
+	assert.Regexp(t, `(?s)norm1.*self_attn.*output.*0.05×`, overview)
+	assert.NotContains(t, overview, "NaN")
 }
 
 func TestTheHeatMapIsClearWhereTheBlockMatches(t *testing.T) {

@@ -103,9 +103,12 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Headline, _, _ = strings.Cut(r.Error, "\n")
 		o.Facts = fields(field{Label: "Detail", Text: strings.TrimSpace(r.Error[len(o.Headline):]), Code: true})
 	}
-	o.Facts = append(o.Facts, about...)
-
 	var notes section
+	if r.Diagnosis != nil && !room.detail { // the causes come straight after the verdict
+		notes.Fields = about
+	} else {
+		o.Facts = append(o.Facts, about...)
+	}
 	for _, note := range r.Notes {
 		notes.Fields = append(notes.Fields, field{Label: "Note", Text: note})
 	}

@@ -50,8 +50,6 @@ Note: noted
 
 func TestTextOfAReview(t *testing.T) {
 	assert.Equal(t, `FAIL  Differs from PyTorch: gelu-tanh (3 of 4 cases failed, 1 skipped)
-Checked: block
-Against: PyTorch
 
 Causes
   gelu-tanh  at activation, design choice, moves the output by 4.7e-04
@@ -62,9 +60,9 @@ Causes
   Never read: norm1.bias
 
 Checklist
-  pass         padding does not leak   moved by 0
-  fail         copied weights match    4.7e-04
-  not checked  a stack ends in a norm  one layer
+  pass         padding does not leak: moved by 0
+  fail         copied weights match: 4.7e-04
+  not checked  a stack ends in a norm: one layer
 
 Failing cases
   crash  float32, and 1 other case
@@ -80,6 +78,8 @@ PyTorch's weight  yours
 norm1.*           ln.*
 Nearest: nn.TransformerEncoderLayer(24, 4)
 
+Checked: block
+Against: PyTorch
 Note: noted
 `, draw(t, report.Text, sampleReview("")))
 }

@@ -40,22 +40,26 @@ func reviewSections(r *conformance.Report, room room) []section {
 	for _, f := range r.Findings {
 		causes.Cards = append(causes.Cards, finding(f))
 	}
-	sections := []section{causes, checklist(r.Checklist)}
-
-	// On a screen the findings stand for the cases that they explain, and only an error is worth its lines.
-	failing := slices.DeleteFunc(slices.Clone(r.Cases), func(c conformance.CaseResult) bool { return c.Message == "" })
-	limit := room.failures
-	if unexplained(r) && len(failures(failing, 1).Cards) == 0 {
-		failing, limit = r.Cases, 1
-	}
-	if room.detail {
-		failing, limit = r.Cases, room.failures
-	}
-	sections = append(sections, failures(failing, limit, r.Findings...), skips(r.Skips, room), module(r.Diagnosis, room))
+	sections := []section{causes, checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(r.Diagnosis, room)}
 	if room.detail {
 		sections = append(sections, groups(r.Groups))
 	}
 	return sections
+}
+
+// reviewFailures lets the findings stand for the cases that they explain, on a screen. What is left worth its lines
+// is a case that ended in an error, or else the one case that nothing explains.
+func reviewFailures(r *conformance.Report, room room) section {
+	if room.detail {
+		return failures(r.Cases, room.failures, r.Findings...)
+	}
+	errored := slices.DeleteFunc(slices.Clone(r.Cases), func(c conformance.CaseResult) bool { return c.Message == "" })
+	unexplained := slices.DeleteFunc(slices.Clone(r.Findings), func(f conformance.Finding) bool { return f.ID != conformance.Unexplained })
+	s := failures(errored, room.failures)
+	if len(s.Cards) == 0 && (len(unexplained) > 0 || len(r.Findings) == 0) {
+		return failures(r.Cases, 1, unexplained...)
+	}
+	return s
 }
 
 // neverRead lists the weights that a block left alone in some case, which is often the whole story.
@@ -67,11 +71,6 @@ func neverRead(cases []conformance.CaseResult, room room) string {
 	slices.Sort(names)
 	names, more := clip(slices.Compact(names), room.rows/4, "weight")
 	return strings.TrimSpace(strings.Join(names, ", ") + " " + more)
-}
-
-func unexplained(r *conformance.Report) bool {
-	return len(r.Findings) == 0 ||
-		slices.ContainsFunc(r.Findings, func(f conformance.Finding) bool { return f.ID == conformance.Unexplained })
 }
 
 func finding(f conformance.Finding) card {
@@ -92,16 +91,20 @@ func finding(f conformance.Finding) card {
 		c.Tone, c.Tags = quiet, append(c.Tags, "allowed")
 	}
 	c.Fields = fields(field{Label: "Why", Text: f.Explanation}, field{Label: "Fix", Text: f.Fix})
-	if f.ID == conformance.Unexplained {
-		c.Fields = append(c.Fields, fields(field{Label: "Smallest case", Text: f.Case})...)
+	if f.ID == conformance.Unexplained && !strings.Contains(f.Fix, f.Case) {
+		c.Fields = append(c.Fields, field{Label: "Smallest case", Text: f.Case})
 	}
 	return c
 }
 
-func checklist(lines []conformance.ChecklistLine) section {
-	t := &table{Columns: make([]column, 3)}
+func checklist(lines []conformance.ChecklistLine, room room) section {
+	t := &table{}
 	for _, line := range lines {
-		t.Rows = append(t.Rows, []cell{{line.Status, toneOf(line.Status)}, {line.Claim, plain}, {line.Measurement, quiet}})
+		row := []cell{{line.Status, toneOf(line.Status)}, {line.Claim, plain}, {line.Measurement, quiet}}
+		if !room.detail { // three columns are too wide for a terminal
+			row = append(row[:1], cell{line.Claim + ": " + line.Measurement, plain})
+		}
+		t.Columns, t.Rows = make([]column, len(row)), append(t.Rows, row)
 	}
 	return section{Title: "Checklist", Leads: true, Table: t}
 }
