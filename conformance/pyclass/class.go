@@ -60,13 +60,17 @@ func (p *Python) Close() { p.session.close() }
 
 // Load runs the class's file and examines the class. It returns the options for a review of p as that class.
 func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
-	wishes, err := constructorSettings(options)
+	options, err := forOneBuild(options)
+	if err != nil {
+		return options, err
+	}
+	settings, err := typed(options.Settings)
 	if err != nil {
 		return options, err
 	}
 	request := map[string]any{
 		"file": class.File, "class": class.Name, "new": class.New, "call": class.Call,
-		"stubs": class.Stubs, "settings": wishes,
+		"stubs": class.Stubs, "settings": settings,
 	}
 	found := description{Config: suite.Default()}
 	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {

@@ -30,41 +30,6 @@ var shapeKeys = []string{
 	"num_experts", "layer_scale",
 }
 
-// constructorSettings returns what the constructor is asked for: the sizes of the fixtures, and --set.
-func constructorSettings(options conformance.ReviewOptions) (map[string]any, error) {
-	base, keys := suite.Default(), options.Settings.Keys()
-	if len(options.Cases) > 0 {
-		base, keys = options.Cases[0].Config, slices.Concat(keys, shapeKeys, []string{"nhead"})
-	}
-	written, err := fields(options.Settings.Apply(base))
-	if err != nil {
-		return nil, err
-	}
-	wishes := map[string]any{}
-	for _, key := range keys {
-		switch value, ok := written[key]; {
-		case ok:
-			wishes[key] = value
-		case key == "tie_weights": // left out of config.json when false
-			wishes[key] = false
-		case key == "seq":
-			wishes[key] = options.Settings.Seq(0)
-		}
-	}
-	return wishes, nil
-}
-
-// fields returns the keys that config.json would hold.
-func fields(config suite.Config) (map[string]json.RawMessage, error) {
-	text, err := json.Marshal(config)
-	if err != nil {
-		return nil, err
-	}
-	var values map[string]json.RawMessage
-	err = json.Unmarshal(text, &values)
-	return values, err
-}
-
 // reviewOptions settles what the class is compared with: what it was found to be, but for what --set demands.
 func (d description) reviewOptions(name string, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
 	settings := options.Settings
