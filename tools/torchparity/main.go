@@ -34,6 +34,7 @@ var commands = []func(*output) *cobra.Command{
 	newInspectCommand,
 	newConvertCommand,
 	newBisectCommand,
+	newBenchCommand,
 	newEnvCommand,
 }
 

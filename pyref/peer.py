@@ -1,0 +1,52 @@
+"""Runs PyTorch or ONNX Runtime for whoever times goblock beside it: peer.py ENGINE THREADS.
+
+Each line of standard input calls one method of the engine, and gets one line of JSON in reply.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+
+from timing import Engine, Refusal
+
+
+def load(name: str, threads: int) -> Engine:
+    """Imports only the engine asked for, since each has an environment of its own."""
+    if name == "onnxruntime":
+        from timing.onnx_engine import OnnxRuntime
+
+        return OnnxRuntime(threads)
+    from timing.torch_engine import Compiled, PyTorch
+
+    return {"pytorch": PyTorch, "torch.compile": Compiled}[name](threads)
+
+
+def settle() -> None:
+    """Waits for the worker threads to stop spinning, so that they take nothing from the next engine."""
+    pause, deadline = 0.01, time.monotonic() + 2
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 20:
+            return
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints is only a log
+    engine = load(sys.argv[1], int(sys.argv[2]))
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            reply = {"result": getattr(engine, request["method"])(**request["arguments"])}
+        except Refusal as refusal:
+            reply = {"refusal": str(refusal)}
+        settle()
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+// Package count works out the parameters, multiply-accumulates (MACs) and memory of a model.
+// Every figure is read off the shapes of goblock's own state dict, so no formula can drift from the model.
+package count
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Load is the input that a model is counted for. A decoder's memory is as long as its input.
+type Load struct {
+	Batch      int `json:"batch"`
+	Seq        int `json:"seq"`
+	ValueBytes int `json:"value_bytes"`
+}
+
+// Counts are all the figures of one model under one load.
+type Counts struct {
+	Load
+	Parameters int64 `json:"parameters"`
+	// ActiveParameters are those that one token meets: fewer than all in a mixture of experts.
+	ActiveParameters int64  `json:"active_parameters"`
+	ParameterParts   []Part `json:"parameters_by_part"`
+	// SavedByTying is how many more parameters an untied head would have.
+	SavedByTying int64 `json:"saved_by_tying"`
+
+	MACsPerToken int64  `json:"macs_per_token"`
+	MACParts     []Part `json:"macs_by_part"`
+
+	Memory Memory `json:"memory_bytes"`
+}
+
+// Part is one line of a total.
+type Part struct {
+	Name  string  `json:"name"`
+	Count int64   `json:"count"`
+	Share float64 `json:"share"`
+}
+
+// Memory is in bytes, for the whole batch.
+type Memory struct {
+	Weights float64 `json:"weights"`
+	// Activations are all stages but the attention weights, as a backward pass may keep them.
+	Activations float64 `json:"activations"`
+	// AttentionWeights are the softmax outputs of all layers. Tiled attention never stores them.
+	AttentionWeights float64 `json:"attention_weights"`
+	KVCache          float64 `json:"kv_cache"`
+	Gradients        float64 `json:"gradients"`
+	// Adam is its two moments.
+	Adam float64 `json:"adam"`
+}
+
+// The names of parts, in the order shown.
+const (
+	TokenEmbeddings    = "token embeddings"
+	PositionEmbeddings = "position embeddings"
+	TypeEmbeddings     = "type embeddings"
+	Attention          = "attention"
+	CrossAttention     = "cross-attention"
+	Scores             = "scores and mixing" // q·kᵀ and weights·v, which have MACs and no parameters
+	Router             = "router"
+	MLP                = "MLP"
+	Norms              = "norms"
+	LayerScales        = "layer scales"
+	Head               = "head"
+)
+
+var partOrder = []string{
+	TokenEmbeddings, PositionEmbeddings, TypeEmbeddings, Attention, CrossAttention, Scores, Router, MLP, Norms, LayerScales, Head,
+}
+
+const (
+	// maxNetworks bounds the feed-forward networks, and with them the tensors to be listed.
+	maxNetworks = 1 << 16
+	// maxExact is the largest count that a float64, and so a JSON reader, holds exactly.
+	maxExact = 1 << 53
+)
+
+// Of counts a model. Attention is counted in full, as if no mask hid any key.
+func Of(c goblock.Config, load Load) (*Counts, error) {
+	if float64(max(c.Layers, c.DecoderLayers))*float64(c.Experts) > maxNetworks {
+		return nil, fmt.Errorf("the limit is %d experts in all layers together", maxNetworks)
+	}
+	parameters, err := goblock.Parameters(c)
+	if err != nil {
+		return nil, err
+	}
+	t := tally{config: c, seq: float64(load.Seq), parameters: sums{}, macs: sums{}}
+	for _, parameter := range parameters {
+		t.add(parameter)
+	}
+	if max(t.parameters.total(), t.macs.total()) > maxExact {
+		return nil, errors.New("the counts would pass 2^53, which is the limit")
+	}
+
+	weightBytes := t.parameters.total() * float64(load.ValueBytes)
+	tokenBytes := float64(load.Batch) * float64(load.Seq) * float64(load.ValueBytes)
+	return &Counts{
+		Load:       load,
+		Parameters: int64(t.parameters.total()), ActiveParameters: int64(t.active), SavedByTying: int64(t.tied),
+		ParameterParts: t.parameters.parts(),
+		MACsPerToken:   int64(t.macs.total()), MACParts: t.macs.parts(),
+		Memory: Memory{
+			Weights: weightBytes, Gradients: weightBytes, Adam: 2 * weightBytes,
+			Activations: t.activations * tokenBytes, AttentionWeights: t.attentionWeights * tokenBytes, KVCache: t.cached * tokenBytes,
+		},
+	}, nil
+}
+
+// MACs returns the MACs per token of one part, or 0 if the model has no such part.
+func (c *Counts) MACs(part string) int64 {
+	if i := slices.IndexFunc(c.MACParts, func(p Part) bool { return p.Name == part }); i >= 0 {
+		return c.MACParts[i].Count
+	}
+	return 0
+}
+
+// sums are counts by part. They are floats so that a count past the limit cannot wrap round.
+type sums map[string]float64
+
+func (s sums) total() (total float64) {
+	for _, count := range s {
+		total += count
+	}
+	return total
+}
+
+func (s sums) parts() (parts []Part) {
+	for name, count := range s {
+		parts = append(parts, Part{name, int64(count), count / s.total()})
+	}
+	slices.SortFunc(parts, func(a, b Part) int {
+		return cmp.Compare(slices.Index(partOrder, a.Name), slices.Index(partOrder, b.Name))
+	})
+	return parts
+}
+
+// ValueBytes returns the size of one value of a dtype, such as "float32".
+func ValueBytes(dtype string) int { return tensorfile.DType(dtype).Bits() / 8 }

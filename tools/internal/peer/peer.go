@@ -1,0 +1,121 @@
+// Package peer keeps a Python engine alive beside goblock, so that the two can be timed in turn.
+// A request is a line of JSON on its standard input, and so is a reply on its standard output.
+package peer
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+
+	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/pyref"
+)
+
+// The engines.
+const (
+	PyTorch     = "pytorch"
+	Compiled    = "torch.compile"
+	ONNXRuntime = "onnxruntime"
+)
+
+// Options say which engine to start, and how.
+type Options struct {
+	Engine, Python string
+	Threads        int
+	// AVX2 keeps PyTorch's three libraries of kernels from using anything later.
+	AVX2 bool
+}
+
+// Peer is a running engine.
+type Peer struct {
+	Engine  string
+	Version string // with whatever else decides its speed
+
+	requests *os.File
+	replies  *json.Decoder
+	stop     func()
+}
+
+// Refusal is the error of an engine that cannot do what was asked, and is still running.
+type Refusal string
+
+func (r Refusal) Error() string { return string(r) }
+
+// Start returns once the engine is loaded and idle.
+func Start(ctx context.Context, o Options) (*Peer, error) {
+	args, remove, err := pyref.Command(o.Python, "peer.py")
+	if err != nil {
+		return nil, err
+	}
+	stdin, requests, err := os.Pipe()
+	if err != nil {
+		remove()
+		return nil, err
+	}
+	replies, stdout := io.Pipe()
+	ctx, cancel := context.WithCancel(ctx)
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		process := subprocess.Process{
+			Args: append(args, o.Engine, strconv.Itoa(o.Threads)), Env: o.environment(), Stdin: stdin, Stdout: stdout,
+		}
+		_, err := process.Run(ctx)
+		stdin.Close()
+		stdout.CloseWithError(cmp.Or(err, errors.New("it ended without an answer")))
+	}()
+	p := &Peer{Engine: o.Engine, requests: requests, replies: json.NewDecoder(replies), stop: func() {
+		requests.Close()
+		replies.Close()
+		cancel()
+		<-ended
+		remove()
+	}}
+	if err := p.Call("version", struct{}{}, &p.Version); err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// environment is the peer's best, where its defaults would slow it or whoever is timed next.
+func (o Options) environment() []string {
+	threads := strconv.Itoa(o.Threads)
+	env := []string{
+		"OMP_NUM_THREADS=" + threads, "MKL_NUM_THREADS=" + threads,
+		// OpenMP's workers spin through any gap within a call, and for no more than this after a turn.
+		"KMP_BLOCKTIME=30",
+		// By default glibc gives each large tensor back to the system, and PyTorch pays for its pages again
+		// on every call. This keeps them, as jemalloc and tcmalloc do, and in huge pages, as goblock does.
+		"GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000:glibc.malloc.hugetlb=1",
+	}
+	if o.AVX2 {
+		env = append(env, "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2")
+	}
+	return env
+}
+
+// Call runs a method of the engine and decodes its result. When it returns, the engine's threads are at rest.
+func (p *Peer) Call(method string, arguments, result any) error {
+	// If the write fails the process has ended, and the read says why.
+	_ = json.NewEncoder(p.requests).Encode(map[string]any{"method": method, "arguments": arguments})
+	reply := struct {
+		Result  any
+		Refusal Refusal
+	}{Result: result}
+	if err := p.replies.Decode(&reply); err != nil {
+		return fmt.Errorf("%s: %w", p.Engine, err)
+	}
+	if reply.Refusal != "" {
+		return reply.Refusal
+	}
+	return nil
+}
+
+// Close ends the engine's process.
+func (p *Peer) Close() { p.stop() }
