@@ -1,0 +1,241 @@
+package pretrained_test
+
+import (
+	"encoding/json"
+	"flag"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/fixtures"
+	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/op"
+	"github.com/torchparity/torchparity/goblock/pretrained"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/testenv"
+)
+
+const checkpoints = "../../fixtures/checkpoints/"
+
+var families = []string{"gpt2", "bert", "llama", "mixtral"}
+
+var realFolder = flag.String("folder", "", "a real model's folder, to compare with what `dump --hf` recorded of it")
+var realDump = flag.String("dump", "", "that recording")
+
+func open(t *testing.T, path string) tensorfile.Tensors {
+	t.Helper()
+	file, err := tensorfile.Open(path)
+	require.NoError(t, err)
+	t.Cleanup(func() { file.Close() })
+	return file.Tensors
+}
+
+func values[E tensor.Element](t *testing.T, stored *tensorfile.Tensor) tensor.Tensor[E] {
+	t.Helper()
+	if stored == nil {
+		return tensor.Tensor[E]{}
+	}
+	read, err := tensorfile.Values[E](stored)
+	require.NoError(t, err)
+	return read
+}
+
+// conforms holds the model in dir, in both dtypes, to what transformers computed.
+func conforms(t *testing.T, dir string, recorded tensorfile.Tensors) {
+	t.Helper()
+	wide, narrow, ownError := values[float64](t, recorded["output.float64"]), values[float64](t, recorded["output.float32"]), 0.0
+	for i, value := range wide.Data {
+		ownError = max(ownError, value-narrow.Data[i], narrow.Data[i]-value)
+	}
+	conformsIn[float32](t, dir, recorded, suite.Expected{Name: suite.Output, Value: narrow, OwnError: ownError})
+	conformsIn[float64](t, dir, recorded, suite.Expected{Name: suite.Output, Value: wide, OwnError: ownError * 0x1p-29})
+}
+
+func conformsIn[T tensor.Float](t *testing.T, dir string, recorded tensorfile.Tensors, want suite.Expected) {
+	t.Helper()
+	model, err := pretrained.Open[T](dir)
+	require.NoError(t, err)
+	c := &suite.Case{Config: suite.Default(), Inputs: recorded, Expected: []suite.Expected{want}}
+	judge(t, model, c)
+	if greedy := values[int64](t, recorded["greedy"]); !greedy.Absent() {
+		tokens, err := model.Generate(values[int64](t, recorded["input_ids"]), greedy.Shape[1])
+		require.NoError(t, err)
+		assert.Equal(t, greedy, tokens)
+	}
+}
+
+func judge[T tensor.Float](t *testing.T, model *goblock.Model[T], c *suite.Case) conformance.CaseResult {
+	t.Helper()
+	in := goblock.Input[T]{Tokens: values[int64](t, c.Inputs["input_ids"]), TokenTypes: values[int64](t, c.Inputs["token_type_ids"])}
+	if padding := c.Inputs["src_key_padding_mask"]; padding != nil {
+		in.SrcPadding = op.BoolMask[T](values[bool](t, padding))
+	}
+	output, err := model.Forward(in)
+	if c.Config.Generate > 0 {
+		var tokens tensor.Tensor[int64]
+		tokens, err = model.Generate(in.Tokens, c.Config.Generate)
+		output = values[T](t, tensorfile.From(tokens))
+	}
+	require.NoError(t, err)
+	result := conformance.Compare(c, conformance.Answer{Tensors: map[string]tensor.Tensor[float64]{suite.Output: tensor.Convert[float64](output)}})
+	assert.Equal(t, conformance.Passed, result.Status, "%s off by %v, threshold %v", result.Message, result.MaxDiff, result.Threshold)
+	return result
+}
+
+func recordedOf(t *testing.T, family string) tensorfile.Tensors {
+	return open(t, checkpoints+family+"/recorded.safetensors")
+}
+
+func TestCheckpointsGiveWhatTransformersDoes(t *testing.T) {
+	for _, family := range families {
+		t.Run(family, func(t *testing.T) {
+			conforms(t, checkpoints+family, recordedOf(t, family))
+			embedded, err := pretrained.ReadFS(fixtures.FS, "checkpoints/"+family)
+			require.NoError(t, err)
+			defer embedded.Close()
+			_, err = pretrained.Load[float32](embedded)
+			assert.NoError(t, err)
+		})
+	}
+}
+
+// edited writes a copy of a checkpoint, with changes to its config.json and its weights.
+func edited(t *testing.T, family string, edit func(config map[string]any, weights tensorfile.Tensors)) string {
+	t.Helper()
+	text, err := os.ReadFile(checkpoints + family + "/config.json")
+	require.NoError(t, err)
+	var config map[string]any
+	require.NoError(t, json.Unmarshal(text, &config))
+	weights := open(t, checkpoints+family+"/model.safetensors")
+	edit(config, weights)
+
+	dir := t.TempDir()
+	text, err = json.MarshalIndent(config, "", " ")
+	require.NoError(t, err)
+	asOnWindows := "\ufeff" + strings.ReplaceAll(string(text), "\n", "\r\n")
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(asOnWindows), 0o600))
+	require.NoError(t, tensorfile.Save(filepath.Join(dir, "model.safetensors"), weights))
+	return dir
+}
+
+func rename(weights tensorfile.Tensors, to func(string) string) {
+	old := maps.Clone(weights)
+	clear(weights)
+	for name, t := range old {
+		weights[to(name)] = t
+	}
+}
+
+func zeros(shape ...int) *tensorfile.Tensor { return tensorfile.From(tensor.New[float32](shape...)) }
+
+func TestOtherWaysOfSaving(t *testing.T) {
+	for name, edit := range map[string]func(map[string]any, tensorfile.Tensors){
+		"gpt2 with no prefix, and mask buffers": func(_ map[string]any, w tensorfile.Tensors) {
+			rename(w, strings.NewReplacer("transformer.", "").Replace)
+			w["h.0.attn.bias"], w["h.0.attn.masked_bias"] = zeros(1, 1, 16, 16), zeros()
+		},
+		"gpt2 in a wrapper, with both tied names": func(_ map[string]any, w tensorfile.Tensors) {
+			w["lm_head.weight"] = w["transformer.wte.weight"]
+			rename(w, func(name string) string { return "module." + name })
+		},
+		"gpt2 with only the head's name": func(_ map[string]any, w tensorfile.Tensors) {
+			rename(w, strings.NewReplacer("transformer.wte", "lm_head").Replace)
+		},
+		"bert for a task, with gamma and beta": func(_ map[string]any, w tensorfile.Tensors) {
+			old := strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta")
+			rename(w, func(name string) string { return "bert." + old.Replace(name) })
+			w["cls.predictions.bias"], w["classifier.weight"] = zeros(29), zeros(2, 12)
+			w["bert.embeddings.position_ids"] = tensorfile.From(tensor.New[int64](1, 16))
+		},
+		"llama from before transformers 5": func(c map[string]any, w tensorfile.Tensors) {
+			delete(c, "rope_parameters")
+			c["rope_theta"], c["rope_scaling"], w["model.layers.0.self_attn.rotary_emb.inv_freq"] = 500, nil, zeros(2)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			family := strings.Fields(name)[0]
+			conforms(t, edited(t, family, edit), recordedOf(t, family))
+		})
+	}
+}
+
+func TestWeightsThatDoNotFitAreNamed(t *testing.T) {
+	for problem, edit := range map[string]func(map[string]any, tensorfile.Tensors){
+		`"transformer.h.1.mlp.c_fc.bias" is missing`: func(_ map[string]any, w tensorfile.Tensors) { delete(w, "transformer.h.1.mlp.c_fc.bias") },
+		`"lm_head.weight" is missing`:                func(c map[string]any, _ tensorfile.Tensors) { c["tie_word_embeddings"] = false },
+		`"lm_head.bias" has no place`:                func(_ map[string]any, w tensorfile.Tensors) { w["lm_head.bias"] = zeros(29) },
+		`"transformer.h.1.attn.c_attn.bias" has no`:  func(c map[string]any, _ tensorfile.Tensors) { c["n_layer"] = 1 },
+		`has shape [12, 48], and config.json calls`:  func(c map[string]any, _ tensorfile.Tensors) { c["n_inner"] = 12 },
+		"are to be tied":                             func(_ map[string]any, w tensorfile.Tensors) { w["lm_head.weight"] = zeros(29, 12) },
+		"not those of config.json's model_type":      func(c map[string]any, _ tensorfile.Tensors) { clear(c); c["model_type"] = "bert" },
+		"2 models":                                   func(_ map[string]any, w tensorfile.Tensors) { w["ema.h.0.ln_1.weight"] = zeros(12) },
+		"quantised": func(_ map[string]any, w tensorfile.Tensors) {
+			w["transformer.h.0.mlp.c_fc.weight"] = tensorfile.From(tensor.New[int64](12, 48))
+		},
+	} {
+		_, err := pretrained.Open[float32](edited(t, "gpt2", edit))
+		assert.ErrorContains(t, err, problem)
+	}
+	_, err := pretrained.Open[float32](t.TempDir())
+	assert.ErrorContains(t, err, "config.json")
+	_, err = pretrained.Open[float32](checkpoints + "gpt2/model.safetensors")
+	assert.ErrorContains(t, err, "name the folder")
+}
+
+func TestAWindowIsNeverPassedUnnoticed(t *testing.T) {
+	model, err := pretrained.Open[float32](edited(t, "mixtral", func(c map[string]any, _ tensorfile.Tensors) { c["sliding_window"] = 16 }))
+	require.NoError(t, err)
+	_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.New[int64](16)})
+	require.NoError(t, err)
+	_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.New[int64](17)})
+	assert.ErrorContains(t, err, "17 tokens")
+}
+
+func TestFoldersThatTransformersSavesNow(t *testing.T) {
+	dir := t.TempDir()
+	cmd := exec.CommandContext(t.Context(), testenv.Python(t), "-B", "testdata/save_models.py", dir)
+	cmd.Env = append(cmd.Environ(), "PYTHONPATH=../../pyref")
+	log, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", log)
+
+	recordings, err := filepath.Glob(filepath.Join(dir, "*.safetensors"))
+	require.NoError(t, err)
+	require.Len(t, recordings, 8)
+	for _, recording := range recordings {
+		t.Run(filepath.Base(recording), func(t *testing.T) {
+			conforms(t, strings.TrimSuffix(recording, ".safetensors"), open(t, recording))
+		})
+	}
+}
+
+func TestARealModel(t *testing.T) {
+	if *realFolder == "" {
+		t.Skip("needs a download: pass -folder and -dump")
+	}
+	recorded, err := suite.Load(os.DirFS(*realDump), func(c *suite.Case) bool { return c.Config.IsModel() })
+	require.NoError(t, err)
+	defer recorded.Close()
+	narrow, err := pretrained.Open[float32](*realFolder)
+	require.NoError(t, err)
+	wide, err := pretrained.Open[float64](*realFolder)
+	require.NoError(t, err)
+	require.NotEmpty(t, recorded.Cases)
+	for _, c := range recorded.Cases {
+		var result conformance.CaseResult
+		if c.Config.DType == suite.Float32 {
+			result = judge(t, narrow, c)
+		} else {
+			result = judge(t, wide, c)
+		}
+		t.Logf("%s, %d new tokens: off by %.2g, threshold %.2g", c.ID(), c.Config.Generate, result.MaxDiff, result.Threshold)
+	}
+}
