@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Callable
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from recording import Tensors, modules, variants
 
-from . import Arrays, Config, Engine, Refusal, Runner, first_line
+from . import Arrays, Config, Engine, Refusal, Runner, first_line, sorting
 from .functional import Functional, additive
 
 # The fused path stores every score, twice.
@@ -44,6 +45,10 @@ class PyTorch(Engine):
         trains = config.get("gradients") or config["training"]
         if not trains and _scores(config, given) <= _MOST_FUSED_SCORES:
             yield "fused", _module(module, config, given, fused=True)
+
+    def train_sorter(self, folder: str, settings: Config, betas: tuple[float, float]) -> dict[str, Any]:
+        sorting.train(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
+        return sorting.train(Path(folder), settings, betas, settings["steps"])
 
 
 class Compiled(PyTorch):

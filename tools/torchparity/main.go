@@ -34,7 +34,9 @@ var commands = []func(*output) *cobra.Command{
 	newInspectCommand,
 	newConvertCommand,
 	newBisectCommand,
+	newCountCommand,
 	newBenchCommand,
+	newLabCommand,
 	newEnvCommand,
 }
 

@@ -1,13 +1,12 @@
 package bench
 
 import (
-	"cmp"
 	"fmt"
 	"math"
+	"os"
+	"regexp"
 	"runtime"
 	"slices"
-
-	"github.com/klauspost/cpuid/v2"
 
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -75,14 +74,20 @@ type Unavailable struct {
 }
 
 func newReport(first Job, o Options) *Report {
-	cpu := cmp.Or(cpuid.CPU.BrandName, runtime.GOARCH)
-	if cpuid.CPU.Family > 0 { // a virtual machine's brand name may be no more than the maker's
-		cpu += fmt.Sprintf(" (family %d, model %d)", cpuid.CPU.Family, cpuid.CPU.Model)
-	}
 	return &Report{
-		CPU: cpu, Kernels: o.Kernels, Threads: o.Threads, Rounds: o.Rounds,
+		CPU: processor(), Kernels: o.Kernels, Threads: o.Threads, Rounds: o.Rounds,
 		Versions: map[string]string{Goblock: runtime.Version()}, Config: first.Config, Padded: first.Padded,
 	}
+}
+
+// processor gives the family and model too, since a virtual machine's name for it may be just the maker's.
+// A CPUID library would know more systems, but would query the processor at the start of every command.
+func processor() string {
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	if m := regexp.MustCompile(`cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.+)`).FindSubmatch(info); m != nil {
+		return fmt.Sprintf("%s (family %s, model %s)", m[3], m[1], m[2])
+	}
+	return runtime.GOOS + "/" + runtime.GOARCH
 }
 
 func (r *Report) cannotRun(engine, reason string) {

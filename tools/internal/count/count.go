@@ -32,7 +32,8 @@ type Counts struct {
 	MACsPerToken int64  `json:"macs_per_token"`
 	MACParts     []Part `json:"macs_by_part"`
 
-	Memory Memory `json:"memory_bytes"`
+	Memory Memory   `json:"memory_bytes"`
+	Notes  []string `json:"notes,omitempty"`
 }
 
 // Part is one line of a total.
@@ -68,6 +69,7 @@ const (
 	Norms              = "norms"
 	LayerScales        = "layer scales"
 	Head               = "head"
+	Other              = "others in the file" // such as BERT's pooler
 )
 
 var partOrder = []string{
@@ -81,8 +83,8 @@ const (
 	maxExact = 1 << 53
 )
 
-// Of counts a model. Attention is counted in full, as if no mask hid any key.
-func Of(c goblock.Config, load Load) (*Counts, error) {
+// Of counts a model, without the tensors named as absent. Attention is counted in full, as if no mask hid any key.
+func Of(c goblock.Config, load Load, absent ...string) (*Counts, error) {
 	if float64(max(c.Layers, c.DecoderLayers))*float64(c.Experts) > maxNetworks {
 		return nil, fmt.Errorf("the limit is %d experts in all layers together", maxNetworks)
 	}
@@ -92,7 +94,9 @@ func Of(c goblock.Config, load Load) (*Counts, error) {
 	}
 	t := tally{config: c, seq: float64(load.Seq), parameters: sums{}, macs: sums{}}
 	for _, parameter := range parameters {
-		t.add(parameter)
+		if !slices.Contains(absent, parameter.Name) {
+			t.add(parameter)
+		}
 	}
 	if max(t.parameters.total(), t.macs.total()) > maxExact {
 		return nil, errors.New("the counts would pass 2^53, which is the limit")
@@ -110,6 +114,20 @@ func Of(c goblock.Config, load Load) (*Counts, error) {
 			Activations: t.activations * tokenBytes, AttentionWeights: t.attentionWeights * tokenBytes, KVCache: t.cached * tokenBytes,
 		},
 	}, nil
+}
+
+// addOther counts parameters that a checkpoint holds beside the model, and whose use is unknown.
+func (c *Counts) addOther(count int64) {
+	if count == 0 {
+		return
+	}
+	c.Parameters, c.ActiveParameters = c.Parameters+count, c.ActiveParameters+count
+	c.ParameterParts = append(c.ParameterParts, Part{Name: Other, Count: count})
+	for i, part := range c.ParameterParts {
+		c.ParameterParts[i].Share = float64(part.Count) / float64(c.Parameters)
+	}
+	c.Memory.Weights = float64(c.Parameters) * float64(c.ValueBytes)
+	c.Memory.Gradients, c.Memory.Adam = c.Memory.Weights, 2*c.Memory.Weights
 }
 
 // MACs returns the MACs per token of one part, or 0 if the model has no such part.

@@ -1,0 +1,139 @@
+package count
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/builtin"
+	"github.com/torchparity/torchparity/conformance/inspect"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/pretrained"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// defaultSeq is the length counted for a model that has no context to say otherwise.
+const defaultSeq = 512
+
+func loadOf(settings suite.Settings, c goblock.Config) Load {
+	return Load{
+		Batch: settings.Batch(1), Seq: settings.Seq(cmp.Or(c.Context, defaultSeq)),
+		ValueBytes: ValueBytes(cmp.Or(settings.Value("dtype"), suite.Float32)),
+	}
+}
+
+// OfSettings counts the model that --set describes. What it leaves out is as in nn.TransformerEncoderLayer(512, 8).
+func OfSettings(settings suite.Settings) (*Counts, error) {
+	return ofConfig(settings.Apply(suite.Default()), settings)
+}
+
+func ofConfig(c suite.Config, settings suite.Settings) (*Counts, error) {
+	if c.IsModel() && c.Context == 0 && c.Positions != "" { // only learned positions need one
+		c.Context = settings.Seq(defaultSeq)
+	}
+	if err := c.Validate(); err != nil {
+		return nil, fmt.Errorf("--set: %w", err)
+	}
+	config := builtin.Config(c)
+	return Of(config, loadOf(settings, config))
+}
+
+// OfCheckpoint counts a Hugging Face folder by its config.json, and any other file by its names and shapes.
+// It reads no weight. A prefix picks the tensors under it.
+func OfCheckpoint(path, prefix string, settings suite.Settings) (*Counts, error) {
+	if _, err := os.Stat(filepath.Join(path, "config.json")); err == nil && prefix == "" {
+		return ofPretrained(path, settings)
+	}
+	file, err := tensorfile.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	counts, err := ofStateDict(inspect.Summarise(&tensorfile.File{Tensors: file.Tensors.Under(prefix)}), settings)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return counts, nil
+}
+
+func ofPretrained(dir string, settings suite.Settings) (*Counts, error) {
+	for _, key := range settings.Keys() {
+		if key != "batch" && key != "seq" && key != "dtype" {
+			return nil, fmt.Errorf("--set: the folder's config.json describes the model, so only batch, seq and dtype can be given, not %s", key)
+		}
+	}
+	checkpoint, err := pretrained.Read(dir)
+	if err != nil {
+		return nil, fmt.Errorf("%w (to count by names and shapes alone, name the weights file)", err)
+	}
+	defer checkpoint.Close()
+	counts, err := Of(checkpoint.Config, loadOf(settings, checkpoint.Config), checkpoint.Zeros...)
+	if err != nil {
+		return nil, err
+	}
+	counts.addOther(inspect.Summarise(&tensorfile.File{Tensors: checkpoint.Unused}).Parameters)
+	return counts, nil
+}
+
+func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error) {
+	if len(summary.Architectures) == 0 {
+		return nil, errors.New("its names are those of no Transformer that is known here: describe it with --set alone")
+	}
+	if found := summary.Architectures; len(found) > 1 {
+		return nil, fmt.Errorf("it holds %d models, under %q and %q: choose one with --prefix", len(found), found[0].Prefix, found[1].Prefix)
+	}
+	found := summary.Architectures[0]
+	pairs := strings.Split(found.Settings, ",")
+	for _, pair := range pairs {
+		if key, value, _ := strings.Cut(pair, "="); given.Has(key) && given.Value(key) != value {
+			return nil, fmt.Errorf("--set gives %s=%s, and the weights say %s", key, given.Value(key), value)
+		}
+	}
+	pairs = slices.DeleteFunc(pairs, func(pair string) bool { key, _, _ := strings.Cut(pair, "="); return given.Has(key) })
+	settings, err := suite.ParseSettings(strings.Join(append(pairs, given.String()), ","))
+	if err != nil {
+		return nil, err
+	}
+	base := suite.Default()
+	base.NHead = 1
+	c := settings.Apply(base)
+	if c.Layer == suite.GPT && c.Context == 0 && c.Positions == "" {
+		c.Positions = "none" // there is no table of them
+	}
+	counts, err := ofConfig(c, settings)
+	if err != nil {
+		return nil, err
+	}
+	if counts.MACs(Attention)+counts.MACs(CrossAttention) != attentionMatrices(summary, found.Prefix) {
+		return nil, errors.New("its attention has shapes that the weights alone do not explain: give nhead, num_kv_heads and head_dim with --set")
+	}
+	if counts.Parameters > summary.Parameters {
+		return nil, fmt.Errorf("it lacks some weights of the model that it looks like (%s): describe it with --set alone", found.Name)
+	}
+	counts.addOther(summary.Parameters - counts.Parameters)
+	if !given.Has("nhead") {
+		counts.Memory.AttentionWeights = math.NaN()
+		counts.Notes = append(counts.Notes, "Weights do not tell the number of heads: --set nhead=N gives the attention weights.")
+	}
+	if c.NumExperts > 0 && !given.Has("experts_per_token") {
+		counts.Notes = append(counts.Notes, fmt.Sprintf("Weights do not tell experts_per_token, which is taken as %d.", c.ExpertsPerToken))
+	}
+	return counts, nil
+}
+
+// attentionMatrices counts the values in all attention projections under a prefix, in any family's names.
+func attentionMatrices(summary *inspect.Summary, prefix string) (count int64) {
+	for _, t := range summary.Tensors {
+		name, under := strings.CutPrefix(t.Name, prefix)
+		if under && t.Role == inspect.Parameter && len(t.Shape) == 2 && (strings.Contains(name, "attn.") || strings.Contains(name, "attention.")) {
+			count += int64(t.Shape.Len())
+		}
+	}
+	return count
+}
