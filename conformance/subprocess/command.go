@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -46,15 +48,16 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
-	root, err := os.MkdirTemp("", "torchparity-cases-")
+	temporary, err := filepath.Abs(os.TempDir()) // the program may run in another directory
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(root)
-	if root, err = filepath.Abs(root); err != nil {
+	root, err := os.MkdirTemp(temporary, "torchparity-cases-")
+	if err != nil {
 		return nil, err
 	}
 	r := &run{command: c, cases: cases, root: root, answers: make([]conformance.Answer, len(cases))}
+	defer r.remove()
 	if err := r.answerAll(ctx); err != nil {
 		return nil, err
 	}
@@ -215,6 +218,18 @@ func (r *run) watch(ctx context.Context, left []int, timeout time.Duration, stop
 			return
 		}
 	}
+}
+
+// remove deletes many folders at once, since some disks make each deletion wait.
+func (r *run) remove() {
+	const atOnce = 32
+	var group errgroup.Group
+	group.SetLimit(atOnce)
+	for _, dir := range r.dirs {
+		group.Go(func() error { return os.RemoveAll(dir) })
+	}
+	_ = group.Wait() // what is left is tried again below
+	_ = os.RemoveAll(r.root)
 }
 
 func (r *run) unanswered(given []int) []int {
