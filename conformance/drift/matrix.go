@@ -26,7 +26,7 @@ func (b *bisection) matrix(s *search, spans []span) ([]conformance.DriftVersion,
 		side := b.sides[version]
 		entry := conformance.DriftVersion{Version: side.name(), Python: side.python, Environment: side.facts}
 		if column.unusable != nil {
-			entry.Skipped = column.unusable.Error()
+			entry.Skipped = strings.Join(strings.Fields(column.unusable.Error()), " ") // an installer's reason is in its last lines
 		}
 		versions = append(versions, entry)
 

@@ -62,12 +62,12 @@ type Range struct {
 
 // Releases returns the releases in a range, oldest first. It installs nothing yet.
 func Releases(ctx context.Context, cache pyenv.Cache, r Range) ([]Version, error) {
+	if _, err := exec.LookPath("nvidia-smi"); r.CUDA && err != nil { // before several GB are downloaded
+		return nil, errors.New("--device cuda needs an NVIDIA GPU, and this machine has no driver for one (nvidia-smi is not on the PATH)")
+	}
 	releases, err := r.choose(func() ([]pyenv.Version, error) { return cache.Releases(ctx, r.CUDA) })
 	if err != nil {
 		return nil, err
-	}
-	if _, err := exec.LookPath("nvidia-smi"); r.CUDA && err != nil { // before several GB are downloaded
-		return nil, errors.New("--device cuda needs an NVIDIA GPU, and this machine has no driver for one (nvidia-smi is not on the PATH)")
 	}
 	versions := make([]Version, len(releases))
 	for i, release := range releases {
