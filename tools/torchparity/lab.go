@@ -59,7 +59,7 @@ func newGradientsCommand(out *output) *cobra.Command {
 		Use:   "gradients",
 		Short: "Show the gradient at each depth, with and without residuals and norms",
 		Long: `Sends a gradient back through 32 pre-norm blocks with random weights: with residuals and LayerNorm,
-with each alone, and with neither. It tries weights of standard deviation 0.1 and 0.25, with 5 seeds.`,
+with each alone, and with neither. It tries weights of standard deviation 0.1 and 0.25, with 25 seeds.`,
 		Example: "  torchparity lab gradients --set num_layers=12,std=0.2 --plot gradients.svg",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -1,4 +1,4 @@
-"""Saves tiny random models in ways that the stored checkpoints lack, each beside what transformers computes."""
+"""Saves tiny random models in ways that the stored checkpoints lack, each with what transformers computes."""
 
 import copy
 import sys

@@ -192,5 +192,6 @@ func TestReport(t *testing.T) {
 	require.NoError(t, report.Print(&text))
 	assert.Regexp(t, `1, 16, 64, 4, 256 +2.00 .* 16.0 +fused +8.00×`, text.String())
 	assert.Regexp(t, `geometric mean +4.00 .* 16.0 +4.00×\nlowest +2.00×`, text.String())
+	assert.Contains(t, text.String(), "unsteady")
 	assert.Contains(t, text.String(), "onnxruntime cannot run this: it does not train")
 }

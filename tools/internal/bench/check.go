@@ -6,7 +6,6 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/op"
-	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -98,7 +97,7 @@ func (j Job) comparable(name string, t *tensorfile.Tensor) ([]float64, error) {
 	if err != nil || name != suite.Output || !j.Padded {
 		return values.Data, err
 	}
-	rows := tensor.Shape(values.Shape[:2])
+	rows := values.Shape[:2]
 	for row := range rows.Len() {
 		index := rows.Index(row)
 		if !j.Config.BatchFirst {

@@ -38,6 +38,9 @@ func (r *Report) Print(w io.Writer) error {
 		fmt.Fprint(w, " A ratio is the peer's time, on its fastest path, over goblock's.")
 	}
 	fmt.Fprintln(w)
+	if r.Unsteady {
+		fmt.Fprintln(w, "Some times were unsteady, as on a busy machine; --json has the range of each.")
+	}
 	for _, result := range r.Results {
 		if result.CheckedAt != "" {
 			fmt.Fprintf(w, "The shape %v was compared with the portable kernels at %s.\n", result.Shape, result.CheckedAt)
@@ -90,7 +93,7 @@ func (r *Report) rows() [][]string {
 			if r.BandwidthGBs > 0 {
 				rate, share = result.GBs, result.BandwidthShare
 			}
-			row := []string{result.Shape.String(), figure(result.MedianMS), figure(rate), percent(share), humanize.Bytes(result.WorkingBytes)}
+			row := []string{fmt.Sprint(result.Shape), figure(result.MedianMS), figure(rate), percent(share), humanize.Bytes(result.WorkingBytes)}
 			rows = append(rows, append(row, slices.Repeat([]string{"-"}, len(header)-ownColumns)...))
 			continue
 		}

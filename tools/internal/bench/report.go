@@ -26,6 +26,9 @@ type Report struct {
 	PeakGFLOPS   float64 `json:"peak_gflops,omitempty"`
 	BandwidthGBs float64 `json:"bandwidth_gb_per_s,omitempty"`
 
+	// Unsteady says that some engine's slowest round took over 1.5 times its fastest, or that one beat the peak.
+	Unsteady bool `json:"unsteady"`
+
 	// Results go shape by shape, with goblock first.
 	Results     []Result      `json:"results"`
 	Means       []Mean        `json:"geometric_means"`
@@ -129,6 +132,7 @@ func (r *Report) summarise() {
 		if r.BandwidthGBs > 0 {
 			r.Results[i].BandwidthShare = result.GBs / r.BandwidthGBs
 		}
+		r.Unsteady = r.Unsteady || result.MaxMS > 1.5*result.MinMS || r.Results[i].PeakShare > 1
 		if byEngine[result.Engine] == nil {
 			r.Means = append(r.Means, Mean{Engine: result.Engine})
 		}

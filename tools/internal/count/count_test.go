@@ -78,7 +78,7 @@ func TestGPT2Small(t *testing.T) {
 	assert.EqualValues(t, 50257*768, tied.SavedByTying)
 	assert.EqualValues(t, 2*12*1024*768*4, tied.Memory.KVCache)
 
-	untied := counted(t, set)
+	untied := counted(t, strings.TrimPrefix(set, "layer=gpt,"))
 	assert.Equal(t, tied.Parameters+50257*768, untied.Parameters)
 	assert.Equal(t, tied.MACsPerToken, untied.MACsPerToken, "a tied head still multiplies")
 

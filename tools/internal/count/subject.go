@@ -29,8 +29,18 @@ func loadOf(settings suite.Settings, c goblock.Config) Load {
 }
 
 // OfSettings counts the model that --set describes. What it leaves out is as in nn.TransformerEncoderLayer(512, 8).
-func OfSettings(settings suite.Settings) (*Counts, error) {
-	return ofConfig(settings.Apply(suite.Default()), settings)
+// A vocabulary with no layer named means a GPT.
+func OfSettings(settings suite.Settings) (counts *Counts, err error) {
+	if settings.Has("vocab_size") && !settings.Has("layer") {
+		if settings, err = suite.ParseSettings("layer=gpt," + settings.String()); err != nil {
+			return nil, err
+		}
+	}
+	c := settings.Apply(suite.Default())
+	if counts, err = ofConfig(c, settings); err == nil && !settings.Has("dim_feedforward") && c.DimFeedforward != 4*c.DModel {
+		counts.Notes = append(counts.Notes, fmt.Sprintf("dim_feedforward is PyTorch's default of %d, and not 4 × d_model.", c.DimFeedforward))
+	}
+	return counts, err
 }
 
 func ofConfig(c suite.Config, settings suite.Settings) (*Counts, error) {

@@ -81,7 +81,7 @@ func (n panel) plot() (*plot.Plot, error) {
 		}
 		tint := colours[i]
 		tint.A = 45
-		band.Color, band.LineStyle.Width = tint, 0
+		band.Color, band.Width = tint, 0
 		line.Color, line.Width, line.Dashes = colours[i], 1.5, dashes[i]
 		p.Add(band, line)
 		p.Legend.Add(c.name, line)

@@ -29,7 +29,7 @@ type Gradients struct {
 // NewGradients returns the experiment with --set applied.
 func NewGradients(set string) (Gradients, error) {
 	g := Gradients{
-		Blocks{Layers: 32, DModel: 16, Heads: 4, FeedForward: 64, Activation: "gelu", Batch: 1, Seq: 4, Seeds: 5},
+		Blocks{Layers: 32, DModel: 16, Heads: 4, FeedForward: 64, Activation: "gelu", Batch: 1, Seq: 4, Seeds: 25},
 		[]float64{0.1, 0.25},
 	}
 	settings, err := g.read(set, nil, "std")

@@ -66,20 +66,19 @@ func TestGradientsShowTheKnownPattern(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, g.Work(), done.Load())
 
-	for _, known := range []struct {
-		std       float64
-		name      string
-		low, high float64
-	}{
-		{0.1, "both", 7, 9},
-		{0.1, "neither", 1e-54, 1e-52},
-		{0.25, "both", 6, 14},
-		{0.25, "residual alone", 1e12, 1e15},
-	} {
-		flow := result.Flows[slices.IndexFunc(result.Flows, func(f Flow) bool { return f.Std == known.std && f.Name == known.name })]
-		assert.Greater(t, flow.Norms[0].Median, known.low, known)
-		assert.Less(t, flow.Norms[0].Median, known.high, known)
+	atInput := func(std float64, name string) Range {
+		return result.Flows[slices.IndexFunc(result.Flows, func(f Flow) bool { return f.Std == std && f.Name == name })].Norms[0]
 	}
+	between := func(low, value, high float64) {
+		assert.True(t, low < value && value < high, "%g < %g < %g", low, value, high)
+	}
+	between(7, atInput(0.1, "both").Median, 9)
+	between(6, atInput(0.25, "both").Median, 14)
+	between(1e12, atInput(0.25, "residual alone").Median, 1e14)
+	// Only its order is known, and seeds spread over three of them.
+	vanished := atInput(0.1, "neither")
+	between(vanished.Min, 1e-53, vanished.Max)
+	assert.Less(t, vanished.Max, 1e-45, "below every float32")
 }
 
 // With nothing taken away, the hand-made stack must be goblock's own, which is held to PyTorch's autograd.
@@ -150,7 +149,7 @@ func TestThePyTorchTwinDoesTheSameRun(t *testing.T) {
 
 func TestFiguresSurviveOverflowAndUnderflow(t *testing.T) {
 	figures := []Figure{prePost(t, "num_layers=1,steps=1,seeds=1").Figure(), prePost(t, "num_layers=1,steps=5,seeds=1,lr=1e30").Figure()}
-	for _, set := range []string{"num_layers=1", "std=1e30,seeds=1", "std=1e-30,seeds=1"} {
+	for _, set := range []string{"num_layers=1,seeds=2", "std=1e30,seeds=1", "std=1e-30,seeds=1"} {
 		g, err := NewGradients(set)
 		require.NoError(t, err)
 		result, err := g.Run(t.Context(), noProgress)
