@@ -22,7 +22,7 @@ class Wiring(abc.ABC):
     def __init__(self, config: Config, weights: Arrays) -> None:
         self.config, self.weights = config, weights
         self.heads: int = config["nhead"]
-        self.kv_heads: int = config.get("num_kv_heads", self.heads)
+        self.kv_heads: int = config.get("num_kv_heads") or self.heads
         self.head_width: int = config.get("head_dim", config["d_model"] // self.heads)
 
     @abc.abstractmethod
@@ -81,7 +81,9 @@ class Wiring(abc.ABC):
         if "num_layers" not in self.config:
             return self.block(x, prefix, attentions)
         depth = self.config["num_layers"]
-        for index in range(self.config.get("num_decoder_layers", depth) if prefix == "decoder." else depth):
+        if prefix == "decoder.":
+            depth = self.config.get("num_decoder_layers") or depth
+        for index in range(depth):
             x = self.block(x, f"{prefix}layers.{index}.", attentions)
         return self.norm(x, prefix + "norm.") if self.config["final_norm"] else x
 
