@@ -2,7 +2,6 @@ package inspect
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -52,21 +51,26 @@ type stack struct {
 
 func recognise(tensors tensorfile.Tensors) []Architecture {
 	var found []Architecture
-	names := slices.SortedFunc(maps.Keys(tensors), tensorfile.CompareNames)
 	for _, f := range families {
-		for _, s := range pairHalves(f.findStacks(tensors, names)) {
+		for _, s := range pairHalves(f.findStacks(tensors)) {
 			found = append(found, s.describe())
 		}
 	}
 	return found
 }
 
-func (f *family) findStacks(tensors tensorfile.Tensors, names []string) (stacks []*stack) {
+func (f *family) findStacks(tensors tensorfile.Tensors) (stacks []*stack) {
+	var prefixes []string
+	for name := range tensors {
+		if prefix, matches := strings.CutSuffix(name, f.attention); matches && (prefix == "" || strings.HasSuffix(prefix, ".")) {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	slices.SortFunc(prefixes, tensorfile.CompareNames)
 	lists := map[string]*stack{}
-	for _, name := range names {
-		prefix, matches := strings.CutSuffix(name, f.attention)
+	for _, prefix := range prefixes {
 		layer := scope{tensors, prefix}
-		if !matches || prefix != "" && !strings.HasSuffix(prefix, ".") || layer.find(f.norm...) == nil || layer.find(f.feedForward...) == nil {
+		if layer.find(f.norm...) == nil || layer.find(f.feedForward...) == nil {
 			continue
 		}
 		list, index := layer.outer()

@@ -60,7 +60,8 @@ type Tensor struct {
 func Summarise(file *tensorfile.File) *Summary {
 	s := &Summary{Format: file.Format, Shards: file.Shards, Metadata: file.Metadata}
 	owners := sharedWith(file.Tensors)
-	parameters := tensorfile.Tensors{}
+	parameters := make(tensorfile.Tensors, len(file.Tensors))
+	s.Tensors = make([]Tensor, 0, len(file.Tensors))
 	for _, name := range slices.SortedFunc(maps.Keys(file.Tensors), tensorfile.CompareNames) {
 		stored := file.Tensors[name]
 		t := Tensor{Name: name, DType: stored.DType, Shape: stored.Shape, Role: roleOf(name, stored), stored: stored}
@@ -92,6 +93,9 @@ func Summarise(file *tensorfile.File) *Summary {
 func sharedWith(tensors tensorfile.Tensors) map[string]string {
 	owners := map[string]string{}
 	for _, overlap := range tensors.Overlaps() {
+		if len(overlap.Names) == 1 {
+			continue
+		}
 		largest := slices.MaxFunc(overlap.Names, func(a, b string) int { return tensors[a].Shape.Len() - tensors[b].Shape.Len() })
 		for _, name := range overlap.Names {
 			if name != largest {

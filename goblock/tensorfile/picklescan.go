@@ -73,7 +73,7 @@ const (
 	orderedDict = "OrderedDict"
 
 	// What gopickle and the stand-ins allocate, roughly, in bytes.
-	costOfOpcode, costOfObject, costOfMark = 40, 120, 300
+	costOfOpcode, costOfPut, costOfObject, costOfMark = 40, 16, 120, 300
 )
 
 // pickleScanner copies a pickle into a form that gopickle can be trusted with. gopickle allocates whatever
@@ -152,6 +152,7 @@ func (s *pickleScanner) copyOpcode() (byte, error) {
 	case startsFrame:
 		return opcode, nil
 	case putsMemo:
+		s.memory += costOfPut - costOfOpcode
 		if opcode == opMemoize {
 			argument = s.memoSize
 		}

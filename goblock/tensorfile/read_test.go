@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -158,7 +159,7 @@ func TestSharing(t *testing.T) {
 			{Names: []string{"base", "column", "diagonal", "element", "permuted", "row", "stepped", "tied", "windows"}, Elements: 120},
 			{Names: []string{"broadcast"}, Elements: 3},
 			{Names: []string{"channels_last"}, Elements: 12},
-		}, views.Overlaps()))
+		}, views.Overlaps(), cmpopts.SortSlices(func(a, b tensorfile.Overlap) bool { return a.Names[0] < b.Names[0] })))
 		apart := tensorfile.Tensors{"row": views["row"], "windows": views["windows"]}
 		assert.Len(t, apart.Overlaps(), 2, "one storage, but no element in common")
 	}

@@ -66,47 +66,51 @@ type Overlap struct {
 
 // Overlaps groups the tensors that share data: tied weights, or a tensor and its slices.
 // A tensor that shares with none is a group of one, so the groups' Elements count each stored value once.
+// The groups are in no particular order.
 func (ts Tensors) Overlaps() []Overlap {
 	var groups []Overlap
-	byStorage := map[any][]string{}
+	byStorage := make(map[any][]namedView, len(ts))
 	for name, t := range ts {
-		if t = t.uncast(); t.storage == nil || t.Bytes() == 0 {
-			byStorage[t] = append(byStorage[t], name)
-		} else {
-			byStorage[t.storage] = append(byStorage[t.storage], name)
+		t = t.uncast()
+		var key any = t.storage
+		if t.storage == nil || t.Shape.Len() == 0 {
+			key = t
+		}
+		byStorage[key] = append(byStorage[key], namedView{name, t})
+	}
+	for _, views := range byStorage {
+		slices.SortFunc(views, func(a, b namedView) int {
+			return cmp.Or(cmp.Compare(a.offset, b.offset), slices.Compare(a.Shape, b.Shape), slices.Compare(a.strides, b.strides))
+		})
+		for len(views) > 0 {
+			group := firstOverlap(views)
+			groups, views = append(groups, group), views[len(group.Names):]
 		}
 	}
-	for _, names := range byStorage {
-		slices.SortFunc(names, func(a, b string) int { return compareViews(ts[a].uncast(), ts[b].uncast()) })
-		for len(names) > 0 {
-			group := ts.firstOverlap(names)
-			groups, names = append(groups, group), names[len(group.Names):]
-		}
-	}
-	slices.SortFunc(groups, func(a, b Overlap) int { return cmp.Compare(a.Names[0], b.Names[0]) })
 	return groups
 }
 
-func compareViews(a, b *Tensor) int {
-	return cmp.Or(cmp.Compare(a.offset, b.offset), slices.Compare(a.Shape, b.Shape), slices.Compare(a.strides, b.strides))
+type namedView struct {
+	name string
+	*Tensor
 }
 
 // firstOverlap takes views of one storage, in order, for as long as each starts before the others end.
-func (ts Tensors) firstOverlap(names []string) Overlap {
-	first := ts[names[0]].uncast()
-	last, end, elements, count := first, first.end(), int64(first.Shape.Len()), 1
-	for _, name := range names[1:] {
-		t := ts[name].uncast()
-		if t != first && t.offset >= end {
+func firstOverlap(views []namedView) Overlap {
+	first := views[0].Tensor
+	names, end, elements := []string{views[0].name}, first.end(), int64(first.Shape.Len())
+	for i, view := range views[1:] {
+		if view.Tensor != first && view.offset >= end {
 			break
 		}
-		if !SameStorage(t, last) {
-			elements += int64(t.Shape.Len())
+		if !SameStorage(view.Tensor, views[i].Tensor) {
+			elements += int64(view.Shape.Len())
 		}
-		last, end, count = t, max(end, t.end()), count+1
+		names, end = append(names, view.name), max(end, view.end())
 	}
+	slices.Sort(names)
 	if size := first.DType.size(); size > 0 {
 		elements = min(elements, (end-first.offset)/int64(size))
 	}
-	return Overlap{Names: slices.Sorted(slices.Values(names[:count])), Elements: elements}
+	return Overlap{Names: names, Elements: elements}
 }
