@@ -80,15 +80,18 @@ func (r *review) moduleFindings(report *Report) []Finding {
 		f.Stage, f.Summary = "head", fmt.Sprintf("the head has %d parameters of its own", c.VocabSize*c.DModel)
 		findings = append(findings, f)
 	}
+	// A finding may well be why a line fails: a dropped bias changes the count, and gets no gradient.
+	found := slices.Concat(report.Findings, findings)
+	if slices.ContainsFunc(found, func(f Finding) bool { return !slices.Contains(r.Allow, f.ID) }) {
+		return findings
+	}
 	for _, line := range report.Checklist {
-		measured := slices.ContainsFunc(r.Module.Measured, func(m ChecklistLine) bool { return m.ID == line.ID && m.Status == CheckFailed })
-		// A finding, such as a dropped bias, may well account for the count.
-		miscounted := line.ID == CheckParameters && line.Status == CheckFailed && !untied && len(report.Findings) == 0
-		if (measured || miscounted) && !slices.ContainsFunc(slices.Concat(report.Findings, findings), func(f Finding) bool { return f.ID == Unexplained }) {
+		miscounted := line.ID == CheckParameters && line.Status == CheckFailed && len(found) == 0
+		if m, _ := r.measured(line.ID); m.status == CheckFailed || miscounted {
 			f := unknown()
 			f.Stage, f.Summary = line.ID, line.Measurement
 			f.Explanation, f.Fix = "The checklist expects that "+line.Claim+".", "See that line of the checklist."
-			findings = append(findings, f)
+			return append(findings, f)
 		}
 	}
 	return findings

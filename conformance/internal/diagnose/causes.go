@@ -56,7 +56,10 @@ func (q *Inquiry) diagnose() error {
 		return err
 	}
 	q.result.Causes = append(reproducedCauses(failing), q.result.Causes...)
-	q.result.Leftover = leftoverOf(failing, q.unsteady)
+	// A leak may happen to spoil a case in the same way twice.
+	if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == fault.StateLeak }) {
+		q.result.Leftover = leftoverOf(failing, q.unsteady)
+	}
 	return q.ctx.Err()
 }
 

@@ -28,8 +28,10 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	var left []*Observation
 	owners := map[*Observation]*group{}
 	for _, g := range groups {
+		// Where a fault leaves the cases with nothing to compare, only probes can show that there is more.
+		blind := slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Differs && !o.Reproduced })
 		for _, o := range g.unexplained {
-			if o.counts && o.Differs {
+			if o.Differs && (o.counts || blind && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)) {
 				left, owners[o] = append(left, o), g
 			}
 		}
@@ -61,6 +63,8 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	}
 	return l
 }
+
+func counts(o *Observation) bool { return o.counts }
 
 func boolRank(b bool) float64 {
 	if b {

@@ -183,17 +183,19 @@ func (o *Observation) compare(p prediction, threshold float64) *outcome {
 	return t
 }
 
-// improvesOn reports whether t reproduces some number that other does not, and not by a hair.
+// improvesOn reports whether t reproduces numbers that other does not, and not by a hair. Where t leaves
+// rows unmatched it needs many, since a row with one visible key is right under almost any mask.
 func (t *outcome) improvesOn(other *outcome) bool {
 	if other.excess > 1 && other.worst < 3*t.worst {
 		return false
 	}
+	gained := 0
 	for i, reproduced := range t.reproduced {
 		if reproduced && (len(other.reproduced) != len(t.reproduced) || !other.reproduced[i]) {
-			return true
+			gained++
 		}
 	}
-	return false
+	return gained > 0 && (!t.ownValues || gained >= len(t.reproduced)/5)
 }
 
 func finite(value float64) bool { return math.Abs(value) <= math.MaxFloat64 }

@@ -63,6 +63,7 @@ func (s *search) run(observations []*Observation) {
 		if o.counts && o.Differs && s.thorough(o, s.set).quality(1) == missed {
 			s.accounted = slices.DeleteFunc(s.accounted, func(other *Observation) bool { return other == o })
 			s.slack = 1
+			clear(s.cleared)
 			s.account(o)
 		}
 	}
@@ -181,11 +182,21 @@ func (s *search) mayBeApart() bool {
 
 // fallBack accepts a fault that is proved elsewhere as the cause here, where it leaves nothing to compare.
 func (s *search) fallBack(o *Observation, repaired, unproven []fault.Set) (fault.Set, bool) {
+	unproven = slices.Clone(unproven)
 	for _, root := range repaired {
 		if s.try(o, root).quality(1) != missed {
 			unproven = append(unproven, root)
 		}
 	}
+	// Numbers that were given are not waved away by a misfit at a site that nothing else accuses.
+	accused := slices.Concat(s.set, s.hints)
+	unproven = slices.DeleteFunc(unproven, func(set fault.Set) bool {
+		return s.try(o, set).quality(1) == excused && s.try(o, set).reproduced != nil && slices.ContainsFunc(set, func(c fault.Change) bool {
+			return c.Site.Kind == spec.AtWeight && !slices.ContainsFunc(accused, func(known fault.Change) bool {
+				return known.Form.Family == c.Form.Family && known.Site.Name == c.Site.Name
+			})
+		})
+	})
 	if len(unproven) == 0 {
 		return nil, false
 	}

@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -232,7 +235,7 @@ func (q *Inquiry) keepsFirstMask() *Observation {
 
 // separateLeak sends everything again in the opposite order, and returns the observations that history did
 // not touch. leaks is false if the block seems simply random: it is wrong even in the first case of a run,
-// and differently each time.
+// differently each time, and with no pattern.
 func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err error) {
 	steady = map[*Observation]bool{}
 	var repeats []repeat
@@ -247,16 +250,31 @@ func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err 
 		}
 	}
 	slices.Reverse(planned)
-	opening := repeat{q.firsts[0], q.again(q.firsts[0])}
-	opening.second.Name += "-first"
-	if err := q.send(append([]*Observation{opening.second}, planned...)); err != nil {
+	opening := q.firsts[0]
+	var series []*Observation
+	for i := range 5 {
+		series = append(series, q.again(opening))
+		series[i].Name += strconv.Itoa(i)
+	}
+	if err := q.send(slices.Concat(series[:1], planned, series[1:])); err != nil {
 		return nil, false, err
 	}
 	for _, r := range repeats {
 		steady[r.first] = !r.differs()
 	}
-	steady[opening.first] = !opening.differs() || !opening.first.Differs
-	return steady, steady[opening.first], nil
+	steady[opening] = !opening.Differs || !(repeat{opening, series[0]}).differs()
+	return steady, steady[opening] || follows(series[2], series[3], series[4]), nil
+}
+
+// follows reports whether answers to one case, three times running, settle or drift as state makes them do.
+// Two steps of noise are about as large as each other, and far from parallel.
+func follows(a, b, c *Observation) bool {
+	if before, after := (repeat{a, b}).gap(), (repeat{b, c}).gap(); !finite(before) || !finite(after) || after <= before/4 {
+		return true
+	}
+	first := floats.SubTo(make([]float64, len(a.Output().Data)), b.Output().Data, a.Output().Data)
+	second := floats.SubTo(make([]float64, len(first)), c.Output().Data, b.Output().Data)
+	return math.Abs(floats.Dot(first, second)) > 0.8*floats.Norm(first, 2)*floats.Norm(second, 2)
 }
 
 func hasLargeMean(o *Observation) bool { return strings.HasPrefix(o.Role, probe.LargeMean) }

@@ -103,6 +103,7 @@ var masks = []*Family{
 		Forms: []*Form{
 			onQueries("the padding mask hides queries instead of keys", ByNumbers, func(_, ofQuery float64) float64 { return ofQuery }),
 			onQueries("the padding mask hides queries as well as keys", ByRows, func(ofKey, ofQuery float64) float64 { return ofKey + ofQuery }),
+			onQueries("each score gets the lower of its query's and its key's padding mask", ByRows, math.Min),
 		},
 	},
 }
