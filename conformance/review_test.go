@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -387,8 +388,33 @@ func TestReviewCasesHoldsWhatADiagnosisAsksFor(t *testing.T) {
 		known[c.ID()] = true
 	}
 	faults := []string{"norms-swapped", "qkv-order", "head-merge"}
-	block := &imitator{change: with(faults...), after: skipUnless(func(c *suite.Case) bool { return known[c.ID()] })}
-	assert.ElementsMatch(t, faults, ids(review(t, block, narrow)))
+	for _, dtype := range []string{suite.Float32, suite.Float64} {
+		block := &imitator{change: with(faults...), after: skipUnless(func(c *suite.Case) bool { return known[c.ID()] && c.Config.DType == dtype })}
+		report := review(t, block, narrow)
+		assert.ElementsMatch(t, faults, ids(report))
+		assert.Equal(t, conformance.CheckPassed, statuses(report)[conformance.CheckBatch], "the checks were exported too")
+	}
+}
+
+// goblock shares nothing with the spec, so this holds the cases made from the spec, and their thresholds, to account.
+func TestGoblockPassesWhateverIsAskedFor(t *testing.T) {
+	for _, set := range []string{
+		"layer=transformer,norm_first=false,final_norm=true,batch_first=false,activation=relu",
+		"layer=bert", "layer=gpt,generate=4", "layer=gpt,chunks=3+1+2,rope=halves,positions=none,num_kv_heads=1,norm=rms",
+		"layer=gpt,gradients=true,loss=cross_entropy", "optimizer=adamw", "vocab_size=50,positions=sinusoidal,scale_embeddings=true",
+		narrow + ",num_experts=3,layer_scale=channel,head_dim=5",
+		narrow + ",training=true,dropout=0.3,bias=false,causal=true",
+		"layer=decoder,activation=relu,batch_first=true,gradients=true,d_model=160,batch=2,seq=33",
+		"layer=decoder,activation=swiglu,d_model=1,batch=1,seq=1",
+	} {
+		t.Run(set, func(t *testing.T) {
+			t.Parallel()
+			report := review(t, builtin.New(), set)
+			assert.Empty(t, report.Findings)
+			assert.Equal(t, conformance.VerdictPass, report.Verdict)
+			assert.Zero(t, report.Skipped)
+		})
+	}
 }
 
 func BenchmarkReview(b *testing.B) {

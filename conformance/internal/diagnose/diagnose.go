@@ -33,16 +33,17 @@ type Inquiry struct {
 	// Settings are more forms to try, which are not faults.
 	Settings []*fault.Form
 
-	ctx        context.Context
-	loader     spec.Loader
-	groups     []*group
-	free       leeway
-	firsts     []*Observation // the first case that each run answered
-	maskOrders []*Observation
-	repeats    []repeat
-	nudges     [][]*Observation
-	unsteady   string // how the answers vary, if they do so at random
-	result     Result
+	ctx          context.Context
+	loader       spec.Loader
+	groups       []*group
+	free         leeway
+	firsts       []*Observation // the first case that each run answered
+	maskOrders   []*Observation
+	repeats      []repeat
+	nudges       [][]*Observation
+	ladderNudged bool
+	unsteady     string // how the answers vary, if they do so at random
+	result       Result
 }
 
 // Result is what an inquiry found.
@@ -97,13 +98,20 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 		o.Tensors = map[string]tensor.Tensor[float64]{}
 	}
 	q.organise(all)
-	all = append(all, q.planChecks()...)
+	probes := q.planChecks()
 	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
 		if size := g.smallSize(q.Maker, q.free); !size.Large() {
-			all = append(all, q.planLadder(g, size)...)
+			probes = append(probes, q.planLadder(g, size)...)
 		}
 	}
-	return casesOf(all)
+	// The block may turn out to skip float64.
+	everything := casesOf(slices.Concat(all, probes))
+	for _, o := range probes {
+		if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") {
+			everything = append(everything, probe.InFloat32(o.Case))
+		}
+	}
+	return everything
 }
 
 func (q *Inquiry) organise(first []*Observation) {
@@ -194,6 +202,10 @@ func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 	if q.maskOrders == nil && q.free.lengths && !q.Maker.Fixed && !q.Maker.Settings.Has("seq") && !size.Large() {
 		q.maskOrders = q.planProbes(q.Maker.MaskOrders(size), false)
 		planned = append(planned, q.maskOrders...)
+	}
+	if whole := slices.IndexFunc(g.ladder, func(o *Observation) bool { return o.Role == probe.Whole }); whole >= 0 && !q.ladderNudged && !size.Large() {
+		q.ladderNudged = true
+		planned = append(planned, q.planNudges(g.ladder[whole])...)
 	}
 	return planned
 }

@@ -54,11 +54,12 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 		l.Stage, l.Size = strings.TrimPrefix(l.Gradient, "grad."), Gap(o.Tensors[l.Gradient].Data, want.Value.Data)
 		return l
 	}
-	if l.Stage = owners[o].firstDivergingStage(o); l.Stage != "" {
-		l.LocatedBy = "the first of the block's own stages to differ"
-	} else if l.Stage = isolatedStage(groups); l.Stage != "" {
-		l.LocatedBy = "isolated by probes"
-	} else {
+	switch emitted, isolated := owners[o].firstDivergingStage(o), isolatedStage(groups); {
+	case emitted != "" && !strings.HasPrefix(isolated, emitted+"."):
+		l.Stage, l.LocatedBy = emitted, "the first of the block's own stages to differ"
+	case isolated != "":
+		l.Stage, l.LocatedBy = isolated, "isolated by probes"
+	default:
 		l.Stage = suite.Output
 	}
 	return l

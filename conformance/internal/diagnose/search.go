@@ -109,7 +109,7 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	if s.floor = s.budget / 3; !firstMiss {
 		s.floor = s.budget * 7 / 8
 	}
-	if s.spent() || !firstMiss && o.counts && !s.mayBeApart() {
+	if s.spent() || s.budget < 10*o.work || !firstMiss && o.counts && !s.mayBeApart() {
 		return nil, false
 	}
 

@@ -46,17 +46,23 @@ func (q *Inquiry) planRepeats() []*Observation {
 	}
 	least := slices.MinFunc(failing, func(a, b *Observation) int { return cmp.Compare(a.error()/a.Threshold(), b.error()/b.Threshold()) })
 	for _, o := range slices.Compact([]*Observation{failing[0], least}) {
-		steps := []*Observation{o}
-		for step := range 3 {
-			nudged, err := probe.Nudged(o.Case, step+1)
-			if err != nil {
-				return planned // loading the case for the search reports this
-			}
-			steps = append(steps, &Observation{Probe: nudged, Want: o.Want, loader: &q.loader})
-		}
-		q.nudges, planned = append(q.nudges, steps), append(planned, steps[1:]...)
+		planned = append(planned, q.planNudges(o)...)
 	}
 	return planned
+}
+
+// planNudges returns a float64 case, moved by one, two and three tiny steps.
+func (q *Inquiry) planNudges(o *Observation) []*Observation {
+	steps := []*Observation{o}
+	for step := range 3 {
+		nudged, err := probe.Nudged(o.Case, step+1)
+		if err != nil || o.Config.DType != suite.Float64 {
+			return nil // loading the case for the search reports the error
+		}
+		steps = append(steps, &Observation{Probe: nudged, Want: o.Want, loader: &q.loader})
+	}
+	q.nudges = append(q.nudges, steps)
+	return steps[1:]
 }
 
 func (q *Inquiry) again(o *Observation) *Observation {
@@ -181,7 +187,7 @@ func (g *group) dropsInEval() (shownBy *Observation, always bool) {
 func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) *Observation {
 	for _, steps := range q.nudges {
 		o, uneven := steps[0], 0.0
-		if unsteady(o) || slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(o.Output().Data) }) {
+		if o.Output().Absent() || unsteady(o) || slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(o.Output().Data) }) {
 			continue
 		}
 		for i, y0 := range o.Output().Data {

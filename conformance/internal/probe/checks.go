@@ -96,6 +96,18 @@ func (m *Maker) MaskOrders(size Size) []Probe {
 	return probes
 }
 
+// InFloat32 returns a probe as it would have been made in float32.
+func InFloat32(c *suite.Case) *suite.Case {
+	narrow := *c
+	narrow.Config.DType, narrow.Weights, narrow.Inputs = suite.Float32, maps.Clone(c.Weights), maps.Clone(c.Inputs)
+	for _, tensors := range []tensorfile.Tensors{narrow.Weights, narrow.Inputs} {
+		for name, stored := range tensors {
+			tensors[name] = stored.As(tensorfile.Float32)
+		}
+	}
+	return &narrow
+}
+
 // Nudged returns a case whose inputs and weights have moved by some steps along a fixed direction. A step
 // is a tenth of float32's spacing, and a hundred million of float64's.
 func Nudged(c *suite.Case, steps int) (Probe, error) {

@@ -97,6 +97,10 @@ func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks [
 			return c, nil, false
 		}
 	}
+	// Training is only ever recorded, and experts have no keep-masks.
+	if c.Optimizer != "" || c.NumExperts > 0 && c.DropsOut() {
+		return c, nil, false
+	}
 	masks, possible = m.masksFor(c, r.masks)
 	c.Causal = slices.ContainsFunc(masks, isCausal)
 	// A probe of greedy decoding asks for logits in chunks instead, as token ids say too little.

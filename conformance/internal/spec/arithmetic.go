@@ -54,9 +54,11 @@ func Sigmoid(steepness float64) Function {
 
 // Apply applies f to every element.
 func (p *Pass) Apply(f Function, x *Array) *Array {
-	y := p.unset(x.Shape...)
+	y, atZero := p.unset(x.Shape...), f.Value(0) // probes silence whole layers
 	for i, value := range x.Data {
-		y.Data[i] = f.Value(value)
+		if y.Data[i] = atZero; value != 0 {
+			y.Data[i] = f.Value(value)
+		}
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
