@@ -152,6 +152,8 @@ def _parse_defaults(parser: argparse.ArgumentParser, args: Any = None, namespace
 class _Stub(ModuleType):
     """Stands in for a module and for anything reached through it."""
 
+    __version__ = "0"
+
     def __getattr__(self, name: str) -> _Stub:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -22,7 +22,7 @@ _MEANINGS = [
     ("activation", r"(hidden|ffn?|mlp)?(act|activation|nonlinearity)(fn|func|function|layer|name|type)?"),
     ("norm_first", r"(use|is)?(normfirst|prenorm|preln|prelayernorm|normalizebefore|normbefore)"),
     ("batch_first", r"batchfirst"),
-    ("causal", r"(use|is)?causal"),
+    ("causal", r"(use|is)?causal|mask(ed)?"),
     ("tie_weights", r"(use)?(tied?(word)?(weights?|embeddings?)?|weighttying)"),
     ("final_norm", r"(use|add)?final(norm|ln|layernorm)"),
     ("rope_base", r"(rope|rotary)(emb)?(base|theta)|theta"),
