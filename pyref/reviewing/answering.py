@@ -25,7 +25,7 @@ class Answerer:
     def __init__(self, found: Inference) -> None:
         self._found = found
         self._instances = {torch.float32: found.trial.instance}
-        self._loaded: dict[torch.dtype, tuple[int, dict[str, Tensor]]] = {}
+        self._loaded: dict[torch.dtype, tuple[int, dict[str, torch.Size]]] = {}
         self._flag = self._causal_flag()
         self._stays_causal = {argument.name: self._is_causal_with(argument) for argument in found.masks}
 
@@ -37,7 +37,7 @@ class Answerer:
 
     def answer(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        inputs = tensorfile.load(folder / "inputs.safetensors")
+        inputs = {name: t.clone() for name, t in tensorfile.load(folder / "inputs.safetensors").items()}
         try:
             tensorfile.save(folder / "outputs.safetensors", self._run_or_skip(folder, config, inputs))
         except Unsupported as reason:
@@ -71,12 +71,13 @@ class Answerer:
             instance.make_parameters(dataclasses.replace(self._found.trial, instance=instance).attempt)
         return self._instances[dtype]
 
-    def _load(self, instance: Instance, path: Path) -> dict[str, Tensor]:
+    def _load(self, instance: Instance, path: Path) -> dict[str, torch.Size]:
+        """Copies a case's weights into the class, and returns their shapes."""
         identity = path.stat().st_ino  # cases that share their weights share one file
         if not identity or self._loaded.get(instance.dtype, (None,))[0] != identity:
             weights = tensorfile.load(path)
             instance.load(self._found.weights.flat(weights, instance.dtype))
-            self._loaded[instance.dtype] = identity, weights
+            self._loaded[instance.dtype] = identity, {name: t.shape for name, t in weights.items()}
         return self._loaded[instance.dtype][1]
 
     def _run(
@@ -100,7 +101,7 @@ class Answerer:
         extra = self._masks(config, inputs, sizes, dtype)
 
         instance = self._instance(dtype)
-        weights = self._load(instance, folder / "weights.safetensors")
+        shapes = self._load(instance, folder / "weights.safetensors")
         turned = (
             name == "input_ids" and not self._found.trial.batch_first and self._found.anatomy.positions_first
         )
@@ -119,7 +120,7 @@ class Answerer:
                     else (results["output"] * inputs["grad_output"]).sum()
                 )
                 loss.backward()  # type: ignore[no-untyped-call]
-                results.update(self._found.weights.gradients(instance.flat_gradient(), weights))
+                results.update(self._found.weights.gradients(instance.flat_gradient(), shapes))
                 for key, leaf in given.items():
                     if leaf.is_floating_point():
                         results[f"grad.{key}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

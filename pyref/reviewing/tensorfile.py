@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,11 +15,17 @@ _DTYPES = {"F64": torch.float64, "F32": torch.float32, "I64": torch.int64, "BOOL
 
 
 def load(path: Path) -> dict[str, Tensor]:
-    raw = bytearray(path.read_bytes())
+    """The tensors are views of the mapped file, which stays open while any of them lives."""
+    with path.open("rb") as file:
+        raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     start = 8 + int.from_bytes(raw[:8], "little")
-    data = torch.frombuffer(raw, dtype=torch.uint8)[start:]
     return {
-        name: data[slice(*entry["data_offsets"])].clone().view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        name: torch.frombuffer(
+            raw,
+            dtype=_DTYPES[entry["dtype"]],
+            count=math.prod(entry["shape"]),
+            offset=start + entry["data_offsets"][0],
+        ).view(entry["shape"])
         for name, entry in json.loads(raw[8:start]).items()
         if name != "__metadata__"
     }

@@ -151,8 +151,8 @@ class _Tracer(TorchDispatchMode):
         if named.get("attn_mask") is not None:
             self.graph.constants.append(named["attn_mask"])
         with self:
-            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-            context = q @ k.transpose(-1, -2) @ v
+            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1).flatten(0, 1) for t in (k, v))
+            context = q.flatten(0, 1).bmm(k.mT).bmm(v).view(output.shape)
         self._write(output, self.labels(context))
 
     def _move(

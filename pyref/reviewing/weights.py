@@ -25,7 +25,9 @@ class WeightMap:
             self.roles = {name: node.labels() for name, node in parameters.items()}
 
         size = 1 + sum(node.values.numel() for node in parameters.values())
-        self._blank = torch.zeros(size, dtype=torch.float64)
+        self._places = {name: _place(labels) for name, labels in self.roles.items()}
+        self._blank = torch.zeros(size, dtype=torch.int8)
+        self._buffers: dict[torch.dtype, Tensor] = {}
         uses = torch.bincount(torch.cat([labels.flatten() for labels in self.roles.values()]), minlength=size)
         spare = torch.zeros(size, dtype=torch.bool)
         for labels, value in anatomy.spares:
@@ -50,21 +52,23 @@ class WeightMap:
                 )
 
     def flat(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """The class's flat vector for these weights. What has no role is set so as to do nothing."""
+        """The flat vector for these weights, until the next call. What has no role does nothing."""
         self._check_shapes(weights)
         if "embed_tokens.weight" in weights:
             weights = {"head.weight": weights["embed_tokens.weight"], **weights}
-        flat = self._blank.to(dtype, copy=True)
-        for name, labels in self.roles.items():
+        # One buffer for each dtype, as making one takes longer than filling it.
+        flat = self._buffers.setdefault(dtype, torch.empty(len(self._blank), dtype=dtype)).copy_(self._blank)
+        for name, place in self._places.items():
             if name in weights:
-                flat[labels] = weights[name].to(dtype) - self._offsets.get(name, 0)
+                values = weights[name].flatten().to(dtype)
+                flat[place] = values - 1 if self._offsets.get(name) else values
         return flat
 
-    def gradients(self, flat: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gradients(self, flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
         """A weight that the class lacks has a gradient of 0."""
         return {
-            f"grad.{name}": flat[self.roles[name]] if name in self.roles else torch.zeros_like(weight)
-            for name, weight in weights.items()
+            f"grad.{name}": flat[self.roles[name]] if name in self.roles else flat.new_zeros(shape)
+            for name, shape in shapes.items()
         }
 
     def describe(self) -> list[dict[str, str]]:
@@ -97,6 +101,14 @@ class WeightMap:
         if torch.equal(rows.flatten(), flat):
             return f"{node.name}[{first}:{first + len(rows)}]"
         return f"{node.name} (rearranged)" if own.numel() == len(flat) else f"part of {node.name}"
+
+
+def _place(labels: Tensor) -> Tensor | slice:
+    """An index of the flat vector: a slice if it can be, which is far quicker to write to."""
+    flat, first = labels.flatten(), int(labels.flatten()[0])
+    return (
+        slice(first, first + len(flat)) if torch.equal(flat, torch.arange(first, first + len(flat))) else flat
+    )
 
 
 def _has_pytorch_names(parameters: Mapping[str, Parameter], roles: Mapping[str, Tensor]) -> bool:
