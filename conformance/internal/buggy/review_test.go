@@ -196,26 +196,37 @@ func differ(c *suite.Case, with, without conformance.Answer) bool {
 	return !slices.EqualFunc(a, b, func(x, y float64) bool { return math.Abs(x-y) <= farAboveRounding*expected.OwnError })
 }
 
+// These come together in published code.
+func TestUsualCompanionsAreNamed(t *testing.T) {
+	for _, names := range []string{"view-splits+view-merges", "n-minus-one+std-plus-eps+eps-1e-6+float32", "tanh-gelu+scale-by-d-model+no-bias"} {
+		parseTrial(t, names).check(t)
+	}
+}
+
 // TestChosenBugs reruns a miss: go test -run Chosen -v -bugs 'tanh-gelu+eps-0+float32'.
 func TestChosenBugs(t *testing.T) {
 	if *only == "" {
 		t.Skip("name some with -bugs")
 	}
-	var tr trial
-	for rest := *only; rest != ""; {
-		name, after, _ := strings.Cut(rest, "+")
-		all := slices.Concat(families...)
+	parseTrial(t, *only).check(t)
+}
+
+// parseTrial reads what trial.String writes.
+func parseTrial(t *testing.T, text string) (tr trial) {
+	all := slices.Concat(families...)
+	for text != "" {
+		name, after, _ := strings.Cut(text, "+")
 		switch i := slices.IndexFunc(all, func(b bug) bool { return b.name == name }); {
 		case i >= 0:
 			tr.bugs = append(tr.bugs, all[i])
 		case name == suite.Float32:
 			tr.float32 = true
 		case strings.Contains(name, "="):
-			tr.set, after = rest, ""
+			tr.set, after = text, ""
 		default:
 			t.Fatalf("no bug is called %q", name)
 		}
-		rest = after
+		text = after
 	}
-	tr.check(t)
+	return tr
 }
