@@ -75,7 +75,7 @@ func with(ids ...string) func(spec.Site, *spec.Steps) {
 	return func(site spec.Site, steps *spec.Steps) {
 		for _, id := range ids {
 			if form := fault.Lookup(id).Forms[0]; form.AppliesAt(site) {
-				form.Change(steps, 1e-6)
+				form.Change(steps, 1e-6) // the only value used is an eps
 			}
 		}
 	}

@@ -37,7 +37,9 @@ type outcome struct {
 	reproduced []bool
 	// ownValues and sawNaN say what the block has in emptied rows.
 	ownValues, sawNaN bool
-	misfit            bool
+	// nanPattern is set when the block has NaN throughout the emptied rows, and those are not all the rows.
+	nanPattern bool
+	misfit     bool
 	// ownThreshold is set once the threshold comes from the changed spec's own rounding.
 	ownThreshold bool
 }
@@ -158,14 +160,14 @@ func (o *Observation) compare(p prediction, threshold float64) *outcome {
 	const farthest = 50 // the distance of NaN from a number
 	threshold = max(threshold, math.SmallestNonzeroFloat64)
 	t.reproduced = make([]bool, len(got.Data))
-	compared := 0
+	compared, finiteInEmptied := 0, false
 	for i, value := range got.Data {
 		difference := math.Abs(value - p.Data[i])
 		switch t.reproduced[i] = difference <= threshold; {
 		case o.unjudged(i):
 			t.reproduced[i] = false
 		case !finite(p.reach[i]):
-			t.sawNaN = t.sawNaN || !finite(value)
+			t.sawNaN, finiteInEmptied = t.sawNaN || !finite(value), finiteInEmptied || finite(value)
 			t.ownValues = t.ownValues || finite(value) && !t.reproduced[i]
 		default:
 			if math.IsNaN(difference) {
@@ -177,6 +179,7 @@ func (o *Observation) compare(p prediction, threshold float64) *outcome {
 		}
 	}
 	t.threshold, t.excess = threshold, t.worst/threshold
+	t.nanPattern = t.sawNaN && !finiteInEmptied && compared > 0
 	if t.distance /= float64(compared); compared == 0 {
 		t.distance = math.Inf(1)
 	}

@@ -245,7 +245,7 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 	case fault.ByNoise:
 		return clean && hasLargeMean(o)
 	}
-	return quality >= loose && with.improvesOn(without) && with.threshold <= largest(o.Output().Data)/100
+	return quality >= loose && (with.improvesOn(without) || clean && with.nanPattern) && with.threshold <= largest(o.Output().Data)/100
 }
 
 // dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also

@@ -2,6 +2,7 @@ package fault
 
 import (
 	"math"
+	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -40,10 +41,10 @@ var attention = []*Family{
 		Explanation: "exp overflows above 88 in float32 and 709 in float64, and then inf/inf is NaN. Trained models reach such scores.",
 		Fix:         "Subtract each row's largest score before exp.",
 		Probe:       "The block is right on usual scores, and gives NaN or zeros in just the rows where exp overflows.",
-		Forms: []*Form{{
-			What: "the softmax does not subtract the largest score", At: spec.AtAttention, Sign: ByNaN,
-			Change: func(s *spec.Steps, _ float64) { s.Normalise = unshiftedSoftmax },
-		}},
+		Forms: []*Form{
+			shiftedBy("the softmax does not subtract the largest score", func([]float64) float64 { return 0 }),
+			shiftedBy("the softmax subtracts the largest of all scores, and not each row's", slices.Max),
+		},
 	},
 	{
 		ID: "head-split", Area: "Attention",
@@ -156,13 +157,22 @@ func softmaxOver(axis string, order ...int) *Form {
 	}}
 }
 
-// unshiftedSoftmax gives up on a row whose exponentials could overflow, or underflow and lose digits.
-func unshiftedSoftmax(p *spec.Pass, scores *spec.Array) *spec.Array {
-	limit := math.Log(math.MaxFloat64)
+// shiftedBy gives up on each row whose shifted exponentials could overflow, or underflow and lose digits.
+func shiftedBy(what string, shift func(scores []float64) float64) *Form {
+	return &Form{What: what, At: spec.AtAttention, Sign: ByNaN, Change: func(s *spec.Steps, _ float64) {
+		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
+			middle := shift(scores.Data)
+			return p.SoftmaxWithin(scores, max(middle-safeExponent(p), -math.MaxFloat64), middle+safeExponent(p))
+		}
+	}}
+}
+
+// safeExponent is how far from 0 the argument of exp may go, with room to spare for a sum.
+func safeExponent(p *spec.Pass) float64 {
 	if p.Config.DType == suite.Float32 {
-		limit = math.Log(math.MaxFloat32)
+		return 0.85 * math.Log(math.MaxFloat32)
 	}
-	return p.SoftmaxWithin(scores, -0.8*limit, 0.9*limit)
+	return 0.85 * math.Log(math.MaxFloat64)
 }
 
 func splitByReshape(p *spec.Pass, x *spec.Array, heads int) *spec.Array {

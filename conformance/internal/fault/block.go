@@ -26,7 +26,10 @@ var feedForward = []*Family{
 		ID: "gelu-sigmoid", Area: "Feed-forward", Choice: true,
 		Explanation: "x·sigmoid(1.702x), the QuickGELU of CLIP, is off from GELU by up to 0.02.",
 		Fix:         "Use 0.5·x·(1 + erf(x/√2)), unless the weights were trained with the approximation.",
-		Forms:       []*Form{activation("GELU is x·sigmoid(1.702x)", spec.Smooth, spec.Gated(spec.Sigmoid(1.702)))},
+		Forms: []*Form{{
+			What: "GELU is x·sigmoid({}x)", At: spec.AtActivation, Needs: spec.Smooth, Guesses: []float64{1.5, 1.702, 1.9},
+			Change: func(s *spec.Steps, steepness float64) { s.Activation = spec.Gated(spec.Sigmoid(steepness)) },
+		}},
 	},
 	{
 		ID: "activation-swapped", Area: "Feed-forward",
@@ -152,7 +155,7 @@ func activation(what string, needs spec.Trait, f spec.Function) *Form {
 	return &Form{What: what, At: spec.AtActivation, Needs: needs, Change: func(s *spec.Steps, _ float64) { s.Activation = f }}
 }
 
-func dropping(what string, needs, never spec.Trait, drop maskStep) *Form {
+func dropping(what string, needs, never spec.Trait, drop func(p *spec.Pass, x, keep *spec.Array) *spec.Array) *Form {
 	return &Form{What: what, At: spec.AtDropout, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Drop = drop }}
 }
 

@@ -15,6 +15,7 @@ var masks = []*Family{
 		Forms: []*Form{
 			reread("the mask hides what it should show", 0, inverted),
 			reread("the mask hides where it is 0", spec.Finite, func(v float64) float64 { return hideIf(v == 0) }),
+			reread("0 and minus infinity are exchanged in the mask", spec.Finite, func(v float64) float64 { return finitePart(v) + hideIf(v == 0) }),
 			reread("the mask is subtracted", spec.Finite, func(v float64) float64 { return -v }),
 			{
 				What: "the two masks are merged, and then hide what they should show", At: spec.AtOwnMask, Needs: spec.Combined,
@@ -28,11 +29,17 @@ var masks = []*Family{
 		Explanation: "A mask acts on the scores. Zeroing weights afterwards leaves rows that do not sum to 1, and hidden keys still change the others' weights.",
 		Fix:         "Add the mask to the scores, as minus infinity where it hides, before the softmax.",
 		Forms: []*Form{
-			afterSoftmax("hidden keys get weight 0 only after the softmax", 0, finitePart, (*spec.Pass).Mul, shown),
-			afterSoftmax("weights are multiplied by exp(mask) after the softmax", spec.Finite, nothing, (*spec.Pass).Mul, math.Exp),
-			afterSoftmax("the mask is added after the softmax", spec.Float, nothing, (*spec.Pass).Add, func(v float64) float64 { return v }),
-			afterSoftmax("hidden keys get weight 0 after the softmax, and finite values are not added", spec.Finite, nothing, (*spec.Pass).Mul, shown),
-			afterSoftmax("weights are zeroed after the softmax where the mask is not 0", spec.Finite, nothing, (*spec.Pass).Mul, isZero),
+			afterSoftmax("hidden keys get weight 0 only after the softmax", 0, finitePart, shown),
+			afterSoftmax("weights are multiplied by exp(mask) after the softmax", spec.Finite, nothing, math.Exp),
+			{What: "the mask is added after the softmax", At: spec.AtMask, Change: func(s *spec.Steps, _ float64) {
+				s.Hide, s.After = unmasked, (*spec.Pass).Add
+			}},
+			filledAfterSoftmax("hidden weights are set to {} after the softmax", 0),
+			filledAfterSoftmax("{} is added to hidden weights after the softmax", 1),
+			{What: "weights are masked after the softmax and renormalised, which fails when hidden scores dominate", At: spec.AtMask, Sign: ByNaN,
+				Change: func(s *spec.Steps, _ float64) { s.Hide = hideOrUnderflow }},
+			afterSoftmax("hidden keys get weight 0 after the softmax, and finite values are not added", spec.Finite, nothing, shown),
+			afterSoftmax("weights are zeroed after the softmax where the mask is not 0", spec.Finite, nothing, isZero),
 		},
 	},
 	{
@@ -171,12 +178,33 @@ func reread(what string, needs spec.Trait, read func(float64) float64) *Form {
 }
 
 func ignored(needs, never spec.Trait) *Form {
-	return &Form{What: "the mask is ignored", At: spec.AtMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) {
-		s.Hide = func(_ *spec.Pass, scores, _ *spec.Array) *spec.Array { return scores }
-	}}
+	return &Form{What: "the mask is ignored", At: spec.AtMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Hide = unmasked }}
 }
 
-type maskStep = func(p *spec.Pass, x, mask *spec.Array) *spec.Array
+func unmasked(_ *spec.Pass, scores, _ *spec.Array) *spec.Array { return scores }
+
+// hideOrUnderflow empties each row whose visible keys would all have weight 0 beside a hidden one.
+func hideOrUnderflow(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
+	masked, keys := p.Add(scores, mask), scores.Shape[3]
+	var lost []bool
+	for start := 0; start < len(scores.Data); start += keys {
+		lost = append(lost, slices.Max(masked.Data[start:][:keys]) < slices.Max(scores.Data[start:][:keys])-safeExponent(p))
+	}
+	return p.Replace(masked, spec.Hidden, func(i int) bool { return lost[i/keys] })
+}
+
+// filledAfterSoftmax gives a hidden key the fill, plus a share of its own weight.
+func filledAfterSoftmax(what string, share float64) *Form {
+	return &Form{What: what, At: spec.AtMask, Guesses: []float64{-1e12, -1e9, -1e4, -1}, Change: func(s *spec.Steps, fill float64) {
+		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
+			return p.Add(scores, eachValue(finitePart)(p, mask))
+		}
+		s.After = func(p *spec.Pass, weights, mask *spec.Array) *spec.Array {
+			kept := eachValue(func(v float64) float64 { return max(shown(v), share) })(p, mask)
+			return p.Add(p.Mul(weights, kept), eachValue(func(v float64) float64 { return fill * (1 - shown(v)) })(p, mask))
+		}
+	}}
+}
 
 func replaceHidden(keepInfinity bool) func(*spec.Steps, float64) {
 	return func(s *spec.Steps, fill float64) {
@@ -196,13 +224,13 @@ func multiplied(what string, needs spec.Trait, factor func(float64) float64) *Fo
 	}}
 }
 
-func afterSoftmax(what string, needs spec.Trait, before func(float64) float64, combine maskStep, after func(float64) float64) *Form {
+func afterSoftmax(what string, needs spec.Trait, before, after func(float64) float64) *Form {
 	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) {
 		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
 			return p.Add(scores, eachValue(before)(p, mask))
 		}
 		s.After = func(p *spec.Pass, weights, mask *spec.Array) *spec.Array {
-			return combine(p, weights, eachValue(after)(p, mask))
+			return p.Mul(weights, eachValue(after)(p, mask))
 		}
 	}}
 }

@@ -66,8 +66,8 @@ func (m *Maker) Signs(size Size) []Probe {
 	first := look{pattern: few, scale: 1}
 	var recipes []recipe
 	for _, r := range []recipe{
+		{role: Alike, inputs: alike}, // first, so that whatever leaks from earlier cases shows here
 		{role: AlikeWithDropout, inputs: alike, configure: func(c *suite.Config) { c.Dropout = 0.5 }},
-		{role: Alike, inputs: alike},
 		{role: FewUnits, inputs: alike, weights: slices.Concat(noBranches, []rule{
 			{inBiases, first}, {outWeights, diagonal(1)}, {hiddenBiases, first}, {secondLinears, diagonal(1)},
 		})},
@@ -87,6 +87,9 @@ func (m *Maker) Signs(size Size) []Probe {
 // MaskOrders returns two pairs of probes, at two lengths that no other case has. The same two masks come
 // in one order and then in the other, so a block that keeps its first mask is wrong in each second probe.
 func (m *Maker) MaskOrders(size Size) []Probe {
+	if size.Config.IsModel() || size.Config.Chunks != nil {
+		return nil // they take no mask but the causal one
+	}
 	causal, random := recipe{role: "causal-mask", masks: []string{"causal"}}, recipe{role: "random-mask", masks: []string{"random"}}
 	var probes []Probe
 	for _, pair := range [][]recipe{{causal, random}, {random, causal}} {

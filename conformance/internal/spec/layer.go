@@ -174,7 +174,7 @@ func (p *Pass) dropout(name string, x *Array) *Array {
 	if p.Config.Training {
 		site.Traits, keep = 0, p.input("keep."+p.scope+name)
 		if len(keep.Shape) == 3 {
-			keep = p.enter(keep)
+			keep = p.enter(p.layout, keep)
 		}
 	}
 	return p.steps(site).Drop(p, x, keep)

@@ -19,12 +19,14 @@ func (p *Pass) model() *Array {
 		return p.Linear(x, p.matrix("head", "head.weight", p.tokenWeight("head", Head)), nil)
 	}
 
-	p.layout = p.steps(Site{Kind: AtLayout, Stage: "self_attn", Name: "batch_first=" + strconv.FormatBool(c.BatchFirst)})
+	setting := "batch_first=" + strconv.FormatBool(c.BatchFirst)
+	p.layout = p.steps(Site{Kind: AtLayout, Stage: "self_attn", Name: setting})
 	switch c.Layer {
 	case suite.Encoder, suite.EncoderStack:
 		return p.leave(p.stack(p.sequence("src"), nil, "src", c.NumLayers))
 	case suite.Decoder, suite.DecoderStack:
-		return p.leave(p.stack(p.sequence("tgt"), p.enter(p.input("memory")), "tgt", c.NumLayers))
+		memory := p.enter(p.steps(Site{Kind: AtLayout, Stage: "multihead_attn", Name: "memory with " + setting}), p.input("memory"))
+		return p.leave(p.stack(p.sequence("tgt"), memory, "tgt", c.NumLayers))
 	}
 	memory := p.within("encoder", func() *Array { return p.stack(p.sequence("src"), nil, "src", c.NumLayers) })
 	return p.leave(p.within("decoder", func() *Array { return p.stack(p.sequence("tgt"), memory, "tgt", c.DecoderLayers()) }))
@@ -32,7 +34,7 @@ func (p *Pass) model() *Array {
 
 func (p *Pass) sequence(name string) *Array {
 	p.read(name)
-	return p.enter(p.input(name))
+	return p.enter(p.layout, p.input(name))
 }
 
 // memoryLeaf returns the input whose gradient comes through cross-attention.
@@ -43,12 +45,12 @@ func (p *Pass) memoryLeaf() string {
 	return "memory"
 }
 
-func (p *Pass) enter(x *Array) *Array {
+func (p *Pass) enter(layout *Steps, x *Array) *Array {
 	p.require(len(x.Shape) == 3 && len(x.Data) > 0, "a sequence has three axes, none of them empty", x.Shape, nil)
-	if p.layout.BatchFirst {
+	if layout.BatchFirst {
 		return x
 	}
-	return p.layout.Enter(p, x)
+	return layout.Enter(p, x)
 }
 
 func (p *Pass) leave(x *Array) *Array {
