@@ -95,6 +95,7 @@ func TestCorrectClassesPass(t *testing.T) {
 		{subject{class: "encoders.py:Lazy"}, "causal=false,activation=relu", "mask"},
 		{subject{class: "encoders.py:Fixed"}, "d_model=40,nhead=5,dim_feedforward=40,causal=true", "mask"},
 		{subject{class: "encoders.py:Online"}, "dim_feedforward=48", ""},
+		{subject{class: "encoders.py:Looping"}, "layer=encoder,batch_first=true", "mask"},
 		{subject{
 			class: "encoders.py:Obscure", new: "Obscure([d_model, nhead, dim_feedforward])",
 			call: "block({'tokens': x, 'absent': src_key_padding_mask})",

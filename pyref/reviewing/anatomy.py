@@ -47,7 +47,7 @@ def dissect(graph: Graph, settings: Mapping[str, Any]) -> Anatomy:
     norm_first = any(norm.output and norm.output.start < sublayers[0].start for norm in norms)
     placed, final = _place_norms(norms, sublayers, norm_first)
     is_stack = bool({"num_layers", "final_norm"} & settings.keys()) or "stack" in settings.get("layer", "")
-    is_stack |= len(sublayers) > size or bool(embeddings) or _is_listed(graph, sublayers)
+    is_stack |= len(sublayers) > size or bool(embeddings) or (bool(final) and _is_listed(graph, sublayers))
 
     anatomy = Anatomy(attentions=[sublayer for sublayer in sublayers if isinstance(sublayer, Attention)])
     anatomy.config = {"layer": "encoder" if size == 2 else "decoder", "norm_first": norm_first}

@@ -51,6 +51,7 @@ class Recipe:
     new: str | None
     imposed: dict[str, Any]  # settings that replace a default
     offered: dict[str, Any]  # settings for arguments that have none
+    own_config: bool = True  # whether a config found in the file may be the class's
     given: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that the constructor took
 
     def build(self) -> nn.Module:
@@ -155,6 +156,8 @@ class Recipe:
         for cls in (declared, named):
             if isinstance(cls, type) and _is_config_class(cls):
                 return self._resized(self._construct(cls, outer))
+        if not self.own_config:
+            return _AnyConfig(self)
         own = [v for k, v in self.namespace.items() if not k.startswith("__") and _is_config_value(v)]
         if _indexes_config(outer[-1]):
             own = [value for value in own if isinstance(value, dict)]
@@ -233,6 +236,8 @@ def recipes(
         imposed = {**_sizes(sizes, settings), **always}
         yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed})
     yield Recipe(namespace, name, new, always, {**_FALLBACKS, **_sizes(_USUAL, settings), **always})
+    imposed = {**_sizes(_SMALL, settings), **always}
+    yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False)
 
 
 def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from reviewing.vocabulary import squeeze
 
 # Matched in order against the whole name, in lower case and without underscores.
 _ROLES = [
-    ("unused", r".*headmask|.*(cache|past).*|(output|need|return).*"),
+    ("unused", r".*headmask|.*(cache|past).*|(output|need|return).*|.*len(gth)?s"),
     ("causal_flag", r"(tgt|src|use|is)?(is)?causal|(use|apply)causalmask"),
     ("mask", r".*mask.*|(attn|attention)bias|.*pad(ding|ded|s)?"),
     ("attended", r"[kv]|keys?|values?"),

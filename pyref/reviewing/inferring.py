@@ -133,7 +133,9 @@ def _attends_along_sequence(trial: Trial) -> bool:
 
 def _dissect(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inference:
     try:
-        graph = trial.trace()
+        # One example if it can be, so that a loop over the batch does not look like a stack.
+        single = dataclasses.replace(trial, batch=1)
+        graph = (trial if single.attempt() is None else single).trace()
         anatomy = dissect(graph, settings)
         weights = WeightMap(graph, anatomy)
         if anatomy.config["layer"].startswith("decoder") != bool(trial.call.named("memory")):

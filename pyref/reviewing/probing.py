@@ -117,11 +117,21 @@ class _Probe:
         takes_floats &= encoding in (TRUE_HIDES, ONE_HIDES, ADDED)
         return Form(shape, ADDED if takes_floats else encoding, takes_floats), False
 
+    def _runs_at_other_sizes(self, form: Form) -> bool:
+        """Rules out a shape that fits by luck, as any does in mask[:length, :length] while length is large."""
+        memory_length = 3 if self.trial.memory_length == self.trial.length else 4
+        trial = dataclasses.replace(self.trial, batch=5, length=3, memory_length=memory_length)
+        mask = form.write(masks.Mask(torch.zeros(1, 1, 1, 1), ""), trial.sizes(self.is_cross), torch.float32)
+        return trial.attempt({self.name: mask}) is not None
+
     def forms(self) -> tuple[list[Form], str]:
         """Every form taken, and the argument's state: "works", "faulty" or "ignored"."""
         shapes = (*masks.PADDING_SHAPES, *masks.ATTENTION_SHAPES, *masks.RARE_SHAPES)
         found = [result for shape in shapes if (result := self.form(shape))]
+        found = [result for result in found if self._runs_at_other_sizes(result[0])] or found
         working = [form for form, works in found if works]
+        if {"BS", "TS"} <= {form.shape for form in working}:  # told apart by size, which may fail
+            working.sort(key=lambda form: len(form.shape) == 2)
         # A form that runs and acts but does not hide comes first: passing over it would pass a fault.
         faulty = [form for form, works in found if not works and self.acts(form.shape, form.encoding)]
         if not working and not faulty:
@@ -140,7 +150,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
     )
     for argument in candidates:
         probe, forms, state = _examine(trial, anatomy, argument, found)
-        if argument.role == "maybe_mask" and state != "works":
+        if argument.role == "maybe_mask" and (state != "works" or forms[0].shape in masks.RARE_SHAPES):
             if argument.name in trial.stand_ins:
                 raise CannotInfer(f"cannot tell what forward's argument {argument.name} should be")
             continue

@@ -33,16 +33,21 @@ class WeightMap:
         for labels, value in anatomy.spares:
             self._blank[labels], spare[labels] = value, True
         self.unused = [name for name, node in parameters.items() if node not in graph.used]
+        shared = []
         for name, node in parameters.items():
             labels = node.labels()
             if name in self.unused:
                 continue
             if int(uses[labels].max()) > 1:
-                self.notes.append(f"{name} plays parts that have separate weights in PyTorch.")
+                shared.append(name)
             if not (uses[labels].any() or spare[labels].any()):
                 raise CannotInfer(f"its parameter {name} {list(node.shape)} has no counterpart")
+        if shared:
+            self.notes.append(
+                f"Used in several places that have weights of their own in PyTorch: {_some(shared)}."
+            )
         if self.unused:
-            self.notes.append(f"Never used in forward: {', '.join(self.unused)}.")
+            self.notes.append(f"Never used in forward: {_some(self.unused)}.")
 
     def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
         for name, labels in self.roles.items():
@@ -101,6 +106,10 @@ class WeightMap:
         if torch.equal(rows.flatten(), flat):
             return f"{node.name}[{first}:{first + len(rows)}]"
         return f"{node.name} (rearranged)" if own.numel() == len(flat) else f"part of {node.name}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _place(labels: Tensor) -> Tensor | slice:

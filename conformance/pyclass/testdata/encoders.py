@@ -280,6 +280,17 @@ class Online(nn.Module):
         return self.b(x + self.ff(x))
 
 
+class Looping(Wrapped):
+    """Takes one example at a time, slices its mask, and reads a config that is not the file's."""
+
+    def __init__(self, args):
+        super().__init__(args.d_model, args.num_heads, args.d_ff)
+
+    def forward(self, x, mask=None, valid_lens=None):
+        mask = None if mask is None else mask[: x.shape[1], : x.shape[1]]
+        return torch.stack([Wrapped.forward(self, example, mask)[1] for example in x])
+
+
 class Obscure(Wrapped):
     """Nothing about it can be guessed."""
 
