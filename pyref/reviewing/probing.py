@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from reviewing import CannotInfer, masks
+from reviewing import CannotInfer, masks, vocabulary
 from reviewing.anatomy import Anatomy
 from reviewing.calling import Argument
 from reviewing.graph import Graph
@@ -118,7 +118,7 @@ class _Probe:
         return Form(shape, ADDED if takes_floats else encoding, takes_floats), False
 
     def _runs_at_other_sizes(self, form: Form) -> bool:
-        """Rules out a shape that fits by luck, as any does in mask[:length, :length] while length is large."""
+        """Rules out a shape that fits by luck, as any does in mask[:length, :length] if length is large."""
         memory_length = 3 if self.trial.memory_length == self.trial.length else 4
         trial = dataclasses.replace(self.trial, batch=5, length=3, memory_length=memory_length)
         mask = form.write(masks.Mask(torch.zeros(1, 1, 1, 1), ""), trial.sizes(self.is_cross), torch.float32)
@@ -218,14 +218,20 @@ def means_to_hide_future(trial: Trial, graph: Graph) -> bool:
     if hides_future(trial) or any(_is_triangular(t) and t.shape[-1] == trial.length for t in graph.constants):
         return True
     # A triangular mask that is made and never used, unless a switch in the class may have turned it off.
-    own = [
-        module
-        for module in trial.instance.module.modules()
-        if not type(module).__module__.startswith("torch.")
-    ]
-    switches = [value for module in own for key, value in vars(module).items() if key != "training"]
-    can_switch = any(value is False for value in switches) or bool(trial.call.named("causal_flag", "mask"))
+    can_switch = bool(trial.call.named("causal_flag", "mask")) or _has_switch(trial.instance.module)
     return not can_switch and any(map(_is_triangular, [*graph.triangles, *trial.instance.held_tensors()]))
+
+
+def _has_switch(root: nn.Module) -> bool:
+    """Whether the class, or a config that it keeps, has something turned off that may be causality."""
+    records = [vars(module) for module in root.modules() if not type(module).__module__.startswith("torch.")]
+    kept = [value for record in records for key, value in record.items() if not key.startswith("_")]
+    records += [value if isinstance(value, dict) else getattr(value, "__dict__", {}) for value in kept]
+    return any(
+        value is False and key != "training" and vocabulary.meaning(str(key), ()) in (None, "causal")
+        for record in records
+        for key, value in record.items()
+    )
 
 
 def _is_triangular(tensor: Tensor) -> bool:

@@ -76,19 +76,19 @@ class Attention(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, d_model, nhead, faults="", pre=True, fused=True, masks="keeps"):
         super().__init__()
-        self.faults, self.pre = set(faults.split()), pre
+        self.faults, self.pre_norm = set(faults.split()), pre
         self.attention = Attention(d_model, nhead, self.faults, fused, masks)
         self.up, self.down = nn.Linear(d_model, 40), nn.Linear(40, d_model)
         self.first, self.last = Norm(d_model, self.faults), Norm(d_model, self.faults)
         self.previous = None
 
     def residual(self, x, norm, branch):
-        inside = norm(x) if self.pre else x
+        inside = norm(x) if self.pre_norm else x
         skip = inside if "residual-from-normed" in self.faults else x
         y = branch(inside)
         if "residual-dropped" not in self.faults or norm is not self.last:
             y = skip + y
-        return y if self.pre else norm(y)
+        return y if self.pre_norm else norm(y)
 
     def network(self, x):
         x = self.up(x)
