@@ -190,7 +190,7 @@ func (q *Inquiry) dropSpareFamilies(groups []*group) {
 			if trials[i] = *g; spare && slices.ContainsFunc(allChanges([]*group{g}), inFamily) {
 				others.giveUp = true
 				q.search(&trials[i], others, 0.05)
-				spare = len(trials[i].unexplained) == 0
+				spare = len(trials[i].unexplained) == 0 && trials[i].matchesAsWellAs(g)
 			}
 		}
 		for i, g := range groups {
@@ -199,6 +199,19 @@ func (q *Inquiry) dropSpareFamilies(groups []*group) {
 			}
 		}
 	}
+}
+
+// matchesAsWellAs reports whether g's sets leave no more rows or shapes open than another's do.
+func (g *group) matchesAsWellAs(other *group) bool {
+	for dtype, set := range other.sets {
+		for _, o := range g.inOrder(dtype) {
+			with, _ := o.try(g.sets[dtype], true)
+			if before, _ := o.try(set, true); with.quality(patience) < before.quality(patience) {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 // settle records how each failing case came out, and goes on to the gradients of those whose output did.

@@ -8,7 +8,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
-// move is one form at some sites. If fit is set, its value is yet to be found.
+// move is some changes, usually of one form. If fit is set, its value is yet to be found.
 type move struct {
 	changes fault.Set
 	fit     bool
@@ -18,16 +18,21 @@ type move struct {
 func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 	sites := o.visit(root)
 	var moves []move
-	var seen []fault.Change
+	var seen, together fault.Set
 	for _, known := range slices.Concat(root, s.hints) {
 		like := fault.Change{Form: known.Form, Value: known.Value, Site: spec.Site{Scope: known.Site.Scope}}
 		if slices.Contains(seen, like) {
 			continue
 		}
 		seen = append(seen, like)
-		for _, changes := range siteGroups(s.changesLike(like, sites, root, s.admissible)) {
-			moves = append(moves, move{changes: changes})
+		changes := s.changesLike(like, sites, root, s.admissible)
+		for _, group := range siteGroups(changes) {
+			moves = append(moves, move{changes: group})
 		}
+		together = together.With(changes.Without(together.Clashes)...)
+	}
+	if len(together.Forms()) > 1 {
+		moves = append(moves, move{changes: together})
 	}
 	return moves
 }
@@ -110,12 +115,6 @@ func (s *search) repairs(o *Observation) []fault.Set {
 			sets = append(sets, set)
 		}
 	}
-	for _, form := range s.set.Forms() {
-		if form.Fitted() && slices.ContainsFunc(s.set.Only(fault.Of(form)), o.reachedBy) {
-			witnesses := s.fittedOn[form]
-			offer(s.fit(append([]*Observation{o}, witnesses[max(0, len(witnesses)-3):]...), s.set, s.set.Only(fault.Of(form))))
-		}
-	}
 	for _, rivals := range slices.Backward(s.rivals) {
 		for _, from := range rivals {
 			for _, to := range rivals {
@@ -127,8 +126,12 @@ func (s *search) repairs(o *Observation) []fault.Set {
 	}
 	for _, form := range s.set.Forms() {
 		for _, sibling := range form.Family.Forms {
-			if !sibling.Fitted() {
-				offer(recast(s.set, form, fault.Change{Form: sibling}))
+			switch set := recast(s.set, form, fault.Change{Form: sibling}); {
+			case !sibling.Fitted():
+				offer(set)
+			case slices.ContainsFunc(set.Only(fault.Of(sibling)), o.reachedBy) && (form.Fitted() || len(s.unexplained) == 0):
+				witnesses := s.fittedOn[form]
+				offer(s.fit(append([]*Observation{o}, witnesses[max(0, len(witnesses)-2):]...), set, set.Only(fault.Of(sibling))))
 			}
 		}
 		offer(s.set.Without(fault.Of(form)))

@@ -81,6 +81,7 @@ func (o *Observation) predict(set fault.Set) (prediction, int) {
 func (o *Observation) predicted(set fault.Set, result *spec.Result) (prediction, int) {
 	output := result.Tensors[suite.Output]
 	p := prediction{Tensor: output, reach: output.Data, misfit: result.Misfit || !output.Shape.Equal(o.wantOutput().Value.Shape)}
+	p.misfit = p.misfit || result.MayFail && !o.Output().Shape.Equal(output.Shape)
 	if !result.Emptied {
 		return p, result.Work
 	}

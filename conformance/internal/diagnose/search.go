@@ -30,24 +30,42 @@ type search struct {
 	// budget is the work that is left, and floor is where the observation in hand must stop.
 	budget, floor int
 
-	set                    fault.Set
-	first                  *Observation
-	accounted, unexplained []*Observation
-	slack                  float64
+	set fault.Set
+	// first opens the sweep, and lastChoice is the latest observation before firstMiss to have added a form.
+	first, lastChoice, firstMiss *Observation
+	accounted, unexplained       []*Observation
+	slack                        float64
 	// cleared counts the accounted observations that each change is known to leave as they are, or is -1.
 	cleared map[fault.Change]int
 	// fittedOn holds the observations from which each form's value came.
 	fittedOn map[*fault.Form][]*Observation
 }
 
-// run looks for the set, starting from s.set.
+// run looks for the set, starting from s.set. In float32 a wrong set can match one probe by a near miss and
+// then fit no other, so after a miss the search starts again with the missed probe before that one.
 func (s *search) run(observations []*Observation) {
+	again := *s
+	s.sweep(observations)
+	if len(s.unexplained) == 0 || s.giveUp || s.lastChoice == nil || s.firstMiss == nil {
+		return
+	}
+	missed := s.firstMiss
+	reordered := slices.DeleteFunc(slices.Clone(observations), func(o *Observation) bool { return o == missed })
+	again.budget, again.giveUp = again.budget/2, true
+	again.sweep(slices.Insert(reordered, slices.Index(reordered, s.lastChoice), missed))
+	if len(again.unexplained) == 0 {
+		*s = again
+	}
+}
+
+func (s *search) sweep(observations []*Observation) {
+	s.firstMiss, s.lastChoice = nil, nil
 	s.first, s.accounted, s.unexplained, s.slack = observations[0], nil, nil, patience
 	s.cleared, s.fittedOn = map[fault.Change]int{}, map[*fault.Form][]*Observation{}
-	atFirstMiss := -1
+	atFirstMiss := 0
 	for _, o := range observations {
-		if s.account(o); atFirstMiss < 0 && len(s.unexplained) > 0 {
-			if atFirstMiss = len(s.set); s.giveUp {
+		if s.account(o); s.firstMiss == nil && len(s.unexplained) > 0 {
+			if s.firstMiss, atFirstMiss = o, len(s.set); s.giveUp {
 				return
 			}
 		}
@@ -99,6 +117,9 @@ func (s *search) adopt(o *Observation, set fault.Set) {
 	for _, form := range set.Without(func(c fault.Change) bool { return slices.Contains(s.set, c) }).Forms() {
 		s.fittedOn[form] = append(s.fittedOn[form], o)
 	}
+	if s.firstMiss == nil && len(s.unexplained) == 0 && len(set.Forms()) > len(s.set.Forms()) {
+		s.lastChoice = o
+	}
 	s.set = set
 }
 
@@ -121,7 +142,8 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	}
 	finish := func() (fault.Set, bool) { return s.choose(o, found), true }
 
-	if try(s.explorer(o, s.set, s.knownMoves(o, s.set)), 4, 2) {
+	known := s.explorer(o, s.set, s.knownMoves(o, s.set))
+	if try(known, 4, 2) || try(known, 3, 12) {
 		return finish()
 	}
 	repaired := s.repairs(o)
@@ -188,15 +210,6 @@ func (s *search) fallBack(o *Observation, repaired, unproven []fault.Set) (fault
 			unproven = append(unproven, root)
 		}
 	}
-	// Numbers that were given are not waved away by a misfit at a site that nothing else accuses.
-	accused := slices.Concat(s.set, s.hints)
-	unproven = slices.DeleteFunc(unproven, func(set fault.Set) bool {
-		return s.try(o, set).quality(1) == excused && s.try(o, set).reproduced != nil && slices.ContainsFunc(set, func(c fault.Change) bool {
-			return c.Site.Kind == spec.AtWeight && !slices.ContainsFunc(accused, func(known fault.Change) bool {
-				return known.Form.Family == c.Form.Family && known.Site.Name == c.Site.Name
-			})
-		})
-	})
 	if len(unproven) == 0 {
 		return nil, false
 	}

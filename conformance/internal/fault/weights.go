@@ -122,7 +122,7 @@ func transposed(what string, needs spec.Trait, to func(row, column, out, in int)
 		s.Read = func(p *spec.Pass, w *spec.Array) *spec.Array {
 			out, in := w.Shape[0], w.Shape[1]
 			if out != in {
-				p.Misfit()
+				p.MayFail()
 			}
 			return p.Move(w, out, func(row, column int) (int, int) { return to(row, column, out, in) })
 		}

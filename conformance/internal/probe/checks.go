@@ -3,6 +3,7 @@ package probe
 import (
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -40,13 +41,32 @@ func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 		{role: Training, configure: train},
 	}
 	if !size.Config.Gradients {
-		// Scores this far apart give each query one key, so no near tie amplifies rounding.
-		huge := slices.Concat(sharp(1e5), []rule{{perceptrons, look{}}})
-		recipes = append(recipes, largeMean(size.Config),
-			recipe{role: "huge-scores-causal", part: SelfAttention, masks: causal, weights: huge},
-			recipe{role: "huge-scores-padded", part: SelfAttention, masks: padding, weights: huge})
+		recipes = append(append(recipes, largeMean(size.Config)), fillChecks(size.Config)...)
 	}
 	return append(probes, m.makeAll(size, recipes, ProbeGroup)...)
+}
+
+// fillChecks show a finite fill. Scores that are 1e5 apart give each query one key, so no near tie
+// amplifies rounding. Under the causal mask none goes much below -1e4, since well-known programs that
+// need no fill at all start their search for the largest score there.
+func fillChecks(c suite.Config) []recipe {
+	check := func(role string, weights []rule, masks ...string) recipe {
+		return recipe{role: role, part: SelfAttention, masks: masks, weights: slices.Concat(weights, []rule{{perceptrons, look{}}})}
+	}
+	padded := check("huge-scores-padded", sharp(1e5), "padding", "memory-padding")
+	if !c.Bias {
+		return []recipe{check("huge-scores-causal", sharp(1e5), "causal"), padded}
+	}
+	return []recipe{check("high-scores-causal", scoresAround(c, 8e5, 1e5), "causal"), check("low-scores-causal", scoresAround(c, -1e4, 1), "causal"), padded}
+}
+
+// scoresAround returns the rules that give the scores about this mean and deviation. Every query is the same.
+func scoresAround(c suite.Config, mean, deviation float64) []rule {
+	const query = 64
+	return []rule{
+		{inWeights, look{scale: 1, keyed: true, keys: affine{scale: deviation / query}}},
+		{inBiases, look{scale: 1, keyed: true, queries: affine{shift: query}, keys: affine{shift: mean / query / math.Sqrt(float64(c.HeadWidth()))}}},
+	}
 }
 
 // The roles of the signs: probes for faults that cannot be reproduced. Each of the first three is sent

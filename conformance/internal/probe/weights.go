@@ -15,7 +15,12 @@ import (
 type look struct {
 	pattern      pattern
 	scale, shift float64
+	// queries and keys, if keyed is set, take the place of scale and shift in those rows of in_proj.
+	keyed         bool
+	queries, keys affine
 }
+
+type affine struct{ scale, shift float64 }
 
 type pattern uint8
 
@@ -142,9 +147,16 @@ func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float6
 			w.Data[i/perRow*width+generator.IntN(width)] = generator.NormFloat64() / math.Sqrt(perRow)
 		}
 	}
+	blocks, rowSize := k.blocks(c), len(w.Data)/shape[0]
 	for i, value := range w.Data {
-		if value != 0 || k.look.shift != 0 { // zeros stay untouched, and so take no memory
-			w.Data[i] = value*k.look.scale + k.look.shift
+		by := affine{k.look.scale, k.look.shift}
+		if k.look.keyed && i < blocks[2]*rowSize {
+			if by = k.look.keys; i < blocks[1]*rowSize {
+				by = k.look.queries
+			}
+		}
+		if value != 0 || by.shift != 0 { // zeros stay untouched, and so take no memory
+			w.Data[i] = value*by.scale + by.shift
 		}
 	}
 	return w

@@ -33,8 +33,10 @@ type Result struct {
 	Tensors map[string]tensor.Tensor[float64]
 	// Emptied is set when some attention row had no visible key.
 	Emptied bool
-	// Misfit is set when a changed step met shapes at which a real block might just as well stop.
+	// Misfit is set when a changed step met shapes at which a real block might do anything.
 	Misfit bool
+	// MayFail is set where a real block would either compute the same or stop.
+	MayFail bool
 	// Work is a measure of the time taken, in elements computed.
 	Work int
 }
@@ -127,8 +129,11 @@ func (p *Pass) sequenceStage(name string, x *Array) *Array {
 	return x
 }
 
-// Misfit notes that a real block with this change might stop here.
+// Misfit notes that a real block with this change might do anything here.
 func (p *Pass) Misfit() { p.result.Misfit = true }
+
+// MayFail notes that a real block with this change might stop here.
+func (p *Pass) MayFail() { p.result.MayFail = true }
 
 // require ends the pass unless two shapes fit.
 func (p *Pass) require(fits bool, problem string, a, b tensor.Shape) {
