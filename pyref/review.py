@@ -31,7 +31,8 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         try:
             if "file" in request:
                 found = examine(request)
-                answerer, reply = Answerer(found), describing.describe(found)
+                answerer = Answerer(found, request["settings"].get("causal"))
+                reply = describing.describe(found)
             elif answerer is not None:
                 if request["first"]:
                     answerer.restart()

@@ -100,6 +100,7 @@ func TestCorrectClassesPass(t *testing.T) {
 			class: "encoders.py:Obscure", new: "Obscure([d_model, nhead, dim_feedforward])",
 			call: "block({'tokens': x, 'absent': src_key_padding_mask})",
 		}, "batch_first=false", "padding"},
+		{subject{class: "encoders.py:Wrapped", call: "lambda net, h, mask: net(h, mask)"}, "causal=false", "mask"},
 		{subject{class: "decoders.py:TransformerDecoderLayer"}, "layer=decoder,batch_first=false", "mask padding cross-attention"},
 		{subject{class: "decoders.py:Textbook", set: "d_model=18,nhead=3,gradients=true"}, "layer=decoder,batch_first=true", "mask padding cross-attention"},
 		{subject{class: "decoders.py:Unnamed"}, "layer=decoder", "mask padding cross-attention"},

@@ -54,7 +54,7 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		Constructor: constructor,
 		WeightMap:   d.WeightMap,
 		Parameters:  d.Parameters,
-		Causal:      d.Config.Causal,
+		Causal:      d.Config.Causal && config.Causal,
 		MaxLength:   d.MaxLength,
 		Measured:    d.Training.checklist(),
 		Notes:       d.notes(settings),

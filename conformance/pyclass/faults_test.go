@@ -82,6 +82,8 @@ func TestClaimsAreHeldToAccount(t *testing.T) {
 	}{
 		{subject{class: "encoders.py:Wrapped", set: "batch_first=true"}, "batch-layout"},
 		{subject{class: "encoders.py:Wrapped", set: "norm_first=true"}, "norm-placement"},
+		{subject{class: "encoders.py:Online", set: "causal=true"}, "mask-ignored"},
+		{subject{class: "encoders.py:Configured", set: "causal=false"}, "unexplained"},
 		{subject{class: "encoders.py:Separate", set: "activation=gelu,layer_norm_eps=1e-5"}, "activation-swapped norm-eps-value"},
 		{subject{class: "planted.py:Lookalike", new: "Lookalike(d_model, nhead, 'norms-swapped')"}, "norms-swapped"},
 		{subject{class: "planted.py:Lookalike", new: "Lookalike(d_model, nhead, 'mask-inverted')"}, "mask-inverted"},

@@ -22,8 +22,10 @@ _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimis
 
 
 class Answerer:
-    def __init__(self, found: Inference) -> None:
+    def __init__(self, found: Inference, causal: bool | None) -> None:
+        """`causal` is what --set demands, which the class is then held to, whatever it can be told."""
         self._found = found
+        self._demanded_causal = causal
         self._instances = {torch.float32: found.trial.instance}
         self._loaded: dict[torch.dtype, tuple[int, dict[str, torch.Size]]] = {}
         self._flag = self._causal_flag()
@@ -151,7 +153,8 @@ class Answerer:
         if is_causal and attention is None:
             attention = Mask(torch.full((1, 1, sizes[2], sizes[2]), -torch.inf).triu(1), "T")
         arguments = self._found.masks
-        routed, flags = self._route_self(attention, padding, is_causal, config["layer"] == "gpt")
+        must_hide = config["layer"] == "gpt" or bool(self._demanded_causal) or self._found.is_causal
+        routed, flags = self._route_self(attention, padding, is_causal, must_hide)
         try:
             crossing = [argument for argument in arguments if argument.is_cross]
             routed.update(masks.route(crossing, read("memory_mask"), read("memory_key_padding_mask")))
@@ -160,13 +163,13 @@ class Answerer:
         return {**masks.write(arguments, routed, sizes, dtype), **flags}
 
     def _route_self(
-        self, attention: Mask | None, padding: Mask | None, is_causal: bool, is_model: bool
+        self, attention: Mask | None, padding: Mask | None, is_causal: bool, must_hide: bool
     ) -> tuple[dict[str, Mask], dict[str, bool]]:
         """Leaves the causal mask to a class that makes its own: giving it too would cover a fault there."""
         arguments = [argument for argument in self._found.masks if not argument.is_cross]
-        if self._found.is_causal and not is_causal:
+        if self._found.is_causal and not is_causal and self._demanded_causal is None:
             raise Unsupported("the class always hides the future")
-        if self._found.is_causal:
+        if self._found.is_causal and is_causal:
             alone = masks.route(arguments, None, padding)
             if all(self._stays_causal[name] for name in alone):
                 return alone, {}
@@ -175,7 +178,7 @@ class Answerer:
             if flag is None or not is_causal or flag_works:
                 return masks.route(arguments, attention, padding), {}
         except Unsupported:
-            if not is_causal or not (flag or is_model or self._found.is_causal):
+            if not is_causal or not (flag or must_hide):
                 raise
         return masks.route(arguments, None, padding), {flag: True} if flag else {}
 

@@ -226,7 +226,10 @@ def recipes(
         for key, value in namespace.items()
         if type(value) is int and (meaning := vocabulary.meaning(key, namespace)) in _SMALL and len(key) > 1
     }
-    always = {"dropout": 0.1, "device": "cpu", **settings}
+    floats = {
+        key: float(settings[key]) for key in ("dropout", "layer_norm_eps", "rope_base") if key in settings
+    }
+    always = {"dropout": 0.1, "device": "cpu", **settings, **floats}
     if "rope" in settings:
         always.setdefault("rope_base", _FALLBACKS["rope_base"])
     candidates = [_SMALL, _LARGER]

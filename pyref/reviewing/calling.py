@@ -179,6 +179,9 @@ def _from_expression(expression: str, namespace: Mapping[str, Any]) -> Call:
         tree = ast.parse(expression.strip(), "--call", "eval")
     except SyntaxError as error:
         raise CannotInfer(f"--call is not a Python expression: {error.msg}") from error
+    if isinstance(tree.body, ast.Lambda):  # its parameters are block, x, and then what their names say
+        names = ["block", "x", *(argument.arg for argument in tree.body.args.args[2:])]
+        return _from_expression(f"({expression})({', '.join(names)})", namespace)
     arguments = []
     for name in dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)):
         if name in _INPUT_NAMES:
