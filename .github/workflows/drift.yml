@@ -51,7 +51,7 @@ jobs:
       # Another release draws other dropout masks from the same seed, so diff skips those cases.
       - name: Replay the committed dropout masks
         if: ${{ !cancelled() && matrix.shard == '[a-d]*' }}
-        run: bin/torchparity bisect --python "$PINNED" --python "$PYTHON" --case '*-train' --markdown replay.md
+        run: bin/torchparity bisect --python "$PINNED" --python "$PYTHON" --case '*train' --case '*dropout*' --markdown replay.md
 
       - name: Summarise
         if: ${{ !cancelled() }}

@@ -124,7 +124,7 @@ func TestChangedFixtures(t *testing.T) {
 			r := regenerate(t)
 			chosen := r.entry.Name
 			c.change(r)
-			report := r.compare(func(c *suite.Case) bool { return c.Name == chosen || c.Name == "checkpoints" })
+			report := r.compare(func(c *suite.Case) bool { return c.Name == chosen || c.Name == "transformers-gpt2" })
 			assert.Equal(t, []int{c.failed, c.skipped}, []int{report.Failed, report.Skipped})
 			assert.Equal(t, c.failed == 0, report.Verdict == conformance.VerdictPass)
 			cases, err := json.Marshal(report.Cases)

@@ -13,14 +13,16 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
+const checkpointGroup = "transformers"
+
 // compareOtherFiles covers what a manifest lists in subfolders, outside any case: small checkpoints with their results.
-// The filter sees each as a case named after its top folder.
+// The filter sees checkpoints/FAMILY as the case that dump records it with, so that one pattern serves both commands.
 func (c *folderComparison) compareOtherFiles(ctx context.Context, only suite.Filter) error {
 	inA, inB := c.a.Manifest.Files, c.b.Manifest.Files
 	for _, name := range namesIn(inA, inB) {
 		result := failedCase(name, "files", "")
-		switch top, _, nested := strings.Cut(name, "/"); {
-		case !nested || !only(&suite.Case{Name: top, Group: top}):
+		switch folder := path.Dir(name); {
+		case folder == "." || !only(&suite.Case{Name: checkpointGroup + "-" + path.Base(folder), Group: checkpointGroup}):
 			continue
 		case inB[name] == "":
 			result.Message = string(conformance.OnlyInA)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/pyenv"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -92,7 +91,7 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	if r.hf != "" {
 		packages = append(packages, "transformers")
 	}
-	python, err := pyenv.Cache{Log: out.stderr}.Resolve(ctx, r.python, packages...)
+	python, err := out.cache().Resolve(ctx, r.python, packages...)
 	if err != nil {
 		return err
 	}
