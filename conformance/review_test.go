@@ -175,7 +175,7 @@ func TestFormsAreNamed(t *testing.T) {
 		t.Run(form.What, func(t *testing.T) {
 			t.Parallel()
 			block := &imitator{change: func(site spec.Site, steps *spec.Steps) {
-				if form.AppliesAt(site) {
+				if form.AppliesAt(site) && (form != fault.CopiedHead || site.Has(spec.Head)) {
 					form.Change(steps, value)
 				}
 			}}

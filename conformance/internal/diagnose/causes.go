@@ -144,8 +144,8 @@ func (q *Inquiry) searchAll(groups []*group) error {
 
 // search finds a group's sets: first in float64, and then whatever more or less float32 needs.
 func (q *Inquiry) search(g *group, s search, share float64) search {
-	// The budget is about half a second, or for larger cases up to a thousand runs within a limit.
-	const least, runs, most = 1.5e8, 2000, 1.5e9
+	// The budget is about a second, or for larger cases a number of runs within a limit.
+	const least, runs, most = 1.5e8, 4000, 1.5e9
 	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
 	for _, dtype := range []string{suite.Float64, suite.Float32} {

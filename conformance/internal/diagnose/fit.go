@@ -9,6 +9,7 @@ import (
 	"gonum.org/v1/gonum/mat"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
 // fitting finds values for the free changes of a set. Each group of them shares one value.
@@ -28,21 +29,20 @@ type fitting struct {
 func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.Set) fault.Set {
 	f := s.fitting(observations, set, free)
 	guesses := free[0][0].Form.Guesses
-	f.offerFirst(guesses[0])
-	first := f.loss
-	if last := f.offerFirst(guesses[len(guesses)-1]); last == first {
+	first := f.offerFirst(guesses[0])
+	if f.offerFirst(guesses[len(guesses)-1]) == first || f.residuals == nil {
 		return f.set(f.values) // the value has no effect here
 	}
-	for _, guess := range guesses[1 : len(guesses)-1] {
-		f.offerFirst(guess)
-	}
-	if f.residuals == nil {
-		return set
-	}
-	nearest := slices.Index(guesses, f.values[0])
-	if f.descend(); !f.matches(1) && f.loss < 0.8*first {
-		// Where rows flip from one key to another the loss falls in steps, which have no slope to follow.
-		f.narrow(guesses[max(nearest-1, 0)], guesses[min(nearest+1, len(guesses)-1)])
+	low, high := f.scan(guesses)
+	if f.descend(); !f.matches(1) && f.loss < first {
+		// Where a fill flips rows from one key to another, the loss falls in steps with no slope to follow.
+		rounds, points := 1, 5
+		if kind := free[0][0].Site.Kind; kind == spec.AtMask || kind == spec.AtOwnMask {
+			rounds, points = 4, 14
+		}
+		for ; rounds > 0 && !f.matches(1); rounds-- {
+			low, high = f.scan(floats.Span(make([]float64, points), low, high))
+		}
 		f.descend()
 	}
 	return f.finish()
@@ -169,16 +169,19 @@ func (f *fitting) descend() {
 	}
 }
 
-// narrow closes in on the first value from both sides.
-func (f *fitting) narrow(low, high float64) {
-	const rounds, points = 3, 6
-	for range rounds {
-		step := (high - low) / points
-		for i := 1; i < points; i++ {
-			f.offerFirst(low + float64(i)*step)
-		}
-		low, high = f.values[0]-step, f.values[0]+step
+// scan tries rising values for the first group, and returns the two that enclose all of the best.
+func (f *fitting) scan(values []float64) (low, high float64) {
+	losses := make([]float64, len(values))
+	for i, value := range values {
+		losses[i] = f.offerFirst(value)
 	}
+	least := slices.Min(losses)
+	first := slices.IndexFunc(losses, func(loss float64) bool { return loss <= least*(1+1e-6) })
+	last := first
+	for last+1 < len(losses) && losses[last+1] <= least*(1+1e-6) {
+		last++
+	}
+	return values[max(first-1, 0)], values[min(last+1, len(values)-1)]
 }
 
 // simplify replaces each value by the shortest decimal that matches about as well: people write those.

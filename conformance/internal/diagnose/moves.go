@@ -16,7 +16,7 @@ type move struct {
 
 // knownMoves spreads the forms already found, with their values, to more sites.
 func (s *search) knownMoves(o *Observation, root fault.Set) []move {
-	sites := o.visit(root)
+	sites := slices.DeleteFunc(o.visit(root), o.Silences)
 	var moves []move
 	var seen, together fault.Set
 	for _, known := range slices.Concat(root, s.hints) {
@@ -39,7 +39,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 
 // newMoves tries forms at the sites, within a scope, that the filter lets through. It may be nil.
 func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, scope string, filter func(fault.Change) bool) []move {
-	sites := o.visit(root)
+	sites := slices.DeleteFunc(o.visit(root), o.Silences)
 	var moves []move
 	for _, form := range forms {
 		if form.Sign == fault.ByNoise && !hasLargeMean(o) {

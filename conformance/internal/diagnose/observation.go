@@ -183,6 +183,9 @@ func (o *Observation) run(set fault.Set) ([]spec.Site, *spec.Result, error) {
 
 // reachedBy reports whether a change can act in this case. Changes may bring in norms, but no other site.
 func (o *Observation) reachedBy(c fault.Change) bool {
+	if o.Silences(c.Site) {
+		return false
+	}
 	if o.sites == nil {
 		o.sites = o.visit(nil)
 	}

@@ -85,6 +85,7 @@ func (s *search) sweep(observations []*Observation) {
 			s.account(o)
 		}
 	}
+	s.preferUnfitted()
 	s.dropUnproven()
 }
 
@@ -233,71 +234,16 @@ func (s *search) thorough(o *Observation, set fault.Set) *outcome {
 
 // keeps reports whether a set accounts for an observation as well as the current set does.
 func (s *search) keeps(o *Observation, set fault.Set) bool {
-	return s.try(o, set).quality(patience) >= s.thorough(o, s.set).quality(patience)
+	now, then := s.thorough(o, s.set), *s.try(o, set)
+	if then.excess > 1 && now.threshold > then.threshold { // measured under the current set, so likely the truer
+		then.excess = then.worst / now.threshold
+	}
+	return then.quality(patience) >= now.quality(patience)
 }
 
 // keepsAll is keeps for every observation so far.
 func (s *search) keepsAll(set fault.Set) bool {
 	return !slices.ContainsFunc(s.accounted, func(o *Observation) bool { return !s.keeps(o, set) })
-}
-
-// shows reports whether an observation is evidence for part of a set.
-func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bool) bool {
-	with, without := s.try(o, set), s.try(o, set.Without(part))
-	quality := with.quality(1)
-	if quality <= without.quality(1) {
-		return false
-	}
-	// A sign counts only while all else is accounted for, as an unknown fault could give it too.
-	clean := len(s.unexplained) == 0 || slices.Index(s.accounted, o) >= 0
-	switch set[slices.IndexFunc(set, part)].Form.Sign {
-	case fault.ByNaN:
-		return clean && (quality == exact || quality == loose && with.sawNaN)
-	case fault.ByRows:
-		return clean && quality >= loose
-	case fault.ByNoise:
-		return clean && hasLargeMean(o)
-	}
-	return quality >= loose && (with.improvesOn(without) || clean && with.nanPattern) && with.threshold <= largest(o.Output().Data)/100
-}
-
-// dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also
-// removes those seen only under special weights, where the unknown fault may just have looked like them.
-func (s *search) dropUnproven() {
-	for _, form := range s.set.Forms() {
-		rest := s.set.Without(fault.Of(form))
-		needed := slices.ContainsFunc(s.accounted, func(o *Observation) bool {
-			return s.thorough(o, rest).quality(1) < s.thorough(o, s.set).quality(1)
-		})
-		if needed && len(s.unexplained) > 0 {
-			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool {
-				return (form.Sign == fault.ByNoise || s.isSound(o)) && s.shows(o, s.set, fault.Of(form))
-			})
-		}
-		if needed {
-			continue
-		}
-		s.set = rest
-		s.accounted = slices.DeleteFunc(s.accounted, func(o *Observation) bool {
-			lost := s.thorough(o, rest).quality(patience) == missed
-			if lost {
-				s.unexplained = append(s.unexplained, o)
-			}
-			return lost
-		})
-		s.dropUnproven() // what has become unexplained may have been another form's proof
-		return
-	}
-}
-
-// isSound reports whether a match on an observation can be trusted while others are unexplained. Its weights
-// must not be special, and the plainest probe of each part that acts in it must be accounted for. Else it
-// may be a case so degenerate, say of one token, that two faults are the same there.
-func (s *search) isSound(o *Observation) bool {
-	return !o.Special && !slices.ContainsFunc(s.unexplained, func(missed *Observation) bool {
-		plainest := missed.Role != "" && missed.Role == missed.Part
-		return missed == s.first || missed.Part == probe.Skeleton || plainest && (o.Part == "" || o.Part == missed.Part)
-	})
 }
 
 // admissible reports whether a change leaves the observations so far as they are. It asks only the few
@@ -319,11 +265,7 @@ func (s *search) admissible(c fault.Change) bool {
 
 // tells scores how likely a change is to show in a probe: most where every weight is drawn and its part acts.
 func (o *Observation) tells(c fault.Change) int {
-	part := c.Site.Stage
-	if part == "activation" || part == "linear2" {
-		part = probe.FeedForward
-	}
-	score := 0
+	part, score := probe.PartOf(c.Site), 0
 	if o.Part == "" || o.Part == part || strings.HasPrefix(part, "norm") && o.Part != probe.Skeleton {
 		score += 2
 	}

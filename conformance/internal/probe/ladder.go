@@ -67,7 +67,7 @@ func skeletonRungs(c suite.Config) []recipe {
 	return []recipe{
 		{
 			role: "skips", part: Skeleton, special: true, inputs: small,
-			weights: slices.Concat(noBranches, smallEmbeddings, []rule{{gains, constant(small.small)}, {offsets, look{}}}),
+			weights: slices.Concat(smallEmbeddings, []rule{{gains, constant(small.small)}, {offsets, look{}}}, noBranches),
 		},
 		{role: "norms", part: Skeleton, special: true, weights: noBranches},
 	}

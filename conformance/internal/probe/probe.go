@@ -30,6 +30,27 @@ type Probe struct {
 	Part string
 	// Special is set when its weights are so plain that a fault might pass for another.
 	Special bool
+
+	silent []string // the parts whose weights are all zero
+}
+
+// Silences reports whether the probe's weights keep whatever is done at a site from reaching the output.
+// A mask can give NaN, which no weight silences.
+func (p Probe) Silences(site spec.Site) bool {
+	switch site.Kind {
+	case spec.AtWeight, spec.AtBias, spec.AtAttention, spec.AtProjection, spec.AtActivation, spec.AtRouter:
+		return slices.Contains(p.silent, PartOf(site))
+	}
+	return false
+}
+
+// PartOf returns the branch that a site is in, or else its own stage.
+func PartOf(site spec.Site) string {
+	switch site.Stage {
+	case "linear_gate", "activation", "linear2", "router":
+		return FeedForward
+	}
+	return site.Stage
 }
 
 // Size is a configuration and the shape of its inputs.
@@ -116,7 +137,7 @@ func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
 	}
 	size.Config = c
 	order := map[bool]string{true: "pre", false: "post"}[c.NormFirst]
-	return Probe{Role: r.role, Part: r.part, Special: r.special, Case: &suite.Case{
+	return Probe{Role: r.role, Part: r.part, Special: r.special, silent: r.silentParts(), Case: &suite.Case{
 		Name:    fmt.Sprintf("%s-%s-%s-%s-%s", group, c.Layer, order, r.role, size.digest()),
 		Group:   group,
 		Config:  c,

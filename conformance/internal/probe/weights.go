@@ -3,6 +3,7 @@ package probe
 import (
 	"math"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
@@ -64,6 +65,22 @@ var (
 	allButSelf    = regexp.MustCompile(`multihead_attn|linear`)
 	allButCross   = regexp.MustCompile(`self_attn|linear`)
 )
+
+// silentParts returns the branches that a recipe ends by setting to zero.
+func (r recipe) silentParts() []string {
+	var parts []string
+	for _, part := range []string{SelfAttention, CrossAttention, FeedForward} {
+		for _, rule := range slices.Backward(r.weights) {
+			if rule.look != (look{}) {
+				break
+			}
+			if rule.names.MatchString(part+".") && !slices.Contains(parts, part) {
+				parts = append(parts, part)
+			}
+		}
+	}
+	return parts
+}
 
 type weightKey struct {
 	name, shape string
