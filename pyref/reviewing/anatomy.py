@@ -232,7 +232,7 @@ def _add_model(anatomy: Anatomy, graph: Graph, wiring: Wiring, embeddings: list[
     (vocabulary, width), config = embedding.table.shape, anatomy.config
     is_headed = isinstance(head, Projection) and head.shape[-1] == vocabulary
     if not isinstance(head, Projection) or not is_headed or config["layer"] != "encoder_stack":
-        raise CannotInfer("it takes token ids, and is not a decoder-only model that returns logits")
+        raise CannotInfer("it takes token ids and is no decoder-only model with logits, so review its layers")
     _, linear = wiring.consume([head])
     tied = torch.equal(linear.weight, embedding.table)
     config.update(layer="gpt", vocab_size=vocabulary, tie_weights=tied)

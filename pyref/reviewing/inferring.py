@@ -89,8 +89,6 @@ def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mappin
     for trial in trials(
         instance, call, recipe.offered["d_model"], recipe.offered["nhead"], settings.get("seq")
     ):
-        if running and (trial.length, trial.memory_length) != (running[0].length, running[0].memory_length):
-            break
         tried.append(trial)
         if not instance.make_parameters(trial.attempt):
             continue
@@ -170,6 +168,8 @@ def _probe(found: Inference, settings: Mapping[str, Any]) -> None:
     config = found.anatomy.config
     config.update(batch_first=trial.batch_first, causal=found.is_causal)
     if config["layer"] == "gpt":
+        if not trial.batch_first and not found.anatomy.positions_first:
+            found.anatomy.notes.append("Attention runs along the batch axis: is batch_first=True missing?")
         config.setdefault("context", min(found.lengths[1] or _LONG, found.recipe.offered["context"]))
 
 

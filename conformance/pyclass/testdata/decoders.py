@@ -1,10 +1,10 @@
-"""Correct blocks with cross-attention."""
+"""Blocks with cross-attention, all correct but the last."""
 
 import math
 
 import torch
 from torch import nn
-from torch.nn import TransformerDecoderLayer  # noqa: F401
+from torch.nn import TransformerDecoderLayer
 
 
 class Attention(nn.Module):
@@ -73,3 +73,11 @@ class SelfMasking(nn.Module):
         if context is not None:
             x = x + self.other(self.norms[1](x), context, context, key_padding_mask=context_padding)[0]
         return x + self.down(nn.functional.gelu(self.up(self.norms[2](x))))
+
+
+class HalfTurned(TransformerDecoderLayer):
+    """Batch first, but for its cross-attention."""
+
+    def __init__(self, d_model, nhead):
+        super().__init__(d_model, nhead, 40, batch_first=True)
+        self.multihead_attn.batch_first = False
