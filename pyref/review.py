@@ -17,7 +17,10 @@ from typing import Any, TextIO
 # Compiled code would hide its operations, and compiling takes longer than the review.
 os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1", PYTORCH_JIT="0")
 
-import torch
+try:
+    import torch
+except ModuleNotFoundError:
+    sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
 from reviewing import CannotInfer, building, describing, inferring, source
 from reviewing.answering import Answerer

@@ -112,7 +112,7 @@ func TestFaultsOutsideTheCatalogueFail(t *testing.T) {
 		{subject{new: "Encoder(d_model, nhead, 'detached-network')"}, conformance.CheckGradientFlow, "up.weight"},
 		{subject{new: "Encoder(d_model, nhead, 'detached-keys')"}, conformance.CheckGradientFlow, "attention.inputs.0.weight[24:48] (k)"},
 		{subject{new: "Listed(d_model, nhead)"}, conformance.CheckGradientFlow, "plain list"},
-		{subject{class: "decoders.py:HalfTurned", call: "block(x, memory, tgt_mask)"}, conformance.CheckWeights, ""},
+		{subject{class: "decoders.py:HalfTurned"}, conformance.CheckWeights, ""},
 		{subject{class: "models.py:Stack", new: "Stack(d_model, nhead, 2, shared=True)"}, conformance.CheckParameters, ""},
 	} {
 		if test.class == "" {

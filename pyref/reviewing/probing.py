@@ -154,6 +154,9 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             if argument.name in trial.stand_ins:
                 raise CannotInfer(f"cannot tell what forward's argument {argument.name} should be")
             continue
+        is_promised = is_pytorchs and bool(_PYTORCH_MASK.fullmatch(argument.name))
+        if not forms and is_promised and trial.call.expression is None:  # the cases will show the error
+            forms = [Form("BS" if "padding" in argument.name else "TS", TRUE_HIDES, takes_floats=False)]
         if not forms:
             raise CannotInfer(f"no form of mask that was tried runs as forward's argument {argument.name}")
         if state == "ignored" and not probe.is_cross and _MEMORY.match(argument.name) and len(names) > 1:
@@ -172,7 +175,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             is_padding |= (probe.is_cross or is_causal) and not has_sibling
             forms = [form for form in forms if form.shape == ("BS" if is_padding else "TS")] or forms
         neutral = forms[0]
-        if is_pytorchs and _PYTORCH_MASK.fullmatch(argument.name):
+        if is_promised:
             flipped = {TRUE_KEEPS: TRUE_HIDES, ONE_KEEPS: ONE_HIDES}
             forms = [dataclasses.replace(f, encoding=flipped.get(f.encoding, f.encoding)) for f in forms]
         required = argument.required and probe.unmasked is None
