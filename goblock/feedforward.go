@@ -34,6 +34,10 @@ func NewFeedForward[T tensor.Float](w Weights[T], c Config) *FeedForward[T] {
 
 // Apply transforms each token on its own.
 func (f *FeedForward[T]) Apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
+	return p.ByToken(x, func(x *op.Value[T]) *op.Value[T] { return f.apply(p, x) })
+}
+
+func (f *FeedForward[T]) apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
 	var hidden *op.Value[T]
 	if f.gate != nil {
 		hidden = p.Mul(f.gate.activated(p, x, f.activation), f.linear1.Apply(p, x))

@@ -108,7 +108,7 @@ func withCores(t *testing.T, cores int) {
 
 func TestBitsDependOnNeitherThreadsNorMode(t *testing.T) {
 	withCores(t, 5)
-	for _, size := range [][3]int{{10, 9, 24}, {1, 200, 40}, {2, 7, 136}} {
+	for _, size := range [][3]int{{10, 9, 24}, {1, 200, 40}, {2, 7, 136}, {13, 61, 8}} {
 		for name, s := range scenarios(size[0], size[1], size[2]) {
 			model := s.build(t)
 			want := forward(t, model, s.in)

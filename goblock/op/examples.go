@@ -38,7 +38,7 @@ func (p *Pass[T]) ByExample(x *Value[T], weights int, f Batched[T]) *Value[T] {
 	// The busiest thread's share, against an even one.
 	uneven := float64((tasks+threads-1)/threads*count*threads) / float64(x.Batch)
 	pays := weights <= cachedWeights && x.Length <= partRows && uneven < 1.4 || tasks >= 4*threads && uneven < 1.05
-	if !pays || threads == 1 || tasks == 1 || p.Record || p.Training || p.Trace != nil {
+	if !pays || threads == 1 || tasks == 1 || !p.infers() {
 		return f.Part(p, Examples{Count: x.Batch, Batch: x.Batch})
 	}
 	s := &p.split

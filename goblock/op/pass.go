@@ -113,6 +113,9 @@ func (p *Pass[T]) Stage(name string, x *Value[T]) *Value[T] {
 	return x
 }
 
+// infers reports whether only the result matters, so that the work may be done in any parts.
+func (p *Pass[T]) infers() bool { return !p.Record && !p.Training && p.Trace == nil }
+
 func (p *Pass[T]) traces(stage string) bool { return p.Trace != nil && p.Trace(stage) }
 
 func require(holds bool, problem string) {

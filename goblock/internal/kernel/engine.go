@@ -71,7 +71,7 @@ type mapJob[T tensor.Float] struct {
 	dst, a, b            Matrix[T]
 }
 
-// Apply sets rows × cols elements of dst to f(a, b).
+// Apply sets rows × cols elements of dst to f(a, b), with s = 1.
 func (e *Engine[T]) Apply(f Map[T], rows, cols int, dst, a, b Matrix[T]) {
 	taskRows, tasks := e.split(rows, taskElements/cols)
 	e.elementwise = mapJob[T]{f, rows, cols, taskRows, dst, a, b}
@@ -80,7 +80,7 @@ func (e *Engine[T]) Apply(f Map[T], rows, cols int, dst, a, b Matrix[T]) {
 
 func (j *mapJob[T]) Do(task, _ int) {
 	row := task * j.taskRows
-	j.f(min(j.taskRows, j.rows-row), j.cols, j.dst.At(row, 0), j.a.At(row, 0), j.b.At(row, 0), Matrix[T]{}, 0)
+	j.f(min(j.taskRows, j.rows-row), j.cols, j.dst.At(row, 0), j.a.At(row, 0), j.b.At(row, 0), Matrix[T]{}, 1)
 }
 
 // Run runs a job of about that many multiply-adds on all threads.
