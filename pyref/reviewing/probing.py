@@ -171,8 +171,9 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             form.shape in masks.PADDING_SHAPES for form in forms
         )
         if state == "ignored":
-            has_sibling = any("pad" in name.lower() for name in names)
-            is_padding |= (probe.is_cross or is_causal) and not has_sibling
+            # Its kind can only be told from its name. These are padding masks by custom.
+            is_customary = probe.is_cross or (is_causal and argument.name == "attention_mask")
+            is_padding |= is_customary and not any("pad" in name.lower() for name in names)
             forms = [form for form in forms if form.shape == ("BS" if is_padding else "TS")] or forms
         neutral = forms[0]
         if is_promised:
