@@ -8,6 +8,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -126,6 +127,8 @@ func (r *review) unexplained(left *diagnose.Leftover) Finding {
 	case left.LocatedBy == "":
 		f.Summary = "the output differs, and probes do not confine it to one part"
 		f.Fix = "Answer the case " + f.Case + " with its stages too, and the review will name the first that differs."
+	case left.LocatedBy == diagnose.ByProbes && strings.HasSuffix(left.Stage, probe.FeedForward):
+		f.Summary = fmt.Sprintf("the difference starts in the feed-forward network, from %s to linear2 (%s)", left.Stage, left.LocatedBy)
 	default:
 		f.Summary = fmt.Sprintf("the difference starts at %s (%s)", left.Stage, left.LocatedBy)
 	}

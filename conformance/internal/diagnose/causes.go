@@ -244,7 +244,7 @@ func (g *group) settleGradients(o *Observation) error {
 	if wrong == "" || err != nil {
 		return err
 	}
-	for _, site := range o.sites {
+	for _, site := range o.visit(o.Changes) {
 		if copied := (fault.Change{Form: fault.CopiedHead, Site: site}); copied.Form.AppliesAt(site) {
 			if still, err := o.wrongUnder(o.Changes.With(copied)); still == "" && err == nil {
 				o.Changes, g.sets[o.Config.DType] = o.Changes.With(copied), g.sets[o.Config.DType].With(copied)

@@ -33,6 +33,7 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 	if f.offerFirst(guesses[len(guesses)-1]) == first || f.residuals == nil {
 		return f.set(f.values) // the value has no effect here
 	}
+	f.loss = math.Inf(1) // so that of equal fills the lowest wins, which other cases are least likely to rule out
 	low, high := f.scan(guesses)
 	if f.descend(); !f.matches(1) && f.loss < first {
 		// Where a fill flips rows from one key to another, the loss falls in steps with no slope to follow.
@@ -186,7 +187,7 @@ func (f *fitting) scan(values []float64) (low, high float64) {
 
 // simplify replaces each value by the shortest decimal that matches about as well: people write those.
 func (f *fitting) simplify() {
-	share := tight
+	share, kept := tight, f.keepsAll(f.set(f.values))
 	if !f.matches(share) {
 		share = 1
 	}
@@ -198,7 +199,8 @@ func (f *fitting) simplify() {
 		}
 		for _, candidate := range slices.Compact(candidates) {
 			values := slices.Clone(f.values)
-			if values[i] = candidate; (candidate != 0 || f.free[i][0].Form.Guesses[0] <= 0) && f.within(values, share) {
+			values[i] = candidate
+			if (candidate != 0 || f.free[i][0].Form.Guesses[0] <= 0) && f.within(values, share) && (!kept || f.keepsAll(f.set(values))) {
 				f.values = values
 				break
 			}

@@ -24,6 +24,12 @@ type Leftover struct {
 	Size  float64
 }
 
+// The ways in which a Leftover is located.
+const (
+	ByStages = "the first of the block's own stages to differ"
+	ByProbes = "isolated by probes"
+)
+
 func leftoverOf(groups []*group, unsteady string) *Leftover {
 	var left []*Observation
 	owners := map[*Observation]*group{}
@@ -56,9 +62,9 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	}
 	switch emitted, isolated := owners[o].firstDivergingStage(o), isolatedStage(groups); {
 	case emitted != "" && !strings.HasPrefix(isolated, emitted+"."):
-		l.Stage, l.LocatedBy = emitted, "the first of the block's own stages to differ"
+		l.Stage, l.LocatedBy = emitted, ByStages
 	case isolated != "":
-		l.Stage, l.LocatedBy = isolated, "isolated by probes"
+		l.Stage, l.LocatedBy = isolated, ByProbes
 	default:
 		l.Stage = suite.Output
 	}
