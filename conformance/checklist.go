@@ -230,7 +230,9 @@ func (r *review) checkDropout() mark {
 	if !measured {
 		return eval.and(mark{NotChecked, "train was not checked"})
 	}
-	return eval.and(markf(!still, "dropout moves the output by %s", figure(moved)))
+	// In a tiny block, PyTorch's own dropout may change next to nothing.
+	asInPyTorch := !slices.ContainsFunc(r.Counted, func(o *diagnose.Observation) bool { return o.Role == probe.Training && o.Differs })
+	return eval.and(markf(!still || asInPyTorch, "dropout moves the output by %s", figure(moved)))
 }
 
 func (r *review) checkParameters() mark {

@@ -144,7 +144,7 @@ func plural(count int, noun string) string {
 
 // proof says how closely the changed spec matches the failing cases.
 func (r *review) proof() string {
-	worst, reproduced, failing := map[string]float64{}, 0, 0
+	worst, usual, reproduced, failing := map[string]float64{}, map[string]float64{}, 0, 0
 	for _, o := range r.Counted {
 		if !o.Differs {
 			continue
@@ -152,9 +152,11 @@ func (r *review) proof() string {
 		if failing++; !o.Reproduced {
 			continue
 		}
+		reproduced++
+		dtype := o.Config.DType
 		// Hard inputs have large outputs and large errors, so the figure is that of the usual ones.
-		if reproduced++; o.MatchedWithin <= usualThreshold(o.Config.DType) {
-			worst[o.Config.DType] = max(worst[o.Config.DType], o.MatchedTo)
+		if worst[dtype] = max(worst[dtype], o.MatchedTo); o.MatchedWithin <= usualThreshold(dtype) {
+			usual[dtype] = max(usual[dtype], o.MatchedTo)
 		}
 	}
 	if reproduced == 0 {
@@ -169,8 +171,10 @@ func (r *review) proof() string {
 		cases = fmt.Sprintf("%d of the %d failing cases", reproduced, failing)
 	}
 	proof := fmt.Sprintf("PyTorch with %s matches you to rounding on %s", changes, cases)
-	if figures := byDType(worst); figures != "" {
-		proof += ": " + figures + " on inputs of the usual size"
+	if len(usual) > 0 {
+		proof += ": " + byDType(usual) + " on inputs of the usual size"
+	} else {
+		proof += ": " + byDType(worst)
 	}
 	if reproduced < failing && r.Leftover == nil {
 		return proof + ". The findings leave the others with nothing to compare."
