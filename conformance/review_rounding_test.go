@@ -182,7 +182,7 @@ func (b rounder[T]) norm(name string, x [][]T) [][]T {
 		for f, value := range in {
 			normed := (value - mean) * inverse
 			if b.foldedNorm && b.DModel > 1 {
-				normed = T(value*inverse) - T(mean*inverse)
+				normed = value*inverse - mean*inverse
 			}
 			y[token] = append(y[token], normed*weight[f]+bias[f])
 		}

@@ -12,11 +12,14 @@ import (
 
 // The roles of the checks, which come in pairs.
 const (
-	Batch, Alone           = "batch", "alone" // Alone has only the first example, or else other neighbours
-	Causal, LastChanged    = "causal", "last-token-changed"
-	Padded, PaddingChanged = "padded", "padding-changed"
-	Again                  = "batch-again"
-	Training               = "training"
+	Batch          = "batch"
+	Alone          = "alone" // only the first example, or else that with other neighbours
+	Causal         = "causal"
+	LastChanged    = "last-token-changed"
+	Padded         = "padded"
+	PaddingChanged = "padding-changed"
+	Again          = "batch-again"
+	Training       = "training"
 )
 
 // Checks returns the probes that every review sends: pairs for the checklist, and two hard inputs that
@@ -24,13 +27,13 @@ const (
 func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 	padding := []string{"padding", "memory-padding"}
 	causal := []string{"causal"}
-	probes := m.makeAll(size, []recipe{{role: Batch}}, ProbeGroup)
+	probes := m.makeAll(size, []recipe{{role: Batch}})
 	single, alone := size, recipe{role: Alone, inputs: inputs{replaced: func(t Token) bool { return t.Example > 0 }}}
 	if mayShrink {
 		single.Batch = 1
 	}
 	if size.Batch > 1 {
-		probes = append(probes, m.makeAll(single, []recipe{alone}, ProbeGroup)...)
+		probes = append(probes, m.makeAll(single, []recipe{alone})...)
 	}
 	recipes := []recipe{
 		{role: Causal, masks: causal},
@@ -43,7 +46,7 @@ func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 	if !size.Config.Gradients {
 		recipes = append(append(recipes, largeMean(size.Config)), fillChecks(size.Config)...)
 	}
-	return append(probes, m.makeAll(size, recipes, ProbeGroup)...)
+	return append(probes, m.makeAll(size, recipes)...)
 }
 
 // fillChecks show a finite fill. Scores that are 1e5 apart give each query one key, so no near tie
@@ -101,7 +104,7 @@ func (m *Maker) Signs(size Size) []Probe {
 			recipe{role: NoTokenTable, weights: []rule{{tokenTable, look{}}}},
 			recipe{role: NoFinalState, weights: slices.Concat(noBranches, []rule{{embeddings, look{}}, {offsets, look{}}})})
 	}
-	return m.makeAll(size, recipes, ProbeGroup)
+	return m.makeAll(size, recipes)
 }
 
 // MaskOrders returns two pairs of probes, at two lengths that no other case has. The same two masks come
@@ -114,7 +117,7 @@ func (m *Maker) MaskOrders(size Size) []Probe {
 	var probes []Probe
 	for _, pair := range [][]recipe{{causal, random}, {random, causal}} {
 		size.Length = max(size.Length+1, 13)
-		probes = append(probes, m.makeAll(size, pair, ProbeGroup)...)
+		probes = append(probes, m.makeAll(size, pair)...)
 	}
 	return probes
 }

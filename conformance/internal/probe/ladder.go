@@ -53,7 +53,7 @@ func (m *Maker) Ladder(size Size) []Probe {
 	if !c.HasCrossAttention() {
 		recipes = slices.DeleteFunc(recipes, func(r recipe) bool { return r.part == CrossAttention })
 	}
-	return m.makeAll(size, recipes, ProbeGroup)
+	return m.makeAll(size, recipes)
 }
 
 // nearEps returns inputs whose variance is near eps, and the rule that does the same for embeddings.

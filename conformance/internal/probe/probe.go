@@ -146,10 +146,10 @@ func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
 	}}, true
 }
 
-func (m *Maker) makeAll(size Size, recipes []recipe, group string) []Probe {
+func (m *Maker) makeAll(size Size, recipes []recipe) []Probe {
 	var probes []Probe
 	for _, r := range recipes {
-		if p, made := m.make(size, r, group); made {
+		if p, made := m.make(size, r, ProbeGroup); made {
 			probes = append(probes, p)
 		}
 	}
