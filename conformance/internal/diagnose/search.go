@@ -41,8 +41,8 @@ type search struct {
 	fittedOn map[*fault.Form][]*Observation
 }
 
-// run looks for the set, starting from s.set. In float32 a wrong set can match one probe by a near miss and
-// then fit no other, so after a miss the search starts again with the missed probe before that one.
+// run looks for the set, starting from s.set. A wrong set can match an early probe, which shows little, and
+// then fit no other. So after a miss the search starts again, with the missed probe earlier.
 func (s *search) run(observations []*Observation) {
 	again := *s
 	s.sweep(observations)
@@ -52,7 +52,11 @@ func (s *search) run(observations []*Observation) {
 	missed := s.firstMiss
 	reordered := slices.DeleteFunc(slices.Clone(observations), func(o *Observation) bool { return o == missed })
 	again.budget, again.giveUp = again.budget/2, true
-	again.sweep(slices.Insert(reordered, slices.Index(reordered, s.lastChoice), missed))
+	place := slices.Index(reordered, s.lastChoice)
+	if s.lastChoice.Part == probe.Skeleton {
+		place = 0 // the skeleton's probes are the least telling of all
+	}
+	again.sweep(slices.Insert(reordered, place, missed))
 	if len(again.unexplained) == 0 {
 		*s = again
 	}

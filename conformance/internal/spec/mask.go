@@ -96,8 +96,13 @@ func (p *Pass) masks(stage, source string, d Dims) []mask {
 		masks = masks[:last-1]
 		plain(merged)
 	}
+	// A mask that a block makes for cross-attention is open to the same faults as one that it is given.
+	applied := &p.usual
+	if source == "memory" {
+		applied = p.steps(Site{Kind: AtMask, Stage: stage, Name: "its own mask in " + stage, Traits: Cross})
+	}
 	if s.OwnMask != nil {
-		plain(s.OwnMask(p, d))
+		masks = append(masks, mask{applied.Read(p, s.OwnMask(p, d)), applied.Hide, applied.After})
 	}
 	return masks
 }
