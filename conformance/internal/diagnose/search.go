@@ -102,11 +102,13 @@ func (s *search) account(o *Observation) {
 			return
 		}
 		s.adopt(o, set)
-	case loose: // rows that one fault empties can hide another
+	case loose: // rows that one fault empties can hide another in a mask
 		if !o.counts && len(s.unexplained) == 0 {
 			s.floor = s.budget * 3 / 4
-			unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
-			e := s.explorer(o, s.set, s.newMoves(o, s.set, unfitted, "", s.admissible))
+			ofMasks := slices.DeleteFunc(slices.Clone(s.forms), func(f *fault.Form) bool {
+				return f.Fitted() || f.At != spec.AtMask && f.At != spec.AtOwnMask
+			})
+			e := s.explorer(o, s.set, s.newMoves(o, s.set, ofMasks, "", s.admissible))
 			if e.needed = exact; e.explore(1, 1) {
 				s.adopt(o, s.choose(o, e.found))
 			}
