@@ -82,7 +82,7 @@ func (f *benchFlags) run(cmd *cobra.Command, out *output) error {
 	}
 
 	bar := out.progress("timing", int64(len(jobs)*f.Rounds))
-	f.Log, f.Progress = out.stderr, bar.Add
+	f.Cache, f.Progress = out.cache(), bar.Add
 	report, err := bench.Run(cmd.Context(), jobs, f.Options)
 	bar.Close()
 	if mismatch, differs := errors.AsType[*bench.Mismatch](err); differs {

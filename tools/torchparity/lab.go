@@ -13,7 +13,6 @@ import (
 	"github.com/google/renameio/v2/maybe"
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/pyenv"
 	"github.com/torchparity/torchparity/tools/internal/lab"
 )
 
@@ -138,7 +137,7 @@ func runExperiment[R experimentResult](
 }
 
 func racePyTorch(ctx context.Context, out *output, experiment lab.PrePost, python string) error {
-	python, err := pyenv.Cache{Log: out.stderr}.Resolve(ctx, python)
+	python, err := out.cache().Resolve(ctx, python)
 	if err != nil {
 		return err
 	}

@@ -193,7 +193,7 @@ func (r *review) interpreter(ctx context.Context) (string, error) {
 			}
 		}
 	}
-	return pyenv.Cache{Log: r.out.stderr}.Resolve(ctx, r.python)
+	return r.out.cache().Resolve(ctx, r.python)
 }
 
 func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptions) error {

@@ -6,13 +6,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"time"
 
+	"github.com/torchparity/torchparity/conformance/pyenv"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/op"
@@ -36,7 +36,7 @@ type Options struct {
 	Peers              []string
 	Python, ONNXPython string
 
-	Log      io.Writer   // is told of installs
+	Cache    pyenv.Cache // installs the peers
 	Progress func(int64) // is called with 1 after each round of each job
 }
 

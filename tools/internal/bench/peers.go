@@ -40,14 +40,13 @@ func (s *session) startPeer(ctx context.Context, engine string) (*peer.Peer, err
 }
 
 func (s *session) interpreter(ctx context.Context, engine string) (string, error) {
-	cache := pyenv.Cache{Log: s.Log}
 	switch {
 	case engine != peer.ONNXRuntime:
-		return cache.Resolve(ctx, s.Python)
+		return s.Cache.Resolve(ctx, s.Python)
 	case s.ONNXPython != "":
 		return pyenv.Locate(s.ONNXPython)
 	}
-	env, err := cache.Ensure(ctx, pyenv.Spec{Packages: onnxPackages})
+	env, err := s.Cache.Ensure(ctx, pyenv.Spec{Packages: onnxPackages})
 	return env.Python, err
 }
 
