@@ -102,19 +102,26 @@ func (s *search) account(o *Observation) {
 			return
 		}
 		s.adopt(o, set)
-	case loose: // rows that one fault empties can hide another in a mask
+	case loose:
 		if !o.counts && len(s.unexplained) == 0 {
-			s.floor = s.budget * 3 / 4
-			ofMasks := slices.DeleteFunc(slices.Clone(s.forms), func(f *fault.Form) bool {
-				return f.Fitted() || f.At != spec.AtMask && f.At != spec.AtOwnMask
-			})
-			e := s.explorer(o, s.set, s.newMoves(o, s.set, ofMasks, "", s.admissible))
-			if e.needed = exact; e.explore(1, 1) {
-				s.adopt(o, s.choose(o, e.found))
-			}
+			s.lookBehindEmptiedRows(o)
 		}
 	}
 	s.accounted = append(s.accounted, o)
+}
+
+// lookBehindEmptiedRows finds a fault in a mask that accounts for rows which another fault would empty.
+// It fits no new fill: a block with a harmless one, such as -1e9, has values in such rows too.
+func (s *search) lookBehindEmptiedRows(o *Observation) {
+	s.floor = s.budget * 3 / 4
+	inMask := func(c fault.Change) bool { return c.Form.At == spec.AtMask || c.Form.At == spec.AtOwnMask }
+	unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
+	known := slices.DeleteFunc(s.knownMoves(o, s.set), func(m move) bool { return len(m.changes.Without(inMask)) > 0 })
+	others := s.newMoves(o, s.set, unfitted, "", func(c fault.Change) bool { return inMask(c) && s.admissible(c) })
+	e := s.explorer(o, s.set, slices.Concat(known, others))
+	if e.needed = exact; e.explore(1, 1) {
+		s.adopt(o, s.choose(o, e.found))
+	}
 }
 
 func (s *search) adopt(o *Observation, set fault.Set) {
