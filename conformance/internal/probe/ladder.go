@@ -134,7 +134,9 @@ func maskRungs(size Size) []recipe {
 	for _, mask := range []string{"random", "padding", "random-float", "random-finite", "heads"} {
 		recipes = append(recipes, rung(SelfAttention, mask), rung(CrossAttention, "memory-"+mask))
 	}
-	recipes = append(recipes, rung(SelfAttention, "causal", "padding"), recipe{role: "whole-masked", masks: usualMasks})
+	// Without its skips a block hides one branch behind the next, so some masks come with every weight too.
+	recipes = append(recipes, rung(SelfAttention, "causal", "padding"), recipe{role: "whole-masked", masks: usualMasks},
+		recipe{role: "whole-finite", masks: []string{"random-finite", "memory-random-finite"}})
 	scores := []float64{30, 300, 5e3, 1e5}
 	if size.Large() {
 		scores = []float64{300, 1e5}
