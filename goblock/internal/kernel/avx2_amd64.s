@@ -35,32 +35,33 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ   CX, BX
-	LEAQ   (CX)(R8*2), SI
-	ADDQ   R8, SI
-	MOVQ   b_Data_base+96(FP), DI
-	LEAQ   (DI)(DX*4), DI
-	MOVQ   rows+0(FP), R13
-	SUBQ   AX, R13
-	CMPQ   R13, $0x05
-	JLE    smaller4
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x08
-	JLE    smaller5
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	VXORPS Y10, Y10, Y10
-	VXORPS Y11, Y11, Y11
-	MOVQ   depth+16(FP), R13
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*4), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller5
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat6:
 	VMOVUPS      (DI), Y13
@@ -162,13 +163,14 @@ store7:
 	JMP        done3
 
 smaller5:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat8:
 	VMOVUPS      (DI), Y7
@@ -245,23 +247,24 @@ store9:
 	JMP        done3
 
 smaller4:
-	CMPQ   R13, $0x04
-	JLE    smaller10
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x08
-	JLE    smaller11
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x04
+	JLE     smaller10
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller11
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat12:
 	VMOVUPS      (DI), Y11
@@ -352,12 +355,13 @@ store13:
 	JMP        done3
 
 smaller11:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat14:
 	VMOVUPS      (DI), Y6
@@ -427,21 +431,22 @@ store15:
 	JMP        done3
 
 smaller10:
-	CMPQ   R13, $0x03
-	JLE    smaller16
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x08
-	JLE    smaller17
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x03
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller17
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat18:
 	VMOVUPS      (DI), Y9
@@ -521,11 +526,12 @@ store19:
 	JMP        done3
 
 smaller17:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat20:
 	VMOVUPS      (DI), Y5
@@ -588,19 +594,20 @@ store21:
 	JMP        done3
 
 smaller16:
-	CMPQ   R13, $0x02
-	JLE    smaller22
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x08
-	JLE    smaller23
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x02
+	JLE     smaller22
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x08
+	JLE     smaller23
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat24:
 	VMOVUPS      (DI), Y7
@@ -668,10 +675,11 @@ store25:
 	JMP        done3
 
 smaller23:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat26:
 	VMOVUPS      (DI), Y4
@@ -726,21 +734,22 @@ store27:
 	JMP        done3
 
 smaller22:
-	CMPQ   R13, $0x01
-	JLE    smaller28
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x18
-	JLE    smaller29
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x01
+	JLE     smaller28
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller29
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat30:
 	VMOVUPS      (DI), Y9
@@ -815,15 +824,16 @@ store31:
 	JMP        done3
 
 smaller29:
-	CMPQ   SI, $0x10
-	JLE    smaller32
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller32
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat33:
 	VMOVUPS      (DI), Y7
@@ -889,13 +899,14 @@ store34:
 	JMP        done3
 
 smaller32:
-	CMPQ   SI, $0x08
-	JLE    smaller35
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller35
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat36:
 	VMOVUPS      (DI), Y5
@@ -952,9 +963,10 @@ store37:
 	JMP        done3
 
 smaller35:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat38:
 	VMOVUPS      (DI), Y3
@@ -1002,19 +1014,20 @@ store39:
 	JMP        done3
 
 smaller28:
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x38
-	JLE    smaller40
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), SI
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x38
+	JLE     smaller40
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat41:
 	PREFETCHT1   (R11)
@@ -1082,16 +1095,17 @@ store42:
 	JMP        done3
 
 smaller40:
-	CMPQ   SI, $0x30
-	JLE    smaller43
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x30
+	JLE     smaller43
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat44:
 	PREFETCHT1   (R11)
@@ -1155,15 +1169,16 @@ store45:
 	JMP        done3
 
 smaller43:
-	CMPQ   SI, $0x28
-	JLE    smaller46
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x28
+	JLE     smaller46
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat47:
 	PREFETCHT1   (R11)
@@ -1223,14 +1238,15 @@ store48:
 	JMP        done3
 
 smaller46:
-	CMPQ   SI, $0x20
-	JLE    smaller49
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x20
+	JLE     smaller49
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat50:
 	PREFETCHT1   (R11)
@@ -1286,13 +1302,14 @@ store51:
 	JMP        done3
 
 smaller49:
-	CMPQ   SI, $0x18
-	JLE    smaller52
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x18
+	JLE     smaller52
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat53:
 	PREFETCHT1   (R11)
@@ -1344,12 +1361,13 @@ store54:
 	JMP        done3
 
 smaller52:
-	CMPQ   SI, $0x10
-	JLE    smaller55
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller55
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat56:
 	PREFETCHT1   (R11)
@@ -1397,11 +1415,12 @@ store57:
 	JMP        done3
 
 smaller55:
-	CMPQ   SI, $0x08
-	JLE    smaller58
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller58
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat59:
 	PREFETCHT1   (R11)
@@ -1445,8 +1464,9 @@ store60:
 	JMP        done3
 
 smaller58:
-	VXORPS Y0, Y0, Y0
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat61:
 	PREFETCHT1   (R11)
@@ -1665,11 +1685,12 @@ done4:
 // func avx2Float32Scale(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32Scale(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -1724,11 +1745,12 @@ done5:
 // func avx2Float32Add(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32Add(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -1784,11 +1806,12 @@ done5:
 // func avx2Float32Mul(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32Mul(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -1844,11 +1867,12 @@ done5:
 // func avx2Float32Div(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32Div(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -1904,11 +1928,12 @@ done5:
 // func avx2Float32MulAdd(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float32MulAdd(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -1967,11 +1992,12 @@ done5:
 // func avx2Float32MulDiff(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32MulDiff(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2033,11 +2059,12 @@ done5:
 // func avx2Float32ExpLess(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32ExpLess(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2161,11 +2188,12 @@ done5:
 // func avx2Float32Weight(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32Weight(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2296,11 +2324,12 @@ done5:
 // func avx2Float32ReLU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32ReLU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2355,11 +2384,12 @@ done5:
 // func avx2Float32ReLUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, CMOV
 TEXT ·avx2Float32ReLUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2422,11 +2452,12 @@ done5:
 // func avx2Float32GELU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32GELU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2644,11 +2675,12 @@ done5:
 // func avx2Float32GELUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32GELUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2885,11 +2917,12 @@ done5:
 // func avx2Float32GELUTanh(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32GELUTanh(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3058,11 +3091,12 @@ done5:
 // func avx2Float32GELUTanhBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32GELUTanhBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3267,11 +3301,12 @@ done5:
 // func avx2Float32SiLU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32SiLU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3424,11 +3459,12 @@ done5:
 // func avx2Float32SiLUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float32SiLUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3601,11 +3637,12 @@ done5:
 // func avx2Float32Adam(rows int, cols int, weight struct{Data []float32; Stride int}, grad struct{Data []float32; Stride int}, mean struct{Data []float32; Stride int}, square struct{Data []float32; Stride int}, coupled float32, kept float32, meanRate float32, beta2 float32, squareRate float32, unbias float32, eps float32, rate float32)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float32Adam(SB), NOSPLIT, $0-176
-	MOVQ weight_Data_base+16(FP), AX
-	MOVQ grad_Data_base+48(FP), CX
-	MOVQ mean_Data_base+80(FP), DX
-	MOVQ square_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    weight_Data_base+16(FP), AX
+	MOVQ    grad_Data_base+48(FP), CX
+	MOVQ    mean_Data_base+80(FP), DX
+	MOVQ    square_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3733,6 +3770,7 @@ span1:
 	VMOVUPS 32(DX)(CX*4), Y1
 	MOVQ    scores_Data_base+16(FP), DX
 	MOVQ    rows+0(FP), BX
+	PCALIGN $0x40
 
 repeat3:
 	VMOVUPS      (DX)(CX*4), Y2
@@ -3800,6 +3838,7 @@ repeat3:
 	VMOVAPS      Y2, Y2
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat4:
 	VMOVUPS      (DX)(CX*4), Y4
@@ -3884,6 +3923,7 @@ span5:
 	VMASKMOVPS (DX)(CX*4), Y0, Y1
 	MOVQ       scores_Data_base+16(FP), DX
 	MOVQ       rows+0(FP), BX
+	PCALIGN    $0x40
 
 repeat7:
 	VMASKMOVPS   (DX)(CX*4), Y0, Y2
@@ -3929,6 +3969,7 @@ repeat7:
 	VMOVAPS      Y2, Y2
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat8:
 	VMASKMOVPS   (DX)(CX*4), Y0, Y3
@@ -3982,11 +4023,12 @@ done6:
 // func avx2Float32Norm(rows int, cols int, dst struct{Data []float32; Stride int}, x struct{Data []float32; Stride int}, gain struct{Data []float32; Stride int}, bias struct{Data []float32; Stride int}, eps float32, centre float32, share float32)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float32Norm(SB), NOSPLIT, $0-156
-	MOVQ gain_Data_base+80(FP), AX
-	MOVQ bias_Data_base+112(FP), CX
-	MOVQ dst_Data_base+16(FP), DX
-	MOVQ x_Data_base+48(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    gain_Data_base+80(FP), AX
+	MOVQ    bias_Data_base+112(FP), CX
+	MOVQ    dst_Data_base+16(FP), DX
+	MOVQ    x_Data_base+48(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y0
@@ -4166,13 +4208,14 @@ done13:
 // func avx2Float32NormBackward(rows int, cols int, dx struct{Data []float32; Stride int}, x struct{Data []float32; Stride int}, dy struct{Data []float32; Stride int}, gain struct{Data []float32; Stride int}, dGain struct{Data []float32; Stride int}, dBias struct{Data []float32; Stride int}, eps float32, centre float32, share float32)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float32NormBackward(SB), NOSPLIT, $0-220
-	MOVQ gain_Data_base+112(FP), AX
-	MOVQ dGain_Data_base+144(FP), CX
-	MOVQ dBias_Data_base+176(FP), DX
-	MOVQ dx_Data_base+16(FP), BX
-	MOVQ x_Data_base+48(FP), SI
-	MOVQ dy_Data_base+80(FP), DI
-	MOVQ rows+0(FP), R8
+	MOVQ    gain_Data_base+112(FP), AX
+	MOVQ    dGain_Data_base+144(FP), CX
+	MOVQ    dBias_Data_base+176(FP), DX
+	MOVQ    dx_Data_base+16(FP), BX
+	MOVQ    x_Data_base+48(FP), SI
+	MOVQ    dy_Data_base+80(FP), DI
+	MOVQ    rows+0(FP), R8
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y0
@@ -4474,6 +4517,7 @@ TEXT ·avx2Float32Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Y0, Y0
 	VBROADCASTSS avx2Float32Table<>+184(SB), Y12
 	MOVQ         turns+0(FP), AX
+	PCALIGN      $0x40
 
 repeat1:
 	VFMADD231PS Y12, Y12, Y1
@@ -4576,32 +4620,33 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ   CX, BX
-	LEAQ   (CX)(R8*2), SI
-	ADDQ   R8, SI
-	MOVQ   b_Data_base+96(FP), DI
-	LEAQ   (DI)(DX*8), DI
-	MOVQ   rows+0(FP), R13
-	SUBQ   AX, R13
-	CMPQ   R13, $0x05
-	JLE    smaller4
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x04
-	JLE    smaller5
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	VXORPS Y10, Y10, Y10
-	VXORPS Y11, Y11, Y11
-	MOVQ   depth+16(FP), R13
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*8), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x04
+	JLE     smaller5
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat6:
 	VMOVUPS      (DI), Y13
@@ -4703,13 +4748,14 @@ store7:
 	JMP        done3
 
 smaller5:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat8:
 	VMOVUPS      (DI), Y7
@@ -4786,23 +4832,24 @@ store9:
 	JMP        done3
 
 smaller4:
-	CMPQ   R13, $0x04
-	JLE    smaller10
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x04
-	JLE    smaller11
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	VXORPS Y8, Y8, Y8
-	VXORPS Y9, Y9, Y9
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x04
+	JLE     smaller10
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x04
+	JLE     smaller11
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat12:
 	VMOVUPS      (DI), Y11
@@ -4893,12 +4940,13 @@ store13:
 	JMP        done3
 
 smaller11:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat14:
 	VMOVUPS      (DI), Y6
@@ -4968,21 +5016,22 @@ store15:
 	JMP        done3
 
 smaller10:
-	CMPQ   R13, $0x03
-	JLE    smaller16
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x04
-	JLE    smaller17
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x03
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x04
+	JLE     smaller17
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat18:
 	VMOVUPS      (DI), Y9
@@ -5062,11 +5111,12 @@ store19:
 	JMP        done3
 
 smaller17:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), R13
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat20:
 	VMOVUPS      (DI), Y5
@@ -5129,19 +5179,20 @@ store21:
 	JMP        done3
 
 smaller16:
-	CMPQ   R13, $0x02
-	JLE    smaller22
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x04
-	JLE    smaller23
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x02
+	JLE     smaller22
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x04
+	JLE     smaller23
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat24:
 	VMOVUPS      (DI), Y7
@@ -5209,10 +5260,11 @@ store25:
 	JMP        done3
 
 smaller23:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat26:
 	VMOVUPS      (DI), Y4
@@ -5267,21 +5319,22 @@ store27:
 	JMP        done3
 
 smaller22:
-	CMPQ   R13, $0x01
-	JLE    smaller28
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x0c
-	JLE    smaller29
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x01
+	JLE     smaller28
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x0c
+	JLE     smaller29
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat30:
 	VMOVUPS      (DI), Y9
@@ -5356,15 +5409,16 @@ store31:
 	JMP        done3
 
 smaller29:
-	CMPQ   SI, $0x08
-	JLE    smaller32
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller32
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat33:
 	VMOVUPS      (DI), Y7
@@ -5430,13 +5484,14 @@ store34:
 	JMP        done3
 
 smaller32:
-	CMPQ   SI, $0x04
-	JLE    smaller35
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x04
+	JLE     smaller35
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat36:
 	VMOVUPS      (DI), Y5
@@ -5493,9 +5548,10 @@ store37:
 	JMP        done3
 
 smaller35:
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat38:
 	VMOVUPS      (DI), Y3
@@ -5543,19 +5599,20 @@ store39:
 	JMP        done3
 
 smaller28:
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x1c
-	JLE    smaller40
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   depth+16(FP), SI
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x1c
+	JLE     smaller40
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat41:
 	PREFETCHT1   (R11)
@@ -5623,16 +5680,17 @@ store42:
 	JMP        done3
 
 smaller40:
-	CMPQ   SI, $0x18
-	JLE    smaller43
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x18
+	JLE     smaller43
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat44:
 	PREFETCHT1   (R11)
@@ -5696,15 +5754,16 @@ store45:
 	JMP        done3
 
 smaller43:
-	CMPQ   SI, $0x14
-	JLE    smaller46
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x14
+	JLE     smaller46
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat47:
 	PREFETCHT1   (R11)
@@ -5764,14 +5823,15 @@ store48:
 	JMP        done3
 
 smaller46:
-	CMPQ   SI, $0x10
-	JLE    smaller49
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller49
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat50:
 	PREFETCHT1   (R11)
@@ -5827,13 +5887,14 @@ store51:
 	JMP        done3
 
 smaller49:
-	CMPQ   SI, $0x0c
-	JLE    smaller52
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x0c
+	JLE     smaller52
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat53:
 	PREFETCHT1   (R11)
@@ -5885,12 +5946,13 @@ store54:
 	JMP        done3
 
 smaller52:
-	CMPQ   SI, $0x08
-	JLE    smaller55
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller55
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat56:
 	PREFETCHT1   (R11)
@@ -5938,11 +6000,12 @@ store57:
 	JMP        done3
 
 smaller55:
-	CMPQ   SI, $0x04
-	JLE    smaller58
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x04
+	JLE     smaller58
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat59:
 	PREFETCHT1   (R11)
@@ -5986,8 +6049,9 @@ store60:
 	JMP        done3
 
 smaller58:
-	VXORPS Y0, Y0, Y0
-	MOVQ   depth+16(FP), SI
+	VXORPS  Y0, Y0, Y0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat61:
 	PREFETCHT1   (R11)
@@ -6138,11 +6202,12 @@ done4:
 // func avx2Float64Scale(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64Scale(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6197,11 +6262,12 @@ done5:
 // func avx2Float64Add(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64Add(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6257,11 +6323,12 @@ done5:
 // func avx2Float64Mul(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64Mul(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6317,11 +6384,12 @@ done5:
 // func avx2Float64Div(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64Div(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6377,11 +6445,12 @@ done5:
 // func avx2Float64MulAdd(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float64MulAdd(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6440,11 +6509,12 @@ done5:
 // func avx2Float64MulDiff(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64MulDiff(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6506,11 +6576,12 @@ done5:
 // func avx2Float64ExpLess(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64ExpLess(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6659,11 +6730,12 @@ done5:
 // func avx2Float64Weight(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64Weight(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6819,11 +6891,12 @@ done5:
 // func avx2Float64ReLU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64ReLU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6878,11 +6951,12 @@ done5:
 // func avx2Float64ReLUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, CMOV
 TEXT ·avx2Float64ReLUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -6945,11 +7019,12 @@ done5:
 // func avx2Float64GELU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64GELU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -7262,11 +7337,12 @@ done5:
 // func avx2Float64GELUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64GELUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -7598,11 +7674,12 @@ done5:
 // func avx2Float64GELUTanh(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64GELUTanh(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -7796,11 +7873,12 @@ done5:
 // func avx2Float64GELUTanhBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64GELUTanhBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8030,11 +8108,12 @@ done5:
 // func avx2Float64SiLU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64SiLU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8212,11 +8291,12 @@ done5:
 // func avx2Float64SiLUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·avx2Float64SiLUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8414,11 +8494,12 @@ done5:
 // func avx2Float64Adam(rows int, cols int, weight struct{Data []float64; Stride int}, grad struct{Data []float64; Stride int}, mean struct{Data []float64; Stride int}, square struct{Data []float64; Stride int}, coupled float64, kept float64, meanRate float64, beta2 float64, squareRate float64, unbias float64, eps float64, rate float64)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float64Adam(SB), NOSPLIT, $0-208
-	MOVQ weight_Data_base+16(FP), AX
-	MOVQ grad_Data_base+48(FP), CX
-	MOVQ mean_Data_base+80(FP), DX
-	MOVQ square_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    weight_Data_base+16(FP), AX
+	MOVQ    grad_Data_base+48(FP), CX
+	MOVQ    mean_Data_base+80(FP), DX
+	MOVQ    square_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8546,6 +8627,7 @@ span1:
 	VMOVUPS 32(DX)(CX*8), Y1
 	MOVQ    scores_Data_base+16(FP), DX
 	MOVQ    rows+0(FP), BX
+	PCALIGN $0x40
 
 repeat3:
 	VMOVUPS      (DX)(CX*8), Y2
@@ -8628,6 +8710,7 @@ repeat3:
 	VMOVAPS      Y2, Y2
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat4:
 	VMOVUPS      (DX)(CX*8), Y4
@@ -8727,6 +8810,7 @@ span5:
 	VMASKMOVPD (DX)(CX*8), Y0, Y1
 	MOVQ       scores_Data_base+16(FP), DX
 	MOVQ       rows+0(FP), BX
+	PCALIGN    $0x40
 
 repeat7:
 	VMASKMOVPD   (DX)(CX*8), Y0, Y2
@@ -8782,6 +8866,7 @@ repeat7:
 	VMOVAPS      Y2, Y2
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat8:
 	VMASKMOVPD   (DX)(CX*8), Y0, Y3
@@ -8845,11 +8930,12 @@ done6:
 // func avx2Float64Norm(rows int, cols int, dst struct{Data []float64; Stride int}, x struct{Data []float64; Stride int}, gain struct{Data []float64; Stride int}, bias struct{Data []float64; Stride int}, eps float64, centre float64, share float64)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float64Norm(SB), NOSPLIT, $0-168
-	MOVQ gain_Data_base+80(FP), AX
-	MOVQ bias_Data_base+112(FP), CX
-	MOVQ dst_Data_base+16(FP), DX
-	MOVQ x_Data_base+48(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    gain_Data_base+80(FP), AX
+	MOVQ    bias_Data_base+112(FP), CX
+	MOVQ    dst_Data_base+16(FP), DX
+	MOVQ    x_Data_base+48(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y0
@@ -9023,13 +9109,14 @@ done13:
 // func avx2Float64NormBackward(rows int, cols int, dx struct{Data []float64; Stride int}, x struct{Data []float64; Stride int}, dy struct{Data []float64; Stride int}, gain struct{Data []float64; Stride int}, dGain struct{Data []float64; Stride int}, dBias struct{Data []float64; Stride int}, eps float64, centre float64, share float64)
 // Requires: AVX, CMOV, FMA3
 TEXT ·avx2Float64NormBackward(SB), NOSPLIT, $0-232
-	MOVQ gain_Data_base+112(FP), AX
-	MOVQ dGain_Data_base+144(FP), CX
-	MOVQ dBias_Data_base+176(FP), DX
-	MOVQ dx_Data_base+16(FP), BX
-	MOVQ x_Data_base+48(FP), SI
-	MOVQ dy_Data_base+80(FP), DI
-	MOVQ rows+0(FP), R8
+	MOVQ    gain_Data_base+112(FP), AX
+	MOVQ    dGain_Data_base+144(FP), CX
+	MOVQ    dBias_Data_base+176(FP), DX
+	MOVQ    dx_Data_base+16(FP), BX
+	MOVQ    x_Data_base+48(FP), SI
+	MOVQ    dy_Data_base+80(FP), DI
+	MOVQ    rows+0(FP), R8
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y0
@@ -9321,6 +9408,7 @@ TEXT ·avx2Float64Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Y0, Y0
 	VBROADCASTSD avx2Float64Table<>+456(SB), Y12
 	MOVQ         turns+0(FP), AX
+	PCALIGN      $0x40
 
 repeat1:
 	VFMADD231PD Y12, Y12, Y1

@@ -35,44 +35,45 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ   CX, BX
-	LEAQ   (CX)(R8*2), SI
-	ADDQ   R8, SI
-	MOVQ   b_Data_base+96(FP), DI
-	LEAQ   (DI)(DX*4), DI
-	MOVQ   rows+0(FP), R13
-	SUBQ   AX, R13
-	CMPQ   R13, $0x05
-	JLE    smaller4
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x30
-	JLE    smaller5
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	VXORPS Z21, Z21, Z21
-	VXORPS Z22, Z22, Z22
-	VXORPS Z23, Z23, Z23
-	MOVQ   depth+16(FP), R13
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*4), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x30
+	JLE     smaller5
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat6:
 	VMOVUPS      (DI), Z25
@@ -225,27 +226,28 @@ store7:
 	JMP     done3
 
 smaller5:
-	CMPQ   R13, $0x20
-	JLE    smaller8
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x20
+	JLE     smaller8
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat9:
 	VMOVUPS      (DI), Z19
@@ -373,21 +375,22 @@ store10:
 	JMP     done3
 
 smaller8:
-	CMPQ   R13, $0x10
-	JLE    smaller11
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller11
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat12:
 	VMOVUPS      (DI), Z13
@@ -490,13 +493,14 @@ store13:
 	JMP     done3
 
 smaller11:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat14:
 	VMOVUPS      (DI), Z7
@@ -574,33 +578,34 @@ store15:
 	JMP     done3
 
 smaller4:
-	CMPQ   R13, $0x04
-	JLE    smaller16
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x30
-	JLE    smaller17
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x04
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x30
+	JLE     smaller17
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat18:
 	VMOVUPS      (DI), Z21
@@ -734,24 +739,25 @@ store19:
 	JMP     done3
 
 smaller17:
-	CMPQ   R13, $0x20
-	JLE    smaller20
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x20
+	JLE     smaller20
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat21:
 	VMOVUPS      (DI), Z16
@@ -864,19 +870,20 @@ store22:
 	JMP     done3
 
 smaller20:
-	CMPQ   R13, $0x10
-	JLE    smaller23
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller23
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat24:
 	VMOVUPS      (DI), Z11
@@ -968,12 +975,13 @@ store25:
 	JMP     done3
 
 smaller23:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat26:
 	VMOVUPS      (DI), Z6
@@ -1044,29 +1052,30 @@ store27:
 	JMP     done3
 
 smaller16:
-	CMPQ   R13, $0x03
-	JLE    smaller28
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x30
-	JLE    smaller29
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x03
+	JLE     smaller28
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x30
+	JLE     smaller29
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat30:
 	VMOVUPS      (DI), Z17
@@ -1181,21 +1190,22 @@ store31:
 	JMP     done3
 
 smaller29:
-	CMPQ   R13, $0x20
-	JLE    smaller32
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x20
+	JLE     smaller32
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat33:
 	VMOVUPS      (DI), Z13
@@ -1293,17 +1303,18 @@ store34:
 	JMP     done3
 
 smaller32:
-	CMPQ   R13, $0x10
-	JLE    smaller35
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller35
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat36:
 	VMOVUPS      (DI), Z9
@@ -1384,11 +1395,12 @@ store37:
 	JMP     done3
 
 smaller35:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat38:
 	VMOVUPS      (DI), Z5
@@ -1452,25 +1464,26 @@ store39:
 	JMP     done3
 
 smaller28:
-	CMPQ   R13, $0x02
-	JLE    smaller40
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x30
-	JLE    smaller41
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x02
+	JLE     smaller40
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x30
+	JLE     smaller41
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat42:
 	VMOVUPS      (DI), Z13
@@ -1565,18 +1578,19 @@ store43:
 	JMP     done3
 
 smaller41:
-	CMPQ   SI, $0x20
-	JLE    smaller44
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x20
+	JLE     smaller44
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat45:
 	VMOVUPS      (DI), Z10
@@ -1658,15 +1672,16 @@ store46:
 	JMP     done3
 
 smaller44:
-	CMPQ   SI, $0x10
-	JLE    smaller47
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller47
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat48:
 	VMOVUPS      (DI), Z7
@@ -1735,10 +1750,11 @@ store49:
 	JMP     done3
 
 smaller47:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat50:
 	VMOVUPS      (DI), Z4
@@ -1794,21 +1810,22 @@ store51:
 	JMP     done3
 
 smaller40:
-	CMPQ   R13, $0x01
-	JLE    smaller52
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x30
-	JLE    smaller53
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x01
+	JLE     smaller52
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x30
+	JLE     smaller53
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat54:
 	VMOVUPS      (DI), Z9
@@ -1884,15 +1901,16 @@ store55:
 	JMP     done3
 
 smaller53:
-	CMPQ   SI, $0x20
-	JLE    smaller56
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x20
+	JLE     smaller56
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat57:
 	VMOVUPS      (DI), Z7
@@ -1959,13 +1977,14 @@ store58:
 	JMP     done3
 
 smaller56:
-	CMPQ   SI, $0x10
-	JLE    smaller59
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller59
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat60:
 	VMOVUPS      (DI), Z5
@@ -2023,9 +2042,10 @@ store61:
 	JMP     done3
 
 smaller59:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat62:
 	VMOVUPS      (DI), Z3
@@ -2074,15 +2094,16 @@ store63:
 	JMP     done3
 
 smaller52:
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x30
-	JLE    smaller64
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), SI
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x30
+	JLE     smaller64
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat65:
 	PREFETCHT1   (R11)
@@ -2135,12 +2156,13 @@ store66:
 	JMP     done3
 
 smaller64:
-	CMPQ   SI, $0x20
-	JLE    smaller67
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x20
+	JLE     smaller67
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat68:
 	PREFETCHT1   (R11)
@@ -2189,11 +2211,12 @@ store69:
 	JMP     done3
 
 smaller67:
-	CMPQ   SI, $0x10
-	JLE    smaller70
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller70
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat71:
 	PREFETCHT1   (R11)
@@ -2238,8 +2261,9 @@ store72:
 	JMP     done3
 
 smaller70:
-	VXORPS Z0, Z0, Z0
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat73:
 	PREFETCHT1   (R11)
@@ -2583,11 +2607,12 @@ done4:
 // func avx512Float32Scale(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Scale(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2649,11 +2674,12 @@ done5:
 // func avx512Float32Add(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Add(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2718,11 +2744,12 @@ done5:
 // func avx512Float32Mul(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Mul(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2787,11 +2814,12 @@ done5:
 // func avx512Float32Div(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Div(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2856,11 +2884,12 @@ done5:
 // func avx512Float32MulAdd(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32MulAdd(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -2930,11 +2959,12 @@ done5:
 // func avx512Float32MulDiff(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32MulDiff(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3009,11 +3039,12 @@ done5:
 // func avx512Float32ExpLess(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32ExpLess(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3174,11 +3205,12 @@ done5:
 // func avx512Float32Weight(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Weight(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3352,11 +3384,12 @@ done5:
 // func avx512Float32ReLU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32ReLU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3418,11 +3451,12 @@ done5:
 // func avx512Float32ReLUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32ReLUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3496,11 +3530,12 @@ done5:
 // func avx512Float32GELU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32GELU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -3799,11 +3834,12 @@ done5:
 // func avx512Float32GELUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32GELUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -4131,11 +4167,12 @@ done5:
 // func avx512Float32GELUTanh(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32GELUTanh(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -4363,11 +4400,12 @@ done5:
 // func avx512Float32GELUTanhBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32GELUTanhBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -4651,11 +4689,12 @@ done5:
 // func avx512Float32SiLU(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32SiLU(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -4859,11 +4898,12 @@ done5:
 // func avx512Float32SiLUBackward(rows int, cols int, dst struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, b struct{Data []float32; Stride int}, c struct{Data []float32; Stride int}, s float32)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float32SiLUBackward(SB), NOSPLIT, $0-148
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -5099,11 +5139,12 @@ done5:
 // func avx512Float32Adam(rows int, cols int, weight struct{Data []float32; Stride int}, grad struct{Data []float32; Stride int}, mean struct{Data []float32; Stride int}, square struct{Data []float32; Stride int}, coupled float32, kept float32, meanRate float32, beta2 float32, squareRate float32, unbias float32, eps float32, rate float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Adam(SB), NOSPLIT, $0-176
-	MOVQ weight_Data_base+16(FP), AX
-	MOVQ grad_Data_base+48(FP), CX
-	MOVQ mean_Data_base+80(FP), DX
-	MOVQ square_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    weight_Data_base+16(FP), AX
+	MOVQ    grad_Data_base+48(FP), CX
+	MOVQ    mean_Data_base+80(FP), DX
+	MOVQ    square_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -5270,6 +5311,7 @@ span1:
 	VMOVUPS 192(DX)(CX*4), Z3
 	MOVQ    scores_Data_base+16(FP), DX
 	MOVQ    rows+0(FP), BX
+	PCALIGN $0x40
 
 repeat3:
 	VMOVUPS      (DX)(CX*4), Z4
@@ -5381,6 +5423,7 @@ repeat3:
 	VMOVAPS      Z4, Z4
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat4:
 	VMOVUPS      (DX)(CX*4), Z8
@@ -5512,6 +5555,7 @@ span5:
 	VMOVUPS.Z (DX)(CX*4), K1, Z0
 	MOVQ      scores_Data_base+16(FP), DX
 	MOVQ      rows+0(FP), BX
+	PCALIGN   $0x40
 
 repeat7:
 	VMOVUPS.Z    (DX)(CX*4), K1, Z1
@@ -5557,6 +5601,7 @@ repeat7:
 	VMOVAPS      Z1, Z1
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat8:
 	VMOVUPS.Z    (DX)(CX*4), K1, Z2
@@ -5610,11 +5655,12 @@ done6:
 // func avx512Float32Norm(rows int, cols int, dst struct{Data []float32; Stride int}, x struct{Data []float32; Stride int}, gain struct{Data []float32; Stride int}, bias struct{Data []float32; Stride int}, eps float32, centre float32, share float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32Norm(SB), NOSPLIT, $0-156
-	MOVQ gain_Data_base+80(FP), AX
-	MOVQ bias_Data_base+112(FP), CX
-	MOVQ dst_Data_base+16(FP), DX
-	MOVQ x_Data_base+48(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    gain_Data_base+80(FP), AX
+	MOVQ    bias_Data_base+112(FP), CX
+	MOVQ    dst_Data_base+16(FP), DX
+	MOVQ    x_Data_base+48(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSS avx512Float32Table<>+0(SB), Z0
@@ -5843,13 +5889,14 @@ done13:
 // func avx512Float32NormBackward(rows int, cols int, dx struct{Data []float32; Stride int}, x struct{Data []float32; Stride int}, dy struct{Data []float32; Stride int}, gain struct{Data []float32; Stride int}, dGain struct{Data []float32; Stride int}, dBias struct{Data []float32; Stride int}, eps float32, centre float32, share float32)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float32NormBackward(SB), NOSPLIT, $0-220
-	MOVQ gain_Data_base+112(FP), AX
-	MOVQ dGain_Data_base+144(FP), CX
-	MOVQ dBias_Data_base+176(FP), DX
-	MOVQ dx_Data_base+16(FP), BX
-	MOVQ x_Data_base+48(FP), SI
-	MOVQ dy_Data_base+80(FP), DI
-	MOVQ rows+0(FP), R8
+	MOVQ    gain_Data_base+112(FP), AX
+	MOVQ    dGain_Data_base+144(FP), CX
+	MOVQ    dBias_Data_base+176(FP), DX
+	MOVQ    dx_Data_base+16(FP), BX
+	MOVQ    x_Data_base+48(FP), SI
+	MOVQ    dy_Data_base+80(FP), DI
+	MOVQ    rows+0(FP), R8
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSS avx512Float32Table<>+0(SB), Z0
@@ -6249,6 +6296,7 @@ TEXT ·avx512Float32Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Z0, Z0
 	VBROADCASTSS avx512Float32Table<>+248(SB), Z12
 	MOVQ         turns+0(FP), AX
+	PCALIGN      $0x40
 
 repeat1:
 	VFMADD231PS Z12, Z12, Z1
@@ -6367,44 +6415,45 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ   CX, BX
-	LEAQ   (CX)(R8*2), SI
-	ADDQ   R8, SI
-	MOVQ   b_Data_base+96(FP), DI
-	LEAQ   (DI)(DX*8), DI
-	MOVQ   rows+0(FP), R13
-	SUBQ   AX, R13
-	CMPQ   R13, $0x05
-	JLE    smaller4
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x18
-	JLE    smaller5
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	VXORPS Z21, Z21, Z21
-	VXORPS Z22, Z22, Z22
-	VXORPS Z23, Z23, Z23
-	MOVQ   depth+16(FP), R13
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*8), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x18
+	JLE     smaller5
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat6:
 	VMOVUPS      (DI), Z25
@@ -6557,27 +6606,28 @@ store7:
 	JMP     done3
 
 smaller5:
-	CMPQ   R13, $0x10
-	JLE    smaller8
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller8
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat9:
 	VMOVUPS      (DI), Z19
@@ -6705,21 +6755,22 @@ store10:
 	JMP     done3
 
 smaller8:
-	CMPQ   R13, $0x08
-	JLE    smaller11
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x08
+	JLE     smaller11
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat12:
 	VMOVUPS      (DI), Z13
@@ -6822,13 +6873,14 @@ store13:
 	JMP     done3
 
 smaller11:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat14:
 	VMOVUPS      (DI), Z7
@@ -6906,33 +6958,34 @@ store15:
 	JMP     done3
 
 smaller4:
-	CMPQ   R13, $0x04
-	JLE    smaller16
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x18
-	JLE    smaller17
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x04
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x18
+	JLE     smaller17
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat18:
 	VMOVUPS      (DI), Z21
@@ -7066,24 +7119,25 @@ store19:
 	JMP     done3
 
 smaller17:
-	CMPQ   R13, $0x10
-	JLE    smaller20
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller20
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat21:
 	VMOVUPS      (DI), Z16
@@ -7196,19 +7250,20 @@ store22:
 	JMP     done3
 
 smaller20:
-	CMPQ   R13, $0x08
-	JLE    smaller23
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x08
+	JLE     smaller23
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat24:
 	VMOVUPS      (DI), Z11
@@ -7300,12 +7355,13 @@ store25:
 	JMP     done3
 
 smaller23:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat26:
 	VMOVUPS      (DI), Z6
@@ -7376,29 +7432,30 @@ store27:
 	JMP     done3
 
 smaller16:
-	CMPQ   R13, $0x03
-	JLE    smaller28
-	MOVQ   cols+8(FP), R13
-	SUBQ   DX, R13
-	CMPQ   R13, $0x18
-	JLE    smaller29
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x03
+	JLE     smaller28
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x18
+	JLE     smaller29
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat30:
 	VMOVUPS      (DI), Z17
@@ -7513,21 +7570,22 @@ store31:
 	JMP     done3
 
 smaller29:
-	CMPQ   R13, $0x10
-	JLE    smaller32
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x10
+	JLE     smaller32
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat33:
 	VMOVUPS      (DI), Z13
@@ -7625,17 +7683,18 @@ store34:
 	JMP     done3
 
 smaller32:
-	CMPQ   R13, $0x08
-	JLE    smaller35
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   depth+16(FP), R13
+	CMPQ    R13, $0x08
+	JLE     smaller35
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat36:
 	VMOVUPS      (DI), Z9
@@ -7716,11 +7775,12 @@ store37:
 	JMP     done3
 
 smaller35:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), R13
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
 
 repeat38:
 	VMOVUPS      (DI), Z5
@@ -7784,25 +7844,26 @@ store39:
 	JMP     done3
 
 smaller28:
-	CMPQ   R13, $0x02
-	JLE    smaller40
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x18
-	JLE    smaller41
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x02
+	JLE     smaller40
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller41
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat42:
 	VMOVUPS      (DI), Z13
@@ -7897,18 +7958,19 @@ store43:
 	JMP     done3
 
 smaller41:
-	CMPQ   SI, $0x10
-	JLE    smaller44
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller44
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat45:
 	VMOVUPS      (DI), Z10
@@ -7990,15 +8052,16 @@ store46:
 	JMP     done3
 
 smaller44:
-	CMPQ   SI, $0x08
-	JLE    smaller47
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller47
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat48:
 	VMOVUPS      (DI), Z7
@@ -8067,10 +8130,11 @@ store49:
 	JMP     done3
 
 smaller47:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat50:
 	VMOVUPS      (DI), Z4
@@ -8126,21 +8190,22 @@ store51:
 	JMP     done3
 
 smaller40:
-	CMPQ   R13, $0x01
-	JLE    smaller52
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x18
-	JLE    smaller53
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   depth+16(FP), SI
+	CMPQ    R13, $0x01
+	JLE     smaller52
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller53
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat54:
 	VMOVUPS      (DI), Z9
@@ -8216,15 +8281,16 @@ store55:
 	JMP     done3
 
 smaller53:
-	CMPQ   SI, $0x10
-	JLE    smaller56
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller56
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat57:
 	VMOVUPS      (DI), Z7
@@ -8291,13 +8357,14 @@ store58:
 	JMP     done3
 
 smaller56:
-	CMPQ   SI, $0x08
-	JLE    smaller59
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller59
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat60:
 	VMOVUPS      (DI), Z5
@@ -8355,9 +8422,10 @@ store61:
 	JMP     done3
 
 smaller59:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat62:
 	VMOVUPS      (DI), Z3
@@ -8406,15 +8474,16 @@ store63:
 	JMP     done3
 
 smaller52:
-	MOVQ   cols+8(FP), SI
-	SUBQ   DX, SI
-	CMPQ   SI, $0x18
-	JLE    smaller64
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   depth+16(FP), SI
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller64
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat65:
 	PREFETCHT1   (R11)
@@ -8467,12 +8536,13 @@ store66:
 	JMP     done3
 
 smaller64:
-	CMPQ   SI, $0x10
-	JLE    smaller67
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x10
+	JLE     smaller67
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat68:
 	PREFETCHT1   (R11)
@@ -8521,11 +8591,12 @@ store69:
 	JMP     done3
 
 smaller67:
-	CMPQ   SI, $0x08
-	JLE    smaller70
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   depth+16(FP), SI
+	CMPQ    SI, $0x08
+	JLE     smaller70
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat71:
 	PREFETCHT1   (R11)
@@ -8570,8 +8641,9 @@ store72:
 	JMP     done3
 
 smaller70:
-	VXORPS Z0, Z0, Z0
-	MOVQ   depth+16(FP), SI
+	VXORPS  Z0, Z0, Z0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
 
 repeat73:
 	PREFETCHT1   (R11)
@@ -8783,11 +8855,12 @@ done4:
 // func avx512Float64Scale(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Scale(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8849,11 +8922,12 @@ done5:
 // func avx512Float64Add(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Add(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8918,11 +8992,12 @@ done5:
 // func avx512Float64Mul(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Mul(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -8987,11 +9062,12 @@ done5:
 // func avx512Float64Div(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Div(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9056,11 +9132,12 @@ done5:
 // func avx512Float64MulAdd(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64MulAdd(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9130,11 +9207,12 @@ done5:
 // func avx512Float64MulDiff(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64MulDiff(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9209,11 +9287,12 @@ done5:
 // func avx512Float64ExpLess(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64ExpLess(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9409,11 +9488,12 @@ done5:
 // func avx512Float64Weight(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Weight(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9622,11 +9702,12 @@ done5:
 // func avx512Float64ReLU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64ReLU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9688,11 +9769,12 @@ done5:
 // func avx512Float64ReLUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64ReLUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -9766,11 +9848,12 @@ done5:
 // func avx512Float64GELU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64GELU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -10202,11 +10285,12 @@ done5:
 // func avx512Float64GELUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64GELUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -10667,11 +10751,12 @@ done5:
 // func avx512Float64GELUTanh(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64GELUTanh(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -10934,11 +11019,12 @@ done5:
 // func avx512Float64GELUTanhBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64GELUTanhBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -11257,11 +11343,12 @@ done5:
 // func avx512Float64SiLU(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64SiLU(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -11500,11 +11587,12 @@ done5:
 // func avx512Float64SiLUBackward(rows int, cols int, dst struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, b struct{Data []float64; Stride int}, c struct{Data []float64; Stride int}, s float64)
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
 TEXT ·avx512Float64SiLUBackward(SB), NOSPLIT, $0-152
-	MOVQ dst_Data_base+16(FP), AX
-	MOVQ a_Data_base+48(FP), CX
-	MOVQ b_Data_base+80(FP), DX
-	MOVQ c_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    dst_Data_base+16(FP), AX
+	MOVQ    a_Data_base+48(FP), CX
+	MOVQ    b_Data_base+80(FP), DX
+	MOVQ    c_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -11775,11 +11863,12 @@ done5:
 // func avx512Float64Adam(rows int, cols int, weight struct{Data []float64; Stride int}, grad struct{Data []float64; Stride int}, mean struct{Data []float64; Stride int}, square struct{Data []float64; Stride int}, coupled float64, kept float64, meanRate float64, beta2 float64, squareRate float64, unbias float64, eps float64, rate float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Adam(SB), NOSPLIT, $0-208
-	MOVQ weight_Data_base+16(FP), AX
-	MOVQ grad_Data_base+48(FP), CX
-	MOVQ mean_Data_base+80(FP), DX
-	MOVQ square_Data_base+112(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    weight_Data_base+16(FP), AX
+	MOVQ    grad_Data_base+48(FP), CX
+	MOVQ    mean_Data_base+80(FP), DX
+	MOVQ    square_Data_base+112(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	XORQ DI, DI
@@ -11946,6 +12035,7 @@ span1:
 	VMOVUPS 192(DX)(CX*8), Z3
 	MOVQ    scores_Data_base+16(FP), DX
 	MOVQ    rows+0(FP), BX
+	PCALIGN $0x40
 
 repeat3:
 	VMOVUPS      (DX)(CX*8), Z4
@@ -12082,6 +12172,7 @@ repeat3:
 	VMOVAPS      Z4, Z4
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat4:
 	VMOVUPS      (DX)(CX*8), Z8
@@ -12238,6 +12329,7 @@ span5:
 	VMOVUPD.Z (DX)(CX*8), K1, Z0
 	MOVQ      scores_Data_base+16(FP), DX
 	MOVQ      rows+0(FP), BX
+	PCALIGN   $0x40
 
 repeat7:
 	VMOVUPD.Z    (DX)(CX*8), K1, Z1
@@ -12293,6 +12385,7 @@ repeat7:
 	VMOVAPS      Z1, Z1
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	PCALIGN      $0x40
 
 repeat8:
 	VMOVUPD.Z    (DX)(CX*8), K1, Z2
@@ -12356,11 +12449,12 @@ done6:
 // func avx512Float64Norm(rows int, cols int, dst struct{Data []float64; Stride int}, x struct{Data []float64; Stride int}, gain struct{Data []float64; Stride int}, bias struct{Data []float64; Stride int}, eps float64, centre float64, share float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64Norm(SB), NOSPLIT, $0-168
-	MOVQ gain_Data_base+80(FP), AX
-	MOVQ bias_Data_base+112(FP), CX
-	MOVQ dst_Data_base+16(FP), DX
-	MOVQ x_Data_base+48(FP), BX
-	MOVQ rows+0(FP), SI
+	MOVQ    gain_Data_base+80(FP), AX
+	MOVQ    bias_Data_base+112(FP), CX
+	MOVQ    dst_Data_base+16(FP), DX
+	MOVQ    x_Data_base+48(FP), BX
+	MOVQ    rows+0(FP), SI
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSD avx512Float64Table<>+0(SB), Z0
@@ -12583,13 +12677,14 @@ done13:
 // func avx512Float64NormBackward(rows int, cols int, dx struct{Data []float64; Stride int}, x struct{Data []float64; Stride int}, dy struct{Data []float64; Stride int}, gain struct{Data []float64; Stride int}, dGain struct{Data []float64; Stride int}, dBias struct{Data []float64; Stride int}, eps float64, centre float64, share float64)
 // Requires: AVX, AVX512F, CMOV
 TEXT ·avx512Float64NormBackward(SB), NOSPLIT, $0-232
-	MOVQ gain_Data_base+112(FP), AX
-	MOVQ dGain_Data_base+144(FP), CX
-	MOVQ dBias_Data_base+176(FP), DX
-	MOVQ dx_Data_base+16(FP), BX
-	MOVQ x_Data_base+48(FP), SI
-	MOVQ dy_Data_base+80(FP), DI
-	MOVQ rows+0(FP), R8
+	MOVQ    gain_Data_base+112(FP), AX
+	MOVQ    dGain_Data_base+144(FP), CX
+	MOVQ    dBias_Data_base+176(FP), DX
+	MOVQ    dx_Data_base+16(FP), BX
+	MOVQ    x_Data_base+48(FP), SI
+	MOVQ    dy_Data_base+80(FP), DI
+	MOVQ    rows+0(FP), R8
+	PCALIGN $0x40
 
 repeat1:
 	VBROADCASTSD avx512Float64Table<>+0(SB), Z0
@@ -12979,6 +13074,7 @@ TEXT ·avx512Float64Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Z0, Z0
 	VBROADCASTSD avx512Float64Table<>+520(SB), Z12
 	MOVQ         turns+0(FP), AX
+	PCALIGN      $0x40
 
 repeat1:
 	VFMADD231PD Z12, Z12, Z1
