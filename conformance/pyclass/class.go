@@ -56,7 +56,7 @@ func Start(ctx context.Context, python string, timeout time.Duration, log io.Wri
 }
 
 // Close ends the interpreter, and whatever the user's code started.
-func (p *Python) Close() { p.session.close() }
+func (p *Python) Close() { p.session.Close() }
 
 // Load runs the class's file and examines the class. It returns the options for a review of p as that class.
 func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {

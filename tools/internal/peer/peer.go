@@ -1,15 +1,9 @@
 // Package peer keeps a Python engine alive beside goblock, so that the two can be timed in turn.
-// A request is a line of JSON on its standard input, and so is a reply on its standard output.
 package peer
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
-	"os"
 	"strconv"
 
 	"github.com/torchparity/torchparity/conformance/subprocess"
@@ -36,9 +30,7 @@ type Peer struct {
 	Engine  string
 	Version string // with whatever else decides its speed
 
-	requests *os.File
-	replies  *json.Decoder
-	stop     func()
+	session *subprocess.Session
 }
 
 // Refusal is the error of an engine that cannot do what was asked, and is still running.
@@ -52,30 +44,12 @@ func Start(ctx context.Context, o Options) (*Peer, error) {
 	if err != nil {
 		return nil, err
 	}
-	stdin, requests, err := os.Pipe()
+	process := subprocess.Process{Args: append(args, o.Engine, strconv.Itoa(o.Threads)), Env: o.environment()}
+	session, err := process.Start(ctx, remove)
 	if err != nil {
-		remove()
 		return nil, err
 	}
-	replies, stdout := io.Pipe()
-	ctx, cancel := context.WithCancel(ctx)
-	ended := make(chan struct{})
-	go func() {
-		defer close(ended)
-		process := subprocess.Process{
-			Args: append(args, o.Engine, strconv.Itoa(o.Threads)), Env: o.environment(), Stdin: stdin, Stdout: stdout,
-		}
-		_, err := process.Run(ctx)
-		stdin.Close()
-		stdout.CloseWithError(cmp.Or(err, errors.New("it ended without an answer")))
-	}()
-	p := &Peer{Engine: o.Engine, requests: requests, replies: json.NewDecoder(replies), stop: func() {
-		requests.Close()
-		replies.Close()
-		cancel()
-		<-ended
-		remove()
-	}}
+	p := &Peer{Engine: o.Engine, session: session}
 	if err := p.Call("version", struct{}{}, &p.Version); err != nil {
 		p.Close()
 		return nil, err
@@ -102,13 +76,11 @@ func (o Options) environment() []string {
 
 // Call runs a method of the engine and decodes its result. When it returns, the engine's threads are at rest.
 func (p *Peer) Call(method string, arguments, result any) error {
-	// If the write fails the process has ended, and the read says why.
-	_ = json.NewEncoder(p.requests).Encode(map[string]any{"method": method, "arguments": arguments})
 	reply := struct {
 		Result  any
 		Refusal Refusal
 	}{Result: result}
-	if err := p.replies.Decode(&reply); err != nil {
+	if err := p.session.Ask(map[string]any{"method": method, "arguments": arguments}, &reply); err != nil {
 		return fmt.Errorf("%s: %w", p.Engine, err)
 	}
 	if reply.Refusal != "" {
@@ -118,4 +90,4 @@ func (p *Peer) Call(method string, arguments, result any) error {
 }
 
 // Close ends the engine's process.
-func (p *Peer) Close() { p.stop() }
+func (p *Peer) Close() { p.session.Close() }
