@@ -198,7 +198,10 @@ func differ(c *suite.Case, with, without conformance.Answer) bool {
 
 // These come together in published code.
 func TestUsualCompanionsAreNamed(t *testing.T) {
-	for _, names := range []string{"view-splits+view-merges", "n-minus-one+std-plus-eps+eps-1e-6+float32", "tanh-gelu+scale-by-d-model+no-bias"} {
+	for _, names := range []string{
+		"view-splits+view-merges", "n-minus-one+std-plus-eps+eps-1e-6+float32", "tanh-gelu+scale-by-d-model+no-bias",
+		"norm-flag-inverted+skip-after-norm", "always-pre+skip-after-norm+float32",
+	} {
 		parseTrial(t, names).check(t)
 	}
 }

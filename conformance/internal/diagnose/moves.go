@@ -52,6 +52,11 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		for _, changes := range siteGroups(s.changesLike(like, sites, root, filter)) {
 			moves = append(moves, move{changes, form.Fitted()})
 		}
+		if form.Partner != nil && slices.Contains(forms, form.Partner) {
+			for _, changes := range siteGroups(s.changesLike(like, sites, root, nil)) {
+				moves = append(moves, move{changes: changes.With(recast(changes, form, fault.Change{Form: form.Partner})...)})
+			}
+		}
 	}
 	return moves
 }

@@ -43,6 +43,9 @@ type Form struct {
 	// Setting is the key of config.json, if any, that makes a PyTorch layer do this everywhere, and To is
 	// its value, unless that is fitted or a bool.
 	Setting, To string
+	// Partner, if set, is a form that can undo this one on the early probes. Neither would then be
+	// let in alone, so the two are also tried together.
+	Partner *Form
 
 	rank int // the place in the catalogue, which breaks ties and orders the changes at one site
 }

@@ -8,15 +8,17 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
+var otherNormOrder = &Form{
+	What: "pre-norm and post-norm are exchanged", At: spec.AtSublayer, Stage: numberedAs("norm"), Setting: "norm_first",
+	Change: func(s *spec.Steps, _ float64) { s.NormFirst = !s.NormFirst },
+}
+
 var norms = []*Family{
 	{
 		ID: "norm-placement", Area: "Norm",
 		Explanation: "With norm_first a sublayer is x + f(norm(x)); without it, norm(x + f(x)). Weights trained for one order are wrong in the other.",
 		Fix:         "Follow norm_first: x = x + f(norm(x)) when it is true, and x = norm(x + f(x)) when it is false.",
-		Forms: []*Form{{
-			What: "pre-norm and post-norm are exchanged", At: spec.AtSublayer, Stage: numberedAs("norm"), Setting: "norm_first",
-			Change: func(s *spec.Steps, _ float64) { s.NormFirst = !s.NormFirst },
-		}},
+		Forms:       []*Form{otherNormOrder},
 	},
 	{
 		ID: "norm-eps-value", Area: "Norm",
@@ -156,7 +158,7 @@ var residuals = []*Family{
 		Explanation: "In a pre-norm sublayer the skip carries x as it was before the norm. Writing x = norm(x) first overwrites it.",
 		Fix:         "Keep the input: x = x + f(norm(x)).",
 		Forms: []*Form{{
-			What: "the skip starts after the norm", At: spec.AtSublayer,
+			What: "the skip starts after the norm", At: spec.AtSublayer, Partner: otherNormOrder,
 			Change: func(s *spec.Steps, _ float64) { s.Skip = func(_, normed *spec.Array) *spec.Array { return normed } },
 		}},
 	},
