@@ -200,7 +200,7 @@ func differ(c *suite.Case, with, without conformance.Answer) bool {
 func TestUsualCompanionsAreNamed(t *testing.T) {
 	for _, names := range []string{
 		"view-splits+view-merges", "n-minus-one+std-plus-eps+eps-1e-6+float32", "tanh-gelu+scale-by-d-model+no-bias",
-		"norm-flag-inverted+skip-after-norm", "always-pre+skip-after-norm+float32",
+		"norm-flag-inverted+skip-after-norm", "always-pre+skip-after-norm+float32", "mask-unused&padding-unused+no-skip@3+float32",
 	} {
 		parseTrial(t, names).check(t)
 	}

@@ -134,8 +134,19 @@ func maskRungs(size Size) []recipe {
 	for _, mask := range []string{"random", "padding", "random-float", "random-finite", "heads"} {
 		recipes = append(recipes, rung(SelfAttention, mask), rung(CrossAttention, "memory-"+mask))
 	}
-	// Without its skips a block hides one branch behind the next, so some masks come with every weight too.
-	recipes = append(recipes, rung(SelfAttention, "causal", "padding"), recipe{role: "whole-masked", masks: usualMasks},
+	recipes = append(recipes, rung(SelfAttention, "causal", "padding"))
+	// Without its skips a block hides one branch behind the next, so some masks come with every weight too:
+	// each alone first, since one probe can bring in only so many faults.
+	singles := []string{"causal", "padding"}
+	if size.Config.HasCrossAttention() {
+		singles = append(singles, "memory-random", "memory-padding")
+	}
+	if !size.Large() {
+		for _, mask := range singles {
+			recipes = append(recipes, recipe{role: "whole-" + mask, masks: []string{mask}})
+		}
+	}
+	recipes = append(recipes, recipe{role: "whole-masked", masks: usualMasks},
 		recipe{role: "whole-finite", masks: []string{"random-finite", "memory-random-finite"}})
 	scores := []float64{30, 300, 5e3, 1e5}
 	if size.Large() {
