@@ -201,6 +201,7 @@ func TestUsualCompanionsAreNamed(t *testing.T) {
 	for _, names := range []string{
 		"view-splits+view-merges", "n-minus-one+std-plus-eps+eps-1e-6+float32", "tanh-gelu+scale-by-d-model+no-bias",
 		"norm-flag-inverted+skip-after-norm", "always-pre+skip-after-norm+float32", "mask-unused&padding-unused+no-skip@3+float32",
+		"always-final-norm+n-minus-one", "always-final-norm+eps-1e-6",
 	} {
 		parseTrial(t, names).check(t)
 	}

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
@@ -40,6 +41,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 // newMoves tries forms at the sites, within a scope, that the filter lets through. It may be nil.
 func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, scope string, filter func(fault.Change) bool) []move {
 	sites := slices.DeleteFunc(o.visit(root), o.Silences)
+	withExtraNorm := sitesWithExtraNorm(o, root, sites)
 	var moves []move
 	for _, form := range forms {
 		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
@@ -52,6 +54,9 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		for _, changes := range siteGroups(s.changesLike(like, sites, root, filter)) {
 			moves = append(moves, move{changes, form.Fitted()})
 		}
+		if changes := s.changesLike(like, withExtraNorm, root, filter); form.At == spec.AtNorm && len(changes) > 0 {
+			moves = append(moves, move{changes, form.Fitted()})
+		}
 		if form.Partner != nil && slices.Contains(forms, form.Partner) {
 			for _, changes := range siteGroups(s.changesLike(like, sites, root, nil)) {
 				moves = append(moves, move{changes: changes.With(recast(changes, form, fault.Change{Form: form.Partner})...)})
@@ -59,6 +64,18 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		}
 	}
 	return moves
+}
+
+// sitesWithExtraNorm returns the sites that there would be if root had an extra final norm. Only the
+// skeleton's probes need them, as such a norm shows there at once.
+func sitesWithExtraNorm(o *Observation, root fault.Set, sites []spec.Site) []spec.Site {
+	for _, site := range sites {
+		extra := fault.Change{Form: fault.ExtraNorm, Site: site}
+		if o.Part == probe.Skeleton && extra.Form.AppliesAt(site) && !root.Clashes(extra) {
+			return o.visit(root.With(extra))
+		}
+	}
+	return nil
 }
 
 func (s *search) allMoves(o *Observation, root fault.Set, scope string) []move {
