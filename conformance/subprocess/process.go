@@ -27,9 +27,10 @@ type Process struct {
 	Dir     string        // the working directory; empty for the caller's
 	Env     []string      // KEY=value entries, added to the caller's environment
 	Timeout time.Duration // zero sets no deadline
-	Stdin   *os.File      // if set, is its standard input, which is otherwise empty
 	Stdout  io.Writer     // if set, takes standard output, which is then no part of the log
 	Log     io.Writer     // if set, gets a copy of the log as it is written
+
+	stdin *os.File // a Session's requests; otherwise standard input is empty
 }
 
 // Failure is the error of a process that started and did not end well.
@@ -61,8 +62,8 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 	cmd.Dir = p.Dir
 	cmd.Env = append(cmd.Environ(), p.Env...)
 	cmd.Stdout, cmd.Stderr = log, log
-	if p.Stdin != nil {
-		cmd.Stdin = p.Stdin
+	if p.stdin != nil {
+		cmd.Stdin = p.stdin
 	}
 	if p.Stdout != nil {
 		cmd.Stdout = p.Stdout

@@ -26,7 +26,7 @@ func (p Process) Start(ctx context.Context, cleanUp func()) (*Session, error) {
 		return nil, err
 	}
 	replies, stdout := io.Pipe()
-	p.Stdin, p.Stdout = stdin, stdout
+	p.stdin, p.Stdout = stdin, stdout
 	ctx, stop := context.WithCancelCause(ctx)
 	s := &Session{requests: requests, replies: json.NewDecoder(replies), stop: stop, ended: make(chan struct{})}
 	// A reply that nobody waits for must not keep the process from being reaped.
