@@ -45,7 +45,8 @@ type Diagnosis struct {
 	// Skips lists what the block declined, so that partial cover is never taken for full.
 	Skips []Skip `json:"skips"`
 
-	// Config, Constructor and WeightMap say what a PyTorch class was found to be.
+	// Built is the call that made a PyTorch class. Config, Constructor and WeightMap say what it was found to be.
+	Built       string        `json:"built,omitempty"`
 	Config      *suite.Config `json:"config,omitempty"`
 	Constructor string        `json:"constructor,omitempty"`
 	WeightMap   []WeightRole  `json:"weight_map,omitempty"`
@@ -93,27 +94,6 @@ type Skip struct {
 type WeightRole struct {
 	Name   string `json:"name"`
 	Source string `json:"source"`
-}
-
-// Module is what is known of a PyTorch class before it is reviewed. A class is built once, so it is sent
-// only cases of its own configuration, in eval mode.
-type Module struct {
-	// Config is the best inference of its settings. The review corrects the heads, eps, norm order,
-	// activation and causality where other values reproduce the class and Settings does not demand these.
-	Config suite.Config
-	// Constructor writes a configuration as the nearest PyTorch constructor.
-	Constructor func(suite.Config) string
-	WeightMap   []WeightRole
-	// Parameters counts tied weights once.
-	Parameters int
-	// Causal is set when the class hides the future by itself.
-	Causal bool
-	// MaxLength is the longest sequence that it takes, or 0 for any.
-	MaxLength int
-	// Measured are the lines that need the class itself: CheckDropout (only that two calls in train mode
-	// differ), CheckGradientFlow and CheckOverfit. Their Claim may be left empty.
-	Measured []ChecklistLine
-	Notes    []string
 }
 
 // ReviewOptions says what a review sends and what it accepts. The zero value sends the embedded encoder

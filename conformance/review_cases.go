@@ -31,7 +31,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 	maker := &probe.Maker{Settings: options.Settings}
 	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker}}
 	if module := options.Module; module != nil {
-		maker.Fixed, maker.Causal = true, module.Causal
+		maker.Fixed, maker.Varies, maker.Causal, maker.DropoutSites = true, module.Varies, module.Causal, module.DropoutSites
 		r.inquiry.Settings = slices.DeleteFunc(fault.Settings(r.moduleConfig()), func(f *fault.Form) bool { return options.Settings.Has(f.Setting) })
 	}
 	switch {

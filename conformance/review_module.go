@@ -104,6 +104,7 @@ func (r *review) describeModule(report *Report) {
 	c := r.moduleConfig()
 	c.Causal = c.Causal || r.Module.Causal
 	report.Config, report.WeightMap, report.Notes = &c, r.Module.WeightMap, append(report.Notes, r.Module.Notes...)
+	report.Built = r.Module.Built
 	if r.Module.Constructor != nil {
 		report.Constructor = r.Module.Constructor(c)
 	}

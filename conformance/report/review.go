@@ -114,7 +114,7 @@ func module(d *conformance.Diagnosis, room room) section {
 	s := section{
 		Title:  "Your class",
 		Table:  &table{Columns: []column{{Title: "PyTorch's weight"}, {Title: "yours"}}},
-		Fields: fields(field{Label: "Nearest", Text: d.Constructor, Code: true}),
+		Fields: fields(field{Label: "Built as", Text: d.Built, Code: true}, field{Label: "Nearest", Text: d.Constructor, Code: true}),
 	}
 	roles := d.WeightMap
 	if !room.detail {

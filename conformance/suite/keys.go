@@ -137,3 +137,15 @@ func (c Config) get(key string) any {
 	c.LR, c.Beta1, c.Beta2, c.AdamEps = c.Adam()
 	return reflect.ValueOf(c).Field(slices.Index(keys, key)).Interface()
 }
+
+// Differences returns the keys at which two configurations differ.
+func (c Config) Differences(other Config) []string {
+	mine, theirs := reflect.ValueOf(c), reflect.ValueOf(other)
+	var different []string
+	for index, key := range keys {
+		if !reflect.DeepEqual(mine.Field(index).Interface(), theirs.Field(index).Interface()) {
+			different = append(different, key)
+		}
+	}
+	return different
+}

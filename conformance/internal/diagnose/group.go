@@ -98,9 +98,6 @@ func (g *group) inOrder(dtype string) []*Observation {
 func (g *group) ownSize(m *probe.Maker) probe.Size {
 	size := probe.SizeOf(g.template.Case)
 	c := &size.Config
-	if m.Fixed {
-		return size
-	}
 	c.Training, c.Dropout, c.Gradients, c.Loss, c.Optimizer = false, 0, false, "", ""
 	if c.Generate > 0 && c.Chunks == nil {
 		c.Chunks, size.Length = []int{2, 1, 2}, 5

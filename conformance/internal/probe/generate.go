@@ -21,17 +21,14 @@ const (
 // Generate returns ordinary cases with the maker's settings, which vary in whatever those leave open.
 // A fixed maker's configuration is given; maxLength, if not 0, bounds the sequences.
 func (m *Maker) Generate(fixed suite.Config, maxLength int) ([]*suite.Case, error) {
-	configs := []suite.Config{fixed}
-	if !m.Fixed {
-		configs = m.configurations()
-	}
+	configs := m.configurations(fixed)
 	var cases []*suite.Case
 	for index, c := range configs {
 		size := m.sized(c, maxLength)
 		if err := size.validate(); err != nil {
 			return nil, err
 		}
-		recipes := slices.DeleteFunc(ordinary(c), func(r recipe) bool {
+		recipes := slices.DeleteFunc(m.ordinary(c), func(r recipe) bool {
 			_, _, possible := m.configure(c, r)
 			return !possible
 		})
@@ -56,7 +53,7 @@ func (m *Maker) Generate(fixed suite.Config, maxLength int) ([]*suite.Case, erro
 	return cases, nil
 }
 
-func ordinary(c suite.Config) []recipe {
+func (m *Maker) ordinary(c suite.Config) []recipe {
 	masked := func(role string, masks ...string) recipe { return recipe{role: role, masks: masks} }
 	recipes := []recipe{
 		{role: "plain"},
@@ -71,13 +68,18 @@ func ordinary(c suite.Config) []recipe {
 		masked("bool", "random", "memory-random"),
 		masked("padding-float", "padding-float", "memory-padding-float"),
 		{role: "other-eps", configure: otherEps},
-		{role: "no-bias", configure: func(c *suite.Config) { c.Bias = false }},
+		{role: "no-bias", configure: func(c *suite.Config) { c.Bias = !c.Bias }},
 	}
 	if c.HasCrossAttention() {
 		recipes = append(recipes, masked("memory-padding", "memory-padding"))
 	}
 	if c.Rope != "" {
 		recipes = append(recipes, recipe{role: "rope-base", configure: func(c *suite.Config) { c.RopeBase = 500 }})
+	}
+	if m.Fixed { // a program is asked for gradients only when the settings say so
+		differentiate := func(c *suite.Config) { c.Gradients = true }
+		recipes = append(recipes, recipe{role: "gradients", configure: differentiate},
+			recipe{role: "gradients-masked", masks: usualMasks, configure: differentiate})
 	}
 	if c.Gradients || c.Generate > 0 {
 		return recipes
@@ -88,18 +90,16 @@ func ordinary(c suite.Config) []recipe {
 		recipe{role: "large-scores", weights: sharp(30)})
 }
 
-// configurations returns a configuration for each choice of the main settings that were not given.
-func (m *Maker) configurations() []suite.Config {
-	s, base := m.Settings, suite.Default()
-	base.Dropout, base.Activation, base.NormFirst = 0, "gelu", true
-	if !s.Has("layer") && slices.ContainsFunc([]string{"vocab_size", "context", "tie_weights", "positions", "scale_embeddings", "generate", "loss"}, s.Has) {
-		base.Layer, base.NumLayers, base.FinalNorm, base.Causal = suite.GPT, 1, true, true
+// configurations returns a configuration for each choice of the main settings that may vary.
+func (m *Maker) configurations(fixed suite.Config) []suite.Config {
+	configs := []suite.Config{fixed}
+	if !m.Fixed {
+		configs[0] = m.usual()
 	}
-	configs := []suite.Config{s.Apply(base)}
 	vary := func(key string, applies bool, change func(*suite.Config)) {
-		for _, c := range configs {
-			if applies && !s.Has(key) {
-				change(&c)
+		for _, from := range configs {
+			c := from
+			if change(&c); applies && m.mayVary(key) && c.Differences(from) != nil {
 				configs = append(configs, c)
 			}
 		}
@@ -108,15 +108,29 @@ func (m *Maker) configurations() []suite.Config {
 	vary("layer", !first.IsModel(), func(c *suite.Config) {
 		c.Layer = map[string]string{suite.Encoder: suite.Decoder, suite.EncoderStack: suite.DecoderStack}[c.Layer]
 	})
-	vary("norm_first", !first.IsModel(), func(c *suite.Config) { c.NormFirst = false })
-	vary("final_norm", !first.IsModel() && !first.IsLayer(), func(c *suite.Config) { c.FinalNorm = !c.FinalNorm })
-	vary("activation", !first.IsModel(), otherActivation)
-	vary("batch_first", !first.IsModel(), func(c *suite.Config) { c.BatchFirst = false })
-	vary("tie_weights", first.Layer == suite.GPT, func(c *suite.Config) { c.TieWeights = true })
+	// The settings of a GPT or a BERT follow from its name, unless a class takes them as arguments.
+	open := !first.IsModel() || m.Fixed
+	vary("norm_first", open, func(c *suite.Config) { c.NormFirst = !c.NormFirst })
+	vary("final_norm", open && !first.IsLayer(), func(c *suite.Config) { c.FinalNorm = !c.FinalNorm })
+	vary("activation", open, otherActivation)
+	vary("batch_first", !first.IsModel(), func(c *suite.Config) { c.BatchFirst = !c.BatchFirst })
+	vary("tie_weights", first.Layer == suite.GPT, func(c *suite.Config) { c.TieWeights = !c.TieWeights })
 	for i := range configs {
-		m.fillSizes(&configs[i])
+		if !m.Fixed {
+			m.fillSizes(&configs[i])
+		}
 	}
 	return configs
+}
+
+// usual returns a pre-norm GELU layer, or the model that the settings imply, with the settings in place.
+func (m *Maker) usual() suite.Config {
+	s, base := m.Settings, suite.Default()
+	base.Dropout, base.Activation, base.NormFirst = 0, "gelu", true
+	if !s.Has("layer") && slices.ContainsFunc([]string{"vocab_size", "context", "tie_weights", "positions", "scale_embeddings", "generate", "loss"}, s.Has) {
+		base.Layer, base.NumLayers, base.FinalNorm, base.Causal = suite.GPT, 1, true, true
+	}
+	return s.Apply(base)
 }
 
 // fillSizes chooses the sizes that were not given: small ones, or the usual ones for a given d_model.

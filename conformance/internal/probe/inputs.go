@@ -34,7 +34,7 @@ func (t Token) Padded() bool { return t.Position >= t.Length-(t.Example+1)%min(t
 // Last reports whether the token ends the block's own sequence.
 func (t Token) Last() bool { return !t.InMemory && t.Position == t.Length-1 }
 
-func (in inputs) make(size Size, masks []string) tensorfile.Tensors {
+func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tensors {
 	c, made := size.Config, tensorfile.Tensors{}
 	dtype, own, memory := tensorfile.DType(c.DType), "src", "memory"
 	if c.HasCrossAttention() {
@@ -61,7 +61,7 @@ func (in inputs) make(size Size, masks []string) tensorfile.Tensors {
 		addMask(made, size, own, mask)
 	}
 	if c.DropsOut() {
-		addKeepMasks(made, size)
+		m.addKeepMasks(made, size)
 	}
 	return made
 }
@@ -194,27 +194,30 @@ func addMask(made tensorfile.Tensors, size Size, own, mask string) {
 	}
 }
 
-func addKeepMasks(made tensorfile.Tensors, size Size) {
+func (m *Maker) addKeepMasks(made tensorfile.Tensors, size Size) {
 	c := size.Config
-	keep := func(name string, shape ...int) {
-		mask, generator := tensor.New[bool](shape...), random(name)
-		for i := range mask.Data {
-			mask.Data[i] = generator.Float64() >= c.Dropout
-		}
-		made["keep."+name] = tensorfile.From(mask)
-	}
 	for _, layer := range spec.Layers(c) {
+		keep := func(site string, shape ...int) {
+			if m.DropoutSites != nil && !slices.Contains(m.DropoutSites, site) {
+				return
+			}
+			mask, generator := tensor.New[bool](shape...), random(layer.Scope+site)
+			for i := range mask.Data {
+				mask.Data[i] = generator.Float64() >= c.Dropout
+			}
+			made["keep."+layer.Scope+site] = tensorfile.From(mask)
+		}
 		length := size.Length
 		if c.Layer == suite.Transformer && !layer.Decoder {
 			length = size.Memory
 		}
-		keep(layer.Scope+"self_attn", size.Batch, c.NHead, length, length)
-		keep(layer.Scope+"dropout", size.laidOut(length, c.DimFeedforward)...)
-		keep(layer.Scope+"dropout1", size.laidOut(length, c.DModel)...)
-		keep(layer.Scope+"dropout2", size.laidOut(length, c.DModel)...)
+		keep("self_attn", size.Batch, c.NHead, length, length)
+		keep("dropout", size.laidOut(length, c.DimFeedforward)...)
+		keep("dropout1", size.laidOut(length, c.DModel)...)
+		keep("dropout2", size.laidOut(length, c.DModel)...)
 		if layer.Decoder {
-			keep(layer.Scope+"multihead_attn", size.Batch, c.NHead, length, size.Memory)
-			keep(layer.Scope+"dropout3", size.laidOut(length, c.DModel)...)
+			keep("multihead_attn", size.Batch, c.NHead, length, size.Memory)
+			keep("dropout3", size.laidOut(length, c.DModel)...)
 		}
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"hash/fnv"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
@@ -90,14 +89,23 @@ func (s Size) Large() bool { return s.Work() > 2e7 || spec.Parameters(s.Config) 
 type Maker struct {
 	// Settings are kept in every case.
 	Settings suite.Settings
-	// Fixed is set when the block has one configuration, so that a recipe may change only its dtype and
-	// whether it is causal.
-	Fixed bool
+	// Fixed is set when the block has one configuration, so that a recipe may change only its dtype, whether
+	// it is causal, and the keys in Varies.
+	Fixed  bool
+	Varies []string
+	// DropoutSites, if not nil, are the only sites that get a keep-mask.
+	DropoutSites []string
 	// Causal is set when the block hides the future by itself.
 	Causal bool
 
 	weights map[weightKey]*tensorfile.Tensor
 }
+
+// fixes reports whether the block has only one value for a key.
+func (m *Maker) fixes(key string) bool { return m.Fixed && !slices.Contains(m.Varies, key) }
+
+// mayVary reports whether cases may differ in a key.
+func (m *Maker) mayVary(key string) bool { return !m.fixes(key) && !m.Settings.Has(key) }
 
 // recipe says how a case differs from a plain one of its size.
 type recipe struct {
@@ -114,7 +122,8 @@ type recipe struct {
 func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks []string, possible bool) {
 	if c = plain; r.configure != nil {
 		r.configure(&c)
-		if m.Fixed || reflect.DeepEqual(c, plain) {
+		changed := c.Differences(plain)
+		if len(changed) == 0 || slices.ContainsFunc(changed, m.fixes) {
 			return c, nil, false
 		}
 	}
@@ -142,7 +151,7 @@ func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
 		Group:   group,
 		Config:  c,
 		Weights: m.makeWeights(size, r),
-		Inputs:  r.inputs.make(size, masks),
+		Inputs:  m.makeInputs(size, r.inputs, masks),
 	}}, true
 }
 

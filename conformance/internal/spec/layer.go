@@ -172,7 +172,9 @@ func (p *Pass) dropout(name string, x *Array) *Array {
 	site := Site{Kind: AtDropout, Stage: name, Name: name, Traits: Eval}
 	var keep *Array
 	if p.Config.Training {
-		site.Traits, keep = 0, p.input("keep."+p.scope+name)
+		if site.Traits, keep = 0, p.c.Inputs["keep."+p.scope+name]; keep == nil {
+			return x // the block that this case was made for does not drop here
+		}
 		if len(keep.Shape) == 3 {
 			keep = p.enter(p.layout, keep)
 		}
