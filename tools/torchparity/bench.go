@@ -42,7 +42,7 @@ and each peer's with goblock's. The exit status is 1 if one differs.`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd, out) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&f.set, "set", "", "`key=value,...` of config.json, and batch and seq")
+	settingsFlag(cmd, &f.set, "`key=value,...` of config.json, and batch and seq")
 	flags.BoolVar(&f.peers, "peers", false, "time PyTorch and ONNX Runtime too, which are installed if need be")
 	flags.BoolVar(&f.compile, "compile", false, "as --peers, and time torch.compile too; it needs a C++ compiler and several minutes")
 	flags.BoolVar(&f.padded, "padded", false, "mask the end of each example, a quarter of the batch in all")

@@ -41,7 +41,7 @@ MACs and memory are for batch 1 and the model's context, or else 512 tokens, unl
 			return out.result(counts, counts.Print)
 		},
 	}
-	cmd.Flags().StringVar(&set, "set", "", "`key=value,...` of config.json, and batch and seq")
+	settingsFlag(cmd, &set, "`key=value,...` of config.json, and batch and seq")
 	cmd.Flags().StringVar(&prefix, "prefix", "", "count only the checkpoint's tensors under this `path`")
 	return cmd
 }

@@ -64,7 +64,7 @@ func newDumpCommand(out *output) *cobra.Command {
 	flags.StringVar(&request.pattern, "case", "", "record only the built-in cases whose name or group matches `GLOB`")
 	flags.StringVar(&request.checkpoint, "checkpoint", "", "record the torch.nn Transformer weights in `FILE`")
 	flags.StringVar(&request.hf, "hf", "", "record a GPT-2, BERT or Llama family `MODEL`: a hub name or a folder")
-	flags.StringVar(&request.set, "set", "", "`key=value,...` for what weights cannot tell: nhead, activation, norm_first, layer_norm_eps, batch_first; also batch, seq")
+	settingsFlag(cmd, &request.set, "`key=value,...` for what weights cannot tell: nhead, activation, norm_first, layer_norm_eps, batch_first; also batch, seq")
 	_ = cmd.MarkFlagRequired("out")
 	cmd.MarkFlagsMutuallyExclusive("case", "checkpoint", "hf")
 	return cmd

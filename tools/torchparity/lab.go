@@ -46,7 +46,7 @@ func newShapesCommand(out *output) *cobra.Command {
 			return out.result(shapes, shapes.Print)
 		},
 	}
-	cmd.Flags().StringVar(&set, "set", "", "`key=value,...` of config.json, and batch, seq and memory_seq")
+	settingsFlag(cmd, &set, "`key=value,...` of config.json, and batch, seq and memory_seq")
 	return cmd
 }
 
@@ -69,7 +69,7 @@ with each alone, and with neither. It tries weights of standard deviation 0.1 an
 			return runExperiment(cmd.Context(), out, plot, experiment.Work(), experiment.Run)
 		},
 	}
-	cmd.Flags().StringVar(&set, "set", "", "`key=value,...` of std, "+labKeys)
+	settingsFlag(cmd, &set, "`key=value,...` of std, "+labKeys)
 	cmd.Flags().StringVar(&plot, "plot", "", "draw the result to this .svg or .png `file`")
 	return cmd
 }
@@ -95,7 +95,7 @@ post-norm, each with no warmup and with 200 steps of it, and each with 3 seeds.`
 			return runExperiment(cmd.Context(), out, plot, experiment.Work(), experiment.Run)
 		},
 	}
-	cmd.Flags().StringVar(&set, "set", "", "`key=value,...` of lr, steps, warmup, vocab_size, "+labKeys)
+	settingsFlag(cmd, &set, "`key=value,...` of lr, steps, warmup, vocab_size, "+labKeys)
 	cmd.Flags().StringVar(&plot, "plot", "", "draw the result to this .svg or .png `file`")
 	cmd.Flags().BoolVar(&peers, "peers", false, "instead, time one run beside its twin in PyTorch")
 	cmd.Flags().StringVar(&python, "python", "", "`path` of a Python that has PyTorch")

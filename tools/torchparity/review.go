@@ -50,7 +50,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 		RunE: r.run,
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&r.set, "set", "", "send only cases with these settings, at any size: `key=value,...`")
+	settingsFlag(cmd, &r.set, "send only cases with these settings, at any size: `key=value,...`")
 	flags.StringVar(&r.fixtures, "fixtures", "", "take the cases from the fixture folder `DIR`")
 	flags.StringVar(&r.glob, "case", "", "send only the cases whose name or group matches `GLOB`")
 	flags.StringSliceVar(&r.allow, "allow", nil, "accept these findings: `ID,...`")
