@@ -1,7 +1,6 @@
-"""Imports the user's file the way its own repository would."""
+"""Imports the user's file the way its own repository would, running only what is wanted of it."""
 
 from __future__ import annotations
-import __future__
 
 import argparse
 import ast
@@ -17,48 +16,61 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from reviewing import CannotInfer, one_line
+from reviewing import CannotInfer, guard, one_line, statements
+from reviewing.script import Script, ScriptFinder
 
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
-_FAILURES = "__failures__"
+_SCRIPTS = "__scripts__"
+# A script often has variables of these names, which --call does not see.
+_GIVEN_TO_A_CALL = {"block", "module", "model", "layer", "m", "x", "memory", "mask"}
 
 
-def load(path: Path, stubs: Sequence[str]) -> ModuleType:
-    """Runs the file as an imported module, so code under `if __name__ == "__main__"` stays out."""
+def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str = "") -> ModuleType:
+    """Runs what the wanted expressions and a --call need of the file, or with none all that does not act."""
+    names = statements.names_in(wanted) | (statements.names_in([call]) - _GIVEN_TO_A_CALL)
     path = path.resolve()
     sys.dont_write_bytecode = True
     sys.argv = [str(path)]
     sys.meta_path.insert(0, _StubFinder(stubs))
-    tree = ast.Module([], [])
+    finder = ScriptFinder()
     try:
         tree = ast.parse(path.read_bytes(), str(path))
         base = _import_base(path, tree)
+        finder.roots = [base, *_other_roots(path)]
         # Beside a package the file's own folder comes last, since its modules could shadow installed ones.
         sys.path.insert(0, str(base))
-        sys.path.extend(str(folder) for folder in _other_roots(path))
-        with patch.object(argparse.ArgumentParser, "parse_known_args", _parse_defaults):
-            return _import(path, base, tree)
-    except ModuleNotFoundError as error:
-        missing = ",".join(dict.fromkeys([error.name or "MODULE", *_missing_imports(tree)]))
-        raise CannotInfer(
-            f"{path.name} needs the module {error.name}, which {sys.executable} does not have. "
-            f"Pass --python with an interpreter that has it, or add --stub {missing} if the class "
-            "does not use that"
-        ) from error
+        sys.path.extend(str(folder) for folder in finder.roots[1:])
+        with (
+            patch.object(argparse.ArgumentParser, "parse_known_args", _parse_defaults),
+            finder,
+            guard.files(),
+        ):
+            module = _import(path, base, names, finder)
     except (Exception, SystemExit) as error:
+        if isinstance(error, ImportError) and (missing := _missing(finder.scripts)):
+            raise CannotInfer(
+                f"{path.name} needs the module {error.name if error.name in missing else missing[0]}, which "
+                f"{sys.executable} does not have. Pass --python with an interpreter that has it, or add "
+                f"--stub {','.join(missing)} if the class does not use that"
+            ) from error
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         line = f" at line {frames[-1].lineno}" if frames else ""
-        raise CannotInfer(f"importing {path.name} failed{line}: {one_line(error)}") from error
+        notes = skipped({_SCRIPTS: finder.scripts})
+        raise CannotInfer(
+            "\n".join([f"importing {path.name} failed{line}: {one_line(error)}", *notes])
+        ) from error
+    vars(module)[_SCRIPTS] = finder.scripts
+    return module
 
 
-def _missing_imports(tree: ast.Module) -> Iterator[str]:
-    for statement in tree.body:
-        names = [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
-        if isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-            names = [statement.module]
-        for package in (name.partition(".")[0] for name in names):
-            if package not in sys.modules and importlib.util.find_spec(package) is None:
-                yield package
+def skipped(namespace: Mapping[str, Any]) -> list[str]:
+    """Notes on the statements that failed or were not run, if there were any."""
+    return [note for script in namespace.get(_SCRIPTS, []) for note in script.notes()]
+
+
+def _missing(scripts: Sequence[Script]) -> list[str]:
+    errors = [error for script in scripts for error in script.failures.values()]
+    return list(dict.fromkeys(e.name for e in errors if isinstance(e, ModuleNotFoundError) and e.name))
 
 
 def _import_base(path: Path, tree: ast.Module) -> Path:
@@ -82,7 +94,7 @@ def _other_roots(path: Path) -> Iterator[Path]:
     yield Path.cwd()
 
 
-def _import(path: Path, base: Path, tree: ast.Module) -> ModuleType:
+def _import(path: Path, base: Path, names: set[str], finder: ScriptFinder) -> ModuleType:
     parts = path.relative_to(base).with_suffix("").parts
     if parts[-1] == "__init__":
         parts = parts[:-1]
@@ -97,46 +109,15 @@ def _import(path: Path, base: Path, tree: ast.Module) -> ModuleType:
     name = ".".join(parts)
     if len(parts) > 1:
         importlib.import_module(".".join(parts[:-1]))
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _execute(tree, str(path), vars(module))
-    return module
-
-
-def _execute(tree: ast.Module, filename: str, namespace: dict[str, Any]) -> None:
-    """Runs a file that may be a script, for the sake of its definitions.
-
-    A loop after the last definition ends it, since that is where scripts train. A statement that fails is
-    passed over unless it defines or imports: it may open a data set, or assert on the very bug to be found.
-    """
-    definitions = (ast.ClassDef, ast.FunctionDef)
-    last = max((i for i, statement in enumerate(tree.body) if isinstance(statement, definitions)), default=-1)
-    flags = compile(tree, filename, "exec", dont_inherit=True).co_flags & __future__.annotations.compiler_flag
-    failures = namespace[_FAILURES] = []
-    for index, statement in enumerate(tree.body):
-        if index > last >= 0 and isinstance(statement, (ast.For, ast.While)):
-            return
-        try:
-            exec(compile(ast.Module([statement], []), filename, "exec", flags, dont_inherit=True), namespace)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, ImportError) or isinstance(
-                statement, (*definitions, ast.Import, ast.ImportFrom)
-            ):
-                raise
-            failures.append(f"line {statement.lineno} raised {one_line(error)}")
-
-
-def skipped(namespace: Mapping[str, Any]) -> list[str]:
-    """A note on the statements that were passed over, if there were any."""
-    failures = namespace.get(_FAILURES, [])
-    return (
-        [f"{len(failures)} statement(s) of the file failed and were passed over: {failures[0]}."]
-        if failures
-        else []
-    )
+    # A module that its package has already imported is kept, since other modules hold its classes.
+    script = next((script for script in finder.scripts if script.path == path), None)
+    if script is None or name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        script = finder.run(sys.modules[name], path, names)
+    script.require(names)
+    return sys.modules[name]
 
 
 _parse = argparse.ArgumentParser.parse_known_args

@@ -1,0 +1,120 @@
+"""Keeps the user's code from training, or from destroying a file, while it is imported.
+
+Statements that plainly do either are not run at all. This stops those that hide it behind a call that the
+class needs. It prevents accidents, and is no sandbox.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+
+# The audit events that lose what a file held, with the positions of the arguments that name such files.
+_DESTROYS = {"open": [0], "os.remove": [0], "os.truncate": [0], "os.rename": [0, 1], "shutil.rmtree": [0]}
+_STARTS = ("os.system", "subprocess.Popen", "os.exec", "os.spawn")
+
+# The files made during the import, which it may change as it likes. None when no import is under way.
+_made: set[str] | None = None
+
+
+class Stopped(Exception):
+    """Not an OSError, which code that cleans up often ignores."""
+
+
+def is_on() -> bool:
+    return _made is not None
+
+
+def is_installed(file: str) -> bool:
+    path = Path(file)
+    return path.is_relative_to(_STANDARD) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+@contextlib.contextmanager
+def files() -> Iterator[None]:
+    global _made
+    _made = set()
+    try:
+        with patch.object(torch.autograd, "backward", _refuse_training):
+            yield
+    finally:
+        _made = None
+
+
+def _refuse_training(*args: Any, **kwargs: Any) -> None:
+    raise Stopped("a review does not let the file train")
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if _made is None:
+        return
+    if event in _STARTS and not is_installed(_caller()):
+        raise Stopped("a review does not let the file start a program")
+    if event == "open" and (not args[2] & (os.O_WRONLY | os.O_RDWR) or args[2] & os.O_APPEND):
+        return
+    if event in ("os.mkdir", *_DESTROYS):
+        for position in _DESTROYS.get(event, [0]):
+            if not isinstance(args[position], int):
+                _check(Path(os.fsdecode(args[position])).absolute(), event != "os.mkdir", _made)
+
+
+def _check(path: Path, destroys: bool, made: set[str]) -> None:
+    if not os.path.lexists(path):
+        made.add(str(path))
+    elif (
+        destroys
+        and str(path) not in made
+        and (path.is_file() or path.is_dir())
+        and not _is_library_at_work(path)
+    ):
+        raise Stopped(f"a review does not let the file change {path}")
+
+
+def _is_library_at_work(path: Path) -> bool:
+    """A library may keep its own caches and locks: by their usual names, or anywhere while it is imported."""
+    if is_installed(_caller()) and (path.suffix == ".lock" or ".cache" in path.parts):
+        return True
+    modules = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    return next((is_installed(frame.f_code.co_filename) for frame in modules), False)
+
+
+def _caller() -> str:
+    """The file of the innermost code that is neither ours nor the standard library's."""
+    for frame, _ in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        is_standard = file.startswith("<frozen") or (
+            Path(file).is_relative_to(_STANDARD) and "site-packages" not in file
+        )
+        if file != __file__ and not is_standard:
+            return file
+    return ""
+
+
+def _announcing(write: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """Native code opens its files without an audit event, so this raises one for it."""
+
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > position and isinstance(args[position], (str, os.PathLike)):
+            _audit("open", (args[position], "w", os.O_WRONLY))
+        return write(*args, **kwargs)
+
+    return announced
+
+
+sys.addaudithook(_audit)
+vars(torch.serialization)["_open_zipfile_writer"] = _announcing(torch.serialization._open_zipfile_writer, 0)
+if importlib.util.find_spec("safetensors"):
+    _safetensors = vars(importlib.import_module("safetensors"))
+    _safetensors["serialize_file"] = _announcing(_safetensors["serialize_file"], 1)
