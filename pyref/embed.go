@@ -4,9 +4,10 @@ package pyref
 
 import (
 	"embed"
-	"errors"
 	"os"
 	"path/filepath"
+
+	"github.com/torchparity/torchparity/conformance/scratch"
 )
 
 // Naming the folders would drop __init__.py, and all: would take __pycache__.
@@ -18,12 +19,13 @@ var sources embed.FS
 // such as "dump.py", under the given interpreter. The caller appends its arguments, and calls remove when
 // the program has ended.
 func Command(python, program string) (args []string, remove func(), err error) {
-	dir, err := os.MkdirTemp("", "torchparity-pyref-")
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, nil, err
 	}
 	if err := os.CopyFS(dir, sources); err != nil {
-		return nil, nil, errors.Join(err, os.RemoveAll(dir))
+		remove()
+		return nil, nil, err
 	}
-	return []string{python, filepath.Join(dir, program)}, func() { _ = os.RemoveAll(dir) }, nil
+	return []string{python, filepath.Join(dir, program)}, remove, nil
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -71,11 +72,11 @@ func (b *bisection) reproduce(ctx context.Context, c *suite.Case, e effect) (*co
 }
 
 func (b *bisection) try(ctx context.Context, text string, e effect) (*conformance.Reproducer, error) {
-	dir, err := os.MkdirTemp("", "torchparity-reproducer-")
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(dir)
+	defer remove()
 	program := script{file: filepath.Join(dir, "reproducer.py"), timeout: b.Timeout}
 	if err := os.WriteFile(program.file, []byte(text), 0o644); err != nil {
 		return nil, err

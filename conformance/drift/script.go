@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -59,11 +60,11 @@ const jitterLimit = 256
 
 // once runs the script with run_script.py's flags, and also returns the last line that it printed.
 func (s script) once(ctx context.Context, side *side, flags ...string) (result *outcome, printed string, err error) {
-	dir, err := os.MkdirTemp("", "torchparity-script-")
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, "", err
 	}
-	defer os.RemoveAll(dir)
+	defer remove()
 	failure, err := side.launch(ctx, "run_script.py", func(args []string) (err error) {
 		args = slices.Concat(args, flags, []string{"--", s.file, dir})
 		printed, err = subprocess.Process{Args: args, Timeout: s.timeout}.Run(ctx)

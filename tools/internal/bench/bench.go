@@ -6,13 +6,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"time"
 
 	"github.com/torchparity/torchparity/conformance/pyenv"
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/op"
@@ -141,11 +141,11 @@ func timeJob[T tensor.Float](ctx context.Context, s *session, job Job) error {
 
 // prepare hands the peers a case, and returns each path of theirs once its answer has proved to be want.
 func (s *session) prepare(job Job, c *suite.Case, want tensorfile.Tensors) (contenders []*contender, err error) {
-	dir, err := os.MkdirTemp("", "torchparity-bench-")
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(dir)
+	defer remove()
 	if err := subprocess.WriteCase(dir, c); err != nil {
 		return nil, err
 	}

@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/dustin/go-humanize/english"
 
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -54,11 +54,11 @@ func (e PrePost) Race(ctx context.Context, python string, progress func(int64)) 
 		return nil, err
 	}
 	p.Record = true
-	dir, err := os.MkdirTemp("", "torchparity-lab-")
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(dir)
+	defer remove()
 	start := Run{Arm: Arm{NormFirst: true}}
 	if err := e.export(dir, start); err != nil {
 		return nil, err
