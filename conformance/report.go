@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"math"
 	"slices"
+	"time"
 )
 
 // Verdict is the outcome of a whole check.
@@ -51,6 +52,8 @@ type Report struct {
 	// Subject is what was checked, and Reference what it was checked against.
 	Subject   string `json:"subject,omitempty"`
 	Reference string `json:"reference,omitempty"`
+	// Elapsed is how long the check took, if its caller timed it.
+	Elapsed time.Duration `json:"-"`
 
 	Passed  int          `json:"passed"`
 	Failed  int          `json:"failed"`

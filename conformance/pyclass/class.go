@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -81,14 +82,11 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 
 // Run implements conformance.Implementation for the class that was loaded last.
 func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
-	root, err := os.MkdirTemp("", "torchparity-cases-")
+	root, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(root)
-	if root, err = filepath.Abs(root); err != nil { // the user's file may change directory
-		return nil, err
-	}
+	defer remove()
 	if err := subprocess.Export(ctx, root, cases); err != nil {
 		return nil, err
 	}

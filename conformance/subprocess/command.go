@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -48,14 +49,11 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
-	temporary, err := filepath.Abs(os.TempDir()) // the program may run in another directory
+	root, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
-	root, err := os.MkdirTemp(temporary, "torchparity-cases-")
-	if err != nil {
-		return nil, err
-	}
+	defer remove()
 	r := &run{command: c, cases: cases, root: root, answers: make([]conformance.Answer, len(cases))}
 	defer r.remove()
 	if err := r.answerAll(ctx); err != nil {
@@ -228,8 +226,7 @@ func (r *run) remove() {
 	for _, dir := range r.dirs {
 		group.Go(func() error { return os.RemoveAll(dir) })
 	}
-	_ = group.Wait() // what is left is tried again below
-	_ = os.RemoveAll(r.root)
+	_ = group.Wait() // what is left is tried again with the root
 }
 
 func (r *run) unanswered(given []int) []int {

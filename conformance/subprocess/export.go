@@ -21,7 +21,7 @@ import (
 // Export writes cases into dir, which must be new or empty, for a program to answer elsewhere.
 // The folder appears whole or not at all.
 func Export(ctx context.Context, dir string, cases []*suite.Case) error {
-	entries, err := os.ReadDir(dir)
+	entries, err := readDirAfterKill(dir)
 	if len(entries) > 0 {
 		return fmt.Errorf("%s is not empty: cases are exported into a new folder", dir)
 	}
