@@ -26,11 +26,11 @@ jobs:
       SHARD: ${{ matrix.shard }}
       TRANSFORMERS: transformers==5.9.0
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-go@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-go@v6
         with:
           go-version-file: go.mod
-      - uses: astral-sh/setup-uv@v6
+      - uses: astral-sh/setup-uv@v7
       - run: make build
 
       - name: Install PyTorch
@@ -56,7 +56,7 @@ jobs:
       - name: Summarise
         if: ${{ !cancelled() }}
         run: for file in diff.md replay.md; do [ ! -e "$file" ] || cat "$file"; done >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: failure()
         with:
           name: drift-${{ strategy.job-index }}

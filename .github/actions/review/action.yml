@@ -35,7 +35,7 @@ runs:
       shell: bash
       run: if command -v go >/dev/null; then echo found=true >>"$GITHUB_OUTPUT"; fi
     - if: steps.go.outputs.found != 'true'
-      uses: actions/setup-go@v5
+      uses: actions/setup-go@v6
       with:
         go-version: stable
         cache: false
@@ -58,7 +58,7 @@ runs:
         REVIEW_ARGUMENTS: ${{ inputs.arguments }}
       run: bash "$GITHUB_ACTION_PATH/review.sh" "$RUNNER_TEMP/torchparity-bin/torchparity"
     - if: ${{ !cancelled() && inputs.artifact != '' && steps.review.outputs.reports != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.artifact }}
         path: ${{ steps.review.outputs.reports }}
