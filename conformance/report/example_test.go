@@ -1,6 +1,7 @@
 package report_test
 
 import (
+	"fmt"
 	"log"
 	"os"
 
@@ -21,4 +22,9 @@ func ExampleText() {
 	//
 	// group    dtype    cases  worst difference  threshold  result
 	// encoder  float32      1           4.8e-07    1.1e-05  pass
+}
+
+func ExampleRecognise() {
+	fmt.Println(report.Recognise([]byte("## ✅ PASS: Equals PyTorch")), report.Recognise([]byte("## Installing")))
+	// Output: true false
 }

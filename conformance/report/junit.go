@@ -7,33 +7,37 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/torchparity/torchparity/conformance"
 )
 
 type junitCounts struct {
-	Tests    int `xml:"tests,attr"`
-	Failures int `xml:"failures,attr"`
-	Errors   int `xml:"errors,attr"`
-	Skipped  int `xml:"skipped,attr"`
+	Tests    int    `xml:"tests,attr"`
+	Failures int    `xml:"failures,attr"`
+	Errors   int    `xml:"errors,attr"`
+	Time     string `xml:"time,attr"`
 }
 
 type junitFile struct {
 	XMLName xml.Name `xml:"testsuites"`
 	Name    string   `xml:"name,attr"`
 	junitCounts
-	Suites []junitSuite `xml:"testsuite"`
+	Suites  []junitSuite `xml:"testsuite"`
+	skipped int
 }
 
 type junitSuite struct {
 	Name string `xml:"name,attr"`
 	junitCounts
-	Cases []junitCase `xml:"testcase"`
+	Skipped int         `xml:"skipped,attr"` // Jenkins's schema does not allow it on the whole file
+	Cases   []junitCase `xml:"testcase"`
 }
 
 type junitCase struct {
 	Class   string        `xml:"classname,attr"`
 	Name    string        `xml:"name,attr"`
+	Time    string        `xml:"time,attr"`
 	Failure *junitMessage `xml:"failure"`
 	Error   *junitMessage `xml:"error"`
 	Skipped *junitMessage `xml:"skipped"`
@@ -78,10 +82,11 @@ func JUnit(w io.Writer, r *conformance.Report) error {
 			}
 		}
 	}
-	if f.Failures == 0 && (r.Verdict != conformance.VerdictPass || f.Tests == f.Skipped) || r.Verdict == conformance.VerdictError {
+	if f.Failures == 0 && (r.Verdict != conformance.VerdictPass || f.Tests == f.skipped) || r.Verdict == conformance.VerdictError {
 		o := outlineOf(r, screenRoom)
 		f.add("verdict", "verdict", conformance.Status(r.Verdict), card{Lead: o.Headline, Fields: o.Facts})
 	}
+	f.share(r.Elapsed)
 
 	text, err := xml.MarshalIndent(f, "", "  ")
 	if err != nil {
@@ -115,8 +120,24 @@ func (f *junitFile) add(suite, name string, status conformance.Status, c card) {
 			counts.Errors++
 		default:
 			test.Skipped = message
-			counts.Skipped++
 		}
 	}
+	if test.Skipped != nil {
+		f.skipped++
+		f.Suites[i].Skipped++
+	}
 	f.Suites[i].Cases = append(f.Suites[i].Cases, test)
+}
+
+// share divides the time equally among the tests, since cases run together and have none of their own.
+func (f *junitFile) share(elapsed time.Duration) {
+	seconds := func(tests int) string { return fmt.Sprintf("%.3f", elapsed.Seconds()*float64(tests)/float64(f.Tests)) }
+	f.Time = seconds(f.Tests)
+	for i := range f.Suites {
+		suite := &f.Suites[i]
+		suite.Time = seconds(suite.Tests)
+		for j := range suite.Cases {
+			suite.Cases[j].Time = seconds(1)
+		}
+	}
 }

@@ -3,9 +3,12 @@ package report_test
 import (
 	"encoding/json"
 	"encoding/xml"
+	"io"
 	"math"
+	"regexp"
 	"strings"
 	"testing"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -155,7 +158,6 @@ type junit struct {
 	Tests    int `xml:"tests,attr"`
 	Failures int `xml:"failures,attr"`
 	Errors   int `xml:"errors,attr"`
-	Skipped  int `xml:"skipped,attr"`
 	Cases    []struct {
 		Name string `xml:"name,attr"`
 	} `xml:"testsuite>testcase"`
@@ -172,7 +174,26 @@ func TestJUnitCountsEveryTest(t *testing.T) {
 		"run": {5, 3, 0, 1}, "review": {9, 5, 0, 2}, "diff": {1, 1, 0, 0}, "bisect": {1, 1, 0, 0}, "error": {1, 0, 1, 0},
 	} {
 		got := parseJUnit(t, samples[name](hostile))
-		assert.Equal(t, want, [4]int{got.Tests, got.Failures, got.Errors, got.Skipped}, name)
+		skipped := strings.Count(draw(t, report.JUnit, samples[name](hostile)), "<skipped ")
+		assert.Equal(t, want, [4]int{got.Tests, got.Failures, got.Errors, skipped}, name)
+	}
+}
+
+// The attributes are those that the schema of Jenkins's xUnit plugin allows.
+func TestJUnitHasTimesAndNoOtherAttributes(t *testing.T) {
+	r := samples["run"]("")
+	r.Elapsed = 2500 * time.Millisecond
+	text := draw(t, report.JUnit, r)
+	assert.Contains(t, text, `<testsuites name="torchparity" tests="5" failures="3" errors="0" time="2.500">`)
+	assert.Regexp(t, `<testsuite name="[^"]*" tests="\d" failures="\d" errors="0" time="\d\.\d00" skipped="1">`, text)
+	assert.Len(t, regexp.MustCompile(`<testcase classname="[^"]*" name="[^"]*" time="0.500">`).FindAllString(text, -1), 5)
+}
+
+func TestEveryFileIsRecognised(t *testing.T) {
+	for name, sample := range samples {
+		for _, write := range []func(io.Writer, *conformance.Report) error{report.HTML, report.JUnit, report.Markdown} {
+			assert.True(t, report.Recognise([]byte(draw(t, write, sample(hostile)))), name)
+		}
 	}
 }
 

@@ -32,6 +32,7 @@ type File struct {
 	Format   Format
 	Metadata map[string]string // from a safetensors header
 	Shards   []string          // the files that an index or a folder stood for
+	Paths    []string          // of every file that holds its data
 
 	closers []io.Closer
 }
@@ -87,6 +88,14 @@ func open(fsys fs.FS, name string) (*File, error) {
 }
 
 func openFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
+	file, err := readFile(fsys, name, info)
+	if err == nil {
+		file.Paths = []string{name}
+	}
+	return file, err
+}
+
+func readFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
 	if !info.Mode().IsRegular() { // opening a pipe could wait for ever
 		return nil, errors.New("it is not a regular file; save a pipe's output to a file first")
 	}

@@ -50,7 +50,7 @@ func openShards(fsys fs.FS, folder string, shards []string, owners map[string]st
 			return nil, err
 		}
 		merged.closers = append(merged.closers, file)
-		merged.Format = file.Format
+		merged.Format, merged.Paths = file.Format, append(merged.Paths, file.Paths...)
 		if merged.Metadata == nil {
 			merged.Metadata = file.Metadata
 		}

@@ -16,10 +16,11 @@ import (
 
 // conversion is what convert did.
 type conversion struct {
-	Output  string            `json:"output"`
-	Tensors int               `json:"tensors"`
-	Bytes   int64             `json:"bytes"`
-	LeftOut map[string]string `json:"left_out,omitempty"` // reasons, by name
+	Output   string            `json:"output"`
+	Tensors  int               `json:"tensors"`
+	Bytes    int64             `json:"bytes"`
+	Replaced bool              `json:"replaced,omitempty"` // the output was there before
+	LeftOut  map[string]string `json:"left_out,omitempty"` // reasons, by name
 }
 
 func newConvertCommand(out *output) *cobra.Command {
@@ -41,10 +42,14 @@ func newConvertCommand(out *output) *cobra.Command {
 				return err
 			}
 			defer file.Close()
+			if err := checkNotAnInput(args[1], file.Paths...); err != nil {
+				return fmt.Errorf("%s: %w", args[1], err)
+			}
 			result, err := planConversion(file.Tensors, args[1], skipUnsupported)
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}
+			result.Replaced = holdsOtherData(args[1])
 			metadata := map[string]string{"format": "pt"} // the transformers library asks for it
 			maps.Copy(metadata, file.Metadata)
 
@@ -106,6 +111,9 @@ func planConversion(tensors tensorfile.Tensors, output string, skipUnsupported b
 func (c *conversion) print(w io.Writer) error {
 	for _, name := range slices.Sorted(maps.Keys(c.LeftOut)) {
 		fmt.Fprintf(w, "Left out %q: %s.\n", name, c.LeftOut[name])
+	}
+	if c.Replaced {
+		fmt.Fprintf(w, "Replaced the existing %s.\n", c.Output)
 	}
 	_, err := fmt.Fprintf(w, "Wrote %s (%s) to %s.\n", counted(c.Tensors, "tensor"), byteSize(c.Bytes), c.Output)
 	return err

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -77,13 +78,16 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	case r.set != "" && r.checkpoint == "" && r.hf == "":
 		return errors.New("--set needs --checkpoint or --hf")
 	}
+	if err := r.checkInputsSurvive(); err != nil {
+		return err
+	}
 	if r.checkpoint != "" {
-		scratch, err := os.MkdirTemp("", "torchparity-checkpoint-")
+		dir, remove, err := scratch.New()
 		if err != nil {
 			return err
 		}
-		defer os.RemoveAll(scratch)
-		if r.checkpoint, err = asSafetensors(ctx, r.checkpoint, scratch); err != nil {
+		defer remove()
+		if r.checkpoint, err = asSafetensors(ctx, r.checkpoint, dir); err != nil {
 			return err
 		}
 	}
@@ -118,8 +122,27 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	return nil
 }
 
+// checkInputsSurvive refuses to record weights that belong to the earlier dump which this one replaces.
+func (r dumpRequest) checkInputsSurvive() error {
+	earlier, err := suite.ReadManifest(os.DirFS(r.out))
+	if err != nil || r.checkpoint+r.hf == "" {
+		return nil
+	}
+	weights, err := tensorfile.Open(r.checkpoint + r.hf)
+	if err != nil { // a hub name, or a fault that is reported where the weights are read
+		return nil
+	}
+	defer weights.Close()
+	for name := range earlier.Files {
+		if err := checkNotAnInput(filepath.Join(r.out, name), weights.Paths...); err != nil {
+			return fmt.Errorf("--out would replace %s, and %w", name, err)
+		}
+	}
+	return nil
+}
+
 // asSafetensors returns a safetensors file with the checkpoint's tensors, so that Python unpickles nothing.
-func asSafetensors(ctx context.Context, path, scratch string) (string, error) {
+func asSafetensors(ctx context.Context, path, dir string) (string, error) {
 	file, err := tensorfile.Open(path)
 	if err != nil {
 		return "", err
@@ -133,7 +156,7 @@ func asSafetensors(ctx context.Context, path, scratch string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	copied := filepath.Join(scratch, filepath.Base(absolute)) // the manifest takes its name from this
+	copied := filepath.Join(dir, filepath.Base(absolute)) // the manifest takes its name from this
 	if err := tensorfile.SaveContext(ctx, copied, file.Tensors, tensorfile.SaveOptions{}); err != nil {
 		return "", fmt.Errorf("%s: %w", path, err)
 	}

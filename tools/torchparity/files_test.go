@@ -44,7 +44,6 @@ func TestConvertThenDiff(t *testing.T) {
 		fileCommand(t, exitConforms, "convert", savedFiles+name, converted)
 		assert.Contains(t, fileCommand(t, exitConforms, "diff", savedFiles+name, converted), "identical")
 	}
-	fileCommand(t, exitConforms, "convert", converted, converted)
 	file, err := tensorfile.Open(converted)
 	require.NoError(t, err)
 	defer file.Close()

@@ -4,6 +4,8 @@ package main
 
 import (
 	"bufio"
+	"crypto/rand"
+	"errors"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -54,4 +56,46 @@ func TestASignalLeavesNoChildAndNoFile(t *testing.T) {
 		require.NoError(t, err)
 		assert.Empty(t, left)
 	}
+}
+
+func TestAfterAKillChildrenEndAndTheNextRunClearsUp(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("TMPDIR", dir)
+	// The grandchild holds the pipe open for as long as it lives.
+	pipe := filepath.Join(t.TempDir(), "pipe")
+	require.NoError(t, syscall.Mkfifo(pipe, 0o600))
+	cmd := exec.Command(os.Args[0], "-test.run=^TestAsTheBinary$")
+	args := []string{"review", "--case", "textbook*", "--", "sh", "-c", `{ echo started; sleep 60; echo survived; } >"$0" & wait`, pipe}
+	cmd.Env = append(cmd.Environ(), "TORCHPARITY_TEST_ARGS="+strings.Join(args, "\n"))
+	require.NoError(t, cmd.Start())
+	held, err := os.Open(pipe)
+	require.NoError(t, err)
+	defer held.Close()
+	lines := bufio.NewScanner(held)
+	require.True(t, lines.Scan())
+
+	require.NoError(t, cmd.Process.Kill())
+	require.Error(t, cmd.Wait())
+	assert.False(t, lines.Scan(), lines.Text())
+	commandLine(t, "review", "--case", "textbook*", "--", "true")
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+}
+
+func TestAnExportClearsWhatAKilledOneLeft(t *testing.T) {
+	dir := t.TempDir()
+	export := []string{"review", "--case", "textbook*", "--export", dir}
+	staging := filepath.Join(dir, "."+rand.Text()+".partial")
+	for range 2 { // before any case was moved out, and after
+		require.NoError(t, os.MkdirAll(filepath.Join(staging, "half"), 0o700))
+		fileCommand(t, exitConforms, export...)
+		assert.NoDirExists(t, staging)
+	}
+	cases, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	answer := filepath.Join(dir, cases[0].Name(), "outputs.safetensors")
+	require.NoError(t, errors.Join(os.Mkdir(staging, 0o700), os.WriteFile(answer, nil, 0o600)))
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, export...), "not empty")
+	assert.FileExists(t, answer)
 }

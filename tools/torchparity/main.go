@@ -56,7 +56,7 @@ func main() {
 
 // execute runs one command line and returns its exit status.
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	out := &output{stdout: stdout, stderr: stderr}
+	out := &output{stdout: stdout, stderr: stderr, started: time.Now()}
 	root := newRootCommand(out)
 	root.SetArgs(args)
 

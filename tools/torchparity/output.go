@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -16,6 +17,7 @@ import (
 type output struct {
 	stdout, stderr io.Writer
 	json           bool
+	started        time.Time
 	printed        bool // a result is on stdout, so --json may add nothing more
 }
 
@@ -52,7 +54,7 @@ func (o *output) couldNotRun(ctx context.Context, cmd *cobra.Command, cause erro
 	}
 	r := &conformance.Report{Verdict: conformance.VerdictError, Error: cause.Error()}
 	if ctx.Err() == nil {
-		_ = saveReports(cmd, r) // the cause above is what matters now
+		_ = o.saveReports(cmd, r) // the cause above is what matters now
 	}
 	if o.json {
 		_ = report.JSON(o.stdout, r)

@@ -2,12 +2,14 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/google/renameio/v2/maybe"
 	"github.com/spf13/cobra"
@@ -16,14 +18,17 @@ import (
 	"github.com/torchparity/torchparity/conformance/report"
 )
 
-// reportFormats are the files that a report can also be written to, by flag.
-var reportFormats = []struct {
-	flag, extension, usage string
-	write                  func(io.Writer, *conformance.Report) error
-}{
-	{"html", ".html", "also write the report to `FILE` as one page that works offline", report.HTML},
-	{"junit", ".xml", "also write the report to `FILE` as JUnit XML", report.JUnit},
-	{"markdown", ".md", "also write the report to `FILE` as Markdown, for a pull request or a job summary", report.Markdown},
+// reportFormat is a file that a report can also be written to.
+type reportFormat struct {
+	flag, usage string
+	extensions  []string
+	write       func(io.Writer, *conformance.Report) error
+}
+
+var reportFormats = []reportFormat{
+	{"html", "also write the report to `FILE` as one page that works offline", []string{".html", ".htm"}, report.HTML},
+	{"junit", "also write the report to `FILE` as JUnit XML", []string{".xml"}, report.JUnit},
+	{"markdown", "also write the report to `FILE` as Markdown, for a pull request or a job summary", []string{".md", ".markdown"}, report.Markdown},
 }
 
 // reportFlags adds a flag for each file format to a command that ends in a report.
@@ -31,6 +36,7 @@ func (o *output) reportFlags(cmd *cobra.Command) {
 	for _, format := range reportFormats {
 		cmd.Flags().String(format.flag, "", format.usage)
 	}
+	cmd.PreRunE = o.checkReportPaths
 }
 
 // report prints r, writes the files that cmd's flags ask for, and returns the error for its verdict.
@@ -39,7 +45,7 @@ func (o *output) report(cmd *cobra.Command, r *conformance.Report) error {
 		return err // an interrupted check has no verdict
 	}
 	o.printed = true
-	err := saveReports(cmd, r)
+	err := o.saveReports(cmd, r)
 	switch {
 	case !o.json:
 		err = errors.Join(err, report.Text(o.stdout, r))
@@ -59,21 +65,23 @@ func (o *output) report(cmd *cobra.Command, r *conformance.Report) error {
 	return errors.New(r.Error)
 }
 
-func saveReports(cmd *cobra.Command, r *conformance.Report) error {
+func (o *output) saveReports(cmd *cobra.Command, r *conformance.Report) error {
+	r.Elapsed = time.Since(o.started)
 	var errs []error
 	for _, format := range reportFormats {
 		path := reportPath(cmd, format.flag)
 		if path == "" {
 			continue
 		}
-		// The error may be that the flag took an input for its value, as in "diff --html a.pt b.pt".
-		if info, err := os.Stat(path); r.Verdict == conformance.VerdictError &&
-			err == nil && info.Size() > 0 && filepath.Ext(path) != format.extension {
-			continue
+		stream := o.stream(path)
+		if r.Verdict == conformance.VerdictError && stream == nil && holdsOtherData(path) {
+			continue // the error may be that the flag took another word for its value
 		}
 		var content bytes.Buffer
-		err := format.write(&content, r)
-		if err == nil {
+		err := cmp.Or(o.checkReportPath(cmd, format, path), format.write(&content, r))
+		if err == nil && stream != nil {
+			_, err = content.WriteTo(stream)
+		} else if err == nil {
 			err = saveFile(path, content.Bytes())
 		}
 		if err != nil {
@@ -91,7 +99,7 @@ func reportPath(cmd *cobra.Command, name string) string {
 }
 
 // saveFile writes a file whole or not at all, making its folder if need be. It writes through a link, and
-// straight into a device or a pipe such as /dev/stderr.
+// straight into a device or a pipe.
 func saveFile(path string, content []byte) error {
 	info, err := os.Stat(path)
 	switch {
