@@ -3,7 +3,6 @@ package conformance
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 
@@ -76,25 +75,13 @@ func compareTensor(want suite.Expected, got tensor.Tensor[float64], answered boo
 	case len(got.Data) != len(want.Value.Data):
 		result.Message = fmt.Sprintf("%s has %d values, and shape %v needs %d", want.Name, len(got.Data), got.Shape, len(want.Value.Data))
 	default:
-		_, diff := worstElement(got.Data, want.Value.Data)
-		result.MaxDiff = Number(diff)
+		_, diff, threshold := want.Worst(got.Data)
+		result.MaxDiff, result.Threshold = Number(diff), Number(threshold)
 		if result.MaxDiff <= result.Threshold { // false for NaN
 			result.Status = Passed
 		}
 	}
 	return result
-}
-
-// worstElement returns the offset and the size of the largest difference. The first NaN beats all.
-func worstElement(got, want []float64) (offset int, diff float64) {
-	for i, value := range got {
-		if d := math.Abs(value - want[i]); !(d <= diff) {
-			if offset, diff = i, d; math.IsNaN(d) {
-				break
-			}
-		}
-	}
-	return offset, diff
 }
 
 // localise describes the first tensor that failed. A stage that is merely laid out in another shape
@@ -111,7 +98,7 @@ func localise(c *suite.Case, answer Answer, stages []StageResult, stagesCount bo
 	}
 	got := answer.Tensors[first.Name]
 	want, _ := c.Expect(first.Name)
-	offset, _ := worstElement(got.Data, want.Value.Data)
+	offset, _, _ := want.Worst(got.Data)
 	divergence.Index = got.Shape.Index(offset)
 	divergence.Got, divergence.Want = Number(got.Data[offset]), Number(want.Value.Data[offset])
 	divergence.Map = mapErrors(c.Config, want, got)

@@ -4,9 +4,7 @@ package suite
 
 import (
 	"slices"
-	"strings"
 
-	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -16,6 +14,10 @@ const Output = "output"
 // FullyMaskedRows tags a case in which some query may attend to no key. PyTorch's plain path gives
 // such a row zero attention weights, while its fused path and its older versions give NaN.
 const FullyMaskedRows = "fully-masked-rows"
+
+// Extreme tags a case that a correct block may be unable to take. An error or a time-out there is a limit of the
+// block, and only a wrong answer fails.
+const Extreme = "extreme"
 
 // Case is one check: a recorded case in one dtype.
 type Case struct {
@@ -49,19 +51,4 @@ func (c *Case) Expect(name string) (Expected, bool) {
 		return Expected{}, false
 	}
 	return c.Expected[index], true
-}
-
-// Expected is one tensor that the reference computed.
-type Expected struct {
-	Name  string
-	Value tensor.Tensor[float64]
-	// OwnError is the reference's own rounding error on this tensor, in the case's dtype. The
-	// threshold is a fixed multiple of it. It is 0 for token ids, which must be equal.
-	OwnError float64
-}
-
-// IsStage reports whether the tensor is an intermediate one, which an answer may leave out.
-func (e Expected) IsStage() bool {
-	return e.Name != Output && e.Name != "loss" &&
-		!strings.HasPrefix(e.Name, "grad.") && !strings.HasPrefix(e.Name, "trained.")
 }

@@ -171,9 +171,25 @@ func readExpected(stored tensorfile.Tensors, entry *Entry, dtype string) ([]Expe
 		if stored[key].DType.IsFloat() {
 			row := gaps.Data[i*gaps.Shape[1]:][:gaps.Shape[1]]
 			expected[i].OwnError = tolerance.OwnError(dtype, value.Data, row[0], row[1:]...)
+			if err := tighten(&expected[i], dtype, stored, entry.Name); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return expected, nil
+}
+
+// tighten gives a tensor its shares. Few tensors have any, so the other dtype is read only for those.
+func tighten(e *Expected, dtype string, stored tensorfile.Tensors, caseName string) error {
+	if e.Tighten(dtype); e.Shares == nil {
+		return nil
+	}
+	otherType := map[string]string{Float32: Float64, Float64: Float32}[dtype]
+	other, err := readFinite(stored, caseName+"."+otherType+"."+e.Name)
+	if e.Shares = nil; err == nil && other.Shape.Equal(e.Value.Shape) {
+		e.Tighten(dtype, other.Data)
+	}
+	return err
 }
 
 // readFinite refuses what could let any answer pass: a tensor with no values, or an infinite one.

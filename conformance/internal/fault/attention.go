@@ -47,6 +47,13 @@ var attention = []*Family{
 		},
 	},
 	{
+		ID: "softmax-max-floor", Area: "Attention",
+		Explanation: "The search for a row's largest score starts at a finite number. A row whose scores are all far below it underflows, and gets zero weights or NaN.",
+		Fix:         "Start the row's maximum at minus infinity, or at the row's first score.",
+		Probe:       "The block is right on high scores, and gives NaN or zeros in just the rows whose scores are all very low.",
+		Forms:       []*Form{flooredAt("-1e4", -1e4), flooredAt("0", 0), flooredAt("-1e5", -1e5)},
+	},
+	{
 		ID: "head-split", Area: "Attention",
 		Explanation: "A head is a slice of each token's features. Reshaping straight to (batch, heads, length, width) deals out tokens to the heads instead.",
 		Fix:         "Reshape to (batch, length, heads, width), and then exchange the length and heads axes.",
@@ -111,10 +118,10 @@ var crossAttention = []*Family{
 		Forms: []*Form{
 			ownMask("cross-attention hides the memory after each query's position", spec.Cross, 0, hideFuture),
 			ownMask("cross-attention is causal, counted from the end of memory", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
-				return p.HideAfter(d, func(query int) int { return query + d.Keys - d.Queries })
+				return p.HideAfter(func(query int) int { return query + d.Keys - d.Queries })
 			}),
-			ownMask("tgt_mask is applied to cross-attention", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
-				return p.GivenMask("tgt_mask", d)
+			ownMask("tgt_mask is applied to cross-attention", spec.Cross, 0, func(p *spec.Pass, _ spec.Dims) *spec.Array {
+				return p.GivenMask("tgt_mask")
 			}),
 			ownMask("cross-attention is causal where the lengths are equal", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
 				if d.Queries != d.Keys {
@@ -151,6 +158,7 @@ func fittedScale(what string, guesses []float64, by func(spec.Dims, float64) flo
 
 func softmaxOver(axis string, order ...int) *Form {
 	return &Form{What: "the softmax runs over the " + axis, At: spec.AtAttention, Change: func(s *spec.Steps, _ float64) {
+		s.AllQueries = order[3] == 2
 		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
 			return p.Permute(normalise(p, p.Permute(scores, order...)), order...)
 		}
@@ -163,6 +171,16 @@ func shiftedBy(what string, shift func(scores []float64) float64) *Form {
 		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
 			middle := shift(scores.Data)
 			return p.SoftmaxWithin(scores, max(middle-safeExponent(p), -math.MaxFloat64), middle+safeExponent(p))
+		}
+	}}
+}
+
+// flooredAt gives up on each row whose exponentials could underflow. The probes' scores are a factor of ten apart,
+// so that is how well the floor is known.
+func flooredAt(words string, floor float64) *Form {
+	return &Form{What: "the row's maximum starts near " + words, At: spec.AtAttention, Sign: ByNaN, Change: func(s *spec.Steps, _ float64) {
+		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
+			return p.SoftmaxWithin(scores, floor-safeExponent(p), math.MaxFloat64)
 		}
 	}}
 }
@@ -199,6 +217,6 @@ func ownMask(what string, needs, never spec.Trait, mask func(*spec.Pass, spec.Di
 	return &Form{What: what, At: spec.AtOwnMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.OwnMask = mask }}
 }
 
-func hideFuture(p *spec.Pass, d spec.Dims) *spec.Array {
-	return p.HideAfter(d, func(query int) int { return query })
+func hideFuture(p *spec.Pass, _ spec.Dims) *spec.Array {
+	return p.HideAfter(func(query int) int { return query })
 }

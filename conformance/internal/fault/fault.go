@@ -59,7 +59,7 @@ const (
 	ByNumbers Sign = iota
 	// ByNaN holds when the block gives NaN in the rows that the form empties.
 	ByNaN
-	// ByRows holds when the block differs only in the rows that the form empties.
+	// ByRows holds when the block differs only in the rows that the form empties, and has there what an empty row gets.
 	ByRows
 	// ByNoise holds when, at a large mean only, the block differs by no more than the form's own rounding.
 	ByNoise

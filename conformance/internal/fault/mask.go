@@ -60,12 +60,9 @@ var masks = []*Family{
 		Explanation: "A hidden score is minus infinity. A finite stand-in lets hidden keys through once real scores come near it.",
 		Fix:         "Use minus infinity, or a fill far beyond any score, such as -1e9.",
 		Forms: []*Form{
-			{What: "hidden scores are set to {}", At: spec.AtMask, Guesses: fillsOr0, Change: replaceHidden(false)},
+			setFill,
 			{What: "hidden scores are set to {}, unless the other mask hides them", At: spec.AtMask, Needs: spec.Combined, Guesses: fillsOr0, Change: replaceHidden(true)},
-			{
-				What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills,
-				Change: func(s *spec.Steps, fill float64) { s.Read = s.Read.Then(eachValue(filled(fill))) },
-			},
+			addFill,
 			{
 				What: "the two masks are merged, and {} is added to hidden scores", At: spec.AtOwnMask, Needs: spec.Combined,
 				Guesses: fills,
@@ -87,9 +84,9 @@ var masks = []*Family{
 		ID: "head-mask-order", Area: "Masks",
 		Explanation: "A 3-D mask is (batch × heads, queries, keys), with the heads of one example next to each other.",
 		Fix:         "Read slice example × nhead + head.",
-		Forms: []*Form{rearranged("a 3-D mask is read as (heads, batch)", spec.PerHead, 0, func(m *spec.Array, example, head, query, key int) float64 {
+		Forms: []*Form{rearranged("a 3-D mask is read as (heads, batch)", spec.PerHead, 0, func(p *spec.Pass, m *spec.Array, example, head, query, key int) float64 {
 			slice := head*m.Shape[0] + example
-			return m.At(slice/m.Shape[1], slice%m.Shape[1], query, key)
+			return p.At(m, slice/m.Shape[1], slice%m.Shape[1], query, key)
 		})},
 	},
 	{
@@ -134,6 +131,16 @@ var (
 		Fix:         "Pass memory_key_padding_mask to cross-attention.",
 		Forms:       []*Form{ignored(spec.Padding|spec.Cross, 0)},
 	}
+
+	setFill = &Form{What: "hidden scores are set to {}", At: spec.AtMask, Guesses: fillsOr0, Change: replaceHidden(false)}
+	addFill = &Form{
+		What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills,
+		Change: func(s *spec.Steps, fill float64) { s.Read = s.Read.Then(eachValue(filled(fill))) },
+	}
+
+	// HarmlessFills are the usual stand-ins for minus infinity. They matter only in a row with no visible key,
+	// where each gives values of its own. The last swallows the scores, as -1e9 does in float32.
+	HarmlessFills = []Change{{Form: setFill, Value: -1e9}, {Form: addFill, Value: -1e9}, {Form: addFill, Value: -1e30}}
 
 	fills    = decades(-1, -1, 6)
 	fillsOr0 = slices.Concat(fills, []float64{-1e-9, 1e-9, 1e-3})
@@ -236,30 +243,30 @@ func afterSoftmax(what string, needs spec.Trait, before, after func(float64) flo
 }
 
 // rearranged moves a mask's values about, and acts before any form that rereads them.
-func rearranged(what string, needs, never spec.Trait, value func(m *spec.Array, example, head, query, key int) float64) *Form {
+func rearranged(what string, needs, never spec.Trait, value func(p *spec.Pass, m *spec.Array, example, head, query, key int) float64) *Form {
 	var rearrange spec.Transform = func(p *spec.Pass, m *spec.Array) *spec.Array {
-		return p.Mask(m.Shape, func(example, head, query, key int) float64 { return value(m, example, head, query, key) })
+		return p.Mask(func(example, head, query, key int) float64 { return value(p, m, example, head, query, key) })
 	}
 	return &Form{What: what, At: spec.AtMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Read = rearrange.Then(s.Read) }}
 }
 
 func diagonal(what string, value float64, on func(query, key int) bool) *Form {
-	return rearranged(what, 0, spec.Cross|spec.Padding, func(m *spec.Array, example, head, query, key int) float64 {
+	return rearranged(what, 0, spec.Cross|spec.Padding, func(p *spec.Pass, m *spec.Array, example, head, query, key int) float64 {
 		if on(query, key) {
 			return value
 		}
-		return m.At(example, head, query, key)
+		return p.At(m, example, head, query, key)
 	})
 }
 
 func onQueries(what string, sign Sign, combine func(ofKey, ofQuery float64) float64) *Form {
 	var turn spec.Transform = func(p *spec.Pass, m *spec.Array) *spec.Array {
-		if m.Shape[2] != m.Shape[3] {
+		if p.Scores.Queries != p.Scores.Keys {
 			p.Misfit()
 			return m
 		}
-		return p.Mask(m.Shape, func(example, head, query, key int) float64 {
-			return combine(m.At(example, head, 0, key), m.At(example, head, 0, query))
+		return p.Mask(func(example, head, query, key int) float64 {
+			return combine(p.At(m, example, head, query, key), p.At(m, example, head, query, query))
 		})
 	}
 	return &Form{What: what, At: spec.AtMask, Needs: spec.Padding, Sign: sign, Change: func(s *spec.Steps, _ float64) { s.Read = s.Read.Then(turn) }}

@@ -30,17 +30,23 @@ func (p *Pass) attention(name string, x, memory *Array, source string) *Array {
 		k, v = p.Take(k, 1, shared), p.Take(v, 1, shared)
 	}
 
-	scores := p.Scale(p.product(q, k), s.Scale(d))
-	masks := p.masks(name, source, d)
-	for _, m := range masks {
-		scores = m.hide(p, scores, m.values)
-	}
-	weights := s.Softmax(p, scores, s.Normalise)
-	for _, m := range masks {
-		weights = m.after(p, weights, m.values)
-	}
-	weights = p.dropout(name, p.stage(name+".weights", weights))
-	context := p.stage(name+".context", p.product(weights, p.Permute(v, 0, 1, 3, 2)))
+	scale, masks, drop := s.Scale(d), p.masks(name, source, d), p.attentionDropout(name, d)
+	v = p.Permute(v, 0, 1, 3, 2)
+	context := p.stage(name+".context", p.byQueries(d, s.AllQueries, [3]*Array{q, k, v}, func(q *Array) *Array {
+		scores, values := p.Scale(p.product(q, k), scale), make([]*Array, len(masks))
+		for i, m := range masks {
+			values[i] = m.values()
+			scores = m.hide(p, scores, values[i])
+		}
+		weights := s.Softmax(p, scores, s.Normalise)
+		for i, m := range masks {
+			weights = m.after(p, weights, values[i])
+		}
+		if p.Scores.Rows == d.Queries {
+			p.stage(name+".weights", weights)
+		}
+		return p.product(drop(p, weights), v)
+	}))
 
 	weight, bias := name+".out_proj.weight", name+".out_proj.bias"
 	return p.sequenceStage(name,
@@ -85,13 +91,17 @@ func (p *Pass) rotate(x *Array, s *Steps, positions []int) *Array {
 		partner[first], partner[second] = second, first
 		frequency := math.Pow(s.RopeBase, -2*float64(pair)/float64(width))
 		for t, position := range positions {
-			// Real blocks compute the angle in their own precision.
-			sine, cosine := math.Sincos(p.round(float64(position) * p.round(frequency)))
+			sine, cosine := math.Sincos(p.angle(position, frequency))
 			cos.Data[t*width+first], cos.Data[t*width+second] = cosine, cosine
 			sin.Data[t*width+first], sin.Data[t*width+second] = -sine, sine
 		}
 	}
 	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), sin))
+}
+
+// angle rounds as real blocks do, which compute it in their own precision.
+func (p *Pass) angle(position int, frequency float64) float64 {
+	return p.round(float64(position) * p.round(frequency))
 }
 
 // positions returns the position of each token, as a site of the cache sees it.

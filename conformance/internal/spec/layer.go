@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 // layer is one encoder layer or, given a memory, one decoder layer. own is "src" or "tgt".
@@ -165,21 +167,36 @@ func (p *Pass) bias(stage, name string, b *Array) *Array {
 	return p.steps(Site{Kind: AtBias, Stage: stage, Name: name}).Read(p, b)
 }
 
+// dropoutAt returns the step that drops at a site, given how to lay out the site's keep-mask.
+func (p *Pass) dropoutAt(name string, layOut func(shape tensor.Shape, read func(to []float64, offset int)) *Array) Transform {
+	site, input := Site{Kind: AtDropout, Stage: name, Name: name}, "keep."+p.scope+name
+	switch keep := p.c.Inputs[input]; {
+	case p.Config.Dropout == 0 || p.Config.Training && keep == nil: // a class may drop at fewer sites than PyTorch
+		return Identity
+	case p.Config.Training:
+		drop := p.steps(site).Drop
+		return func(p *Pass, x *Array) *Array { return drop(p, x, layOut(keep.Shape, p.c.reader(input, 1))) }
+	}
+	site.Traits = Eval
+	drop := p.steps(site).Drop
+	return func(p *Pass, x *Array) *Array { return drop(p, x, nil) }
+}
+
+// dropout drops from a sequence.
 func (p *Pass) dropout(name string, x *Array) *Array {
-	if p.Config.Dropout == 0 {
-		return x
-	}
-	site := Site{Kind: AtDropout, Stage: name, Name: name, Traits: Eval}
-	var keep *Array
-	if p.Config.Training {
-		if site.Traits, keep = 0, p.c.Inputs["keep."+p.scope+name]; keep == nil {
-			return x // the block that this case was made for does not drop here
-		}
-		if len(keep.Shape) == 3 {
-			keep = p.enter(p.layout, keep)
-		}
-	}
-	return p.steps(site).Drop(p, x, keep)
+	return p.dropoutAt(name, func(shape tensor.Shape, read func([]float64, int)) *Array {
+		keep := p.unset(shape...)
+		read(keep.Data, 0)
+		return p.enter(p.layout, keep)
+	})(p, x)
+}
+
+// attentionDropout returns the step that drops from the attention weights in hand.
+func (p *Pass) attentionDropout(name string, d Dims) Transform {
+	return p.dropoutAt(name, func(shape tensor.Shape, read func([]float64, int)) *Array {
+		p.require(shape.Equal([]int{d.Batch, d.Heads, d.Queries, d.Keys}), "a keep-mask does not fit", shape, p.Scores.Shape())
+		return p.byRow(func(row []float64, slice, query int) { read(row, (slice*d.Queries+query)*d.Keys) })
+	})
 }
 
 // count returns n integers from first up.

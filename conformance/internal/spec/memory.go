@@ -9,19 +9,26 @@ import (
 // memory holds the small arrays of one pass. A search runs tens of thousands of passes, which would
 // otherwise spend most of their time in the allocator.
 type memory struct {
-	values [1 << 16]float64
+	values []float64
 	arrays [1 << 9]Array
 	sizes  [1 << 13]int
 
 	usedValues, usedArrays, usedSizes int
 }
 
-var memories = sync.Pool{New: func() any { return new(memory) }}
+func newMemory(values int) *memory { return &memory{values: make([]float64, values)} }
 
-// release makes the memory free for another pass. Nothing that was made in it may be kept.
-func (m *memory) release() {
+var memories = sync.Pool{New: func() any { return newMemory(1 << 16) }}
+
+// reset makes the memory free to be used again. Nothing that was made in it may be kept.
+func (m *memory) reset() {
 	clear(m.arrays[:m.usedArrays])
 	m.usedValues, m.usedArrays, m.usedSizes = 0, 0, 0
+}
+
+// release hands the memory on to another pass.
+func (m *memory) release() {
+	m.reset()
 	memories.Put(m)
 }
 
@@ -48,7 +55,7 @@ func (p *Pass) array(data []float64, shape ...int) *Array {
 func (p *Pass) unset(shape ...int) *Array {
 	size := tensor.Shape(shape).Len()
 	p.result.Work += size
-	return p.array(take(p.memory.values[:], &p.memory.usedValues, size), shape...)
+	return p.array(take(p.memory.values, &p.memory.usedValues, size), shape...)
 }
 
 // Zeros returns an array of zeros.

@@ -139,7 +139,7 @@ func (p *Pass) sinusoids(positions []int) *Array {
 	table := p.Zeros(len(positions), width)
 	for i := range table.Data {
 		feature := i % width
-		angle := float64(positions[i/width]) / math.Pow(10000, float64(feature-feature%2)/float64(width))
+		angle := p.angle(positions[i/width], math.Pow(10000, -float64(feature-feature%2)/float64(width)))
 		if table.Data[i] = math.Sin(angle); feature%2 == 1 {
 			table.Data[i] = math.Cos(angle)
 		}

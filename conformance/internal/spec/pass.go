@@ -44,6 +44,8 @@ type Result struct {
 // Pass is one run through the model.
 type Pass struct {
 	Config suite.Config
+	// Scores describes the scores in hand, while an attention runs.
+	Scores Dims
 
 	c       *Case
 	options Options
@@ -179,8 +181,11 @@ func (p *Pass) read(leaf string) {
 }
 
 func (p *Pass) round(value float64) float64 {
-	if p.options.Rounding == 0 {
+	switch p.options.Rounding {
+	case 0:
 		return value
+	case 1:
+		return float64(float32(value))
 	}
 	return float64(float32(value*p.options.Rounding)) / p.options.Rounding
 }
@@ -212,6 +217,13 @@ func (p *Pass) gradient(x *Array) []float64 {
 	return p.gradients[x]
 }
 
+// unwind takes the steps on the tape, from the last.
+func (p *Pass) unwind() {
+	for _, step := range slices.Backward(p.tape) {
+		step()
+	}
+}
+
 // backward keeps the gradient of the sum of loss for each weight and input, the last one read first.
 func (p *Pass) backward(loss *Array) {
 	p.gradients = map[*Array][]float64{}
@@ -219,9 +231,7 @@ func (p *Pass) backward(loss *Array) {
 	for i := range seed {
 		seed[i] = 1
 	}
-	for _, step := range slices.Backward(p.tape) {
-		step()
-	}
+	p.unwind()
 	for _, name := range slices.Backward(p.leaves) {
 		leaf := p.c.Weights[name]
 		if leaf == nil {

@@ -1,7 +1,6 @@
 package spec_test
 
 import (
-	"math"
 	"slices"
 	"strings"
 	"testing"
@@ -10,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
-	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -40,8 +38,8 @@ func TestSpecMatchesEveryFixture(t *testing.T) {
 		for _, want := range c.Expected {
 			got := result.Tensors[want.Name]
 			require.Truef(t, got.Shape.Equal(want.Value.Shape) && len(got.Data) > 0, "%s: %s has shape %v", c.ID(), want.Name, got.Shape)
-			require.False(t, slices.ContainsFunc(got.Data, math.IsNaN), "%s: %s", c.ID(), want.Name)
-			assert.LessOrEqual(t, tolerance.Gap(got.Data, want.Value.Data), tolerance.Threshold(want.OwnError), "%s: %s", c.ID(), want.Name)
+			_, diff, threshold := want.Worst(got.Data)
+			assert.True(t, diff <= threshold, "%s: %s is off by %g", c.ID(), want.Name, diff)
 		}
 		assert.Equal(t, c.HasTag(suite.FullyMaskedRows), result.Emptied, c.ID())
 	}

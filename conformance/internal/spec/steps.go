@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 // Site is a place in the model at which steps can be replaced.
@@ -110,6 +111,7 @@ type Steps struct {
 	Scale                    func(Dims) float64
 	Softmax                  func(p *Pass, scores *Array, normalise Transform) *Array
 	Normalise                Transform // along the last axis
+	AllQueries               bool      // Softmax needs the scores of every query at once
 	KeyHead                  func(head, heads, keyHeads int) int
 	Merge                    Transform
 
@@ -142,8 +144,12 @@ type Steps struct {
 	Finish Transform
 }
 
-// Dims is the shape of an attention's scores, and the width of a head.
-type Dims struct{ Batch, Heads, Queries, Keys, Width int }
+// Dims is the shape of an attention's scores, and the width of a head. A long attention is computed for a few
+// queries at a time, so the scores in hand are those of Rows queries, from First on.
+type Dims struct{ Batch, Heads, Queries, Keys, Width, First, Rows int }
+
+// Shape returns the shape of the scores in hand.
+func (d Dims) Shape() tensor.Shape { return tensor.Shape{d.Batch, d.Heads, d.Rows, d.Keys} }
 
 // Chunk is the range of tokens that one call feeds through a cache.
 type Chunk struct{ Start, End int }

@@ -2,7 +2,10 @@
 // of the reference's own rounding error on the very tensor that is being compared.
 package tolerance
 
-import "math"
+import (
+	"math"
+	"slices"
+)
 
 // Margin is how many times the reference's own error a correct implementation may be off by.
 // Both sides round, in different orders, and the comparison takes the worst of many elements.
@@ -66,4 +69,35 @@ func ulp32(size float64) float64 {
 	}
 	_, exponent := math.Frexp(size)
 	return max(math.Ldexp(1, exponent-24), smallestNormal)
+}
+
+// Shares returns each token's share of a tensor's own error, or nil if every token gets all of it.
+//
+// Rounding errors go with the size of the values, so a few huge tokens should not loosen the ordinary ones. Those
+// keep the relative precision of the whole tensor, or else the largest gap measured among them. They are measured
+// together, since one token's gap can be small by luck. others are the reference's results in its other precision.
+func Shares(dtype string, ownError float64, values []float64, width int, others ...[]float64) []float64 {
+	const huge, fewestValues, smallestShare = 8, 64, 1.0 / 256
+	if dtype == "float64" {
+		ownError /= float64Scale
+	}
+	largest, share := largestFinite(values), smallestShare
+	var ordinary []int
+	for start := 0; start < len(values); start += width {
+		token := values[start:][:width]
+		if size := largestFinite(token); size*huge < largest {
+			ordinary, share = append(ordinary, start/width), max(share, size/largest, ulp32(size)/ownError)
+			for _, other := range others {
+				share = max(share, Gap(token, other[start:][:width])/ownError)
+			}
+		}
+	}
+	if count := len(ordinary) * width; count < fewestValues || 2*count < len(values) || share >= 1 {
+		return nil
+	}
+	shares := slices.Repeat([]float64{1}, len(values)/width)
+	for _, token := range ordinary {
+		shares[token] = share
+	}
+	return shares
 }
