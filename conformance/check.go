@@ -33,9 +33,13 @@ func check(ctx context.Context, impl Implementation, cases []*suite.Case, stages
 		return nil, fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
 	}
 	report := &Report{Cases: make([]CaseResult, len(cases))}
+	var judged []*suite.Case
 	for i, c := range cases {
-		report.Cases[i] = compare(c, answers[i], stagesCount)
+		if report.Cases[i] = compare(c, answers[i], stagesCount); report.Cases[i].Status != Skipped {
+			judged = append(judged, c)
+		}
 	}
+	report.Scope = scopeOf(judged, cases)
 	report.Tally()
 	return report, nil
 }

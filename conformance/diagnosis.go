@@ -103,6 +103,11 @@ type ReviewOptions struct {
 	Cases []*suite.Case
 	// Settings limits the review to cases with these settings, which are made where none is stored.
 	Settings suite.Settings
+	// Only, if not nil, narrows the review to the cases that it keeps.
+	Only suite.Filter
+	// Exported, if not nil, are cases that ReviewCases once returned, as they were written out and answered. They
+	// are judged in place of those that it would return now.
+	Exported []*suite.Case
 	// Allow lists the ids of findings that do not fail the review. Each must be found.
 	Allow []string
 	// Module is set when the implementation is a PyTorch class.

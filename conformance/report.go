@@ -55,6 +55,9 @@ type Report struct {
 	// Elapsed is how long the check took, if its caller timed it.
 	Elapsed time.Duration `json:"-"`
 
+	// Scope says what the verdict covers.
+	Scope *Scope `json:"scope,omitempty"`
+
 	Passed  int          `json:"passed"`
 	Failed  int          `json:"failed"`
 	Skipped int          `json:"skipped"`

@@ -13,9 +13,9 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// Review checks an implementation and names the causes of any difference. It calls Run twice for a block
+// Review checks an implementation and names the causes of any difference. It calls Run three times for a block
 // that conforms, and a few times more for one that does not. An error means that the review could not run,
-// that it checked nothing, or that an id in Allow is unknown or was not found.
+// that it checked too little, or that an id in Allow is unknown or was not found.
 func Review(ctx context.Context, impl Implementation, options ReviewOptions) (*Report, error) {
 	for _, id := range options.Allow {
 		if fault.Lookup(id) == nil {
@@ -70,6 +70,9 @@ func (r *review) inquire(ctx context.Context, impl Implementation) (err error) {
 	r.answers = map[*suite.Case]Answer{}
 	r.inquiry.Ask = func(cases []*suite.Case) ([]diagnose.Reply, error) {
 		answers, err := impl.Run(ctx, cases)
+		if ordinary := func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) }; err != nil && ctx.Err() == nil && r.Exported == nil && !slices.ContainsFunc(cases, ordinary) {
+			answers, err = slices.Repeat([]Answer{{Err: err}}, len(cases)), nil // the block ran out of time or memory
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -99,7 +102,7 @@ func (r *review) report() (*Report, error) {
 			"if it is built for one size or setting, name that with --set", report.Skips[0].Reason)
 	}
 
-	report.Checklist = r.checklist(report)
+	report.Scope, report.Checklist = r.scope(), r.checklist(report)
 	report.Findings = append(report.Findings, r.moduleFindings(report)...)
 	report.Notes = r.maskedRowNotes()
 	for _, id := range r.Allow {
@@ -113,6 +116,10 @@ func (r *review) report() (*Report, error) {
 	}
 	if slices.ContainsFunc(report.Findings, func(f Finding) bool { return !f.Allowed }) {
 		report.Verdict = VerdictFail
+	}
+	if report.Verdict == VerdictPass && r.Only == nil && !slices.ContainsFunc(r.judged(), isTelling) {
+		return nil, fmt.Errorf("too little was checked for a pass: the block answered no case with both a d_model above 1 and "+
+			"more than one token, and most faults cannot show without those. It answered %s", report.Scope)
 	}
 	r.describeModule(report)
 	return report, nil
@@ -130,21 +137,17 @@ func found(findings []Finding) string {
 func (r *review) caseResult(o *diagnose.Observation) CaseResult {
 	c, answer := *o.Case, r.answers[o.Case]
 	c.Expected = o.Want
-	if o.Skipped && answer.Skip == "" {
+	switch {
+	case o.Skipped && answer.Skip != "":
+	case o.Skipped && o.Unjudged != nil:
+		answer = Answer{Skip: "fully masked rows leave nothing to compare"}
+	case o.Skipped && answer.Err != nil && o.HasTag(suite.Extreme):
+		answer = Answer{Skip: "past the block's limits: " + gist(answer.Err.Error())}
+	case o.Skipped:
 		answer = Answer{Skip: "the block fails on a probe, which these fixtures do not ask it to take"}
-		if o.Unjudged != nil {
-			answer.Skip = "fully masked rows leave nothing to compare"
-		}
-	}
-	if want, _ := c.Expect(suite.Output); !o.Skipped && o.Unjudged != nil && o.Output().Shape.Equal(want.Value.Shape) {
-		output := o.Output().Clone()
-		for i, unjudged := range o.Unjudged {
-			if unjudged {
-				output.Data[i] = want.Value.Data[i]
-			}
-		}
+	case o.Unjudged != nil:
 		answer.Tensors = maps.Clone(answer.Tensors)
-		answer.Tensors[suite.Output] = output
+		answer.Tensors[suite.Output] = o.Judged()
 	}
 
 	result := Compare(&c, answer)
@@ -154,6 +157,15 @@ func (r *review) caseResult(o *diagnose.Observation) CaseResult {
 		result.Message = "compared with PyTorch with the allowed changes"
 	}
 	return result
+}
+
+// gist returns the line that sums up an error: the last of a Python traceback, and otherwise the first.
+func gist(message string) string {
+	lines := strings.Split(message, "\n")
+	if strings.HasPrefix(message, "Traceback") {
+		return lines[len(lines)-1]
+	}
+	return lines[0]
 }
 
 // allows reports whether a failing case is reproduced by allowed findings alone.

@@ -29,26 +29,82 @@ const specReference = "the Go spec, which is tested against PyTorch's fixtures"
 // newReview chooses the cases.
 func newReview(options ReviewOptions) (r *review, err error) {
 	maker := &probe.Maker{Settings: options.Settings}
-	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker}}
+	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker, Lenient: len(options.Allow) > 0}}
 	if module := options.Module; module != nil {
 		maker.Fixed, maker.Varies, maker.Causal, maker.DropoutSites = true, module.Varies, module.Causal, module.DropoutSites
+		maker.MaxLength, r.inquiry.Class = module.MaxLength, true
 		r.inquiry.Settings = slices.DeleteFunc(fault.Settings(r.moduleConfig()), func(f *fault.Form) bool { return options.Settings.Has(f.Setting) })
 	}
 	switch {
+	case options.Cases != nil && len(options.Cases) == 0:
+		err = errors.New("there is no case to review")
 	case options.Cases != nil:
-		r.cases, r.inquiry.Recorded, r.reference = options.Cases, true, "the fixtures given; for probes, the Go spec"
-		if len(r.cases) == 0 {
-			err = errors.New("there is no case to review")
-		} else if len(r.cases[0].Expected) == 0 {
-			r.reference = specReference
-		}
+		r.cases, r.reference = options.Cases, "the fixtures given; for probes, the Go spec"
+		r.keepToCases()
 	case options.Module != nil:
-		r.cases, err = maker.Generate(r.moduleConfig(), options.Module.MaxLength)
+		r.cases, err = maker.Generate(r.moduleConfig())
 		r.reference = specReference
 	default:
 		err = r.chooseCases(maker)
 	}
+	if err == nil && options.Exported != nil {
+		err = r.takeExported()
+	}
+	if err == nil && options.Only != nil {
+		if r.cases = slices.DeleteFunc(r.inquiry.Everything(r.cases), func(c *suite.Case) bool { return !options.Only(c) }); len(r.cases) == 0 {
+			return nil, errors.New("the pattern matches no case")
+		}
+		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Settings: r.inquiry.Settings, Closed: true}
+		r.keepToCases()
+	}
 	return r, err
+}
+
+// keepToCases holds probes to the settings that the cases have. The block may be written for no others.
+func (r *review) keepToCases() {
+	var varies []string
+	for _, c := range r.cases {
+		like := r.cases[slices.IndexFunc(r.cases, func(other *suite.Case) bool { return other.Config.Layer == c.Config.Layer })]
+		varies = append(varies, c.Config.Differences(like.Config)...)
+	}
+	maker := r.inquiry.Maker
+	slices.Sort(varies)
+	maker.Fixed, maker.Varies, r.inquiry.Recorded = true, slices.Compact(varies), true
+}
+
+// takeExported puts the exported cases in place of those that an export would hold today. Recorded cases have
+// their expected values in the fixtures, and made ones get theirs from the spec.
+func (r *review) takeExported() error {
+	recorded := r.Cases
+	if recorded == nil {
+		stored, err := suite.Load(fixtures.FS, func(c *suite.Case) bool {
+			return slices.ContainsFunc(r.Exported, func(exported *suite.Case) bool { return exported.Name == c.Name })
+		})
+		if err != nil {
+			return err
+		}
+		recorded = stored.Cases
+	}
+
+	var cases, probes []*suite.Case
+	for _, exported := range r.Exported {
+		c := probe.Recognise(exported)
+		if index := slices.IndexFunc(recorded, func(c *suite.Case) bool { return c.ID() == exported.ID() }); index >= 0 {
+			c = recorded[index]
+		}
+		switch {
+		case c == nil || c.Group != probe.ProbeGroup && c.Group != probe.ExtremeGroup && !r.Settings.Match(c.Config):
+			return fmt.Errorf("%s is not a case of this review: judge with the settings and fixtures that exported it", exported.ID())
+		case c.Group == probe.ProbeGroup:
+			probes = append(probes, c)
+		default:
+			cases = append(cases, c)
+		}
+	}
+	if r.cases, r.inquiry.Closed = cases, true; len(cases) == 0 {
+		r.cases = probes
+	}
+	return nil
 }
 
 // chooseCases takes the embedded cases that have the settings, and makes more where those may not be enough.
@@ -69,7 +125,7 @@ func (r *review) chooseCases(maker *probe.Maker) error {
 	if s.Has("optimizer") && len(r.cases) > 0 || len(r.cases) >= enough && !sized && s.Apply(suite.Default()).IsBasic() {
 		return nil
 	}
-	made, err := maker.Generate(suite.Config{}, 0)
+	made, err := maker.Generate(suite.Config{})
 	if err != nil {
 		return fmt.Errorf("--set %s: %w", s, err)
 	}

@@ -125,12 +125,20 @@ func (r *review) unexplained(left *diagnose.Leftover) Finding {
 	case left.Unsteady != "":
 		f.Summary = "the block is not deterministic: " + left.Unsteady
 	case left.LocatedBy == "":
-		f.Summary = "the output differs, and probes do not confine it to one part"
-		f.Fix = "Answer the case " + f.Case + " with its stages too, and the review will name the first that differs."
+		f.Summary, f.Fix = "the output differs, and probes do not confine it to one part", "Compare each step with PyTorch's on the case "+f.Case+"."
+		if r.Module == nil && len(left.Case.Tensors) == 1 {
+			f.Fix = "Answer the case " + f.Case + " with its stages too, and the review will name the first that differs."
+		}
+	case left.From != "":
+		f.Summary = fmt.Sprintf("the difference starts somewhere from %s to %s (%s)", left.From, left.Stage, left.LocatedBy)
+		f.Fix = fmt.Sprintf("Compare those steps with PyTorch's on the case %s.", f.Case)
 	case left.LocatedBy == diagnose.ByProbes && strings.HasSuffix(left.Stage, probe.FeedForward):
 		f.Summary = fmt.Sprintf("the difference starts in the feed-forward network, from %s to linear2 (%s)", left.Stage, left.LocatedBy)
 	default:
 		f.Summary = fmt.Sprintf("the difference starts at %s (%s)", left.Stage, left.LocatedBy)
+	}
+	if onset, known := r.Onsets[left.Case]; known {
+		f.Summary = fmt.Sprintf("with %s %d the block is right, and with %d it is not; %s", onset.Axis, onset.Right, onset.Wrong, f.Summary)
 	}
 	return f
 }

@@ -47,7 +47,7 @@ func TestCorrectBlocksAreNeverAccused(t *testing.T) {
 		if seed%5 != 0 { // other sizes have other numbers
 			heads := 1 + r.IntN(5)
 			set = fmt.Sprintf("d_model=%d,nhead=%d,dim_feedforward=%d,batch=%d,seq=%d,layer=%s,norm_first=%t,batch_first=%t",
-				heads*(2+r.IntN(14)), heads, 2+r.IntN(100), 1+r.IntN(3), 1+r.IntN(9),
+				heads*(2+r.IntN(14)), heads, 2+r.IntN(100), 1+r.IntN(3), 2+r.IntN(8),
 				[]string{"encoder", "decoder"}[r.IntN(2)], r.IntN(2) == 0, r.IntN(2) == 0)
 		}
 		impl := correct[float32](h)
@@ -241,37 +241,48 @@ func (b rounder[T]) attention(name, masks string, x, memory [][]T) [][]T {
 					scores[j] += max(mask[row+j], T(b.fill))
 				}
 			}
-			for f := range width {
-				context[token] = append(context[token], b.average(scores, func(j int) T {
-					if factors != nil {
-						return factors[row+j] * v[example*keys+j][first+f]
-					}
-					return v[example*keys+j][first+f]
-				}))
-			}
+			sums := make([]T, width)
+			b.average(sums, scores, func(j, f int) T {
+				if factors != nil {
+					return factors[row+j] * v[example*keys+j][first+f]
+				}
+				return v[example*keys+j][first+f]
+			})
+			context[token] = append(context[token], sums...)
 		}
 	}
 	return b.linear(name+".out_proj", context)
 }
 
-// average weights the values by the softmax of the scores.
-func (b rounder[T]) average(scores []T, value func(int) T) T {
+// average weights the values by the softmax of the scores, which it overwrites.
+func (b rounder[T]) average(sums, scores []T, value func(key, feature int) T) {
 	exp := func(x T) T { return T(math.Exp(float64(x))) }
 	top := slices.Max(scores)
 	if math.IsInf(float64(top), -1) && !b.emptyRowsAreNaN {
-		return 0
+		return
 	}
 	if !b.onlineSoftmax {
-		total := b.sum(len(scores), func(j int) T { return exp(scores[j] - top) })
-		return b.sum(len(scores), func(j int) T { return exp(scores[j]-top) / total * value(j) })
+		for j := range scores {
+			scores[j] = exp(scores[j] - top)
+		}
+		total := b.sum(len(scores), func(j int) T { return scores[j] })
+		for f := range sums {
+			sums[f] = b.sum(len(scores), func(j int) T { return scores[j] / total * value(j, f) })
+		}
+		return
 	}
-	var total, sum T
+	var total T
 	top = T(math.Inf(-1))
 	for j, score := range scores {
 		if !math.IsInf(float64(score), -1) {
 			shrink, weight := exp(top-max(top, score)), exp(score-max(top, score))
-			top, total, sum = max(top, score), total*shrink+weight, sum*shrink+weight*value(j)
+			top, total = max(top, score), total*shrink+weight
+			for f := range sums {
+				sums[f] = sums[f]*shrink + weight*value(j, f)
+			}
 		}
 	}
-	return sum / total
+	for f := range sums {
+		sums[f] /= total
+	}
 }

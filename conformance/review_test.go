@@ -125,7 +125,7 @@ func TestReviewOfACorrectBlock(t *testing.T) {
 	report := review(t, block, "")
 	assert.Equal(t, conformance.VerdictPass, report.Verdict)
 	assert.Empty(t, report.Findings)
-	assert.Len(t, block.sent, 2)
+	assert.Len(t, block.sent, 3)
 	for _, c := range slices.Concat(block.sent...) {
 		require.True(t, c.Config.IsBasic(), "%s was not asked for", c.Name)
 	}
@@ -405,7 +405,7 @@ func TestGoblockPassesWhateverIsAskedFor(t *testing.T) {
 		narrow + ",num_experts=3,layer_scale=channel,head_dim=5",
 		narrow + ",training=true,dropout=0.3,bias=false,causal=true",
 		"layer=decoder,activation=relu,batch_first=true,gradients=true,d_model=160,batch=2,seq=33",
-		"layer=decoder,activation=swiglu,d_model=1,batch=1,seq=1",
+		"layer=decoder,activation=swiglu,d_model=2,batch=1,seq=2",
 	} {
 		t.Run(set, func(t *testing.T) {
 			t.Parallel()

@@ -142,12 +142,15 @@ func (c *Case[T]) Mask(of string) []T {
 		return nil
 	}
 	sum := make([]T, c.Batch*c.NHead*queries*keys)
-	for i := range sum {
+	for row := range c.Batch * c.NHead * queries {
+		added := sum[row*keys:][:keys]
 		if mask != nil {
-			sum[i] = mask[i%len(mask)]
+			copy(added, mask[row*keys%len(mask):])
 		}
 		if padding != nil {
-			sum[i] += padding[i/(c.NHead*queries*keys)*keys+i%keys]
+			for key, value := range padding[row/(c.NHead*queries)*keys:][:keys] {
+				added[key] += value
+			}
 		}
 	}
 	return sum

@@ -103,6 +103,9 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Headline, _, _ = strings.Cut(r.Error, "\n")
 		o.Facts = fields(field{Label: "Detail", Text: strings.TrimSpace(r.Error[len(o.Headline):]), Code: true})
 	}
+	if r.Scope != nil {
+		o.Facts = append(o.Facts, field{Label: "Scope", Text: r.Scope.String()})
+	}
 	var notes section
 	if r.Diagnosis != nil && !room.detail { // the causes come straight after the verdict
 		notes.Fields = about

@@ -44,7 +44,7 @@ type Command struct {
 }
 
 // Run implements conformance.Implementation. A crash fails the case that caused it, and the program is started
-// again for the others. A hang is an error, and so is a program that answers nothing.
+// again for the others. A hang is an error, unless only extreme cases are left, and so is a program that answers nothing.
 func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
@@ -102,7 +102,7 @@ func (r *run) answerAll(ctx context.Context) error {
 	case len(first.left) > 0 && !r.command.works.Load():
 		return r.failure(first, fmt.Errorf("answered none of %d cases, of which the first is %s (%w)",
 			len(all), r.cases[0].ID(), cmp.Or(first.crash, errors.New("exit status 0; it is given their folder as its last argument"))))
-	case first.crash == nil || someFailed:
+	case first.crash == nil || someFailed || len(first.left) > 0 && r.onlyExtreme(first.left):
 		return nil
 	case len(first.left) == 0:
 		return r.failure(first, fmt.Errorf("answered every case, and then failed (%w)", first.crash))
@@ -173,6 +173,11 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	switch {
 	case ctx.Err() != nil:
 		return o, context.Cause(ctx)
+	case errors.Is(err, errHung) && len(o.left) > 0 && r.onlyExtreme(o.left):
+		for _, i := range o.left {
+			r.answers[i] = conformance.Answer{Err: fmt.Errorf("no answer within %v", timeout)}
+		}
+		given, o.left = slices.DeleteFunc(slices.Clone(given), func(i int) bool { return slices.Contains(o.left, i) }), nil
 	case errors.Is(err, errHung):
 		waiting := "without exiting"
 		if len(o.left) > 0 {
@@ -227,6 +232,10 @@ func (r *run) remove() {
 		group.Go(func() error { return os.RemoveAll(dir) })
 	}
 	_ = group.Wait() // what is left is tried again with the root
+}
+
+func (r *run) onlyExtreme(some []int) bool {
+	return !slices.ContainsFunc(some, func(i int) bool { return !r.cases[i].HasTag(suite.Extreme) })
 }
 
 func (r *run) unanswered(given []int) []int {

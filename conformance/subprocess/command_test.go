@@ -40,7 +40,7 @@ func TestOneProcessAnswersEveryCaseInOrder(t *testing.T) {
 	for i, answer := range answers {
 		assert.Equal(t, []float64{float64(i), 0.5}, answer.Tensors["output"].Data)
 		assert.Equal(t, "float32", answer.DType)
-		assert.Equal(t, "000-zebra-float32\n001-apple-float32\n002-apple-float32", answer.Log)
+		assert.Equal(t, "001of3-zebra-float32\n002of3-apple-float32\n003of3-apple-float32", answer.Log)
 	}
 }
 

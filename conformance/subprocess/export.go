@@ -11,6 +11,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -46,56 +49,99 @@ func Export(ctx context.Context, dir string, cases []*suite.Case) error {
 // Answered is a folder that Export wrote and a program has since answered.
 type Answered struct{ Dir string }
 
-// Run implements conformance.Implementation. A case that was never exported, as a further probe, is skipped.
-// A case that was exported with other settings is an error, since its answer cannot be judged.
+// Cases reads the cases that the folder was exported with. It is an error if any have been lost since.
+func (a Answered) Cases() (*Folders, error) {
+	folders, err := ReadCases(a.Dir)
+	if err != nil {
+		return nil, err
+	}
+	present, total := map[int]bool{}, 0
+	for _, c := range folders.Cases {
+		parts := folderName.FindStringSubmatch(c.Name)
+		if parts == nil {
+			return nil, errors.Join(fmt.Errorf("%s in %s is not a case that a review exported", c.Name, a.Dir), folders.Close())
+		}
+		place, _ := strconv.Atoi(parts[1])
+		count, _ := strconv.Atoi(parts[2])
+		if parts[2] == "" { // such names count from 0
+			place++
+		}
+		present[place], total, c.Name = true, max(total, place, count), parts[3]
+	}
+	if len(present) < total {
+		first := 1
+		for present[first] {
+			first++
+		}
+		return nil, errors.Join(fmt.Errorf("%s holds %d of the %d cases that were exported, and the first that it lacks is number %d: bring back the whole folder",
+			a.Dir, len(present), total, first), folders.Close())
+	}
+	return folders, nil
+}
+
+// folderName matches a case's place, the count of all cases if it is given, and the case's name.
+var folderName = regexp.MustCompile(`^(\d{1,9})(?:of(\d{1,9}))?-(.+)-[a-z]+\d+$`)
+
+// Run implements conformance.Implementation. A probe that was never exported is skipped. A case with no answer is
+// an error, unless it is extreme, and so is a recorded one that was exported with other values.
 func (a Answered) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	dirs, err := caseFolders(a.Dir)
 	if err != nil {
 		return nil, err
 	}
-	byID, anyAnswer := map[string][]string{}, false
+	if !slices.ContainsFunc(dirs, hasAnswer) {
+		return nil, fmt.Errorf("no case in %s has an answer: run your program with that folder as its last argument", a.Dir)
+	}
+	byID := map[string][]string{}
 	for _, dir := range dirs {
 		_, id, _ := strings.Cut(filepath.Base(dir), "-")
 		byID[id] = append(byID[id], dir)
-		anyAnswer = anyAnswer || hasAnswer(dir)
-	}
-	if !anyAnswer {
-		return nil, fmt.Errorf("no case in %s has an answer: run your program with that folder as its last argument", a.Dir)
 	}
 	found := make([]string, len(cases))
+	var unanswered []string
 	for i, c := range cases {
 		if dirs := byID[c.ID()]; len(dirs) > 0 { // a case may be sent twice, to see whether its answer changes
-			found[i], byID[c.ID()] = dirs[0], dirs[1:]
+			if found[i], byID[c.ID()] = dirs[0], dirs[1:]; !hasAnswer(found[i]) && !c.HasTag(suite.Extreme) {
+				unanswered = append(unanswered, filepath.Base(found[i]))
+			}
 		}
+	}
+	if len(unanswered) > 0 {
+		return nil, fmt.Errorf("%s came back with no answer to %d of its cases, of which the first is %s: run your program on the whole folder",
+			a.Dir, len(unanswered), unanswered[0])
 	}
 
 	answers := make([]conformance.Answer, len(cases))
 	return answers, forEach(ctx, len(cases), func(i int) error {
-		if found[i] == "" {
+		same, err := isExportOf(found[i], cases[i])
+		switch {
+		case same:
+			answers[i] = ReadAnswer(found[i], cases[i])
+		case err == nil && found[i] != "" && len(cases[i].Expected) > 0:
+			return fmt.Errorf("%s is not the case that this review asks: judge with the fixtures that exported it", found[i])
+		default:
 			answers[i].Skip = "not among the exported cases"
-			return nil
 		}
-		answers[i] = ReadAnswer(found[i], cases[i])
-		return checkExported(found[i], cases[i])
+		return err
 	})
 }
 
-// checkExported makes sure that the case in dir is c, and not another of the same name.
-func checkExported(dir string, c *suite.Case) error {
+// isExportOf reports whether the case in dir is c, and not another of the same name.
+func isExportOf(dir string, c *suite.Case) (bool, error) {
+	if dir == "" {
+		return false, nil
+	}
 	stored, err := ReadCases(dir)
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer stored.Close()
 	got, err := digest(stored.Cases[0])
 	if err != nil {
-		return fmt.Errorf("%s: %w", dir, err)
+		return false, fmt.Errorf("%s: %w", dir, err)
 	}
 	want, err := digest(c)
-	if err == nil && got != want {
-		err = fmt.Errorf("%s is not the case that this review asks: judge with the --set, --fixtures and version that exported it", dir)
-	}
-	return err
+	return err == nil && got == want, err
 }
 
 // digest identifies what a program is given of a case.

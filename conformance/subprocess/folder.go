@@ -53,12 +53,13 @@ func writeCase(dir string, c *suite.Case, twin string) error {
 }
 
 // writeCases writes each case into a folder of root, and returns the folders' names, which sort in the cases' order.
+// Each holds the count of all, so that a folder that has lost some can be told.
 func writeCases(ctx context.Context, root string, cases []*suite.Case) ([]string, error) {
 	names := make([]string, len(cases))
 	digits := max(3, len(strconv.Itoa(len(cases))))
 	var families [][]int // of cases with the same weights, which are most of the bytes
 	for i, c := range cases {
-		names[i] = fmt.Sprintf("%0*d-%s", digits, i, c.ID())
+		names[i] = fmt.Sprintf("%0*dof%d-%s", digits, i+1, len(cases), c.ID())
 		if filepath.Base(names[i]) != names[i] {
 			return nil, fmt.Errorf("case name %q cannot name a folder", c.Name)
 		}

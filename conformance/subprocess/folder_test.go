@@ -42,7 +42,7 @@ func TestACaseFolderHoldsWhatIsGivenAndNothingElse(t *testing.T) {
 	require.NoError(t, err)
 	defer read.Close()
 	require.Len(t, read.Cases, 2)
-	assert.Equal(t, "000-b-float32", read.Cases[0].Name)
+	assert.Equal(t, "001of2-b-float32", read.Cases[0].Name)
 	for i, c := range read.Cases {
 		assert.Empty(t, cmp.Diff(cases[i].Config, c.Config))
 		assert.Equal(t, []string{"linear1.bias"}, c.Weights.Names())

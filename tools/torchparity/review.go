@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 	"time"
 
@@ -88,11 +87,17 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		}
 	}
 
+	if r.glob != "" {
+		if options.Only, err = suite.Glob(r.glob); err != nil {
+			return fmt.Errorf("--case %w", err)
+		}
+	}
+
 	switch {
 	case r.export != "":
 		return r.exportCases(cmd, options)
 	case r.answers != "":
-		return r.judge(cmd, "the answers in "+r.answers, subprocess.Answered{Dir: r.answers}, options)
+		return r.judgeAnswers(cmd, options)
 	case cmd.ArgsLenAtDash() < 0:
 		return r.judgeClass(cmd, args[0], options)
 	}
@@ -131,36 +136,24 @@ func (r *review) log() io.Writer {
 	return nil
 }
 
-// narrow applies --case.
-func (r *review) narrow(options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
-	if r.glob == "" {
-		return options, nil
-	}
-	matches, err := suite.Glob(r.glob)
-	if err != nil {
-		return options, fmt.Errorf("--case %w", err)
-	}
-	cases, err := conformance.ReviewCases(options)
-	if err != nil {
-		return options, err
-	}
-	if options.Cases = slices.DeleteFunc(cases, func(c *suite.Case) bool { return !matches(c) }); len(options.Cases) == 0 {
-		return options, fmt.Errorf("--case %s matches no case", r.glob)
-	}
-	return options, nil
-}
-
 func (r *review) judge(cmd *cobra.Command, subject string, block conformance.Implementation, options conformance.ReviewOptions) error {
-	options, err := r.narrow(options)
-	if err != nil {
-		return err
-	}
 	result, err := conformance.Review(cmd.Context(), block, options)
 	if err != nil {
 		return err
 	}
 	result.Subject = subject
 	return r.out.report(cmd, result)
+}
+
+func (r *review) judgeAnswers(cmd *cobra.Command, options conformance.ReviewOptions) error {
+	answered := subprocess.Answered{Dir: r.answers}
+	exported, err := answered.Cases()
+	if err != nil {
+		return err
+	}
+	defer exported.Close()
+	options.Exported = exported.Cases
+	return r.judge(cmd, "the answers in "+r.answers, answered, options)
 }
 
 func (r *review) judgeClass(cmd *cobra.Command, subject string, options conformance.ReviewOptions) error {
@@ -197,10 +190,6 @@ func (r *review) interpreter(ctx context.Context) (string, error) {
 }
 
 func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptions) error {
-	options, err := r.narrow(options)
-	if err != nil {
-		return err
-	}
 	cases, err := conformance.ReviewCases(options)
 	if err != nil {
 		return err

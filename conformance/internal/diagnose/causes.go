@@ -73,13 +73,13 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 	}
 	var dropsAlways, dropsAbove0, ownHead bool
 	for _, g := range q.groups {
-		if o, always := g.dropsInEval(); o != nil {
+		if r, always := g.dropsInEval(); r.first != nil {
 			dropsAlways, dropsAbove0 = dropsAlways || always, true
-			name(fault.DropoutInEval, "dropout", "dropout acts in eval mode: identical tokens come out differently", o, o.error())
+			name(fault.DropoutInEval, "dropout", "dropout acts in eval mode: identical tokens come out differently", r.first, r.spread())
 		}
 		if o := g.hasOwnHead(); o != nil {
 			ownHead = true
-			name(fault.Untied, "head", "the head has weights of its own: it gives logits when the token embeddings are zero", o, o.error())
+			name(fault.Untied, "head", "the head has weights of its own: it gives logits when the token embeddings are zero", o, largest(o.Output().Data))
 		}
 	}
 	random := func(o *Observation) bool {
@@ -104,9 +104,9 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 		name(fault.StateLeak, firstPart(q.groups), describeRepeat(r), r.first, r.gap())
 		explained = func(o *Observation) bool { return random(o) || !steady[o] }
 	}
-	if o := q.computesInFloat32(explained); o != nil {
+	if o, uneven := q.computesInFloat32(explained); o != nil {
 		narrow = true
-		name(fault.ReducedPrecision, firstPart(q.groups), "a float64 case is computed partly in float32", o, o.error())
+		name(fault.ReducedPrecision, firstPart(q.groups), "a float64 case is computed partly in float32", o, uneven)
 	}
 	return narrow, explained, nil
 }
@@ -147,6 +147,7 @@ func (q *Inquiry) search(g *group, s search, share float64) search {
 	// The budget is about a second, or for larger cases a number of runs within a limit.
 	const least, runs, most = 1.5e8, 4000, 1.5e9
 	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
+	s.headWidth = g.template.Config.HeadWidth()
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
 	for _, dtype := range []string{suite.Float64, suite.Float32} {
 		observations := g.inOrder(dtype)
@@ -221,11 +222,10 @@ func (g *group) settle() error {
 			continue
 		}
 		o.Changes = g.sets[o.Config.DType].Only(o.reachedBy)
-		t, _ := o.try(o.Changes, true)
-		switch quality := t.quality(1); {
-		case quality == missed:
+		switch t, proved := o.prove(o.Changes); {
+		case t.quality(1) == missed:
 			g.unexplained = append(g.unexplained, o)
-		case quality >= loose:
+		case proved:
 			o.Reproduced, o.MatchedTo, o.MatchedWithin = true, t.worst, t.threshold
 			if err := g.settleGradients(o); err != nil {
 				return err
@@ -310,7 +310,7 @@ func (c *Cause) illustrate(groups []*group) {
 
 func rankAsExample(o *Observation) int {
 	switch {
-	case o.counts && o.Group != probe.ProbeGroup:
+	case o.counts && o.Group != probe.ProbeGroup && o.Group != probe.ExtremeGroup:
 		return 0
 	case o.counts:
 		return 1
@@ -322,7 +322,7 @@ func rankAsExample(o *Observation) int {
 func (o *Observation) effectOf(set fault.Set) float64 {
 	if set[0].Form.Sign == fault.ByNoise || set[0].Form.Sign == fault.ByNaN || set[0].Form == fault.CopiedHead {
 		if t, _ := o.try(o.Changes.Without(set.Holds), false); len(o.Changes) == 0 || t.excess > 1 {
-			return o.error()
+			return t.worst
 		}
 		return 0
 	}

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -30,6 +31,12 @@ type Inquiry struct {
 	Maker *probe.Maker
 	// Recorded is set when the cases are the user's own. The block may then be fit for just their size.
 	Recorded bool
+	// Class is set when the block is a PyTorch class, which is slow to build at another size.
+	Class bool
+	// Closed is set when no extremes are to be added to the cases: the user chose some, or exported them before.
+	Closed bool
+	// Lenient is set when a block that differs may yet pass, so that it must be tried at real sizes too.
+	Lenient bool
 	// Settings are more forms to try, which are not faults.
 	Settings []*fault.Form
 
@@ -55,9 +62,17 @@ type Result struct {
 	Causes []Cause
 	// Leftover is nil when the causes explain every failing case.
 	Leftover *Leftover
+	// Unstretched is set when the block failed at small sizes, and so was not sent real ones.
+	Unstretched bool
+	// Onsets gives, for a stretched case that is wrong, the largest smaller one that is right.
+	Onsets map[*Observation]Onset
 }
 
-// Run sends the cases, then the checks and, if anything differs, the probes that a diagnosis needs.
+func (q *Inquiry) differs() bool {
+	return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs })
+}
+
+// Run sends the cases, then the checks and the extremes and, if anything differs, the probes that a diagnosis needs.
 func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {
 	q.ctx = ctx
 	first := q.plan(cases)
@@ -66,10 +81,11 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 	}
 	q.organise(first)
 	checks := q.planChecks()
-	q.result.Counted = slices.Concat(first, checks)
+	extremes := q.planExtremes()
+	q.result.Counted = slices.Concat(first, checks, extremes)
 
 	// The ladder goes with the checks when it is already known to be needed, which saves a run.
-	if err := q.send(slices.Concat(q.planRepeats(), checks, q.planLadders())); err != nil {
+	if err := q.send(slices.Concat(q.planRepeats(), checks, q.planLadders(), extremes)); err != nil {
 		return nil, err
 	}
 	if q.Recorded {
@@ -79,7 +95,13 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 			}
 		}
 	}
-	if !slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs }) {
+	// Real sizes take most of the time, and could not save a block that has failed.
+	if q.result.Unstretched = q.differs() && !q.Lenient && !q.Closed; !q.result.Unstretched {
+		if err := q.stretch(); err != nil {
+			return nil, err
+		}
+	}
+	if !q.differs() {
 		return &q.result, nil
 	}
 	if err := q.send(slices.Concat(q.planRepeats(), q.planLadders())); err != nil {
@@ -98,9 +120,12 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 		o.Tensors = map[string]tensor.Tensor[float64]{}
 	}
 	q.organise(all)
-	probes := q.planChecks()
+	probes, extremes := q.planChecks(), q.planExtremes()
+	for _, o := range slices.Concat(probes, extremes) {
+		o.Tensors = map[string]tensor.Tensor[float64]{}
+	}
 	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
-		if size := g.smallSize(q.Maker, q.free); !size.Large() {
+		if size := q.smallSize(g); !size.Large() {
 			probes = append(probes, q.planLadder(g, size)...)
 		}
 	}
@@ -111,13 +136,19 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 			everything = append(everything, probe.InFloat32(o.Case))
 		}
 	}
-	return everything
+	everything = append(everything, casesOf(extremes)...)
+	for _, o := range extremes {
+		if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
+			everything = append(everything, probe.InFloat32(o.Case))
+		}
+	}
+	return append(everything, q.everyStretch()...)
 }
 
 func (q *Inquiry) organise(first []*Observation) {
 	q.groups, q.free = groupsOf(first), leewayOf(first)
 	offeredOthers := slices.ContainsFunc(first, func(o *Observation) bool { return !o.Config.Causal })
-	if offeredOthers && !slices.ContainsFunc(first, func(o *Observation) bool { return !o.Skipped && !o.Config.Causal }) {
+	if (offeredOthers || q.Recorded) && !slices.ContainsFunc(first, func(o *Observation) bool { return !o.Skipped && !o.Config.Causal }) {
 		q.Maker.Causal = true
 	}
 }
@@ -144,8 +175,9 @@ func (q *Inquiry) planChecks() []*Observation {
 	checked := map[string]bool{}
 	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
 		size := g.ownSize(q.Maker)
-		slow := size.Large() && (q.Recorded || checked[size.Config.Layer] || spec.Parameters(size.Config) > mostParameters*10)
-		if slow || g.template.Config.Generate > 0 || g.template.Group == probe.ProbeGroup {
+		parameters := spec.Parameters(size.Config)
+		slow := size.Large() && (checked[size.Config.Layer] || parameters > mostParameters*10 || q.Recorded && parameters > mostParameters)
+		if slow || g.template.Config.Generate > 0 || g.template.Group == probe.ProbeGroup || g.template.Group == probe.ExtremeGroup {
 			continue
 		}
 		checked[size.Config.Layer] = true
@@ -163,7 +195,7 @@ func (q *Inquiry) planLadders() []*Observation {
 		if g.failingDType() == "" {
 			continue
 		}
-		size := g.smallSize(q.Maker, q.free)
+		size := q.smallSize(g)
 		// What one large ladder finds usually explains the other groups of that kind of layer.
 		covered := size.Large() && slices.ContainsFunc(q.groups, func(other *group) bool {
 			return other.ladder != nil && other.template.Config.Layer == size.Config.Layer
@@ -198,8 +230,11 @@ func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 		return nil
 	}
 	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)
+	if width := g.template.Config.HeadWidth(); width != size.Config.HeadWidth() && probe.SizeOf(g.template.Case).Large() {
+		g.ladder = append(g.ladder, q.planProbes(q.Maker.AtWidth(size, width), false)...)
+	}
 	planned := slices.Concat(g.ladder, g.signs)
-	if q.maskOrders == nil && q.free.lengths && !q.Maker.Fixed && !q.Maker.Settings.Has("seq") && !size.Large() {
+	if q.maskOrders == nil && q.free.lengths && !q.Class && !q.Maker.Settings.Has("seq") && !size.Large() {
 		q.maskOrders = q.planProbes(q.Maker.MaskOrders(size), false)
 		planned = append(planned, q.maskOrders...)
 	}
@@ -215,12 +250,25 @@ func (q *Inquiry) send(observations []*Observation) error {
 	if len(observations) == 0 {
 		return nil
 	}
+	// What is expected of the slow cases is computed while the block is at work on them.
+	asking, answered := context.WithCancel(q.ctx)
+	var foreseeing sync.WaitGroup
+	defer foreseeing.Wait()
+	foreseeing.Go(func() {
+		for _, o := range slices.Backward(observations) {
+			if asking.Err() == nil && o.isSlow() {
+				_ = o.expectOnce() // judging it meets any error again
+			}
+		}
+	})
 	replies, err := q.Ask(casesOf(observations))
-	if err != nil {
+	if answered(); err != nil {
 		return err
 	}
 	for i, o := range observations {
-		o.Reply = replies[i]
+		if o.Reply = replies[i]; o.Tensors == nil && o.HasTag(suite.Extreme) {
+			o.Skipped = true
+		}
 	}
 	if first := slices.IndexFunc(observations, func(o *Observation) bool { return !o.Skipped }); first >= 0 {
 		q.firsts = append(q.firsts, observations[first])

@@ -5,6 +5,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
 // shows reports whether an observation is evidence for part of a set.
@@ -20,7 +21,8 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 	case fault.ByNaN:
 		return clean && (quality == exact || quality == loose && with.sawNaN)
 	case fault.ByRows:
-		return clean && quality >= loose
+		_, proved := o.prove(set)
+		return clean && proved
 	case fault.ByNoise:
 		return clean && hasLargeMean(o)
 	}
@@ -37,7 +39,9 @@ func (s *search) dropUnproven() {
 		})
 		if needed && len(s.unexplained) > 0 {
 			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool {
-				return (form.Sign == fault.ByNoise || s.isSound(o)) && s.shows(o, s.set, fault.Of(form))
+				// A value that follows the heads' width by some unknown rule would be another in the real cases.
+				elsewhere := form.Fitted() && (form.At == spec.AtAttention || form.At == spec.AtProjection) && o.Config.HeadWidth() != s.headWidth
+				return !elsewhere && (form.Sign == fault.ByNoise || s.isSound(o)) && s.shows(o, s.set, fault.Of(form))
 			})
 		}
 		if needed {

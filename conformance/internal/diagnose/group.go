@@ -53,7 +53,7 @@ func oddities(o *Observation) []int {
 	size, c := probe.SizeOf(o.Case), o.Config
 	var counts []int
 	for _, odd := range []bool{
-		o.Tensors == nil, c.Optimizer != "", c.Generate > 0, min(c.NHead, c.HeadWidth(), c.DimFeedforward) < 2, size.Length < 3, size.Batch < 2,
+		o.Tensors == nil, o.HasTag(suite.Extreme), c.Optimizer != "", c.Generate > 0, min(c.NHead, c.HeadWidth(), c.DimFeedforward) < 2, size.Length < 3, size.Batch < 2,
 		!c.Bias, c.NumKVHeads == 1, c.Activation == "relu", c.LayerNormEps != suite.Default().LayerNormEps, !c.BatchFirst,
 		c.Training, c.Dropout > 0, c.Gradients, size.Large(), c.DType != suite.Float64,
 	} {
@@ -83,7 +83,7 @@ func (g *group) inOrder(dtype string) []*Observation {
 	cases := slices.Clone(g.cases)
 	work := map[*Observation]float64{}
 	for _, o := range cases {
-		work[o] = max(probe.SizeOf(o.Case).Work(), probe.SizeOf(g.template.Case).Work())
+		work[o] = max(o.cost(), g.template.cost())
 		if o.Config.Generate > 0 || o.Config.Optimizer != "" {
 			work[o] *= 1000
 		}
@@ -98,7 +98,9 @@ func (g *group) inOrder(dtype string) []*Observation {
 func (g *group) ownSize(m *probe.Maker) probe.Size {
 	size := probe.SizeOf(g.template.Case)
 	c := &size.Config
-	c.Training, c.Dropout, c.Gradients, c.Loss, c.Optimizer = false, 0, false, "", ""
+	if c.Training, c.Gradients, c.Loss, c.Optimizer = false, false, "", ""; !m.Fixes("dropout") {
+		c.Dropout = 0
+	}
 	if c.Generate > 0 && c.Chunks == nil {
 		c.Chunks, size.Length = []int{2, 1, 2}, 5
 	}
@@ -115,6 +117,9 @@ func leewayOf(observations []*Observation) leeway {
 	free := func(of func(probe.Size) [2]int) bool {
 		offered, answered := map[[2]int]bool{}, map[[2]int]bool{}
 		for _, o := range observations {
+			if o.HasTag(suite.Extreme) {
+				continue
+			}
 			value := of(probe.SizeOf(o.Case))
 			if offered[value] = true; !o.Skipped {
 				answered[value] = true
@@ -130,10 +135,11 @@ func leewayOf(observations []*Observation) leeway {
 
 // smallSize returns the smallest size that shows every fault. All is square, so that an axis that is
 // mixed up gives numbers to reproduce, and not just an error.
-func (g *group) smallSize(m *probe.Maker, free leeway) probe.Size {
+func (q *Inquiry) smallSize(g *group) probe.Size {
+	m, free := q.Maker, q.free
 	size := g.ownSize(m)
 	c, s := &size.Config, m.Settings
-	if free.widths && !m.Fixed {
+	if free.widths && !q.Class {
 		if !slices.ContainsFunc([]string{"d_model", "nhead", "num_kv_heads", "head_dim"}, s.Has) {
 			c.DModel, c.NHead, c.NumKVHeads, c.HeadDim = 12, 2, min(c.NumKVHeads, 2), min(c.HeadDim, 4)
 			if c.NumKVHeads == 2 {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
@@ -36,6 +37,8 @@ type Observation struct {
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
 
+	expecting     sync.Mutex
+	quickly       bool // Want is from the spec, with one measurement of its rounding
 	wrongGradient string
 	counts        bool // towards the verdict, unlike a probe that only serves the diagnosis
 	// narrow is set for a float64 case that the block is known to compute partly in float32.
@@ -62,18 +65,26 @@ func (o *Observation) wantOutput() suite.Expected {
 // Threshold returns the largest difference in the output that rounding explains.
 func (o *Observation) Threshold() float64 { return tolerance.Threshold(o.wantOutput().OwnError) }
 
+// cost estimates the spec's Work on the case.
+func (o *Observation) cost() float64 {
+	size := probe.SizeOf(o.Case)
+	return size.Work()/4 + 8*size.Scores()
+}
+
+func (o *Observation) isSlow() bool { return o.cost() > 2*spec.LargeWork }
+
 // judge sets what is expected, and whether the reply differs from it.
 func (o *Observation) judge() error {
 	if o.Skipped {
 		return nil
 	}
-	if o.Want == nil {
-		o.Want = o.Expected
+	err := o.expectOnce()
+	// One measurement of the rounding can be small by luck, which matters only to a near miss.
+	if err == nil && o.quickly && !o.isSlow() && o.firstWrong(o.Want) != "" && o.error() < nearMiss*nearMiss*o.Threshold() {
+		err = o.expect(false)
 	}
-	if len(o.Want) == 0 {
-		if err := o.expect(); err != nil {
-			return fmt.Errorf("%s: %w", o.ID(), err)
-		}
+	if err != nil {
+		return fmt.Errorf("%s: %w", o.ID(), err)
 	}
 	if _, recorded := (&suite.Case{Expected: o.Want}).Expect(suite.Output); !recorded {
 		return fmt.Errorf("%s has no expected output", o.ID())
@@ -84,17 +95,27 @@ func (o *Observation) judge() error {
 	return nil
 }
 
-// expect takes the expected values from the spec, and measures its rounding with care for a near miss.
-func (o *Observation) expect() (err error) {
+// expectOnce sets Want, unless that is done already.
+func (o *Observation) expectOnce() error {
+	o.expecting.Lock()
+	defer o.expecting.Unlock()
+	if o.Want == nil {
+		o.Want = o.Expected
+	}
+	if len(o.Want) > 0 {
+		return nil
+	}
+	o.quickly = true
+	return o.expect(true)
+}
+
+// expect takes the expected values from the spec.
+func (o *Observation) expect(quick bool) (err error) {
 	if err := o.load(); err != nil {
 		return err
 	}
-	options := spec.Options{Gradients: o.counts}
-	if o.Want, err = spec.Expect(o.model, options, true); err != nil || o.firstWrong(o.Want) == "" {
-		return err
-	}
-	if o.error() < nearMiss*nearMiss*o.Threshold() {
-		o.Want, err = spec.Expect(o.model, options, false)
+	if o.Want, err = spec.Expect(o.model, spec.Options{Gradients: true}, quick); o.isSlow() {
+		o.model, o.work = nil, int(o.cost()) // it is large, and is seldom needed again
 	}
 	return err
 }
@@ -128,16 +149,36 @@ func (o *Observation) firstWrong(expected []suite.Expected) string {
 }
 
 func (o *Observation) agrees(want suite.Expected) bool {
-	got, threshold := o.Tensors[want.Name], tolerance.Threshold(want.OwnError)
+	diff, threshold := o.against(want)
+	return diff <= threshold
+}
+
+// against returns the reply's worst difference from a tensor, and its threshold. It is NaN if the shapes differ.
+func (o *Observation) against(want suite.Expected) (diff, threshold float64) {
+	got := o.Tensors[want.Name]
 	if !got.Shape.Equal(want.Value.Shape) || len(got.Data) != len(want.Value.Data) {
-		return false
+		return math.NaN(), 0
 	}
-	for i, value := range got.Data {
-		if !(math.Abs(value-want.Value.Data[i]) <= threshold) && (want.Name != suite.Output || !o.unjudged(i)) {
-			return false
+	if want.Name == suite.Output {
+		got = o.Judged()
+	}
+	_, diff, threshold = want.Worst(got.Data)
+	return diff, threshold
+}
+
+// Judged returns the output, with the expected values wherever it is not judged.
+func (o *Observation) Judged() tensor.Tensor[float64] {
+	output := o.Output()
+	if o.Unjudged == nil || len(output.Data) != len(o.Unjudged) {
+		return output
+	}
+	output, want := output.Clone(), o.wantOutput().Value.Data
+	for i, unjudged := range o.Unjudged {
+		if unjudged {
+			output.Data[i] = want[i]
 		}
 	}
-	return true
+	return output
 }
 
 func (o *Observation) unjudged(i int) bool { return i < len(o.Unjudged) && o.Unjudged[i] }
@@ -145,7 +186,7 @@ func (o *Observation) unjudged(i int) bool { return i < len(o.Unjudged) && o.Unj
 func (o *Observation) load() (err error) {
 	if o.model == nil {
 		c := *o.Case
-		c.Config.Gradients = c.Config.Gradients && o.counts
+		c.Config.Gradients = c.Config.Gradients && o.counts && !probe.IsHard(o.Case)
 		o.model, err = o.loader.Load(&c)
 	}
 	return err

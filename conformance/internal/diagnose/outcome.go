@@ -37,6 +37,8 @@ type outcome struct {
 	reproduced []bool
 	// ownValues and sawNaN say what the block has in emptied rows.
 	ownValues, sawNaN bool
+	// unproved is set when some of those values are neither reproduced nor PyTorch's.
+	unproved bool
 	// nanPattern is set when the block has NaN throughout the emptied rows, and those are not all the rows.
 	nanPattern bool
 	misfit     bool
@@ -114,13 +116,14 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	if o.narrow {
 		threshold *= tolerance.Float32Over64
 	}
-	t = o.compare(p, threshold)
+	t = o.compare(p, threshold, o.shares(p))
 	t.ownThreshold = key == "" || p.Absent()
 
 	noisy := slices.ContainsFunc(set, func(c fault.Change) bool { return c.Form.Sign == fault.ByNoise })
 	if !t.ownThreshold && t.excess > 1 && (thorough || noisy || t.excess < nearMiss) {
-		own, drowned := o.ownThreshold(set, noisy)
-		t = o.compare(p, max(threshold, own))
+		own, ownShare, drowned := o.ownThreshold(set, noisy)
+		share, widest := o.shares(p), max(threshold, own)
+		t = o.compare(p, widest, func(i int) float64 { return max(threshold*share(i), own*ownShare(i)) / widest })
 		t.ownThreshold, t.misfit = true, t.misfit || drowned
 		work *= 6
 	}
@@ -128,15 +131,48 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	return t, work
 }
 
+// shares returns each element's share of the threshold. PyTorch's shares hold only for an output much like its own.
+func (o *Observation) shares(p prediction) func(int) float64 {
+	want := o.wantOutput()
+	if want.Shares != nil && Gap(p.Data, want.Value.Data) < largest(want.Value.Data)*slices.Min(want.Shares) {
+		return want.Share
+	}
+	return whole
+}
+
+func whole(int) float64 { return 1 }
+
+// prove is try for a proof, which leaves out no element that differs. Where the changes empty a row, the block
+// must have what an empty row gets: zeros, NaN, or what one of the usual finite fills gives.
+func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
+	t, _ = o.try(set, true)
+	if t.quality(1) < loose || !t.unproved {
+		return t, t.quality(1) >= loose
+	}
+	sites := o.visit(set)
+	for _, fill := range fault.HarmlessFills {
+		filled := set
+		for _, fill.Site = range sites {
+			if fill.Form.AppliesAt(fill.Site) && !set.Clashes(fill) {
+				filled = filled.With(fill)
+			}
+		}
+		if t, _ := o.try(filled, true); t.quality(1) >= loose && !t.unproved {
+			return t, true
+		}
+	}
+	return t, false
+}
+
 // ownThreshold measures the changed spec's own rounding, and reports whether that drowns the output.
-func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, drowned bool) {
+func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, share func(int) float64, drowned bool) {
 	expected, err := spec.Expect(o.model, spec.Options{Change: set.Apply}, false)
 	if err != nil {
-		return 0, false
+		return 0, whole, false
 	}
 	threshold = tolerance.Threshold(expected[0].OwnError)
 	if !noisy {
-		return threshold, false
+		return threshold, expected[0].Share, false
 	}
 	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
 	const saturated = 0.05
@@ -146,12 +182,12 @@ func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64
 	}
 	rough, err := spec.Run(o.model, spec.Options{Change: set.Apply, Rounding: 1})
 	if err != nil || expected[0].OwnError*scale < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
-		return threshold, false
+		return threshold, whole, false
 	}
-	return max(threshold, tolerance.Threshold(10/scale)), scale == 1
+	return max(threshold, tolerance.Threshold(10/scale)), whole, scale == 1
 }
 
-func (o *Observation) compare(p prediction, threshold float64) *outcome {
+func (o *Observation) compare(p prediction, threshold float64, share func(int) float64) *outcome {
 	got := o.Output()
 	t := &outcome{misfit: p.misfit}
 	if got.Absent() || !got.Shape.Equal(p.Shape) {
@@ -161,25 +197,26 @@ func (o *Observation) compare(p prediction, threshold float64) *outcome {
 	const farthest = 50 // the distance of NaN from a number
 	threshold = max(threshold, math.SmallestNonzeroFloat64)
 	t.reproduced = make([]bool, len(got.Data))
-	compared, finiteInEmptied := 0, false
+	compared, finiteInEmptied, want := 0, false, o.wantOutput().Value.Data
 	for i, value := range got.Data {
-		difference := math.Abs(value - p.Data[i])
+		difference, threshold := math.Abs(value-p.Data[i]), max(threshold*share(i), math.SmallestNonzeroFloat64)
 		switch t.reproduced[i] = difference <= threshold; {
 		case o.unjudged(i):
 			t.reproduced[i] = false
 		case !finite(p.reach[i]):
 			t.sawNaN, finiteInEmptied = t.sawNaN || !finite(value), finiteInEmptied || finite(value)
-			t.ownValues = t.ownValues || finite(value) && !t.reproduced[i]
+			own := finite(value) && !t.reproduced[i]
+			t.ownValues, t.unproved = t.ownValues || own, t.unproved || own && (i >= len(want) || math.Abs(value-want[i]) > threshold)
 		default:
 			if math.IsNaN(difference) {
 				difference = math.Inf(1)
 			}
 			compared++
-			t.worst = max(t.worst, difference)
+			t.worst, t.excess = max(t.worst, difference), max(t.excess, difference/threshold)
 			t.distance += min(math.Log(1+difference/threshold), farthest)
 		}
 	}
-	t.threshold, t.excess = threshold, t.worst/threshold
+	t.threshold = threshold
 	t.nanPattern = t.sawNaN && !finiteInEmptied && compared > 0
 	if t.distance /= float64(compared); compared == 0 {
 		t.distance = math.Inf(1)

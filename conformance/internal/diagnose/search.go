@@ -25,6 +25,8 @@ type search struct {
 	hints fault.Set
 	// rivals holds groups of changes that some observation could not tell apart.
 	rivals [][]fault.Set
+	// headWidth is that of the block's own cases.
+	headWidth int
 	// giveUp ends the search at its first miss.
 	giveUp bool
 	// budget is the work that is left, and floor is where the observation in hand must stop.

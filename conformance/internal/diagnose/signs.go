@@ -26,6 +26,11 @@ func (q *Inquiry) planRepeats() []*Observation {
 	if len(failing) == 0 || q.repeats != nil {
 		return nil
 	}
+	if ordinary := slices.DeleteFunc(slices.Clone(failing), func(o *Observation) bool { return o.HasTag(suite.Extreme) }); len(ordinary) > 0 {
+		failing = ordinary
+	} else {
+		failing = byCost(failing)[:1]
+	}
 	var planned []*Observation
 	last := len(failing) - 1
 	indices := slices.Compact([]int{last, last / 2, last / 4, 0})
@@ -76,7 +81,7 @@ func (q *Inquiry) again(o *Observation) *Observation {
 // error returns the output's largest difference from PyTorch's.
 func (o *Observation) error() float64 {
 	want := o.wantOutput().Value
-	return o.compare(prediction{Tensor: want, reach: want.Data}, o.Threshold()).worst
+	return o.compare(prediction{Tensor: want, reach: want.Data}, o.Threshold(), whole).worst
 }
 
 // Gap returns the largest difference between two runs of values, in which NaN equals NaN.
@@ -132,19 +137,21 @@ func (o *Observation) Token(example, position int) []float64 {
 	return output.Data[(example*output.Shape[1]+position)*output.Shape[2]:][:output.Shape[2]]
 }
 
-// varies reports whether identical tokens came out differently, between calls or between examples.
-func (r repeat) varies() bool {
-	if r.first == nil {
-		return false
-	}
+// spread returns how far apart identical tokens came out, between calls or between examples.
+func (r repeat) spread() (apart float64) {
 	size := probe.SizeOf(r.first.Case)
 	for token := range size.Batch * size.Length {
 		position := token % size.Length
-		if Gap(r.first.Token(token/size.Length, position), r.first.Token(0, position)) > r.first.Noise()*1e3 {
-			return true
-		}
+		apart = max(apart, Gap(r.first.Token(token/size.Length, position), r.first.Token(0, position)))
 	}
-	return r.differs()
+	if r.differs() {
+		return max(apart, r.gap())
+	}
+	return apart
+}
+
+func (r repeat) varies() bool {
+	return r.first != nil && (r.differs() || r.spread() > r.first.Noise()*1e3)
 }
 
 // coincides reports whether two examples of one call came out the same at some position, and two did not,
@@ -169,22 +176,22 @@ func (r repeat) coincides() bool {
 
 // dropsInEval returns the probe that shows dropout in eval mode, if any, and whether it acts even when the
 // configuration's dropout is 0.
-func (g *group) dropsInEval() (shownBy *Observation, always bool) {
+func (g *group) dropsInEval() (shownBy repeat, always bool) {
 	with, without, few := twice(g.signs, probe.AlikeWithDropout), twice(g.signs, probe.Alike), twice(g.signs, probe.FewUnits)
 	switch {
 	case without.first != nil && without.first.Config.DropsOut():
-		return nil, false
+		return repeat{}, false
 	case with.varies() && without.first != nil && !without.varies():
-		return with.first, false
+		return with, false
 	case few.differs() && few.coincides():
-		return few.first, true
+		return few, true
 	}
-	return nil, false
+	return repeat{}, false
 }
 
 // computesInFloat32 returns a case whose output moves unevenly as its inputs move evenly. The third
 // difference of a smooth function is far below float64's rounding at steps this small.
-func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) *Observation {
+func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) (shownBy *Observation, size float64) {
 	for _, steps := range q.nudges {
 		o, uneven := steps[0], 0.0
 		if o.Output().Absent() || unsteady(o) || slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(o.Output().Data) }) {
@@ -196,10 +203,10 @@ func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) *Observati
 			}
 		}
 		if uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Float32Over64 {
-			return o
+			return o, uneven
 		}
 	}
-	return nil
+	return nil, 0
 }
 
 // hasOwnHead returns the probe in which a tied head gives logits although the token embeddings are zero.

@@ -50,8 +50,7 @@ func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 }
 
 // fillChecks show a finite fill. Scores that are 1e5 apart give each query one key, so no near tie
-// amplifies rounding. Under the causal mask none goes much below -1e4, since well-known programs that
-// need no fill at all start their search for the largest score there.
+// amplifies rounding.
 func fillChecks(c suite.Config) []recipe {
 	check := func(role string, weights []rule, masks ...string) recipe {
 		return recipe{role: role, part: SelfAttention, masks: masks, weights: slices.Concat(weights, []rule{{perceptrons, look{}}})}

@@ -19,12 +19,12 @@ const (
 )
 
 // Generate returns ordinary cases with the maker's settings, which vary in whatever those leave open.
-// A fixed maker's configuration is given; maxLength, if not 0, bounds the sequences.
-func (m *Maker) Generate(fixed suite.Config, maxLength int) ([]*suite.Case, error) {
+// A fixed maker's configuration is given.
+func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 	configs := m.configurations(fixed)
 	var cases []*suite.Case
 	for index, c := range configs {
-		size := m.sized(c, maxLength)
+		size := m.sized(c)
 		if err := size.validate(); err != nil {
 			return nil, err
 		}
@@ -157,16 +157,20 @@ func (m *Maker) fillSizes(c *suite.Config) {
 	}
 	if c.IsModel() {
 		choose("vocab_size", &c.VocabSize, 29)
-		choose("context", &c.Context, m.sized(*c, 0).Length+c.Generate+4)
+		choose("context", &c.Context, m.sized(*c).Length+c.Generate+4)
 	}
 }
 
-func (m *Maker) sized(c suite.Config, maxLength int) Size {
+func (m *Maker) sized(c suite.Config) Size {
+	maxLength := m.MaxLength
 	if c.Context > 0 {
 		maxLength = c.Context - c.Generate
 	}
 	longest := cmp.Or(maxLength, 7)
 	size := Size{Config: c, Batch: m.Settings.Batch(3), Length: m.Settings.Seq(min(5, longest))}
+	if size.Length > 256 { // masks and scores then take most of the time
+		size.Batch = m.Settings.Batch(2)
+	}
 	if c.Chunks != nil && !m.Settings.Has("seq") {
 		size.Length = total(c.Chunks)
 	}

@@ -22,10 +22,13 @@ const (
 
 // Roles in the ladder that a diagnosis looks for.
 const (
-	LinearRegime  = "ffn-linear"   // the activation sees only large positive values
-	ConstantInput = "ffn-constant" // the norms' weights are 0, so how they normalise does not matter
-	LargeMean     = "large-mean"   // begins the role of each probe in which the norms see a large mean
-	Whole         = "whole"        // every weight is drawn
+	LinearRegime  = "ffn-linear"        // the activation sees only large positive values
+	LinearNormed  = "ffn-linear-normed" // the same, and the norm before it acts
+	ConstantInput = "ffn-constant"      // the norms' weights are 0, so how they normalise does not matter
+	Values        = "-values"           // ends the role of the probe in which an attention averages all values
+	NoNorm        = "-constant"         // ends that of the probe in which the norm before an attention does not matter
+	LargeMean     = "large-mean"        // begins the role of each probe in which the norms see a large mean
+	Whole         = "whole"             // every weight is drawn
 )
 
 // faint makes scores so small that attention is uniform to rounding, while values can be scaled back up.
@@ -54,6 +57,14 @@ func (m *Maker) Ladder(size Size) []Probe {
 		recipes = slices.DeleteFunc(recipes, func(r recipe) bool { return r.part == CrossAttention })
 	}
 	return m.makeAll(size, recipes)
+}
+
+// AtWidth returns a probe of the attentions with a few heads of a given width. A value that was fitted on
+// narrow heads must hold there too.
+func (m *Maker) AtWidth(size Size, width int) []Probe {
+	c := &size.Config
+	m.setHeads(c, 2*c.NHead/c.KVHeads(), width)
+	return m.makeAll(size, []recipe{{role: "own-head-width", weights: []rule{{perceptrons, look{}}}}})
 }
 
 // nearEps returns inputs whose variance is near eps, and the rule that does the same for embeddings.
@@ -95,6 +106,7 @@ func feedForwardRungs(c suite.Config) []recipe {
 		{role: FeedForward, part: FeedForward, weights: ffnAlone},
 		rung(LinearRegime, inputs{}, noGains, []rule{{hiddenBiases, constant(40)}}),
 		rung(ConstantInput, inputs{}, noGains),
+		rung(LinearNormed, inputs{}, []rule{{hiddenBiases, constant(40)}}),
 	}
 }
 
@@ -108,17 +120,21 @@ func attentionRungs(c suite.Config, attention string) []recipe {
 	small, smallEmbeddings := nearEps(c)
 	rung := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{
-			role: attention + "-" + role, part: attention, special: true, inputs: in,
+			role: attention + role, part: attention, special: true, inputs: in,
 			weights: slices.Concat(append(rules, alone(attention))...),
 		}
 	}
-	return []recipe{
-		rung("average", small, plain, smallEmbeddings, []rule{{inWeights, diagonal(faint)}, {outWeights, diagonal(1 / faint)}}),
-		rung("values", inputs{}, uniform, plain),
-		rung("biases", inputs{}, uniform),
-		rung("scores", inputs{}, plain, []rule{{inWeights, diagonal(0.8)}, {outWeights, diagonal(1)}}),
+	recipes := []recipe{
+		rung("-average", small, plain, smallEmbeddings, []rule{{inWeights, diagonal(faint)}, {outWeights, diagonal(1 / faint)}}),
+		rung(Values, inputs{}, uniform, plain),
+		rung("-biases", inputs{}, uniform),
+		rung("-scores", inputs{}, plain, []rule{{inWeights, diagonal(0.8)}, {outWeights, diagonal(1)}}),
 		{role: attention, part: attention, weights: alone(attention)},
 	}
+	if c.NormFirst {
+		recipes = append(recipes, rung(NoNorm, inputs{}, []rule{{layerGains, look{}}}))
+	}
+	return recipes
 }
 
 // sharp returns the rules that make the scores about this large.

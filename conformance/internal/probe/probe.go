@@ -8,6 +8,7 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -18,7 +19,22 @@ import (
 const (
 	GeneratedGroup = "generated"
 	ProbeGroup     = "probes"
+	ExtremeGroup   = "extremes"
 )
+
+// Recognise returns a case that was made here and written out, with its group and tags again. It returns nil for
+// any other case.
+func Recognise(written *suite.Case) *suite.Case {
+	c := *written
+	switch c.Group, _, _ = strings.Cut(c.Name, "-"); c.Group {
+	case ExtremeGroup:
+		c.Tags = []string{suite.Extreme}
+	case GeneratedGroup, ProbeGroup:
+	default:
+		return nil
+	}
+	return &c
+}
 
 // Probe is a case, and what it is for.
 type Probe struct {
@@ -82,6 +98,22 @@ func (s Size) Work() float64 {
 	return tokens * (float64(spec.Parameters(c)) + 2*float64(len(spec.Layers(c)))*float64(s.Length)*float64(c.DModel))
 }
 
+// Scores counts the attention scores of a forward pass.
+func (s Size) Scores() float64 {
+	own, memory, perHead := float64(s.Length), float64(s.Memory), 0.0
+	for _, layer := range spec.Layers(s.Config) {
+		switch {
+		case layer.Decoder:
+			perHead += own * (own + memory)
+		case s.Config.HasCrossAttention():
+			perHead += memory * memory
+		default:
+			perHead += own * own
+		}
+	}
+	return perHead * float64(s.Batch) * float64(s.Config.NHead)
+}
+
 // Large reports whether cases of this size are slow enough to be worth sending few of.
 func (s Size) Large() bool { return s.Work() > 2e7 || spec.Parameters(s.Config) > 3e5 }
 
@@ -97,15 +129,20 @@ type Maker struct {
 	DropoutSites []string
 	// Causal is set when the block hides the future by itself.
 	Causal bool
+	// MaxLength, if not 0, is the longest sequence that the block takes.
+	MaxLength int
+	// Weights, if not nil, are given to every case in place of made ones.
+	Weights tensorfile.Tensors
 
 	weights map[weightKey]*tensorfile.Tensor
+	masks   map[string]*tensorfile.Tensor
 }
 
-// fixes reports whether the block has only one value for a key.
-func (m *Maker) fixes(key string) bool { return m.Fixed && !slices.Contains(m.Varies, key) }
+// Fixes reports whether the block has only one value for a key.
+func (m *Maker) Fixes(key string) bool { return m.Fixed && !slices.Contains(m.Varies, key) }
 
 // mayVary reports whether cases may differ in a key.
-func (m *Maker) mayVary(key string) bool { return !m.fixes(key) && !m.Settings.Has(key) }
+func (m *Maker) mayVary(key string) bool { return !m.Fixes(key) && !m.Settings.Has(key) }
 
 // recipe says how a case differs from a plain one of its size.
 type recipe struct {
@@ -123,7 +160,7 @@ func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks [
 	if c = plain; r.configure != nil {
 		r.configure(&c)
 		changed := c.Differences(plain)
-		if len(changed) == 0 || slices.ContainsFunc(changed, m.fixes) {
+		if len(changed) == 0 || slices.ContainsFunc(changed, m.Fixes) {
 			return c, nil, false
 		}
 	}
@@ -150,7 +187,7 @@ func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
 		Name:    fmt.Sprintf("%s-%s-%s-%s-%s", group, c.Layer, order, r.role, size.digest()),
 		Group:   group,
 		Config:  c,
-		Weights: m.makeWeights(size, r),
+		Weights: m.makeWeights(size, r, group == ExtremeGroup),
 		Inputs:  m.makeInputs(size, r.inputs, masks),
 	}}, true
 }

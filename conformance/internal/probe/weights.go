@@ -89,12 +89,15 @@ type weightKey struct {
 	dtype       string
 }
 
-func (m *Maker) makeWeights(size Size, r recipe) tensorfile.Tensors {
+func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensors {
+	if m.Weights != nil {
+		return m.Weights
+	}
 	if m.weights == nil {
 		m.weights = map[weightKey]*tensorfile.Tensor{}
 	}
 	c, rules := size.Config, r.weights
-	if c.Gradients && c.Activation == "relu" && size.Large() {
+	if c.Gradients && c.Activation == "relu" && (size.Large() || extreme) {
 		// Among millions of units one would sit at ReLU's kink, where rounding decides its gradient.
 		rules = append([]rule{{hiddenBiases, look{pattern: farFrom0, scale: 8}}}, rules...)
 	}

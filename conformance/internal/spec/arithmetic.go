@@ -1,6 +1,10 @@
 package spec
 
-import "math"
+import (
+	"math"
+
+	"gonum.org/v1/gonum/floats"
+)
 
 // Function is a function of one number, with its derivative.
 type Function struct{ Value, Slope func(float64) float64 }
@@ -93,7 +97,14 @@ func (p *Pass) Replace(x *Array, value float64, replaced func(i int) bool) *Arra
 }
 
 // Scale multiplies by a number.
-func (p *Pass) Scale(x *Array, factor float64) *Array { return p.Mul(x, p.scalar(factor)) }
+func (p *Pass) Scale(x *Array, factor float64) *Array {
+	y := p.unset(x.Shape...)
+	floats.ScaleTo(y.Data, factor, x.Data)
+	if p.taping {
+		p.onBackward(y, func(dy []float64) { floats.AddScaled(p.gradient(x), factor, dy) })
+	}
+	return p.rounded(y)
+}
 
 // Shift adds a number.
 func (p *Pass) Shift(x *Array, offset float64) *Array { return p.Add(x, p.scalar(offset)) }
@@ -188,11 +199,7 @@ func (p *Pass) collect(b, like *Array, dy []float64) {
 func (p *Pass) Sum(x *Array) *Array {
 	y, width := p.withWidth(x, 1), x.width()
 	for row := range y.Data {
-		sum := 0.0
-		for _, value := range x.Data[row*width:][:width] {
-			sum = p.round(sum + value)
-		}
-		y.Data[row] = sum
+		y.Data[row] = p.total(x.Data[row*width:][:width])
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
@@ -203,6 +210,22 @@ func (p *Pass) Sum(x *Array) *Array {
 		})
 	}
 	return y
+}
+
+// total adds values in order, as a plain loop does.
+func (p *Pass) total(values []float64) float64 {
+	if p.options.Rounding == 1 { // the same as below, several times faster
+		var sum float32
+		for _, value := range values {
+			sum += float32(value)
+		}
+		return float64(sum)
+	}
+	sum := 0.0
+	for _, value := range values {
+		sum = p.round(sum + value)
+	}
+	return sum
 }
 
 // Mean averages along the last axis, and leaves it with size 1.
@@ -231,14 +254,10 @@ func (p *Pass) SoftmaxWithin(scores *Array, lowest, highest float64) *Array {
 			}
 			continue
 		}
-		sum := 0.0
-		for i, score := range scores.Data[row*width:][:width] {
-			weights[i] = p.round(math.Exp(p.round(score - top)))
-			sum = p.round(sum + weights[i])
-		}
-		for i := range weights {
-			weights[i] /= sum
-		}
+		copy(weights, scores.Data[row*width:])
+		floats.AddConst(-top, weights)
+		exponentiate(p.roundAll(weights))
+		floats.Scale(1/p.total(weights), weights)
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
@@ -263,7 +282,9 @@ func (p *Pass) top(x *Array) *Array {
 	for row := range y.Data {
 		top := math.Inf(-1)
 		for _, value := range x.Data[row*width:][:width] {
-			top = max(top, value)
+			if value > top || math.IsNaN(value) {
+				top = value
+			}
 		}
 		y.Data[row] = top
 	}

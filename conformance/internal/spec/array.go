@@ -3,6 +3,8 @@ package spec
 import (
 	"slices"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -152,8 +154,4 @@ func (p *Pass) Move(w *Array, rows int, to func(row, column int) (int, int)) *Ar
 	return y
 }
 
-func addTo(sum, values []float64) {
-	for i, value := range values {
-		sum[i] += value
-	}
-}
+func addTo(sum, values []float64) { floats.Add(sum[:len(values)], values) }

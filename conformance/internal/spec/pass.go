@@ -57,6 +57,7 @@ type Pass struct {
 	// lastNorm is the full name of the latest norm to have run.
 	lastNorm string
 	memory   *memory
+	buffers  [3][]float32
 
 	taping    bool
 	tape      []func()
@@ -181,22 +182,31 @@ func (p *Pass) read(leaf string) {
 }
 
 func (p *Pass) round(value float64) float64 {
-	switch p.options.Rounding {
-	case 0:
+	if p.options.Rounding == 0 {
 		return value
-	case 1:
-		return float64(float32(value))
 	}
 	return float64(float32(value*p.options.Rounding)) / p.options.Rounding
 }
 
-// rounded finishes an array that an operation has just made.
-func (p *Pass) rounded(y *Array) *Array {
-	if p.options.Rounding != 0 {
-		for i, value := range y.Data {
-			y.Data[i] = p.round(value)
+// roundAll rounds values in place, and returns them.
+func (p *Pass) roundAll(values []float64) []float64 {
+	switch p.options.Rounding {
+	case 0:
+	case 1:
+		for i, value := range values {
+			values[i] = float64(float32(value))
+		}
+	default:
+		for i, value := range values {
+			values[i] = p.round(value)
 		}
 	}
+	return values
+}
+
+// rounded finishes an array that an operation has just made.
+func (p *Pass) rounded(y *Array) *Array {
+	p.roundAll(y.Data)
 	return y
 }
 
@@ -204,7 +214,7 @@ func (p *Pass) rounded(y *Array) *Array {
 func (p *Pass) onBackward(y *Array, step func(dy []float64)) {
 	p.tape = append(p.tape, func() {
 		if dy, reached := p.gradients[y]; reached {
-			step(p.rounded(&Array{Data: dy}).Data)
+			step(p.roundAll(dy))
 			delete(p.gradients, y)
 		}
 	})

@@ -68,8 +68,9 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 		gonum.Implementation{}.Dgemm(transposeA, transposeB, m, n, k, 1, a, strideA, b, strideB, 1, c, n)
 		return
 	}
-	narrow := make([]float32, len(c))
-	gonum.Implementation{}.Sgemm(transposeA, transposeB, m, n, k, 1, narrowed(a), strideA, narrowed(b), strideB, 1, narrow, n)
+	narrowA, narrowB, narrow := p.narrowed(0, a), p.narrowed(1, b), p.buffer(2, len(c))
+	clear(narrow)
+	gonum.Implementation{}.Sgemm(transposeA, transposeB, m, n, k, 1, narrowA, strideA, narrowB, strideB, 1, narrow, n)
 	for i, value := range narrow {
 		c[i] += float64(value)
 	}
@@ -95,8 +96,14 @@ func (p *Pass) addDots(x, b, sums []float64) {
 	}
 }
 
-func narrowed(values []float64) []float32 {
-	narrow := make([]float32, len(values))
+// buffer returns room for float32 values, which lasts until that buffer is next asked for.
+func (p *Pass) buffer(which, size int) []float32 {
+	p.buffers[which] = slices.Grow(p.buffers[which][:0], size)
+	return p.buffers[which][:size]
+}
+
+func (p *Pass) narrowed(buffer int, values []float64) []float32 {
+	narrow := p.buffer(buffer, len(values))
 	for i, value := range values {
 		narrow[i] = float32(value)
 	}

@@ -38,9 +38,11 @@ func (b block) residual(n string, x Tensor, branch func(Tensor) Tensor) Tensor {
 	if b.NormFirst {
 		in = b.norm("norm"+n, x)
 	}
-	y, sum := branch(in), like(x, b.DModel)
-	for i := range sum.Data {
-		sum.Data[i] = x.Data[i] + y.Data[i]*b.dropout("dropout"+n, i)
+	sum := like(x, b.DModel)
+	copy(sum.Data, branch(in).Data)
+	b.dropout("dropout"+n, sum.Data, 0)
+	for i, value := range x.Data {
+		sum.Data[i] += value
 	}
 	if b.NormFirst {
 		return sum
@@ -81,8 +83,9 @@ func (b block) feedForward(x Tensor) Tensor {
 		} else {
 			value = max(value, 0)
 		}
-		hidden.Data[i] = value * b.dropout("dropout", i)
+		hidden.Data[i] = value
 	}
+	b.dropout("dropout", hidden.Data, 0)
 	b.stages["linear2"] = b.linear("linear2.", hidden, 0, b.DModel)
 	return b.stages["linear2"]
 }
@@ -107,20 +110,26 @@ func (b block) attention(name, masks string, x, source Tensor) Tensor {
 		return t.Data[row*d+h*width:][:width]
 	}
 
-	context, scores := like(x, d), make([]Real, keys)
+	context, scores, scale := like(x, d), make([]Real, keys), Real(1/math.Sqrt(float64(width)))
+	headKeys, headValues := make([][]Real, keys), make([][]Real, keys)
 	for n := range batch {
 		for h := range b.NHead {
+			for j := range keys {
+				headKeys[j], headValues[j] = head(k, n, j, h), head(v, n, j, h)
+			}
 			for i := range queries {
 				row := ((n*b.NHead+h)*queries + i) * keys // in a (batch, heads, queries, keys) tensor
-				for j := range keys {
-					scores[j] = dot(head(q, n, i, h), head(k, n, j, h)) / Real(math.Sqrt(float64(width)))
-					scores[j] += additive(mask, row+j) + additive(padding, n*keys+j)
+				query, sum := head(q, n, i, h), head(context, n, i, h)
+				for j, key := range headKeys {
+					scores[j] = dot(query, key) * scale
 				}
+				addMask(scores, mask, row)
+				addMask(scores, padding, n*keys)
 				softmax(scores)
-				sum := head(context, n, i, h)
+				b.dropout(name, scores, row)
 				for j, weight := range scores {
-					for f, value := range head(v, n, j, h) {
-						sum[f] += weight * b.dropout(name, row+j) * value
+					for f, value := range headValues[j] {
+						sum[f] += weight * value
 					}
 				}
 			}
@@ -144,26 +153,32 @@ func (b block) linear(prefix string, x Tensor, first, count int) Tensor {
 	return y
 }
 
-// dropout returns the factor for element i at a site, from the mask that PyTorch drew there.
-func (b block) dropout(site string, i int) Real {
-	switch {
-	case !b.Training || b.Dropout == 0:
-		return 1
-	case b.inputs["keep."+site].Bools[i]:
-		return Real(1 / (1 - b.Dropout))
+// dropout applies the mask that PyTorch drew at a site, from an offset into it.
+func (b block) dropout(site string, values []Real, offset int) {
+	if !b.Training || b.Dropout == 0 {
+		return
 	}
-	return 0
+	for i, kept := range b.inputs["keep."+site].Bools[offset:][:len(values)] {
+		if values[i] /= Real(1 - b.Dropout); !kept {
+			values[i] = 0
+		}
+	}
 }
 
-// additive returns what a mask adds to score i. A 2-D mask repeats for each example and head.
-func additive(mask Tensor, i int) Real {
+// addMask applies a mask to one row of scores, from an offset into it. A 2-D mask repeats for each example and head.
+func addMask(scores []Real, mask Tensor, offset int) {
 	switch {
 	case mask.Data != nil:
-		return mask.Data[i%len(mask.Data)]
-	case mask.Bools != nil && mask.Bools[i%len(mask.Bools)]:
-		return Real(math.Inf(-1))
+		for j, added := range mask.Data[offset%len(mask.Data):][:len(scores)] {
+			scores[j] += added
+		}
+	case mask.Bools != nil:
+		for j, hidden := range mask.Bools[offset%len(mask.Bools):][:len(scores)] {
+			if hidden {
+				scores[j] = Real(math.Inf(-1))
+			}
+		}
 	}
-	return 0
 }
 
 func softmax(scores []Real) {

@@ -1,0 +1,146 @@
+package diagnose
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// This file plans the extremes: hard values, every kind of mask, and the sizes of real models. They are modelled
+// on a case that the block answered, so they reach it whatever was pinned or skipped.
+
+// Onset says where along an axis a block starts to be wrong.
+type Onset struct {
+	Axis         string
+	Right, Wrong int
+}
+
+// planExtremes gives hard values and every kind of mask to each group that has checks.
+func (q *Inquiry) planExtremes() []*Observation {
+	var all []*Observation
+	for _, g := range q.groups {
+		if g.checks == nil || q.Closed {
+			continue
+		}
+		size := g.ownSize(q.Maker)
+		narrow := size
+		if narrow.Config.DType = g.narrowestDType(); size.Large() {
+			size = narrow
+		}
+		probes := slices.Concat(q.Maker.Masked(size), q.Maker.Hard(size))
+		if narrow.Config.DType != size.Config.DType {
+			probes = append(probes, q.Maker.Hard(narrow)...)
+		}
+		planned := q.planProbes(probes, true)
+		g.cases, all = append(g.cases, planned...), append(all, planned...)
+	}
+	return all
+}
+
+// narrowestDType returns float32 if the block answered in it. Ranges and fixed buffers run out there first.
+func (g *group) narrowestDType() string {
+	if slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Config.DType == suite.Float32 && o.Tensors != nil }) {
+		return suite.Float32
+	}
+	return g.template.Config.DType
+}
+
+// stretching is a stretch, and what came of it.
+type stretching struct {
+	probe.Stretch
+	group  *group
+	far    *Observation
+	nearer []*Observation
+}
+
+// planStretches stretches the first group of each kind of layer.
+func (q *Inquiry) planStretches() []*stretching {
+	var all []*stretching
+	stretched := map[string]bool{}
+	for _, g := range q.groups {
+		if q.Closed || stretched[g.template.Config.Layer] || g.template.Tensors == nil {
+			continue
+		}
+		stretched[g.template.Config.Layer] = true
+		maker, size := q.Maker, g.ownSize(q.Maker)
+		size.Config.DType = g.narrowestDType()
+		answered := slices.DeleteFunc(g.counted(), func(o *Observation) bool { return o.Tensors == nil })
+
+		// Making the weights of a whole recorded model again would take longer than running it.
+		if q.Recorded && spec.Parameters(size.Config) > mostParameters {
+			recorded := answered[slices.IndexFunc(answered, func(o *Observation) bool { return o.Config.DType == size.Config.DType })]
+			maker = &probe.Maker{Settings: maker.Settings, Fixed: true, Causal: maker.Causal, Weights: recorded.Weights}
+		}
+		for _, s := range maker.Stretches(size, casesOf(answered), len(all) > 0) {
+			all = append(all, &stretching{Stretch: s, group: g, far: q.planProbes([]probe.Probe{s.Far}, true)[0]})
+		}
+	}
+	return all
+}
+
+// stretch sends the far end of each stretch. Where the block refuses that, or is first wrong there, it sends the
+// nearer sizes too.
+func (q *Inquiry) stretch() error {
+	stretches, wasRight := q.planStretches(), !q.differs()
+	var far, nearer []*Observation
+	for _, s := range stretches {
+		far = append(far, s.far)
+	}
+	if err := q.send(byCost(far)); err != nil {
+		return err
+	}
+	searching := wasRight
+	for _, s := range stretches {
+		if s.far.Skipped || s.far.Differs && searching {
+			searching = searching && s.far.Skipped // one fault often spoils several stretches
+			s.nearer = q.planProbes(s.Nearer(), true)
+			nearer = append(nearer, s.nearer...)
+		}
+	}
+	if err := q.send(byCost(nearer)); err != nil {
+		return err
+	}
+
+	q.result.Onsets = map[*Observation]Onset{}
+	for _, s := range stretches {
+		right := s.Of(probe.SizeOf(s.group.template.Case))
+		for _, o := range append(s.nearer, s.far) {
+			q.result.Counted = append(q.result.Counted, o)
+			if o.Skipped {
+				continue
+			}
+			s.group.cases = append(s.group.cases, o)
+			if size := s.Of(probe.SizeOf(o.Case)); !o.Differs {
+				right = size
+			} else if wasRight && right < size {
+				q.result.Onsets[o] = Onset{s.Axis, right, size}
+			}
+		}
+	}
+	return nil
+}
+
+// everyStretch returns the stretched cases for a block that cannot be asked twice. Of the nearer sizes it leaves out
+// the slow ones.
+func (q *Inquiry) everyStretch() []*suite.Case {
+	var all []*Observation
+	seen := map[string]bool{}
+	for _, s := range q.planStretches() {
+		for _, o := range append(q.planProbes(s.Nearer(), true), s.far) {
+			size := probe.SizeOf(o.Case)
+			if !seen[o.ID()] && (o == s.far || size.Scores() < 5e6 && size.Work() < 2e8) {
+				seen[o.ID()], all = true, append(all, o)
+			}
+		}
+	}
+	return casesOf(byCost(all))
+}
+
+// byCost puts the slowest cases last, so that a block that times out has answered the others.
+func byCost(observations []*Observation) []*Observation {
+	slices.SortStableFunc(observations, func(a, b *Observation) int { return cmp.Compare(a.cost(), b.cost()) })
+	return observations
+}
