@@ -141,7 +141,7 @@ func TestExportedCasesAreJudgedLater(t *testing.T) {
 	_, err := subprocess.Answered{Dir: dir}.Run(t.Context(), cases)
 	require.ErrorContains(t, err, "has an answer")
 
-	for _, name := range []string{"000-twice-float32", "001-twice-float32"} {
+	for _, name := range []string{"001of2-twice-float32", "002of2-twice-float32"} {
 		require.NoError(t, os.Link(filepath.Join(dir, name, "inputs.safetensors"), filepath.Join(dir, name, "outputs.safetensors")))
 	}
 	answers, err := subprocess.Answered{Dir: dir}.Run(t.Context(), cases)
