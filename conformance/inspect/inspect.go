@@ -130,7 +130,7 @@ func roleOf(name string, t *tensorfile.Tensor) Role {
 	switch {
 	case len(parts) == 1 && (last == "loss" || strings.HasSuffix(last, "_loss")):
 		return TrainingState
-	case t.DType == tensorfile.Bool || t.DType == "other",
+	case t.DType == tensorfile.Bool || t.DType == "other" || t.Incidental(),
 		t.DType.IsInteger() && !strings.HasSuffix(last, "weight"), // quantised weights are integers
 		slices.Contains(bufferNames, last),
 		parts[0] == "constants" && len(t.Shape) == 0,                                // a number in traced code

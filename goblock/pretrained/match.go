@@ -174,7 +174,7 @@ func (m *matcher) leftOver() tensorfile.Tensors {
 		inner, inside := strings.CutPrefix(name, m.prefix)
 		inHead := m.Kind == goblock.GPT && strings.HasPrefix(name, strings.TrimSuffix(m.head, "weight"))
 		switch {
-		case m.used[name] || buffers.MatchString(name):
+		case m.used[name] || buffers.MatchString(name) || m.tensors[name].Incidental():
 		case !inHead && (!inside || heads.MatchString(inner)):
 			unused[name] = m.tensors[name]
 		default:

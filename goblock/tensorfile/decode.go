@@ -41,7 +41,7 @@ func (d DType) decodable() error {
 	if !d.IsReal() {
 		return fmt.Errorf("its dtype is %s, which cannot be read as real numbers", d)
 	}
-	return nil
+	return checkHost()
 }
 
 type number interface{ tensor.Float | int64 }

@@ -110,7 +110,7 @@ func (s sparse) dense() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	sparseAxes, count := len(coordinates), len(coordinates[0])
+	sparseAxes, count := len(coordinates), s.indices.Shape[len(s.indices.Shape)-1]
 	width := s.shape[sparseAxes:].Len() * s.values.DType.size() // a hybrid tensor's values are themselves dense
 	if width == 0 || s.values.Bytes()%int64(width) != 0 || s.values.Bytes()/int64(width) != int64(count) {
 		return nil, errSparseIndices
@@ -170,8 +170,11 @@ func (s sparse) coordinates() ([][]int64, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.starts != nil && len(indices.Shape) != 1 {
+		return nil, errSparseIndices
+	}
 	if s.starts == nil {
-		if len(indices.Shape) != 2 || indices.Shape[0] < 1 || indices.Shape[0] > len(s.shape) {
+		if len(indices.Shape) != 2 || indices.Shape[0] > len(s.shape) {
 			return nil, errSparseIndices
 		}
 		coordinates := make([][]int64, indices.Shape[0])

@@ -22,6 +22,12 @@ const (
 	Float64  DType = "float64"
 )
 
+// PyTorch counts 4-bit floats in pairs along the last axis, and safetensors one by one.
+const (
+	float4     DType = "float4_e2m1fn"
+	float4Pair DType = "float4_e2m1fn_x2"
+)
+
 // dtypeFacts is what each format calls a dtype, and how its bits are laid out.
 type dtypeFacts struct {
 	bits        int
@@ -55,18 +61,18 @@ var dtypes = map[DType]dtypeFacts{
 	"float8_e8m0fnu":  {bits: 8, safetensors: "F8_E8M0", precision: 1, tiniest: -127},
 
 	// These are listed and copied, but not decoded.
-	"complex32":        {bits: 32, storage: "ComplexHalf"},
-	"complex64":        {bits: 64, safetensors: "C64", storage: "ComplexFloat", numpy: "c8"},
-	"complex128":       {bits: 128, storage: "ComplexDouble", numpy: "c16"},
-	"float4_e2m1fn":    {bits: 4, safetensors: "F4"},
-	"float4_e2m1fn_x2": {bits: 8},
-	"float6_e2m3fn":    {bits: 6, safetensors: "F6_E2M3"},
-	"float6_e3m2fn":    {bits: 6, safetensors: "F6_E3M2"},
-	"qint8":            {bits: 8, storage: "QInt8"},
-	"quint8":           {bits: 8, storage: "QUInt8"},
-	"qint32":           {bits: 32, storage: "QInt32"},
-	"quint4x2":         {bits: 8, storage: "QUInt4x2"},
-	"quint2x4":         {bits: 8, storage: "QUInt2x4"},
+	"complex32":     {bits: 32, storage: "ComplexHalf"},
+	"complex64":     {bits: 64, safetensors: "C64", storage: "ComplexFloat", numpy: "c8"},
+	"complex128":    {bits: 128, storage: "ComplexDouble", numpy: "c16"},
+	float4:          {bits: 4, safetensors: "F4"},
+	float4Pair:      {bits: 8},
+	"float6_e2m3fn": {bits: 6, safetensors: "F6_E2M3"},
+	"float6_e3m2fn": {bits: 6, safetensors: "F6_E3M2"},
+	"qint8":         {bits: 8, storage: "QInt8"},
+	"quint8":        {bits: 8, storage: "QUInt8"},
+	"qint32":        {bits: 32, storage: "QInt32"},
+	"quint4x2":      {bits: 8, storage: "QUInt4x2"},
+	"quint2x4":      {bits: 8, storage: "QUInt2x4"},
 }
 
 // dtypesBy indexes the dtypes by one format's names.

@@ -3,6 +3,7 @@ package tensorfile
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/bits"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -19,7 +20,7 @@ const (
 	maxVisits       = 50_000_000 // shared objects are visited once per path to them
 	maxTensors      = 1_000_000
 	maxAxes         = 64
-	maxElements     = 1 << 46
+	maxElements     = min(1<<46, math.MaxInt/16) // so that a size in bytes is an int on a 32-bit machine too
 
 	// A broadcast view, a sparse tensor or a compressed entry may grow by this factor, or to this size if that is more.
 	maxExpansion, freeExpansion = 100, 256 << 20
@@ -27,7 +28,10 @@ const (
 	maxFileExpansion, freeFileExpansion = 1000, 4 << 30
 )
 
-var errLimit = errors.New("over the limit")
+var (
+	errLimit   = errors.New("over the limit")
+	errSeveral = errors.New("it is several files in one")
+)
 
 func overLimit(what string, size uint64, limit int64) error {
 	return fmt.Errorf("%s is %d, %w of %d", what, size, errLimit, limit)
@@ -79,7 +83,7 @@ func checkFileExpansion(tensors Tensors, fileBytes int64) error {
 
 // corrupted blames the file for an error in reading one of its parts, unless the error already gives the cause.
 func corrupted(part string, err error) error {
-	if errors.Is(err, errLimit) || errors.Is(err, errTruncated) || errors.Is(err, errChecksum) {
+	if errors.Is(err, errLimit) || errors.Is(err, errSeveral) || errors.Is(err, errTruncated) || errors.Is(err, errChecksum) {
 		return err
 	}
 	return fmt.Errorf("%s is corrupted: %w", part, err)

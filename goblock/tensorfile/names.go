@@ -1,7 +1,10 @@
 package tensorfile
 
 import (
+	"errors"
 	"fmt"
+	"iter"
+	"maps"
 	"strconv"
 	"strings"
 
@@ -16,11 +19,16 @@ const Unnamed = "tensor"
 // Pickles are graphs. A container that several others hold is listed under each path, as tied modules are in a state dict.
 // It is entered only once if it holds no tensor, or is part of a cycle, where the paths would be countless.
 type namer struct {
-	tensors Tensors
-	path    []step
-	parts   []string // room in which to spell the path
-	marks   map[any]mark
-	repeats map[string]int
+	tensors, transient Tensors
+	path               []step
+	parts              []string // room in which to spell the path
+	marks              map[any]mark
+	repeats            map[string]int
+	arrays             map[any]*Tensor // by the pickled value that each was made from
+
+	// A first walk lists what a state dict would. If it passes over anything, a second lists the tensors that are left.
+	passedOver bool
+	listed     map[*Tensor]bool // nil in the first walk
 
 	depth, visits, cycles, nameBytes int
 	err                              error
@@ -40,9 +48,16 @@ const (
 	finished
 )
 
-func nameTensors(tensors Tensors, root any, path ...step) error {
-	n := namer{tensors: tensors, path: path, marks: map[any]mark{}, repeats: map[string]int{}}
-	n.visit(root)
+func nameTensors(file *File, root any, path ...step) error {
+	n := namer{tensors: file.Tensors, path: path, marks: map[any]mark{}, repeats: map[string]int{}, arrays: map[any]*Tensor{}}
+	if n.visit(root); n.passedOver {
+		n.marks, n.listed, n.transient = map[any]mark{}, map[*Tensor]bool{}, Tensors{}
+		for _, t := range n.tensors {
+			n.listed[t] = true
+		}
+		n.visit(root)
+		file.Transient = n.transient
+	}
 	return n.err
 }
 
@@ -57,13 +72,60 @@ func (n *namer) visit(value any) {
 	case pickledTensor:
 		n.add(value.Tensor)
 	case *typedStorage:
+		if n.listed != nil && n.arrays[value] != nil {
+			return
+		}
 		var t *Tensor
 		length := int(value.size-value.offset) / value.dtype.size()
 		if t, n.err = newView(value.storage, value.dtype, value.offset, []int{length}, []int{1}); n.err == nil {
+			n.arrays[value] = t
 			n.add(t)
 		}
-	case *types.Dict, *types.List, *types.Tuple, *object:
+	case *types.Dict, *types.List:
 		n.enter(value)
+	case *types.Tuple, *object, *payload:
+		if t := n.array(value); t != nil {
+			n.add(t)
+		} else {
+			n.enter(value)
+		}
+	case *types.Set:
+		n.visitSet(value, maps.Keys(*value))
+	case *types.FrozenSet:
+		n.visitSet(value, maps.Keys(*value))
+	}
+}
+
+// array returns the tensor for a value that holds its data in the pickle itself, or nil.
+func (n *namer) array(value any) *Tensor {
+	t := n.arrays[value]
+	if t != nil || n.marks[value] != enterable {
+		return t
+	}
+	if t, n.err = pickledArray(value); n.err != nil {
+		return nil
+	} else if t == nil {
+		t = rawData(value)
+	}
+	if t != nil {
+		name := n.name()
+		n.arrays[value], t.incidental = t, !strings.HasSuffix(name, "weight") && !strings.HasSuffix(name, "bias")
+	}
+	return t
+}
+
+// visitSet lists a set of tensors as one that cannot be read, since its members have no order to be named by.
+func (n *namer) visitSet(set any, members iter.Seq[any]) {
+	if n.marks[set] == finished || n.arrays[set] != nil {
+		return
+	}
+	n.marks[set] = finished
+	for member := range members {
+		if _, ok := member.(pickledTensor); ok {
+			n.arrays[set] = &Tensor{DType: "other", incidental: true, unreadable: errors.New("it is a set of tensors; save them as a list")}
+			n.add(n.arrays[set])
+			return
+		}
 	}
 }
 
@@ -85,20 +147,23 @@ func (n *namer) enter(container any) {
 		n.visitObject(container)
 	case *types.List, *types.Tuple:
 		n.visitSequence(sequenceOf(container))
-	default:
+	case *types.Dict:
 		n.visitItems(itemsOf(container))
 	}
 	n.marks[container] = finished
-	if len(n.tensors) > tensors && n.cycles == cycles {
+	if len(n.tensors) > tensors && n.cycles == cycles && n.listed == nil {
 		n.marks[container] = enterable
 	}
 	n.depth--
 }
 
 func (n *namer) visitObject(o *object) {
+	if o.attributes != nil && n.takesTheRest() {
+		n.visit(o.attributes)
+	}
 	for i, arg := range o.args {
 		// A wrapper adds nothing to the path: Counter({...}), a Parameter's subclass, a compiled or traced module.
-		if len(o.args) == 1 || i == 0 && strings.HasPrefix(o.class, "torch.") && n.isModule(arg) {
+		if len(o.args) == 1 || isArrayState(arg) || i == 0 && strings.HasPrefix(o.class, "torch.") && n.isModule(arg) {
 			n.visit(arg)
 		} else {
 			n.visitChild(nil, i, arg)
@@ -136,6 +201,9 @@ func (n *namer) visitItems(items types.Dict) {
 	if !n.isModule(&items) {
 		for i, item := range items {
 			n.visitChild(item.Key, i, item.Value)
+			if _, isName := item.Key.(string); !isName && n.takesTheRest() {
+				n.visitChild("key"+strconv.Itoa(i), i, item.Key)
+			}
 		}
 		return
 	}
@@ -149,12 +217,28 @@ func (n *namer) visitItems(items types.Dict) {
 	for i, buffer := range itemsOf(buffers) {
 		if n.visits++; !skip.Has(buffer.Key) {
 			n.visitChild(buffer.Key, i, buffer.Value)
+		} else if n.takesTheRest() {
+			kept := n.tensors
+			n.tensors = n.transient
+			n.visitChild(buffer.Key, i, buffer.Value)
+			n.tensors = kept
 		}
 	}
 	modules, _ := lookUp(items, "_modules")
 	n.visit(modules)
 	packed, _ := lookUp(items, "_packed_params") // where a quantised module keeps its weights
 	n.visitChild("_packed_params", 0, packed)
+	if n.takesTheRest() { // any attribute may be what the module's get_extra_state() returns
+		for i, item := range items {
+			n.visitChild(item.Key, i, item.Value)
+		}
+	}
+}
+
+// takesTheRest reports whether this is the second walk, and otherwise asks for one.
+func (n *namer) takesTheRest() bool {
+	n.passedOver = true
+	return n.listed != nil
 }
 
 func setOf(value any) *types.Set {
@@ -190,24 +274,33 @@ func keyName(key any, position int) string {
 	return strconv.Itoa(position)
 }
 
-func (n *namer) add(t *Tensor) {
-	if len(n.tensors) == maxTensors {
-		n.err = tooMany("the number of tensors", maxTensors)
-		return
-	}
+// name spells the present path.
+func (n *namer) name() string {
 	parts := n.parts[:0]
 	for _, step := range n.path {
 		parts = append(parts, keyName(step.key, step.position))
 		if n.nameBytes += len(parts[len(parts)-1]) + 1; n.nameBytes > maxHeaderBytes {
 			n.err = tooMany("the length of the tensors' names, in bytes,", maxHeaderBytes)
-			return
+			return ""
 		}
 	}
-	n.parts = parts
-	path := Unnamed
-	if len(parts) > 0 {
-		path = strings.Join(parts, ".")
+	if n.parts = parts; len(parts) == 0 {
+		return Unnamed
 	}
+	return strings.Join(parts, ".")
+}
+
+func (n *namer) add(t *Tensor) {
+	if n.listed[t] {
+		return
+	} else if n.listed != nil {
+		n.listed[t], t.incidental = true, true
+	}
+	if len(n.tensors) == maxTensors {
+		n.err = tooMany("the number of tensors", maxTensors)
+		return
+	}
+	path := n.name()
 	// {"a.b": x, "a": {"b": y}} holds two tensors with one path.
 	name := path
 	for n.tensors[name] != nil {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -38,7 +37,9 @@ func readNpz(a archive, names []string) (*File, error) {
 	file := &File{Format: Npz, Tensors: Tensors{}}
 	for _, name := range names {
 		s, err := a.storage(name)
-		if err == nil {
+		if !strings.HasSuffix(name, ".npy") {
+			file.Tensors[name], err = &Tensor{DType: "other", incidental: true, unreadable: errors.New("it is a file in the archive, and no array")}, nil
+		} else if err == nil {
 			file.Tensors[strings.TrimSuffix(name, ".npy")], err = readArray(s)
 		}
 		if err != nil {
@@ -67,23 +68,23 @@ func readArray(s *storage) (*Tensor, error) {
 	}
 	dtype := numpyDTypes[strings.TrimLeft(descr, "<>|=")]
 	if dtype == "" {
-		kind := "NumPy's " + strings.Replace(descr, "[", "structured", 1)
-		return &Tensor{DType: "other", Shape: shape, unreadable: fmt.Errorf("its dtype is %.40s, which no PyTorch tensor has", kind)}, nil
+		return unreadableArray(descr, shape), nil
 	}
 	if need := start + int64(shape.Len())*int64(dtype.size()); need > s.size {
 		return nil, truncated(need, s.size)
 	} else if need < s.size {
+		if startsWith(io.NewSectionReader(s.data, s.start+need, s.size-need), npyMagic) {
+			return nil, fmt.Errorf("%w: another array follows the first, as numpy.save was called twice; use numpy.savez", errSeveral)
+		}
 		return nil, fmt.Errorf("%d bytes follow the array", s.size-need)
 	}
 	s.bigEndian = descr[0] == '>'
-	strides := rowMajorStrides(shape)
-	if fields["fortran_order"] == "True" {
-		reversed := slices.Clone(shape)
-		slices.Reverse(reversed)
-		strides = rowMajorStrides(reversed)
-		slices.Reverse(strides)
-	}
-	return newView(s, dtype, start, shape, strides)
+	return newView(s, dtype, start, shape, arrayStrides(shape, fields["fortran_order"] == "True"))
+}
+
+func startsWith(r io.Reader, mark string) bool {
+	start := make([]byte, len(mark))
+	return readFull(r, start) == nil && string(start) == mark
 }
 
 // readNpyHeader returns the header's text, and the offset of the data.

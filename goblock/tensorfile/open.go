@@ -28,11 +28,13 @@ const smallFileBytes = 1 << 20
 
 // File is an open tensor file, or set of shards. Its tensors can be read until it is closed.
 type File struct {
-	Tensors  Tensors
-	Format   Format
-	Metadata map[string]string // from a safetensors header
-	Shards   []string          // the files that an index or a folder stood for
-	Paths    []string          // of every file that holds its data
+	Tensors Tensors
+	// Transient are the buffers that a pickled module marks as no part of its state.
+	Transient Tensors
+	Format    Format
+	Metadata  map[string]string // from a safetensors header
+	Shards    []string          // the files that an index or a folder stood for
+	Paths     []string          // of every file that holds its data
 
 	closers []io.Closer
 }

@@ -13,7 +13,7 @@ const minPieceBytes = 2 * chunkBytes
 
 // pieces says into how many parts reading t can usefully be split.
 func (t *Tensor) pieces() int {
-	if t.storage == nil || t.strides != nil || t.storage.deflated > 0 || t.storage.bigEndian || t.Bytes() < 2*minPieceBytes {
+	if t.storage == nil || t.strides != nil || t.storage.isPacked() || t.storage.bigEndian || t.Bytes() < 2*minPieceBytes {
 		return 1
 	}
 	return min(runtime.GOMAXPROCS(0), int(t.Bytes()/minPieceBytes))

@@ -7,12 +7,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strconv"
+	"unicode/utf8"
 )
 
 // The pickle opcodes that the scanner names. Python's pickletools documents them all.
 const (
 	opStop        = '.'
 	opNone        = 'N'
+	opInt         = 'J'
+	opPersistent  = 'Q'
+	opUnicode8    = 0x8d
 	opUnicode     = 'X'
 	opLongPut     = 'r'
 	opLong        = 0x8a
@@ -80,9 +85,11 @@ const (
 // length it is told, so the copy has no frames, no long payloads, and only as many opcodes as fit in memory.
 // It also memoises only the objects that are referred to again, which are few.
 type pickleScanner struct {
+	pickle   *storage
 	in       *bufio.Reader
 	position int64
 
+	payloads     []*payload // the copy refers to each by its index, as a persistent id
 	out          []byte
 	puts         []put
 	used         map[uint32]bool
@@ -93,13 +100,13 @@ type pickleScanner struct {
 // put is a place in the copy where the object on top of the stack got a number.
 type put struct{ at, number uint32 }
 
-func newPickleScanner(r io.Reader, size int64) *pickleScanner {
-	return &pickleScanner{in: bufio.NewReaderSize(r, int(min(size, maxKeptText)))}
+func newPickleScanner(pickle *storage) *pickleScanner {
+	return &pickleScanner{pickle: pickle, in: bufio.NewReaderSize(pickle.whole(), int(min(pickle.size, maxKeptText)))}
 }
 
 // next returns the copy of the next pickle in the input.
 func (s *pickleScanner) next() ([]byte, error) {
-	*s = pickleScanner{in: s.in, position: s.position, used: map[uint32]bool{}}
+	*s = pickleScanner{pickle: s.pickle, in: s.in, position: s.position, used: map[uint32]bool{}}
 	for {
 		opcode, err := s.copyOpcode()
 		switch {
@@ -161,7 +168,7 @@ func (s *pickleScanner) copyOpcode() (byte, error) {
 	case takesLong:
 		return opcode, s.copyLong(opcode, argument)
 	case takesText:
-		return opcode, s.copyText(argument)
+		return opcode, s.copyText(opcode, argument)
 	case takesLine:
 		s.out = append(s.out, opcode)
 		return opcode, s.copyLine()
@@ -189,7 +196,8 @@ func (s *pickleScanner) copyOpcode() (byte, error) {
 }
 
 func (s *pickleScanner) copyLong(opcode byte, length uint64) error {
-	if opcode == opLongLong { // hundreds of digits: no size or key
+	// Neither is a size or a key: hundreds of digits, or more than gopickle's int holds on this machine.
+	if opcode == opLongLong || length > strconv.IntSize/8 && length <= 8 {
 		s.out = append(s.out, opNone)
 		return s.skip(length)
 	}
@@ -202,18 +210,37 @@ func (s *pickleScanner) copyLong(opcode byte, length uint64) error {
 }
 
 // copyText makes a string of bytes too, as gopickle panics when bytes are a key or in a set.
-func (s *pickleScanner) copyText(length uint64) (err error) {
-	var text []byte
+func (s *pickleScanner) copyText(opcode byte, length uint64) error {
 	if length > maxKeptText {
-		err = s.skip(length)
-	} else {
-		text, err = s.take(length)
+		return s.referToPayload(opcode == opUnicode || opcode == opUnicode8, length)
 	}
+	text, err := s.take(length)
 	if string(text) == orderedDict { // from protocol 4 on, a class is named by ordinary strings
 		text = []byte(standIn + orderedDict)
 	}
 	s.out = append(binary.LittleEndian.AppendUint32(append(s.out, opUnicode), uint32(len(text))), text...)
 	return err
+}
+
+func (s *pickleScanner) referToPayload(isString bool, length uint64) error {
+	p := &payload{pickle: s.pickle, start: s.position, length: int64(length), isString: isString}
+	s.out = append(binary.LittleEndian.AppendUint32(append(s.out, opInt), uint32(len(s.payloads))), opPersistent)
+	s.payloads = append(s.payloads, p)
+	if !isString || length > maxPickleBytes {
+		return s.skip(length)
+	}
+	for left := length; left > 0; left -= min(left, maxKeptText) {
+		text, err := s.take(min(left, maxKeptText))
+		if err != nil {
+			return err
+		}
+		for _, b := range text {
+			if utf8.RuneStart(b) {
+				p.characters++
+			}
+		}
+	}
+	return nil
 }
 
 func (s *pickleScanner) copyLine() error {

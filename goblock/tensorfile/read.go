@@ -68,8 +68,8 @@ func fill[T tensor.Element](dst []T, r io.Reader, dtype DType) (err error) {
 // It holds only a bounded part of a stored tensor in memory, and fails if the data is damaged.
 func (t *Tensor) Reader() (io.Reader, error) {
 	switch {
-	case t.unreadable != nil:
-		return nil, t.unreadable
+	case t.unreadable != nil || bigEndianHost:
+		return nil, cmp.Or(t.unreadable, checkHost())
 	case t.Bytes() == 0:
 		return bytes.NewReader(nil), nil
 	case t.castFrom != nil:

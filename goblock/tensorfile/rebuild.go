@@ -46,8 +46,11 @@ func rebuild(function *object, args []any) (value any, known bool, err error) {
 		if dtype := DType(nameOf(a.optional())); !a.bad {
 			t = t.uncast().As(dtype)
 		}
-	case "torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state", "torch.jit._pickle.restore_type_tag":
+	case "torch._utils._rebuild_parameter", "torch.jit._pickle.restore_type_tag":
 		return a.optional(), true, nil
+	case "torch._utils._rebuild_parameter_with_state":
+		data, _, _, attributes := a.optional(), a.optional(), a.optional(), a.optional()
+		return withAttributes(data, attributes), true, nil
 	case "torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2", "torch.tensor._rebuild_from_type":
 		return rebuildSubclass(a)
 	case "collections.OrderedDict":
@@ -120,7 +123,14 @@ func rebuildSubclass(a *arguments) (value any, known bool, err error) {
 		return nil, true, errBadArguments
 	}
 	value, err = function.Call(*args...)
-	return value, true, err
+	return withAttributes(value, a.optional()), true, err
+}
+
+func withAttributes(t, attributes any) any {
+	if len(itemsOf(attributes))+len(sequenceOf(attributes)) == 0 {
+		return t
+	}
+	return &object{args: []any{t}, attributes: attributes}
 }
 
 // rebuildOrderedDict also takes Python 2's form, whose argument is a list of pairs.

@@ -101,6 +101,19 @@ func TestDamagedFilesAreRefusedWithTheCause(t *testing.T) {
 		{"a server's text", []byte("Invalid username or password."), "is text"},
 		{"gzip", []byte("\x1f\x8b\x08\x00\x00\x00\x00\x00"), "gzip"},
 		{"GGUF", []byte("GGUF\x03\x00\x00\x00"), "GGUF"},
+		{"ONNX", []byte("\x08\x0a\x12\x07pytorch\x1a\x062.14.1:\x80\x01"), "an ONNX file"},
+		{"HDF5", []byte("\x89HDF\r\n\x1a\n\x00\x00\x00\x00"), "an HDF5 file"},
+		{"TFLite", []byte("\x1c\x00\x00\x00TFL3\x14\x00\x20\x00"), "TensorFlow Lite"},
+		{"Flax", []byte("\x81\xa6params\x82\xa4bias\xc7\x0f\x01"), "Flax"},
+		{"Keras", zipOf(t, "config.json", "{}", "model.weights.h5", "x"), "Keras"},
+		{"equal archives in a row", bytes.Repeat(savedBytes(t, "bare.pt"), 2), ".distcp"},
+		{"archives in a row", slices.Concat(savedBytes(t, "bare.pt"), savedBytes(t, "gpu.pt")), ".distcp"},
+		{"npz in a row", bytes.Repeat(savedBytes(t, "arrays.npz"), 2), "several files"},
+		{"an array after an archive", slices.Concat(savedBytes(t, "bare.pt"), npyOf(array, 8)), "several files"},
+		{"legacy files in a row", bytes.Repeat(savedBytes(t, "views-legacy.pt"), 2), "several files"},
+		{"arrays in a row", bytes.Repeat(npyOf(array, 8), 2), "another array follows"},
+		{"two zipped together", zipOf(t, "a/data.pkl", "N.", "b/data.pkl", "N."), "more than one"},
+		{"npz and more", zipOf(t, "a.npy", string(npyOf(array, 8)), "b.bin", "x"), "no array"},
 		{"pickle", []byte("\x80\x04\x95\x05\x00\x00\x00\x00\x00\x00\x00]\x94K\x01a."), "plain Python pickle"},
 		{"noise", bytes.Repeat([]byte{7, 200}, 40), "corrupted, or not"},
 		{"zipped by hand", zipOf(t, "model.pt", "x"), "unpack it first"},
@@ -129,6 +142,12 @@ func TestDamagedFilesAreRefusedWithTheCause(t *testing.T) {
 		{"inflates short", claimingZip(t, "a.npy", uint64(len(npyOf(array, 8))), npyOf(array, 4)), "compressed data is damaged"},
 	} {
 		assert.ErrorContains(t, readEverything(c.data), c.cause, c.name)
+	}
+}
+
+func TestASafetensorsHeaderMayStartWithSpaces(t *testing.T) {
+	for _, spaces := range []string{" ", "\r\n\t", strings.Repeat(" ", 600)} {
+		assert.NoError(t, readEverything(safetensorsOf(spaces+`{"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}}`, 8)))
 	}
 }
 
@@ -179,7 +198,7 @@ func TestLimitsAreCheckedBeforeAllocating(t *testing.T) {
 		{"vast safetensors header", append(binary.LittleEndian.AppendUint64(nil, 1<<63), "{}"...), "size of the safetensors header"},
 		{"npy header", []byte("\x93NUMPY\x02\x00\xff\xff\xff\xff{}"), "size of the npy header"},
 		{"axes", safetensorsOf(`{"a":{"shape":[`+strings.Repeat("1,", 99)+`1]}}`, 0), "number of axes"},
-		{"elements", safetensorsOf(fmt.Sprintf(`{"a":{"dtype":"U8","shape":[%d,%[1]d],"data_offsets":[0,0]}}`, 1<<32), 0), "elements"},
+		{"elements", safetensorsOf(fmt.Sprintf(`{"a":{"dtype":"U8","shape":[%d,%[1]d],"data_offsets":[0,0]}}`, int64(1<<32)), 0), "elements"},
 		{"pickle", claimingZip(t, "a/data.pkl", 1<<40, []byte("N.")), "size of the pickle"},
 		{"string in a pickle", torchZip(t, "\x8d\x00\x00\x00\x00\x00\x00\x00\x40.", ""), "size of the pickle"},
 		{"open marks", torchZip(t, strings.Repeat("(", 1<<20), ""), "depth of nesting"},

@@ -167,6 +167,9 @@ func (e headerEntry) tensor(data io.ReaderAt, start int64) (*Tensor, error) {
 	} else if t.Bytes() != end-begin {
 		return nil, fmt.Errorf("%s of shape %v takes %d bytes, and data_offsets give %d", t.DType, t.Shape, t.Bytes(), end-begin)
 	}
+	if last := len(t.Shape) - 1; t.DType == float4 && last >= 0 && t.Shape[last]%2 == 0 {
+		t.DType, t.Shape[last] = float4Pair, t.Shape[last]/2
+	}
 	return t, nil
 }
 

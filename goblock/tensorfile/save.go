@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -61,6 +62,7 @@ func (t *Tensor) Savable() error {
 		return errors.New("it is nil")
 	case t.unreadable != nil:
 		return t.unreadable
+	case t.DType == float4Pair && len(t.Shape) > 0:
 	case dtypes[t.DType].safetensors == "":
 		return fmt.Errorf("safetensors has no dtype for %s", t.DType)
 	}
@@ -90,7 +92,14 @@ func encodeHeader(tensors Tensors, metadata map[string]string) (names []string, 
 	for _, name := range names {
 		t := tensors[name]
 		end := offset + int(t.Bytes())
-		entries[name] = headerEntry{dtypes[t.DType].safetensors, append([]int{}, t.Shape...), []int{offset, end}}
+		if end < offset {
+			return nil, nil, tooMany("the size of the file", math.MaxInt)
+		}
+		dtype, shape := t.DType, append([]int{}, t.Shape...)
+		if dtype == float4Pair {
+			dtype, shape[len(shape)-1] = float4, 2*shape[len(shape)-1]
+		}
+		entries[name] = headerEntry{dtypes[dtype].safetensors, shape, []int{offset, end}}
 		offset = end
 	}
 	text, err := json.Marshal(entries)

@@ -120,6 +120,9 @@ func openFolder(fsys fs.FS, name string) (*File, error) {
 			return openCandidates(fsys, folder, files)
 		}
 	}
+	if len(matching(entries, []string{"*.distcp"})) > 0 {
+		return nil, errors.New("it is a torch.distributed.checkpoint folder, whose .distcp files are not read; " + joinDistributed)
+	}
 	return nil, errors.New("the folder holds no weights: no index, and no .safetensors, .pt, .pth, .bin, .ckpt, .npz or .npy file")
 }
 

@@ -3,8 +3,11 @@ package tensorfile
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
+	"fmt"
 	"io"
+	"regexp"
 	"strings"
 )
 
@@ -22,7 +25,7 @@ func readByContent(content *io.SectionReader) (file *File, err error) {
 		return nil, err
 	}
 	// Safetensors starts with a length, whose low bytes may spell any other format's mark, so it goes first.
-	hasHeader := len(head) > 8 && head[8] == '{'
+	hasHeader := len(head) > 8 && opensJSON(head[8:])
 	switch {
 	case hasHeader && binary.LittleEndian.Uint32(head[4:]) == 0:
 		file, err = readSafetensors(content, binary.LittleEndian.Uint64(head))
@@ -43,6 +46,12 @@ func readByContent(content *io.SectionReader) (file *File, err error) {
 	return file, checkFileExpansion(file.Tensors, content.Size())
 }
 
+// opensJSON allows white space before the brace, even more of it than a head holds.
+func opensJSON(text []byte) bool {
+	text = bytes.TrimLeft(text, " \t\r\n")
+	return len(text) == 0 || text[0] == '{'
+}
+
 // otherFormats are the things that are mistaken for weights files, by how they start.
 var otherFormats = []struct{ start, cause string }{
 	{"version https://git-lfs", "it is a Git LFS pointer, not the file itself; run `git lfs pull`"},
@@ -53,10 +62,31 @@ var otherFormats = []struct{ start, cause string }{
 	{"\xfd7zXZ", "it is compressed with xz; unpack it first"},
 	{"BZh", "it is compressed with bzip2; unpack it first"},
 	{"PK\x05\x06", "it is an empty zip archive"},
-	{"GGUF", "it is a GGUF file, which is not read; use the model's safetensors"},
-	{"\x89HDF", "it is an HDF5 file, which is not read; use the model's PyTorch weights"},
+	{"7z\xbc\xaf", "it is a 7z archive; unpack it first"},
+	{"Rar!", "it is a RAR archive; unpack it first"},
+	{"\x04\x22\x4d\x18", "it is compressed with LZ4; unpack it first"},
 	{"\xff\xfe", "it is UTF-16 text, not a tensor file; an index must be saved as UTF-8"},
 	{"\xfe\xff", "it is UTF-16 text, not a tensor file; an index must be saved as UTF-8"},
+}
+
+// otherData are the formats of weights and tables that are not read, by their first bytes in hexadecimal.
+var otherData = []struct{ start, name string }{
+	{"47475546", "a GGUF file"},
+	{"(6c6d|666d|746a|616c)6767", "a GGML file"},
+	{"89484446", "an HDF5 file"},
+	{"4d41544c4142", "a MATLAB file"},
+	{"434446(01|02|05)", "a NetCDF file"},
+	{"50415231", "a Parquet file"},
+	{"4152524f5731", "an Arrow file"},
+	{"53514c69746520", "an SQLite database"},
+	{"(66|70)747274", "a TensorRT engine"},
+	{".{8}54464c33", "a TensorFlow Lite file"},
+	{".{8}45543.3.", "an ExecuTorch file"},
+	{".{8}50544d46", "a PyTorch Mobile file"},
+	{"080112", "a TensorFlow SavedModel"},
+	{"08[01].(12|1a|22|28|32|3a|42)", "an ONNX file"}, // the version of its format, and then any field
+	{"(8[1-9a-f]|de....)([ab].|d9)", "a MessagePack file, such as Flax writes"},
+	{"78(01|5e|9c|da)", "a zlib stream, such as joblib writes"},
 }
 
 // whatElse says what a file is that holds no tensors.
@@ -65,6 +95,11 @@ func whatElse(head []byte) error {
 	for _, format := range otherFormats {
 		if strings.HasPrefix(text, format.start) {
 			return errors.New(format.cause)
+		}
+	}
+	for _, format := range otherData {
+		if regexp.MustCompile("^"+format.start).MatchString(hex.EncodeToString(head)) && !isText(head) {
+			return fmt.Errorf("it is %s, which is not read; use the model's safetensors or PyTorch weights", format.name)
 		}
 	}
 	const tarMark = 257

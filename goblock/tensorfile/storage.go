@@ -20,6 +20,8 @@ type storage struct {
 
 	checksum uint32 // CRC-32 of all size bytes, or 0 for none: PyTorch can be told to write none
 	deflated int64  // the length in the file, if it is compressed
+	// unpack, if set, gives the bytes in place of data: those of an array inside a pickle.
+	unpack func() (io.Reader, error)
 
 	mutex    sync.Mutex
 	verified bool
@@ -56,7 +58,7 @@ func (s *storage) stream(offset, length int64) (io.Reader, error) {
 func (s *storage) random() (io.ReaderAt, error) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if s.deflated > 0 {
+	if s.isPacked() {
 		return s.inflate()
 	}
 	if s.checksum != 0 && !s.verified {
@@ -68,12 +70,22 @@ func (s *storage) random() (io.ReaderAt, error) {
 	return io.NewSectionReader(s.data, s.start, s.size), nil
 }
 
+// isPacked reports whether the bytes can only be had in order.
+func (s *storage) isPacked() bool { return s.deflated > 0 || s.unpack != nil }
+
 func (s *storage) inflate() (io.ReaderAt, error) {
 	if inflated := s.inflated.Value(); inflated != nil {
 		return inflated, nil
 	}
+	r, err := s.whole(), error(nil)
+	if s.unpack != nil {
+		r, err = s.unpack()
+	}
+	if err != nil {
+		return nil, err
+	}
 	data := make([]byte, s.size)
-	if err := readFull(s.whole(), data); err != nil {
+	if err := readFull(r, data); err != nil {
 		return nil, err
 	}
 	inflated := bytes.NewReader(data)

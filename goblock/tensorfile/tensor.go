@@ -27,6 +27,8 @@ type Tensor struct {
 	castFrom   *Tensor
 	compute    func() ([]byte, error)
 	unreadable error
+
+	incidental bool
 }
 
 // Tensors holds tensors by dotted path, such as "model.layers.0.norm1.weight".
@@ -120,6 +122,10 @@ var ErrNoValues = errors.New("it was saved from the meta device, so it has a sha
 // Err says why the tensor's values cannot be read. It is nil for most tensors.
 // Damage to the data is found only by reading it.
 func (t *Tensor) Err() error { return t.unreadable }
+
+// Incidental reports whether a pickle holds the tensor beside its weights and not as one: as a plain attribute
+// of a module or a tensor, as bytes, or as a NumPy value that is not called a weight or a bias.
+func (t *Tensor) Incidental() bool { return t.uncast().incidental }
 
 // SameStorage reports whether two tensors are tied: the same view of the same stored data.
 func SameStorage(a, b *Tensor) bool {

@@ -50,10 +50,10 @@ func (s storages) load(id any) (any, error) {
 
 func readTorchZip(a archive, root string) (*File, error) {
 	file := &File{Format: TorchZip, Tensors: Tensors{}}
-	err := a.readPickle(file.Tensors, root, "data")
+	err := a.readPickle(file, root, "data")
 	if err == nil && a.entries[root+"constants.pkl"] != nil {
 		file.Format = TorchScript
-		err = a.readPickle(file.Tensors, root, "constants", step{key: "constants"}) // a frozen module's weights
+		err = a.readPickle(file, root, "constants", step{key: "constants"}) // a frozen module's weights
 	}
 	if err != nil {
 		return nil, corrupted("the file", err)
@@ -62,7 +62,7 @@ func readTorchZip(a archive, root string) (*File, error) {
 }
 
 // readPickle adds the tensors of NAME.pkl, whose storages are the entries NAME/KEY.
-func (a archive) readPickle(tensors Tensors, root, name string, path ...step) error {
+func (a archive) readPickle(file *File, root, name string, path ...step) error {
 	bigEndian, err := a.isBigEndian(root)
 	if err != nil {
 		return err
@@ -85,11 +85,11 @@ func (a archive) readPickle(tensors Tensors, root, name string, path ...step) er
 		}
 		return s, err
 	}}
-	value, err := unpickle(newPickleScanner(entry.whole(), entry.size), loader.load)
+	value, err := unpickle(newPickleScanner(entry), loader.load)
 	if err != nil {
 		return err
 	}
-	return nameTensors(tensors, value, path...)
+	return nameTensors(file, value, path...)
 }
 
 func (a archive) isBigEndian(root string) (bool, error) {
@@ -109,18 +109,18 @@ func (a archive) isBigEndian(root string) (bool, error) {
 
 func readTorchLegacy(content *io.SectionReader) (*File, error) {
 	file := &File{Format: TorchLegacy, Tensors: Tensors{}}
-	if err := readLegacyTensors(file.Tensors, content); err != nil {
+	if err := readLegacyTensors(file, content); err != nil {
 		return nil, corrupted("the file", err)
 	}
 	return file, nil
 }
 
 // readLegacyTensors reads five pickles, and then finds the storages that follow them, always little-endian.
-func readLegacyTensors(tensors Tensors, content *io.SectionReader) error {
+func readLegacyTensors(file *File, content *io.SectionReader) error {
 	loader := storages{map[string]*typedStorage{}, func(_ string, size int64) (*storage, error) {
 		return &storage{data: content, size: size}, nil
 	}}
-	scanner := newPickleScanner(content, content.Size())
+	scanner := newPickleScanner(&storage{data: content, size: content.Size()})
 	var magic, version, system, root, keys any
 	for _, value := range []*any{&magic, &version, &system, &root, &keys} {
 		var err error
@@ -152,5 +152,8 @@ func readLegacyTensors(tensors Tensors, content *io.SectionReader) error {
 	if len(loader.byKey) > 0 {
 		return fmt.Errorf("%d of its storages are missing", len(loader.byKey))
 	}
-	return nameTensors(tensors, root)
+	if rest := content.Size() - position; rest > 0 {
+		return fmt.Errorf("%w: %d bytes follow the first object that torch.save wrote; save each to a file of its own", errSeveral, rest)
+	}
+	return nameTensors(file, root)
 }

@@ -27,7 +27,12 @@ func unpickle(scanner *pickleScanner, persistentLoad func(any) (any, error)) (va
 		}
 	}()
 	unpickler := pickle.NewUnpickler(bytes.NewReader(checked))
-	unpickler.PersistentLoad = persistentLoad
+	unpickler.PersistentLoad = func(id any) (any, error) {
+		if index, ok := id.(int); ok && index >= 0 && index < len(scanner.payloads) {
+			return scanner.payloads[index], nil
+		}
+		return persistentLoad(id)
+	}
 	unpickler.FindClass = func(module, name string) (any, error) {
 		if len(module)+len(name) > maxClassName {
 			return &object{}, nil
@@ -49,6 +54,8 @@ type object struct {
 	items    types.Dict // as for a dict's subclass
 	elements types.List // as for a list's
 	state    any
+	// attributes are those of a tensor, which is then the one argument.
+	attributes any
 }
 
 func (o *object) Call(args ...any) (any, error) {
@@ -64,7 +71,7 @@ func (o *object) PyNew(args ...any) (any, error) {
 
 func (o *object) Set(key, value any) { o.items.Set(key, value) }
 func (o *object) Append(value any)   { o.elements.Append(value) }
-func (o *object) Add(any)            {}
+func (o *object) Add(value any)      { o.elements.Append(value) }
 
 func (o *object) PySetState(state any) error {
 	o.state = state

@@ -2,10 +2,13 @@ package tensorfile
 
 import (
 	"archive/zip"
+	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"path"
+	"slices"
 	"strings"
 )
 
@@ -16,6 +19,9 @@ type archive struct {
 }
 
 func readZip(content *io.SectionReader) (*File, error) {
+	if err := checkOneArchive(content); err != nil {
+		return nil, err
+	}
 	directory := &budgetedReader{ReaderAt: content, left: maxHeaderBytes}
 	reader, err := zip.NewReader(directory, content.Size())
 	if errors.Is(err, errLimit) {
@@ -26,8 +32,7 @@ func readZip(content *io.SectionReader) (*File, error) {
 	}
 	directory.left = 1 << 62
 	a := archive{content, map[string]*zip.File{}}
-	var pickle string
-	var arrays []string
+	var pickles, files []string
 	room := uint64(content.Size())
 	for _, entry := range reader.File {
 		if entry.CompressedSize64 > room {
@@ -40,22 +45,68 @@ func readZip(content *io.SectionReader) (*File, error) {
 		}
 		a.entries[name] = entry
 		switch base := path.Base(name); {
-		case strings.HasPrefix(name, "__MACOSX/"):
-		case base == "data.pkl" && (pickle == "" || len(name) < len(pickle)):
-			pickle = name
-		case path.Ext(base) == ".npy":
-			arrays = append(arrays, name)
+		case strings.HasPrefix(name, "__MACOSX/") || strings.HasSuffix(name, "/") || base == ".DS_Store":
+		case base == "data.pkl":
+			pickles = append(pickles, name)
+		default:
+			files = append(files, name)
 		}
 	}
+	for _, name := range files {
+		if cause := otherArchives[path.Base(name)]; cause != "" {
+			return nil, errors.New(cause)
+		}
+	}
+	hasArrays := slices.ContainsFunc(files, func(name string) bool { return path.Ext(name) == ".npy" })
 	switch {
-	case pickle != "":
-		return readTorchZip(a, strings.TrimSuffix(pickle, "data.pkl"))
-	case len(arrays) > 0:
-		return readNpz(a, arrays)
+	case len(pickles) > 1 || len(pickles) == 1 && hasArrays:
+		return nil, fmt.Errorf("%w: the zip archive holds more than one saved object; unpack it first", errSeveral)
+	case len(pickles) == 1:
+		return readTorchZip(a, strings.TrimSuffix(pickles[0], "data.pkl"))
+	case hasArrays:
+		return readNpz(a, files)
 	}
 	return nil, errors.New("it is a zip archive, but not one from torch.save, TorchScript or numpy.savez; " +
 		"if the weights file is inside, unpack it first")
 }
+
+// otherArchives are the zip formats that are not read, by an entry that each has.
+var otherArchives = map[string]string{
+	"archive_format":                   "it is a torch.export archive, which is not read; save the program's state_dict",
+	"serialized_exported_program.json": "it is a torch.export archive, which is not read; save the program's state_dict",
+	"extern_modules":                   "it is a torch.package archive, which is not read; save the model's state_dict",
+	"model.weights.h5":                 "it is a Keras archive, which is not read; use the model's PyTorch weights",
+}
+
+// checkOneArchive makes sure that the directory at the file's end describes the file from its first byte to its last.
+// archive/zip would read one of several archives in a row, and say nothing.
+func checkOneArchive(content *io.SectionReader) error {
+	const endBytes, locatorBytes, end64Bytes, maxComment = 22, 20, 56, 1 << 16
+	tail := make([]byte, min(content.Size(), end64Bytes+locatorBytes+endBytes+maxComment))
+	tailStart := content.Size() - int64(len(tail))
+	if err := readAt(content, tail, tailStart); err != nil {
+		return err
+	}
+	at := bytes.LastIndex(tail[:max(0, len(tail)-endBytes+4)], []byte("PK\x05\x06"))
+	if at < 0 {
+		return nil // it was cut short, as archive/zip will find
+	}
+	number, end := binary.LittleEndian, tail[at:]
+	claimed := uint64(number.Uint32(end[12:])) + uint64(number.Uint32(end[16:])) // the directory's size and place
+	if locator := tail[max(0, at-locatorBytes):]; bytes.HasPrefix(locator, []byte("PK\x06\x07")) {
+		claimed = number.Uint64(locator[8:]) + end64Bytes + locatorBytes
+	}
+	afterComment := end[min(len(end), endBytes+int(number.Uint16(end[20:]))):]
+	if claimed != uint64(tailStart+int64(at)) || len(bytes.Trim(afterComment, "\x00")) > 0 {
+		return errSeveralArchives
+	}
+	return nil
+}
+
+const joinDistributed = "join the folder with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER OUT.pt`"
+
+var errSeveralArchives = fmt.Errorf("%w: more data comes before or after its zip archive. "+
+	"If it is a .distcp file of torch.distributed.checkpoint, %s", errSeveral, joinDistributed)
 
 // budgetedReader stops archive/zip from building an enormous directory.
 type budgetedReader struct {

@@ -49,6 +49,9 @@ func newConvertCommand(out *output) *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("%s: %w", args[0], err)
 			}
+			for name := range file.Transient {
+				result.LeftOut[name] = "its module marks it as no part of its state"
+			}
 			result.Replaced = holdsOtherData(args[1])
 			metadata := map[string]string{"format": "pt"} // the transformers library asks for it
 			maps.Copy(metadata, file.Metadata)
@@ -74,6 +77,7 @@ func openTensors(path, prefix string) (*tensorfile.File, error) {
 		return nil, err
 	}
 	names := file.Tensors.Names()
+	file.Transient = file.Transient.Under(prefix)
 	if file.Tensors = file.Tensors.Under(prefix); len(file.Tensors) > 0 {
 		return file, nil
 	}

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/diff"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 func newDiffCommand(out *output) *cobra.Command {
@@ -85,6 +87,7 @@ func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB 
 		return nil, err
 	}
 	defer b.Close()
+	uncompared := slices.Concat(pairTransient(a, b), pairTransient(b, a))
 	var total int64
 	for name, t := range a.Tensors {
 		if t.Err() == nil && (b.Tensors[name] != nil || len(a.Tensors) == 1) {
@@ -93,5 +96,22 @@ func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB 
 	}
 	bar := out.byteProgress("comparing", total)
 	defer bar.Close()
-	return diff.Tensors(ctx, a.Tensors, b.Tensors, bar.Add)
+	result, err := diff.Tensors(ctx, a.Tensors, b.Tensors, bar.Add)
+	if err == nil && len(uncompared) > 0 {
+		result.Notes = append(result.Notes, fmt.Sprintf("Not compared: %s, such as %q, that only one side has and that is marked as no part of its module's state.",
+			counted(len(uncompared), "buffer"), uncompared[0]))
+	}
+	return result, err
+}
+
+// pairTransient has a module's non-persistent buffers compared if the other file has them too, and returns the rest.
+func pairTransient(file, other *tensorfile.File) (unpaired []string) {
+	for _, name := range file.Transient.Names() {
+		if file.Tensors[name] == nil && (other.Tensors[name] != nil || other.Transient[name] != nil) {
+			file.Tensors[name] = file.Transient[name]
+		} else {
+			unpaired = append(unpaired, name)
+		}
+	}
+	return unpaired
 }

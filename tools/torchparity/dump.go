@@ -151,7 +151,7 @@ func asSafetensors(ctx context.Context, path, dir string) (string, error) {
 	if file.Format == tensorfile.Safetensors && len(file.Shards) == 0 {
 		return path, nil
 	}
-	maps.DeleteFunc(file.Tensors, func(_ string, t *tensorfile.Tensor) bool { return !t.DType.IsFloat() })
+	maps.DeleteFunc(file.Tensors, func(_ string, t *tensorfile.Tensor) bool { return !t.DType.IsFloat() || t.Incidental() })
 	absolute, err := filepath.Abs(path)
 	if err != nil {
 		return "", err

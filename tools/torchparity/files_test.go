@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 	"testing/synctest"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/testenv"
 )
 
 const savedFiles = "../../goblock/tensorfile/testdata/saved/"
@@ -40,7 +42,7 @@ func TestInspectPrints(t *testing.T) {
 
 func TestConvertThenDiff(t *testing.T) {
 	converted := filepath.Join(t.TempDir(), "мои 权重 -x.safetensors")
-	for _, name := range []string{"checkpoint-legacy-5.pt", "dtypes.pt", "views.pt", "arrays.npz", "shards-bin", "dtypes.safetensors"} {
+	for _, name := range []string{"checkpoint-legacy-5.pt", "dtypes.pt", "views.pt", "arrays.npz", "shards-bin", "float4.pt", "module-extra.pt", "dtypes.safetensors"} {
 		fileCommand(t, exitConforms, "convert", savedFiles+name, converted)
 		assert.Contains(t, fileCommand(t, exitConforms, "diff", savedFiles+name, converted), "identical")
 	}
@@ -106,4 +108,33 @@ func TestProgressShowsOnlyForLongWork(t *testing.T) {
 
 	var piped bytes.Buffer
 	assert.Nil(t, (&output{stderr: &piped}).progress("reading", 4).stop, "a bar started away from a terminal")
+}
+
+func TestNoDataInAPickleIsPassedOver(t *testing.T) {
+	const save = `
+import numpy, torch, torch.distributed.checkpoint as distributed
+for value in (0., 1.):
+    torch.save({"bias": torch.ones(2), "weight": numpy.full(3, value)}, f"array{value}")
+    module = torch.nn.Linear(1, 1, bias=False)
+    module.weight.data.zero_()
+    module.register_buffer("table", torch.tensor(value), persistent=False)
+    torch.save(module, f"buffer{value}")
+    module.table, module.scale = None, torch.tensor(value)
+    torch.save(module, f"attribute{value}")
+torch.save(module.state_dict(), "state")
+distributed.save({"a": torch.ones(2), "b": torch.ones(2)}, checkpoint_id="distributed")
+torch.export.save(torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1),)), "exported.pt2")`
+	python := testenv.Python(t)
+	t.Chdir(t.TempDir())
+	log, err := exec.CommandContext(t.Context(), python, "-c", save).CombinedOutput()
+	require.NoError(t, err, "%s", log)
+	for _, kind := range []string{"array", "buffer", "attribute"} {
+		fileCommand(t, exitDiffers, "diff", kind+"0.0", kind+"1.0")
+	}
+	assert.Contains(t, fileCommand(t, exitConforms, "convert", "array0.0", "a.safetensors"), "2 tensors")
+	assert.Contains(t, fileCommand(t, exitConforms, "convert", "buffer0.0", "b.safetensors"), `Left out "table"`)
+	assert.Contains(t, fileCommand(t, exitConforms, "diff", "buffer0.0", "state"), "Not compared: 1 buffer")
+	for path, name := range map[string]string{"distributed": ".distcp", "distributed/__0_0.distcp": ".distcp", "exported.pt2": "torch.export"} {
+		assert.Contains(t, fileCommand(t, exitCouldNotRun, "diff", path, path), name)
+	}
 }

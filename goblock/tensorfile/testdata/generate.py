@@ -48,16 +48,16 @@ def raw(value: torch.Tensor) -> bytes:
 def summary(value: Any) -> str:
     if isinstance(value, str):
         return f"! {value}"
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    if isinstance(value, (np.ndarray, np.number)):
+        value = torch.from_numpy(np.array(value).astype(value.dtype.newbyteorder("="), order="C"))
     value = value.detach()
-    real = "-" if value.is_complex() else digest(raw(value.double()))
+    real = "-" if value.is_complex() or "float4" in str(value.dtype) else digest(raw(value.double()))
     return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)} {digest(raw(value))} {real}"
 
 
-def paths(value: Any, prefix: str = "") -> dict[str, torch.Tensor]:
+def paths(value: Any, prefix: str = "") -> dict[str, Any]:
     """Finds the tensors in plain containers."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, (torch.Tensor, np.ndarray, np.number)):
         return {prefix.removesuffix(".") or "tensor": value}
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
@@ -359,6 +359,48 @@ def write_numpy(out: Folder) -> None:
     np.savez_compressed(out.expect("compressed.npz", arrays | reasons), **arrays, **others)
 
 
+class Scaled(torch.nn.Linear):
+    def __init__(self) -> None:
+        super().__init__(2, 2)
+        self._extra_state = {"scale": torch.rand(2)}
+        self.aliases = [self.weight, self]
+        vars(self.bias)["step"] = torch.rand(1)
+
+    def get_extra_state(self) -> Any:
+        return self._extra_state
+
+
+def write_data_beside_tensors(out: Folder) -> None:
+    cube = np.random.default_rng(0).normal(size=(2, 3, 4))
+    arrays: dict[str, Any] = {
+        **{code: (cube * 99).astype(code) for code in ("?", "i1", "u2", ">i4", "f2", ">f4", "f8", "c8")},
+        "fortran": np.asfortranarray(cube),
+        "permuted": cube.transpose(1, 2, 0),
+        "stepped": cube[:, ::2],
+        "long": np.asfortranarray(np.arange(16400).astype("u1").reshape(2, -1)),
+        "empty": np.zeros((0, 2)),
+        "bare": np.array(2.5),
+        "number": np.float64(0.25),
+        "matrix": np.matrix(cube[0]),
+    }
+    others = {"text": np.array(["a"]), "masked": np.ma.array([1.0]), "buffer": io.BytesIO(b"\0\xff")}
+    listing = {"text": "U1", "masked": "masked array", "buffer": np.array([0, 255], "u1")}
+    for protocol, legacy in ((2, False), (3, True), (5, False)):
+        value = {**arrays, **others, "name": np.str_("passed over")}
+        out.pickle(f"numpy-{protocol}", value, arrays | listing, protocol, legacy)
+
+    scaled = Scaled()
+    out.pickle("module-extra", scaled, paths(scaled) | {"bias.step": vars(scaled.bias)["step"]})
+    key, value = torch.rand(1), torch.rand(2)
+    listing = {"by.0": value, "by.key0": key, "set": "set of tensors"}
+    out.pickle("keyed", {"by": {key: value}, "set": {torch.rand(1)}}, listing, protocol=4)
+    sparse = {"point": torch.tensor(2.5).to_sparse(), "none": torch.tensor(0.0).to_sparse()}
+    out.pickle("sparse-0d", sparse, {name: t.to_dense() for name, t in sparse.items()})
+    pairs = {"pairs": torch.arange(6).byte().view(2, 3).view(torch.float4_e2m1fn_x2)}
+    out.pickle("float4", pairs)
+    save_file(pairs, out.expect("float4.safetensors", pairs))
+
+
 def patterns() -> dict[str, str]:
     """Every bit pattern of the narrow floats, widened; and float32s on and beside each tie, narrowed."""
 
@@ -386,6 +428,7 @@ def main() -> None:
         write_exotic,
         write_safetensors_and_shards,
         write_numpy,
+        write_data_beside_tensors,
     ):
         write(out)
     for name, content in (("expected.json", out.expected), ("patterns.json", patterns())):
