@@ -29,21 +29,6 @@ func Review(ctx context.Context, impl Implementation, options ReviewOptions) (*R
 	if err := r.inquire(ctx, impl); err != nil {
 		return nil, err
 	}
-	// A class that turns out to have other settings is reviewed again as what it is.
-	const mostCorrections = 2
-	for range mostCorrections {
-		corrected, differs := r.correctedModule()
-		if !differs {
-			break
-		}
-		options.Module = corrected
-		if r, err = newReview(options); err == nil {
-			err = r.inquire(ctx, impl)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
 	return r.report()
 }
 
@@ -107,7 +92,9 @@ func (r *review) report() (*Report, error) {
 	report.Notes = r.maskedRowNotes()
 	for _, id := range r.Allow {
 		index := slices.IndexFunc(report.Findings, func(f Finding) bool { return f.ID == id })
-		if index < 0 {
+		if index < 0 && r.Module != nil && id == fault.ReducedPrecision.ID {
+			continue // in a class, a cast to float32 is a note
+		} else if index < 0 {
 			return nil, fmt.Errorf("%s is allowed, but the block does not have it (%s); take it off the list", id, found(report.Findings))
 		}
 		if report.Findings[index].Allowed = r.canAllow(id); !report.Findings[index].Allowed {

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
-	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
@@ -31,9 +30,8 @@ func newReview(options ReviewOptions) (r *review, err error) {
 	maker := &probe.Maker{Settings: options.Settings}
 	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker, Lenient: len(options.Allow) > 0}}
 	if module := options.Module; module != nil {
-		maker.Fixed, maker.Varies, maker.Causal, maker.DropoutSites = true, module.Varies, module.Causal, module.DropoutSites
+		maker.Fixed, maker.Varies, maker.Causal = true, module.Varies, module.Causal
 		maker.MaxLength, r.inquiry.Class = module.MaxLength, true
-		r.inquiry.Settings = slices.DeleteFunc(fault.Settings(r.moduleConfig()), func(f *fault.Form) bool { return options.Settings.Has(f.Setting) })
 	}
 	switch {
 	case options.Cases != nil && len(options.Cases) == 0:
@@ -54,7 +52,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 		if r.cases = slices.DeleteFunc(r.inquiry.Everything(r.cases), func(c *suite.Case) bool { return !options.Only(c) }); len(r.cases) == 0 {
 			return nil, errors.New("the pattern matches no case")
 		}
-		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Settings: r.inquiry.Settings, Closed: true}
+		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Closed: true}
 		r.keepToCases()
 	}
 	return r, err

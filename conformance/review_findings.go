@@ -39,11 +39,8 @@ func (r *review) findings() []Finding {
 
 func findingOf(family *fault.Family) Finding {
 	f := Finding{ID: family.ID, Explanation: family.Explanation, Fix: family.Fix, Kind: KindBug, Size: noNumber}
-	switch {
-	case family.Choice:
+	if family.Choice {
 		f.Kind = KindDesignChoice
-	case family.ID == "": // a class that has a setting in only some places
-		return unknown()
 	}
 	return f
 }

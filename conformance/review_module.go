@@ -2,70 +2,11 @@ package conformance
 
 import (
 	"fmt"
-	"reflect"
 	"slices"
-	"strconv"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
-
-// correctedModule turns into settings the findings that a PyTorch constructor could ask for.
-func (r *review) correctedModule() (module *Module, differs bool) {
-	if r.Module == nil {
-		return nil, false
-	}
-	corrected := *r.Module
-	c := &corrected.Config
-	for _, cause := range r.Causes {
-		for _, form := range cause.Changes.Forms() {
-			changes := cause.Changes.Only(fault.Of(form))
-			if form.Setting == "" || r.Settings.Has(form.Setting) || !r.everywhere(changes) {
-				continue
-			}
-			switch form.Setting {
-			case "norm_first":
-				c.NormFirst = !c.NormFirst
-			case "layer_norm_eps":
-				c.LayerNormEps = changes[0].Value
-			case "causal":
-				corrected.Causal, c.Causal = true, true
-			case "nhead":
-				c.NHead, _ = strconv.Atoi(form.To)
-			case "activation":
-				if c.Activation == "relu" || c.Activation == "gelu" {
-					c.Activation = form.To
-				}
-			}
-		}
-		// The tanh approximation is a GELU, whatever the class was taken for.
-		if cause.Family.Area == "Feed-forward" && cause.Changes[0].Form.Setting == "" && c.Activation == "relu" && !r.Settings.Has("activation") {
-			c.Activation = "gelu"
-		}
-	}
-	return &corrected, !reflect.DeepEqual(corrected.Config, r.Module.Config) || corrected.Causal != r.Module.Causal
-}
-
-// everywhere reports whether one form, with one value, sits in every norm, sublayer or attention.
-func (r *review) everywhere(changes fault.Set) bool {
-	names := map[string]bool{}
-	for _, c := range changes {
-		if names[c.Site.Name] = true; c.Value != changes[0].Value || c.Site.Scope != "" {
-			return false
-		}
-	}
-	attentions := 1
-	if r.Module.Config.HasCrossAttention() {
-		attentions = 2
-	}
-	switch changes[0].Site.Kind {
-	case spec.AtNorm, spec.AtSublayer:
-		return len(names) > attentions
-	case spec.AtAttention:
-		return len(names) == attentions
-	}
-	return true
-}
 
 // moduleFindings returns what only the class itself shows: its parameters, and the lines that it measured.
 func (r *review) moduleFindings(report *Report) []Finding {
@@ -73,6 +14,13 @@ func (r *review) moduleFindings(report *Report) []Finding {
 		return nil
 	}
 	var findings []Finding
+	for _, seen := range r.Module.Findings {
+		if !covers(slices.Concat(report.Findings, findings), seen) {
+			f := findingOf(fault.Lookup(seen.ID))
+			f.Stage, f.Summary, f.Size = seen.Stage, seen.Summary, seen.Size
+			findings = append(findings, f)
+		}
+	}
 	c := r.moduleConfig()
 	untied := c.TieWeights && r.Module.Parameters == spec.Parameters(c)+c.VocabSize*c.DModel
 	if untied && !slices.ContainsFunc(report.Findings, func(f Finding) bool { return f.ID == fault.Untied.ID }) {
@@ -95,6 +43,13 @@ func (r *review) moduleFindings(report *Report) []Finding {
 		}
 	}
 	return findings
+}
+
+// covers reports whether a finding is among these already. Ignored masks go by three ids.
+func covers(findings []Finding, seen Finding) bool {
+	return slices.ContainsFunc(findings, func(f Finding) bool {
+		return f.ID == seen.ID || seen.ID == "mask-ignored" && (f.ID == "padding-mask-ignored" || f.ID == "memory-padding-ignored")
+	})
 }
 
 func (r *review) describeModule(report *Report) {

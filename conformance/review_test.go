@@ -350,31 +350,22 @@ func TestImpossibleSettingsAreRefused(t *testing.T) {
 	}
 }
 
-func TestAClassIsCorrectedAndNotAccused(t *testing.T) {
-	guess := suite.Default()
-	guess.DModel, guess.NHead, guess.DimFeedforward, guess.Dropout = 24, 2, 40, 0
-	class := &imitator{change: with("norm-unbiased-variance"), before: func(c *suite.Config) {
-		c.NHead, c.LayerNormEps, c.NormFirst, c.Activation = 4, 1e-6, true, "gelu"
-	}, after: skipUnless(func(c *suite.Case) bool { return c.Inputs["src_mask"] == nil || len(c.Inputs["src_mask"].Shape) == 2 })}
-	run := func(set string, parameters int) *conformance.Report {
-		o := options(t, set)
-		o.Module = &conformance.Module{Config: guess, Parameters: parameters}
-		report, err := conformance.Review(t.Context(), class, o)
+func TestAClassIsHeldToItsConfiguration(t *testing.T) {
+	claimed := suite.Default()
+	claimed.DModel, claimed.NHead, claimed.DimFeedforward, claimed.Dropout = 24, 2, 40, 0
+	alwaysPostNorm := &imitator{before: func(c *suite.Config) { c.NormFirst = false }}
+	run := func(module conformance.Module) *conformance.Report {
+		module.Config, module.MaxLength = claimed, 16
+		report, err := conformance.Review(t.Context(), alwaysPostNorm, conformance.ReviewOptions{Module: &module})
 		require.NoError(t, err)
 		return report
 	}
 	const parameters = 4*24*24 + 4*24 + 2*24*40 + 40 + 24 + 4*24
 
-	report := run("", parameters)
-	assert.Equal(t, []string{"norm-unbiased-variance"}, ids(report))
-	c := report.Config
-	assert.Equal(t, []any{4, 1e-6, true, "gelu"}, []any{c.NHead, c.LayerNormEps, c.NormFirst, c.Activation})
-	assert.Equal(t, conformance.CheckPassed, statuses(report)[conformance.CheckParameters])
+	assert.Equal(t, conformance.VerdictPass, run(conformance.Module{Parameters: parameters}).Verdict)
+	assert.Equal(t, []string{"norm-placement"}, ids(run(conformance.Module{Parameters: parameters, Varies: []string{"norm_first"}})))
 
-	assert.Equal(t, []string{"norm-placement", "norm-unbiased-variance"}, ids(run("norm_first=false", parameters)))
-
-	class.change = nil
-	report = run("", parameters+1)
+	report := run(conformance.Module{Parameters: parameters + 1})
 	assert.Equal(t, conformance.VerdictFail, report.Verdict)
 	assert.Equal(t, conformance.CheckFailed, statuses(report)[conformance.CheckParameters])
 }

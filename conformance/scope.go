@@ -151,7 +151,8 @@ func (r *review) scope() *Scope {
 		s.Untried = append(s.Untried, "real sizes (they follow once the causes are fixed)")
 	}
 	if r.Module != nil {
-		s.Untried = append(s.Untried, r.Module.Untried...)
+		s.Modes = append(s.Modes, r.Module.Modes...)
+		s.Untried = append(slices.DeleteFunc(s.Untried, func(name string) bool { return slices.Contains(s.Modes, name) }), r.Module.Untried...)
 	}
 	return s
 }

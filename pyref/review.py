@@ -22,7 +22,7 @@ try:
 except ModuleNotFoundError:
     sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
-from reviewing import CannotInfer, building, describing, inferring, source
+from reviewing import CannotInfer, building, claims, describing, inferring, source
 from reviewing.answering import Answerer
 
 
@@ -34,8 +34,9 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         try:
             if "file" in request:
                 found = examine(request)
-                answerer = Answerer(found, request["settings"].get("causal"))
-                reply = describing.describe(found)
+                claimed = claims.read(found)
+                reply = describing.describe(found, claimed)
+                answerer = Answerer(found, claimed)
             elif answerer is not None:
                 if request["first"]:
                     answerer.restart()

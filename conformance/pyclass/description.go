@@ -13,13 +13,23 @@ import (
 
 // description is what Python saw of a class.
 type description struct {
+	// Config has the constructor's claims in place of what was seen.
 	Config     suite.Config             `json:"config"`
+	Varies     []string                 `json:"varies"`
+	Built      string                   `json:"built"`
 	WeightMap  []conformance.WeightRole `json:"weight_map"`
 	Parameters int                      `json:"parameters"`
+	Counts     []parameterCount         `json:"counts"`
+	Heads      []headCount              `json:"heads"`
 	Masks      []string                 `json:"masks"`
+	IdleMasks  []string                 `json:"idle_masks"`
 	OnlyLength int                      `json:"only_length"`
 	MaxLength  int                      `json:"max_length"`
 	Training   training                 `json:"training"`
+	Dropout    dropout                  `json:"dropout"`
+	Pieces     []pieces                 `json:"pieces"`
+	Upcasts    bool                     `json:"upcasts"`
+	Untried    []string                 `json:"untried"`
 	Notes      []string                 `json:"notes"`
 }
 
@@ -49,16 +59,36 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 			return options, err
 		}
 	}
-	options.Module = &conformance.Module{
+	inTraining := d.Dropout.findings(config, d.Training)
+	module := &conformance.Module{
 		Config:      config,
+		Varies:      d.Varies,
+		Built:       d.Built,
+		Untried:     d.Untried,
 		Constructor: constructor,
 		WeightMap:   d.WeightMap,
 		Parameters:  d.Parameters,
-		Causal:      d.Config.Causal && config.Causal,
+		Causal:      d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
 		MaxLength:   d.MaxLength,
-		Measured:    d.Training.checklist(),
+		Measured:    d.Training.checklist(inTraining),
+		Findings:    append(d.findings(), inTraining...),
 		Notes:       d.notes(settings),
 	}
+	if slices.Contains(d.Varies, "context") {
+		module.MaxLength = 0 // it is built again for a longer case
+	} else if config.Positions != "" {
+		module.Varies = append(module.Varies, "context") // no weight depends on it
+	}
+	if d.Training.hasGradients() {
+		module.Varies = append(module.Varies, "gradients")
+	}
+	if len(d.Dropout.Calls) > 0 {
+		module.Modes = append(module.Modes, "train")
+	}
+	if len(d.Pieces) > 0 {
+		module.Modes = append(module.Modes, "cache")
+	}
+	options.Module = module
 	return options, nil
 }
 
@@ -129,13 +159,20 @@ func (d description) checkShapes(name string, reference suite.Config) error {
 }
 
 func (d description) notes(settings suite.Settings) []string {
-	notes := slices.Clone(d.Notes)
-	if !d.Config.BatchFirst && !d.Config.IsModel() && !settings.Has("batch_first") {
+	notes := slices.Concat(d.Notes, d.cacheNotes())
+	if d.Upcasts {
+		notes = append(notes, "The class casts to float32 inside, which loses nothing in a model of float32 or less. "+
+			"The float64 cases were run with those casts lifted.")
+	}
+	if !d.Config.BatchFirst && !d.Config.IsModel() && !settings.Has("batch_first") && !slices.Contains(d.Varies, "batch_first") {
 		notes = append(notes, "The class reads its input as (sequence, batch, features). "+
 			"If it is meant to take the batch first, add --set batch_first=true.")
 	}
 	if d.Config.Norm != "" && !settings.Has("norm") {
 		notes = append(notes, "If RMSNorm is what the class is meant to have, add --set norm=rms.")
+	}
+	if d.Dropout.Unfamiliar != "" {
+		notes = append(notes, "Train mode was not compared with eval mode: the class is random there in a way that is no dropout ("+d.Dropout.Unfamiliar+").")
 	}
 	for _, mask := range d.Masks {
 		notes = append(notes, "Mask argument "+mask+".")

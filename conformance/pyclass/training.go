@@ -17,17 +17,33 @@ type training struct {
 	Dropout         float64   `json:"dropout"`          // the highest rate among its dropout modules
 	TrainDifference *float64  `json:"train_difference"` // between two calls in train mode
 	WithoutGradient []string  `json:"without_gradient"`
+	Frozen          bool      `json:"frozen"` // some parameter asks for no gradient
 	Losses          []float64 `json:"losses"`
 	Error           string    `json:"error"`
 }
 
-func (t training) checklist() []conformance.ChecklistLine {
+func (t training) neverDrops() bool {
+	return t.Dropout > 0 && t.TrainDifference != nil && *t.TrainDifference == 0
+}
+
+// hasGradients reports whether a backward pass gives gradients to compare.
+func (t training) hasGradients() bool {
+	return t.WithoutGradient != nil && len(t.WithoutGradient) == 0 && !t.Frozen
+}
+
+// checklist returns the lines that training shows. Any of the findings about train mode fails the first.
+func (t training) checklist(findings []conformance.Finding) []conformance.ChecklistLine {
 	line := func(id string, judge func() (status, measurement string)) conformance.ChecklistLine {
 		status, measurement := judge()
 		return conformance.ChecklistLine{ID: id, Status: status, Measurement: measurement}
 	}
 	return []conformance.ChecklistLine{
-		line(conformance.CheckDropout, t.dropout),
+		line(conformance.CheckDropout, func() (status, measurement string) {
+			if len(findings) > 0 {
+				return conformance.CheckFailed, findings[0].Summary
+			}
+			return t.dropout()
+		}),
 		line(conformance.CheckGradientFlow, t.gradientFlow),
 		line(conformance.CheckOverfit, t.overfit),
 	}
@@ -39,8 +55,6 @@ func (t training) dropout() (status, measurement string) {
 		return conformance.CheckFailed, "in train mode it raises " + t.Error
 	case *t.TrainDifference > 0:
 		return conformance.CheckPassed, fmt.Sprintf("two calls in train mode differ by %.2g", *t.TrainDifference)
-	case t.Dropout > 0:
-		return conformance.CheckFailed, fmt.Sprintf("it holds a dropout of %g, and two calls in train mode are equal", t.Dropout)
 	}
 	return conformance.NotChecked, "the class has no dropout"
 }

@@ -73,7 +73,7 @@ def dissect(graph: Graph, settings: Mapping[str, Any]) -> Anatomy:
     if norms and not any(norm.centres for norm in norms):
         anatomy.config["norm"] = "rms"
     epsilons = collections.Counter(norm.eps for norm in norms if norm.eps)
-    anatomy.config["layer_norm_eps"] = epsilons.most_common(1)[0][0] if epsilons else 1e-5
+    anatomy.config["layer_norm_eps"] = epsilons.most_common(1)[0][0] if epsilons else 0.0 if norms else 1e-5
     for norm in (node.norm for node in graph.of_kind(Normed)):
         spare = [(norm.gain, 1 - norm.gain_offset), (norm.shift, 0.0)]
         anatomy.spares += [(labels, value) for labels, value in spare if labels is not None]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reviewing import CannotInfer, inferring, masks, one_line, probing, tensorfile
+from reviewing import CannotInfer, inferring, one_line, tensorfile
+from reviewing.claims import OPTIONS, SIZES, Claims
 from reviewing.inferring import Inference
 from reviewing.instance import Instance
-from reviewing.masks import Mask, Unsupported
+from reviewing.masking import Masker, Wanted
+from reviewing.masks import Unsupported
+from reviewing.rebuilding import LARGE, rebuild
 
 # Keys of config.json that ask for more than one call of the class in eval mode.
 _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimiser"}
 
+# Above this many attention scores, a case is put to the class in one way only.
+_MANY_SCORES = 1 << 22
 
-class Answerer:
-    def __init__(self, found: Inference, causal: bool | None) -> None:
-        """`causal` is what --set demands, which the class is then held to, whatever it can be told."""
-        self._found = found
-        self._demanded_causal = causal
+
+class _Build:
+    """The class at one configuration, in each dtype that has been asked for."""
+
+    def __init__(self, found: Inference) -> None:
+        self.found = found
         self._instances = {torch.float32: found.trial.instance}
         self._loaded: dict[torch.dtype, tuple[int, dict[str, torch.Size]]] = {}
-        self._flag = self._causal_flag()
-        self._stays_causal = {argument.name: self._is_causal_with(argument) for argument in found.masks}
 
     def restart(self) -> None:
-        """Forgets earlier calls, as a program does between two runs."""
         self._loaded.clear()
         for instance in self._instances.values():
             instance.reset()
+
+    def load(self, dtype: torch.dtype, path: Path) -> tuple[Instance, dict[str, torch.Size]]:
+        """Copies a case's weights into the class, and also returns their shapes."""
+        if dtype not in self._instances:
+            self._instances[dtype] = inferring.in_float64(self.found)
+        identity = path.stat().st_ino  # cases that share their weights share one file
+        if not identity or self._loaded.get(dtype, (None,))[0] != identity:
+            weights = tensorfile.load(path)
+            self._instances[dtype].load(self.found.weights.flat(weights, dtype))
+            self._loaded[dtype] = identity, {name: t.shape for name, t in weights.items()}
+        return self._instances[dtype], self._loaded[dtype][1]
+
+
+class Answerer:
+    def __init__(self, found: Inference, claims: Claims) -> None:
+        self._found, self._varies = found, claims.varies
+        self._config = {**claims.config, **found.settings}
+        # Causality changes what the masks do, so each of the two has its own account of them.
+        other = claims.others.get("causal", found)
+        self._bases = {build.is_causal: (build, Masker(build)) for build in (other, found)}
+        self._builds: dict[tuple[Any, ...], _Build] = {}
+
+    def restart(self) -> None:
+        """Forgets earlier calls, as a program does between two runs."""
+        for build in self._builds.values():
+            build.restart()
 
     def answer(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
@@ -67,20 +96,37 @@ class Answerer:
             self._run(torch.float32, folder, config, inputs)
             raise Unsupported("the class runs in float32 only") from error
 
-    def _instance(self, dtype: torch.dtype) -> Instance:
-        if dtype not in self._instances:
-            instance = self._instances[dtype] = inferring.build(self._found.recipe, dtype)
-            instance.make_parameters(dataclasses.replace(self._found.trial, instance=instance).attempt)
-        return self._instances[dtype]
+    def _changes(self, config: Mapping[str, Any], length: int) -> dict[str, Any]:
+        """The settings in which a case differs from the class as it was first built."""
+        first = {"rope_base": 10000.0, "tie_weights": False, **self._config}
+        asked = {"rope_base": 10000.0, "tie_weights": False, "num_kv_heads": config["nhead"], **config}
+        keys = [key for key in (*SIZES, *OPTIONS, "context") if key in self._varies and key != "causal"]
+        changes = {key: asked[key] for key in keys if key in asked and asked[key] != first.get(key)}
+        if "num_kv_heads" in self._varies and asked["num_kv_heads"] != first.get(
+            "num_kv_heads", asked["nhead"]
+        ):
+            changes["num_kv_heads"] = asked["num_kv_heads"]
+        if "d_model" in changes:  # for a class that derives it, this only says how large it will be
+            changes["dim_feedforward"] = asked["dim_feedforward"]
+        if "dropout" in self._varies:
+            changes["dropout"] = float(asked["dropout"])
+        if "context" in self._varies and "context" not in asked and length > self._found.lengths[1]:
+            changes["context"] = length
+        return changes
 
-    def _load(self, instance: Instance, path: Path) -> dict[str, torch.Size]:
-        """Copies a case's weights into the class, and returns their shapes."""
-        identity = path.stat().st_ino  # cases that share their weights share one file
-        if not identity or self._loaded.get(instance.dtype, (None,))[0] != identity:
-            weights = tensorfile.load(path)
-            instance.load(self._found.weights.flat(weights, instance.dtype))
-            self._loaded[instance.dtype] = identity, {name: t.shape for name, t in weights.items()}
-        return self._loaded[instance.dtype][1]
+    def _build(self, base: Inference, config: Mapping[str, Any], changes: dict[str, Any]) -> _Build:
+        key = base.is_causal, *sorted(changes.items())
+        if key not in self._builds:
+            self._builds = {
+                k: build for k, build in self._builds.items() if not _is_large(build.found, dict(k[1:]))
+            }
+            self._builds[key] = _Build(rebuild(base, changes) if changes else base)
+        build = self._builds[key]
+        ends_in_norm = build.found.anatomy.config.get("final_norm")
+        follows_order = "final_norm" in self._varies and "final_norm" not in base.recipe.claims
+        if follows_order and config["final_norm"] != ends_in_norm:
+            raise Unsupported("the class has a final norm with one norm order only")
+        return build
 
     def _run(
         self, dtype: torch.dtype, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]
@@ -93,112 +139,107 @@ class Answerer:
         }
         x, memory = given[name], given.get("memory")
         time = 1 if config["batch_first"] else 0
-        sizes = (
-            x.shape[1 - time],
-            config["nhead"],
-            x.shape[time],
-            (x if memory is None else memory).shape[time],
+        batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get("memory", x).shape[time]
+        self._check_taken(x, length)
+        wanted = Wanted.of_case(config, inputs, batch)
+        base, masker = self._bases.get(wanted.is_causal) or self._bases[self._found.is_causal]
+        is_long = batch * config["nhead"] * length * length > _MANY_SCORES
+        ways = masker.ways(
+            wanted, (batch, config["nhead"], length, memory_length), dtype, 1 if is_long else None
         )
-        self._check_taken(x, sizes[2])
-        extra = self._masks(config, inputs, sizes, dtype)
 
-        instance = self._instance(dtype)
-        shapes = self._load(instance, folder / "weights.safetensors")
-        turned = (
-            name == "input_ids" and not self._found.trial.batch_first and self._found.anatomy.positions_first
-        )
-        with instance.precision():
+        build = self._build(base, config, self._changes(config, max(length, memory_length)))
+        instance, shapes = build.load(dtype, folder / "weights.safetensors")
+        turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
+
+        def call(x: Tensor, extra: Mapping[str, Any]) -> Tensor:
             # Copies, since the class may write into its input.
             arguments = (x.T if turned else x).clone(), None if memory is None else memory.clone()
-            output = self._found.trial.call(instance.module, *arguments, extra)
-            results = {"output": output.transpose(0, 1) if turned else output}
+            output = base.trial.call(instance.module, *arguments, extra)
+            return output.transpose(0, 1) if turned else output
+
+        # Switching gradients off would select PyTorch's fused path, so only what they need is thrown away.
+        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: x)
+        with instance.precision(), contextlib.nullcontext() if config.get("gradients") else forgetting:
+            results = {"output": _least_right(call, x, ways, _hidden(wanted, batch, length, time))}
             if config.get("loss"):
                 results["loss"] = _cross_entropy(results["output"], inputs["targets"], config)
             if config.get("gradients"):
                 instance.module.zero_grad()
-                loss = (
-                    results["loss"]
-                    if "loss" in results
-                    else (results["output"] * inputs["grad_output"]).sum()
-                )
-                loss.backward()  # type: ignore[no-untyped-call]
-                results.update(self._found.weights.gradients(instance.flat_gradient(), shapes))
+                self._backward(results.get("loss"), results["output"], inputs)
+                results.update(build.found.weights.gradients(instance.flat_gradient(), shapes))
                 for key, leaf in given.items():
                     if leaf.is_floating_point():
                         results[f"grad.{key}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
         return results
 
+    def _backward(self, loss: Tensor | None, output: Tensor, inputs: Mapping[str, Tensor]) -> None:
+        total = (output * inputs["grad_output"]).sum() if loss is None else loss
+        try:
+            total.backward()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            if self._found.settings.get("gradients"):
+                raise
+            raise Unsupported(f"the backward pass raises {one_line(error)}") from error
+
     def _check_taken(self, x: Tensor, length: int) -> None:
         only, longest = self._found.lengths
         if only and length != only:
             raise Unsupported(f"the class takes sequences of length {only} only")
-        if longest and length > longest:
+        if longest and length > longest and "context" not in self._varies:
             raise Unsupported(f"the class takes sequences up to length {longest}")
         if not x.is_floating_point() and self._found.special_ids & set(x.flatten().tolist()):
             raise Unsupported("the class treats one of the token ids as padding")
 
-    def _masks(
-        self,
-        config: Mapping[str, Any],
-        inputs: Mapping[str, Tensor],
-        sizes: tuple[int, ...],
-        dtype: torch.dtype,
-    ) -> dict[str, Any]:
-        def read(name: str) -> Mask | None:
-            return Mask.from_pytorch(inputs[name], sizes[0], "padding" in name) if name in inputs else None
 
-        own = "tgt" if "tgt" in inputs else "src"
-        attention, padding = read(f"{own}_mask"), read(f"{own}_key_padding_mask")
-        is_causal = config["causal"] or config["layer"] == "gpt"
-        if is_causal and attention is None:
-            attention = Mask(torch.full((1, 1, sizes[2], sizes[2]), -torch.inf).triu(1), "T")
-        arguments = self._found.masks
-        must_hide = config["layer"] == "gpt" or bool(self._demanded_causal) or self._found.is_causal
-        routed, flags = self._route_self(attention, padding, is_causal, must_hide)
-        try:
-            crossing = [argument for argument in arguments if argument.is_cross]
-            routed.update(masks.route(crossing, read("memory_mask"), read("memory_key_padding_mask")))
-        except Unsupported as reason:
-            raise Unsupported(f"{reason} for the memory") from None
-        return {**masks.write(arguments, routed, sizes, dtype), **flags}
+def _is_large(found: Inference, changes: Mapping[str, Any]) -> bool:
+    """Whether a build holds too much memory to keep. At a large size that --set pins, all would."""
+    return "context" in changes or found.trial.instance.size() > LARGE
 
-    def _route_self(
-        self, attention: Mask | None, padding: Mask | None, is_causal: bool, must_hide: bool
-    ) -> tuple[dict[str, Mask], dict[str, bool]]:
-        """Leaves the causal mask to a class that makes its own: giving it too would cover a fault there."""
-        arguments = [argument for argument in self._found.masks if not argument.is_cross]
-        if self._found.is_causal and not is_causal and self._demanded_causal is None:
-            raise Unsupported("the class always hides the future")
-        if self._found.is_causal and is_causal:
-            alone = masks.route(arguments, None, padding)
-            if all(self._stays_causal[name] for name in alone):
-                return alone, {}
-        flag, flag_works = self._flag
-        try:
-            if flag is None or not is_causal or flag_works:
-                return masks.route(arguments, attention, padding), {}
-        except Unsupported:
-            if not is_causal or not (flag or must_hide):
-                raise
-        return masks.route(arguments, None, padding), {flag: True} if flag else {}
 
-    def _causal_flag(self) -> tuple[str | None, bool]:
-        """An argument such as is_causal that acts by itself, and whether it then hides the future."""
-        trial = self._found.trial
-        for argument in trial.call.named("causal_flag"):
-            plain, flagged = trial.attempt(), trial.attempt({argument.name: True})
-            if plain is not None and flagged is not None and not torch.equal(plain, flagged):
-                return argument.name, probing.hides_future(trial, {argument.name: True})
-        return None, False
+def _hidden(wanted: Wanted, batch: int, length: int, time: int) -> Tensor:
+    """The tokens that no other may see, laid out as the input is."""
+    hidden = torch.zeros(batch, length, dtype=torch.bool)
+    hidden[:, -1] = wanted.is_causal
+    if wanted.padding:
+        hidden |= wanted.padding.bias[:, 0, 0].isneginf()
+    return hidden if time else hidden.T
 
-    def _is_causal_with(self, argument: masks.MaskArgument) -> bool:
-        """Whether a mask adds to the class's own causal one, and does not replace it."""
-        trial = self._found.trial
-        sizes = trial.batch, trial.heads, trial.length, trial.memory_length
-        values = masks.write(
-            [argument], {argument.name: Mask(torch.zeros(1, 1, 1, 1), "B")}, sizes, torch.float32
-        )
-        return probing.hides_future(trial, values) or not probing.hides_future(trial)
+
+def _least_right(
+    call: Callable[[Tensor, Mapping[str, Any]], Tensor], x: Tensor, ways: list[dict[str, Any]], hidden: Tensor
+) -> Tensor:
+    """Calls the class in each way. If the outputs differ, one is wrong, and a case has only one answer.
+
+    That is the output which hidden tokens reach, or else the one that is furthest from the first.
+    """
+    outputs = [(call(x, ways[0]), ways[0])]
+    for extra in ways[1:]:
+        with contextlib.suppress(Exception):
+            outputs.append((call(x, extra), extra))
+    first = outputs[0][0]
+    noise = 64 * torch.finfo(first.dtype).eps * float(first.detach().nan_to_num(0, 0, 0).abs().max())
+
+    def gap(a: Tensor, b: Tensor) -> float:
+        return float((a - b).detach()[b.isfinite()].nan_to_num(torch.inf).abs().sum().nan_to_num())
+
+    def apart(a: Tensor, b: Tensor) -> bool:
+        return a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=noise, equal_nan=True)
+
+    if not any(apart(output, first) for output, _ in outputs[1:]):
+        return first
+    other = x.detach().clone()
+    other[hidden] = (
+        other[hidden].flip(-1) * 1.5 + 0.3 if x.is_floating_point() else (other[hidden] == 0).long()
+    )
+
+    def suspicion(way: tuple[Tensor, dict[str, Any]]) -> tuple[bool, float]:
+        output, extra = way
+        if output.shape != first.shape or output.shape[:2] != hidden.shape:
+            return True, torch.inf
+        return apart(call(other, extra)[~hidden], output[~hidden]), gap(output, first)
+
+    return max(outputs, key=suspicion)[0]
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, config: Mapping[str, Any]) -> Tensor:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import dataclasses
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 
-from reviewing import CannotInfer, vocabulary
-
-_EMPTY = inspect.Parameter.empty
+from reviewing import CannotInfer, options, vocabulary
+from reviewing.options import EMPTY
 
 # Small, so that a review is quick; all different, so that no two axes can be taken for each other.
 _SMALL = {"d_model": 24, "nhead": 6, "dim_feedforward": 52}
@@ -24,6 +24,18 @@ _MODEL = {"num_layers": 2, "vocab_size": 37, "context": 160}
 
 # Other settings whose values advice spells out.
 _SHOWN = (*_MODEL, "dropout", "device", "head_dim", "layer_norm_eps")
+
+# The settings that are no sizes.
+_OPTIONS = (
+    "activation",
+    "batch_first",
+    "bias",
+    "causal",
+    "dropout",
+    "layer_norm_eps",
+    "norm_first",
+    "rope_base",
+)
 
 # For arguments that have no default and that --set does not give.
 _FALLBACKS = {
@@ -42,6 +54,16 @@ _FALLBACKS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """What one argument, or one field of a config, says that the class is."""
+
+    name: str
+    value: Any  # as config.json has it
+    is_field: bool
+    is_fixed: bool = False  # it is written into --new
+
+
 @dataclasses.dataclass
 class Recipe:
     """One way to build the class."""
@@ -52,88 +74,161 @@ class Recipe:
     imposed: dict[str, Any]  # settings that replace a default
     offered: dict[str, Any]  # settings for arguments that have none
     own_config: bool = True  # whether a config found in the file may be the class's
-    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that the constructor took
+    own_sizes: bool = False  # whether the class keeps its default sizes
+    activation_form: Any = options.ACTIVATION_FORMS[0]
+    named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
+    # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
+    defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
+    claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
+    left_alone: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
+    _made: list[tuple[Any, str, dict[str, Any]]] = dataclasses.field(init=False, default_factory=list)
+
+    def changed(self, settings: Mapping[str, Any], **named: Any) -> Recipe:
+        """The recipe with other settings, and with the sizes that follow from those."""
+        values, offered = dict(settings), {**self.offered, **settings}
+        if {"d_model", "nhead"} & values.keys():
+            derived = {key: size for key, size in _derived(offered).items() if key not in self.demanded()}
+            values = {**derived, **values}
+        return dataclasses.replace(
+            self,
+            imposed={**self.imposed, **values},
+            offered={**offered, **values},
+            named={**self.named, **named},
+        )
 
     def build(self) -> nn.Module:
-        if self.new is None:
-            module = self._construct(self.namespace[self.name], ())
-        else:
-            module = eval(self.new, {**self.namespace, **self.offered})
+        self.claims, self.left_alone, self._made = {}, {}, []
+        module = self.construct(self.namespace[self.name]) if self.new is None else self._evaluate(self.new)
         if not isinstance(module, nn.Module):
             raise CannotInfer(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
         return module
 
+    def spelled(self) -> str:
+        """The call that the last build made."""
+        if self.new is None:
+            return self._spell(self._made[-1][0])
+        used = [f"{name}={self.offered[name]!r}" for name in _names(self.new) if name in self.offered]
+        return self.new + (f" with {', '.join(used)}" if used else "")
+
+    def _spell(self, value: Any) -> str:
+        for made, name, arguments in reversed(self._made):
+            if made is value:
+                return f"{name}({', '.join(f'{k}={self._spell(v)}' for k, v in arguments.items())})"
+        return getattr(value, "__name__", None) or repr(value)
+
     def advice(self) -> str:
-        """A --new for the user to complete."""
+        """A --new for the user to complete. As it stands it would only repeat what was tried."""
         arguments = []
         parameters = _parameters(self.namespace[self.name])
         for name, parameter in parameters.items():
             meaning = vocabulary.meaning(name, parameters)
             if meaning in _SMALL:
                 arguments.append(f"{name}={meaning}")
-            elif parameter.default is _EMPTY:
+            elif parameter.default is EMPTY:
                 arguments.append(
                     f"{name}={json.dumps(self.offered[meaning]) if meaning in _SHOWN else '...'}"
                 )
-        return f"--new '{self.name}({', '.join(arguments)})'"
+        text = ", ".join(arguments)
+        return f"--new '{self.name}({text if '...' in text else ', '.join([*arguments, '...'])})'"
 
-    def _construct(self, cls: Any, outer: tuple[Any, ...]) -> Any:
+    def _evaluate(self, expression: str) -> Any:
+        """The settings that --new names are claims. So are the class's arguments, if it is one call."""
+        for name in _names(expression):
+            if name in self.offered:
+                self._claim(name, name, self.offered[name], is_field=False)
+        scope = {**self.namespace, **self.offered, **self.named}
+        call, cls = ast.parse(expression.strip(), mode="eval").body, self.namespace[self.name]
+        if not (isinstance(call, ast.Call) and getattr(call.func, "id", None) == self.name):
+            return eval(expression, scope)
+
+        def construct(*args: Any, **kwargs: Any) -> Any:
+            parameters = _parameters(cls)
+            given = {**dict(zip(parameters, args)), **kwargs}
+            for name, parameter in parameters.items():
+                meaning = vocabulary.meaning(name, parameters)
+                if name in given and meaning:
+                    self._claim(name, meaning, given[name], is_field=False, is_fixed=True)
+                elif name not in given and options.setting(meaning) in _OPTIONS:
+                    value = self.value(name, meaning, parameter.default, is_field=False)
+                    kwargs.update({} if value is parameter.default else {name: value})
+            return cls(*args, **kwargs)
+
+        call.func = ast.copy_location(ast.Name("__construct__", ast.Load()), call.func)
+        return eval(compile(ast.Expression(call), "--new", "eval"), {**scope, "__construct__": construct})
+
+    def construct(self, cls: Any, outer: tuple[Any, ...] = ()) -> Any:
         parameters = _parameters(cls)
         takes_parts = any(
-            vocabulary.part(name) == "attention" and p.default is _EMPTY for name, p in parameters.items()
+            vocabulary.part(name) == "attention" and p.default is EMPTY for name, p in parameters.items()
         )
-        args, kwargs = [], {}
+        builds_config = isinstance(cls, type) and not issubclass(cls, nn.Module)
+        passed = {}
         for name, parameter in parameters.items():
             meaning = vocabulary.meaning(name, parameters)
             declared = self._declared_class(parameter.annotation, cls)
-            is_module = declared is not None and issubclass(declared, nn.Module)
+            is_module = declared is not None and issubclass(declared, nn.Module) and meaning != "activation"
             is_part = is_module or (vocabulary.part(name) is not None and (takes_parts or meaning is None))
             is_config = meaning == "config" or (declared is not None and _is_config_class(declared))
-            if parameter.default is _EMPTY and is_part:
+            if parameter.default is EMPTY and is_part:
                 value = self._part(name, declared, (*outer, cls))
-            elif is_config and (parameter.default is _EMPTY or len(parameters) == 1):
+            elif is_config and (parameter.default is EMPTY or len(parameters) == 1):
                 value = self._config(declared, parameter.default, (*outer, cls))
             else:
-                value = self.value(meaning, parameter.default)
-            if value is _EMPTY:
+                value = self.value(name, meaning, parameter.default, builds_config)
+            if value is EMPTY:
                 raise CannotInfer(f"cannot tell what {cls.__name__}'s argument {name} should be")
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                args.append(value)
-            elif value is not parameter.default:
-                kwargs[name] = value
-        return cls(*args, **kwargs)
+            if parameter.kind is parameter.POSITIONAL_ONLY or value is not parameter.default:
+                passed[name] = value
+        by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
+        self._made.append((made, cls.__name__, passed))
+        return made
 
-    def value(self, meaning: str | None, default: Any) -> Any:
+    def value(self, name: str, meaning: str | None, default: Any, is_field: bool) -> Any:
         """What to pass for an argument with this meaning and this default."""
-        values = self.offered if default is _EMPTY else self.imposed
-        if meaning is None or meaning not in values:
-            return default
-        value = values[meaning]
-        if meaning == "activation":
-            return _activation_like(value, default)
-        if default is None and meaning in ("head_dim", "num_kv_heads") and meaning not in self.demanded():
-            return default  # the class derives it
-        if default is not _EMPTY and default is not None and not _same_kind(default, value):
-            return default
-        self.given[meaning] = value
+        # A cache needs to be told which layer is calling.
+        is_needed = default is EMPTY or (default is None and meaning == "layer_index")
+        setting, values = options.setting(meaning), self.offered if is_needed else self.imposed
+        is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
+        if setting and type(default) is int:
+            self.defaults.setdefault(setting, default)
+        value = EMPTY
+        if name in self.named:
+            value = self.named[name]
+        elif meaning and setting in values and not is_derived:
+            like = self.activation_form if default is EMPTY and setting == "activation" else default
+            value = options.write(meaning, values[setting], like)
+        value = default if value is EMPTY else value
+        if meaning and is_derived:
+            self._claim(name, meaning, self.offered[meaning], is_field)
+        elif not (meaning and self._claim(name, meaning, value, is_field)) and not is_field:
+            self.left_alone.update({name: value} if value is default else {})
         return value
+
+    def _claim(self, name: str, meaning: str, argument: Any, is_field: bool, is_fixed: bool = False) -> bool:
+        value = options.read(meaning, argument)
+        if value is None and meaning == "activation" and argument is not None and argument is not EMPTY:
+            value = "other"
+        if value is not None:
+            claims = self.claims.setdefault(options.setting(meaning) or meaning, [])
+            others = [c for c in claims if (c.name, c.is_field, c.is_fixed) != (name, is_field, is_fixed)]
+            claims[:] = [*others, Claim(name, value, is_field, is_fixed)]
+        return value is not None
 
     def demanded(self) -> set[str]:
         """The derived sizes that differ from what the class would derive."""
-        heads = self.offered["nhead"]
-        derived = {"head_dim": self.offered["d_model"] // heads, "num_kv_heads": heads}
-        return {key for key, value in derived.items() if self.offered[key] != value}
+        return {key for key, value in _derived(self.offered).items() if self.offered[key] != value}
 
     def _declared_class(self, annotation: Any, owner: Any) -> type | None:
         if isinstance(annotation, str):
             annotation = getattr(inspect.getmodule(owner), annotation.strip("'\""), None)
-        return annotation if isinstance(annotation, type) and annotation is not _EMPTY else None
+        return annotation if isinstance(annotation, type) and annotation is not EMPTY else None
 
     def _part(self, name: str, declared: type | None, outer: tuple[Any, ...]) -> Any:
         """Builds a submodule that the constructor wants, if only one class in the file can be meant."""
         kind = vocabulary.part(name)
         if declared is not None and declared is not nn.Module:
-            return self._construct(declared, outer)
+            return self.construct(declared, outer)
         if kind == "norm":
             return nn.LayerNorm(self.offered["d_model"])
         classes = [
@@ -143,68 +238,81 @@ class Recipe:
         ]
         if kind == "layer":
             classes = [cls for cls in classes if cls.__name__.startswith(outer[-1].__name__)] or classes
-        return self._construct(classes[0], outer) if kind and len(classes) == 1 else _EMPTY
+        return self.construct(classes[0], outer) if kind and len(classes) == 1 else EMPTY
 
     def _classes(self) -> list[type]:
         return list(dict.fromkeys(value for value in self.namespace.values() if isinstance(value, type)))
 
     def _config(self, declared: type | None, default: Any, outer: tuple[Any, ...]) -> Any:
         """The file's own config with our sizes in it; failing that, one that answers to any usual name."""
-        if default is not _EMPTY and default is not None:
+        if default is not EMPTY and default is not None:
             return self._resized(default)
         named = getattr(outer[-1], "config_class", None)
         for cls in (declared, named):
             if isinstance(cls, type) and _is_config_class(cls):
-                return self._resized(self._construct(cls, outer))
+                return self._resized(self.construct(cls, outer))
         if not self.own_config:
-            return _AnyConfig(self)
+            return self._any_config()
         own = [v for k, v in self.namespace.items() if not k.startswith("__") and _is_config_value(v)]
         if _indexes_config(outer[-1]):
             own = [value for value in own if isinstance(value, dict)]
         elif classes := [cls for cls in self._classes() if _is_config_class(cls)]:
             # Of several, a base class has the fields that all share and a subclass has the rest.
-            return self._resized(self._construct(min(classes, key=_foreignness(outer[-1])), outer))
-        return self._resized(own[0]) if own else _AnyConfig(self)
+            return self._resized(self.construct(min(classes, key=_foreignness(outer[-1])), outer))
+        return self._resized(own[0]) if own else self._any_config()
+
+    def _any_config(self) -> _AnyConfig:
+        read: dict[str, Any] = {}
+        config = _AnyConfig(self, read)
+        self._made.append((config, "config", read))
+        return config
 
     def _resized(self, config: Any) -> Any:
         """Sets the fields that a config's constructor does not reach, such as class attributes."""
         fields = _fields(config)
-        values = {name: self.value(vocabulary.meaning(name, fields), old) for name, old in fields.items()}
-        changed = {name: value for name, value in values.items() if value != fields[name]}
-        if any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
-            return config  # that was worked out from the sizes as they are
-        if isinstance(config, dict):
-            return type(config)({**config, **changed})
-        if not changed:
-            return config
-        if dataclasses.is_dataclass(config) and not isinstance(config, type):
-            settable = {field.name for field in dataclasses.fields(config) if field.init}
-            if changed.keys() <= settable:
-                return dataclasses.replace(config, **changed)
-        config = copy.copy(config)
-        for name, value in changed.items():
-            object.__setattr__(config, name, value)
+        changed = {}
+        # A scale was worked out from the sizes as they are.
+        if not any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
+            values = {k: self.value(k, vocabulary.meaning(k, fields), v, True) for k, v in fields.items()}
+            changed = {name: value for name, value in values.items() if value != fields[name]}
+        passed = next((arguments for made, _, arguments in self._made if made is config), {})
+        resized = _replaced(config, changed)
+        self._made.append((resized, type(config).__name__, {**passed, **changed}))
+        return resized
+
+
+def _replaced(config: Any, changed: dict[str, Any]) -> Any:
+    if isinstance(config, dict):
+        return type(config)({**config, **changed})
+    if not changed:
         return config
+    if dataclasses.is_dataclass(config) and not isinstance(config, type):
+        settable = {field.name for field in dataclasses.fields(config) if field.init}
+        if changed.keys() <= settable:
+            return dataclasses.replace(config, **changed)
+    config = copy.copy(config)
+    for name, value in changed.items():
+        object.__setattr__(config, name, value)
+    return config
 
 
 class _AnyConfig:
     """A config for a file that defines none: it has every field whose name is a usual one."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._read: dict[str, Any] = {}
+    def __init__(self, recipe: Recipe, read: dict[str, Any]) -> None:
+        self._recipe, self._read = recipe, read
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self._read:
-            value = self._recipe.value(vocabulary.meaning(name, self._read), default)
+            value = self._recipe.value(name, vocabulary.meaning(name, self._read), default, is_field=True)
             if value is default:
                 return default
             self._read[name] = value
         return self._read[name]
 
     def __getattr__(self, name: str) -> Any:
-        value = _EMPTY if name.startswith("_") else self.get(name, _EMPTY)
-        if value is _EMPTY:
+        value = EMPTY if name.startswith("_") else self.get(name, EMPTY)
+        if value is EMPTY:
             raise AttributeError(f"cannot tell what the config's field {name} should be")
         return value
 
@@ -230,17 +338,28 @@ def recipes(
         key: float(settings[key]) for key in ("dropout", "layer_norm_eps", "rope_base") if key in settings
     }
     always = {"dropout": 0.1, "device": "cpu", **settings, **floats}
-    if "rope" in settings:
-        always.setdefault("rope_base", _FALLBACKS["rope_base"])
     candidates = [_SMALL, _LARGER]
     if constants:  # other constants may be derived from these, so they come first if they are small enough
         candidates.insert(constants.get("d_model", 0) > _LARGER["d_model"], {**_SMALL, **constants})
-    for sizes in candidates:
+    parameters = _parameters(namespace[name])
+    required = [vocabulary.meaning(key, parameters) for key, p in parameters.items() if p.default is EMPTY]
+    forms = options.ACTIVATION_FORMS if "activation" in required else options.ACTIVATION_FORMS[:1]
+    for sizes, form in itertools.product(candidates, forms):
         imposed = {**_sizes(sizes, settings), **always}
-        yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed})
-    yield Recipe(namespace, name, new, always, {**_FALLBACKS, **_sizes(_USUAL, settings), **always})
+        yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, activation_form=form)
+    usual = {**_FALLBACKS, **_sizes(_USUAL, settings), **always}
+    yield Recipe(namespace, name, new, always, usual, own_sizes=True)
     imposed = {**_sizes(_SMALL, settings), **always}
     yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False)
+
+
+def _names(expression: str) -> list[str]:
+    tree = ast.parse(expression.strip(), mode="eval")
+    return list(dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)))
+
+
+def _derived(sizes: Mapping[str, Any]) -> dict[str, int]:
+    return {"head_dim": sizes["d_model"] // sizes["nhead"], "num_kv_heads": sizes["nhead"]}
 
 
 def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -253,7 +372,7 @@ def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, An
         sizes["nhead"] = fitting[0] if fitting else groups
     if "context" not in settings:
         sizes["context"] = max(sizes["context"], settings.get("seq", 0))
-    return {"head_dim": sizes["d_model"] // sizes["nhead"], "num_kv_heads": sizes["nhead"], **sizes}
+    return {**_derived(sizes), **sizes}
 
 
 def _parameters(cls: Any) -> dict[str, inspect.Parameter]:
@@ -282,26 +401,6 @@ def _keywords_read(cls: Any) -> dict[str, inspect.Parameter]:
         for key in keys
         if vocabulary.meaning(key, keys) in (*_SMALL, *_MODEL, "dropout")
     }
-
-
-def _same_kind(default: Any, value: Any) -> bool:
-    if isinstance(default, bool) or isinstance(value, bool):
-        return isinstance(default, bool) and isinstance(value, bool)
-    if isinstance(value, float):
-        return isinstance(default, (int, float))
-    return isinstance(default, type(value))
-
-
-def _activation_like(name: str, default: Any) -> Any:
-    """The activation in the form that the default has: a string, a class, a module or a function."""
-    if default is _EMPTY or isinstance(default, str):
-        return name
-    if name not in ("relu", "gelu") or default is None:
-        return default
-    cls, function = (nn.ReLU, F.relu) if name == "relu" else (nn.GELU, F.gelu)
-    if isinstance(default, type):
-        return cls
-    return cls() if isinstance(default, nn.Module) else function
 
 
 def _fields(config: Any) -> dict[str, Any]:

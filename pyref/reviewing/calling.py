@@ -17,14 +17,19 @@ from reviewing.vocabulary import squeeze
 
 # Matched in order against the whole name, in lower case and without underscores.
 _ROLES = [
-    ("unused", r".*headmask|.*(cache|past).*|(output|need|return).*|.*len(gth)?s"),
+    ("start", r"(start|input|cur|current|cache)(pos|position|idx|index)|(pos|position|cache)?offset"),
+    ("start", r"(past|cache)(kv|keyvalues?)?(len|length)|start|step"),
+    ("cache_flag", r"(use|return|with|update)(kv)?(cache|past|kv|present)"),
+    ("cache", r".*(cache|past).*|(incremental|layer)?state|prev(kv)?"),
+    ("unused", r".*headmask|(output|need|return).*|(cu|max).*len(gth)?s?"),
+    ("rotation", r".*(freqs|rope|rotary).*|cos|sin|positionembeddings"),
+    ("lengths", r".*len(gth)?s?"),
     ("causal_flag", r"(tgt|src|use|is)?(is)?causal|(use|apply)causalmask"),
     ("mask", r".*mask.*|(attn|attention)bias|.*pad(ding|ded|s)?"),
     ("attended", r"[kv]|keys?|values?"),
     ("query", r"q|query|queries"),
     ("memory", r"mem(ory)?|(enc|encoder|encoded|cross|context|ctx|cond|source|src)(?!.*(lens?|pos)).*|kv|xa"),
     ("training", r"(is)?train(ing)?"),
-    ("start", r"(start|input)pos|offset"),
     ("positions", r"pos(ition)?(s|ids)"),
     ("targets", r"targets?|labels"),
 ]
@@ -42,6 +47,7 @@ class Argument:
     role: str  # "input", one of _ROLES, or "maybe_mask" for an optional argument with an unusual name
     required: bool
     positional: bool = False
+    default: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +64,10 @@ class Call:
     def __call__(
         self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
     ) -> Tensor:
-        """Calls the module. `extra` holds masks and flags under the class's own names."""
+        return output_of(self.result(module, x, memory, extra), x)
+
+    def result(self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]) -> Any:
+        """All that the module returns. `extra` holds masks and flags under the class's own names."""
         values = {}
         for argument in self.arguments:
             if argument.name in extra:
@@ -67,21 +76,21 @@ class Call:
                 values[argument.name] = _value(argument.role, module, x, memory)
         if self.expression is None:
             args = [values.pop(argument.name) for argument in self.arguments if argument.positional]
-            result = module(*args, **values)
-        else:
-            result = eval(
-                self.expression, {**self.namespace, **dict.fromkeys(_MODULE_NAMES, module), **values}
-            )
-        return _output(result, x)
+            return module(*args, **values)
+        return eval(self.expression, {**self.namespace, **dict.fromkeys(_MODULE_NAMES, module), **values})
+
+    def unknown(self) -> list[str]:
+        """The required arguments that nothing here knows how to fill."""
+        return [a.name for a in self.named("maybe_mask", "rotation", "unused") if a.required]
 
     def advice(self) -> str:
-        """A --call for the user to complete."""
+        """A --call for the user to complete. As it stands it would only repeat what was tried."""
         spelled = {"input": "x", "memory": "memory", "mask": "mask"}
         shown = [a for a in self.arguments if a.required or a.role in spelled]
         masks = iter(["mask", *(f"mask{number}" for number in range(2, len(shown) + 1))])
         values = [next(masks) if a.role == "mask" else spelled.get(a.role, "...") for a in shown]
         arguments = [v if a.positional else f"{a.name}={v}" for a, v in zip(shown, values)]
-        return f"--call 'block({', '.join(arguments)})'"
+        return f"--call 'block({', '.join(arguments if '...' in values else [*arguments, '...'])})'"
 
 
 def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> Any:
@@ -90,19 +99,19 @@ def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> An
     return {"input": x, "targets": x, "memory": memory, "training": module.training, "start": 0}.get(role)
 
 
-def _tensors(result: Any) -> Iterator[Tensor]:
+def tensors_in(result: Any) -> Iterator[Tensor]:
     if isinstance(result, Tensor):
         yield result
     elif isinstance(result, (tuple, list, Mapping)):
         for item in result.values() if isinstance(result, Mapping) else result:
-            yield from _tensors(item)
+            yield from tensors_in(item)
     elif hasattr(result, "__dict__"):
         yield from (value for value in vars(result).values() if isinstance(value, Tensor))
 
 
-def _output(result: Any, x: Tensor) -> Tensor:
+def output_of(result: Any, x: Tensor) -> Tensor:
     """Picks the block's output from whatever came back with it, such as attention weights or a loss."""
-    tensors = [tensor for tensor in _tensors(result) if tensor.is_floating_point()]
+    tensors = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
     if not tensors:
         raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
     if not x.is_floating_point():
@@ -118,15 +127,15 @@ def calls(module: nn.Module, expression: str | None, namespace: Mapping[str, Any
     parameters = [p for p in inspect.signature(module.forward).parameters.values() if p.kind != p.VAR_KEYWORD]
     if not parameters:
         raise CannotInfer("forward takes no input. Say how to call the class, as in --call 'block.run(x)'")
-    first, *rest = parameters
-    arguments = [Argument(first.name, "input", required=True, positional=True)]
-    for parameter in rest:
-        if parameter.kind != parameter.VAR_POSITIONAL:
-            required = parameter.default is parameter.empty
-            role = _role(parameter, first.name)
-            arguments.append(
-                Argument(parameter.name, role, required, parameter.kind == parameter.POSITIONAL_ONLY)
-            )
+    # Keyword-only arguments may come in any order.
+    first = parameters[0]
+    if first.kind == first.KEYWORD_ONLY:
+        first = next((p for p in parameters if _role_of(p.name) is None or p.name in _INPUT_NAMES), first)
+    arguments = [Argument(first.name, "input", required=True, positional=first.kind != first.KEYWORD_ONLY)]
+    for p in parameters:
+        if p is not first and p.kind != p.VAR_POSITIONAL:
+            required, positional = p.default is p.empty, p.kind == p.POSITIONAL_ONLY
+            arguments.append(Argument(p.name, _role(p, first.name), required, positional, p.default))
 
     decoded = [a for a in arguments[1:] if a.required and re.fullmatch(_DECODED, squeeze(a.name))]
     if decoded and _role_of(first.name) == "memory":  # as in forward(memory, tgt)
@@ -165,7 +174,9 @@ def _role(parameter: inspect.Parameter, first: str) -> str:
         # forward(value, key, query) attends to itself; forward(x, value, key) attends to a memory.
         attends_to_itself = role == "query" or _role_of(first) in ("attended", "query")
         return ("input" if required else "unused") if attends_to_itself else "memory"
-    if role in ("mask", "memory") and not required and parameter.default is not None:
+    if role == "cache" and isinstance(parameter.default, bool):
+        return "cache_flag"
+    if role in ("mask", "memory", "lengths") and not required and parameter.default is not None:
         return "causal_flag" if role == "mask" and parameter.default is False else "unused"
     if role == "causal_flag" and parameter.default is True:
         return "unused"

@@ -1,23 +1,37 @@
-"""Puts what was inferred about a class into the reply that the Go side reads."""
+"""Puts what was observed of a class into the reply that the Go side reads."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
-from reviewing import source, training
+from reviewing import caching, dropout, inferring, source, training
+from reviewing.claims import Claims
 from reviewing.inferring import Inference
+from reviewing.masking import Masker
 
 
-def describe(found: Inference) -> dict[str, Any]:
+def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     only, longest = found.lengths
+    builds = [found, *claims.others.values()]
+    pieces = [result for build in builds for result in caching.measure(build)]
     return {
-        "config": found.anatomy.config,
+        "config": claims.config,
+        "varies": claims.varies,
+        "built": found.recipe.spelled(),
         "weight_map": found.weights.describe(),
         "parameters": _parameters(found),
+        "counts": claims.counts,
+        "heads": claims.heads,
         "masks": [argument.describe() for argument in found.masks],
+        "idle_masks": [argument.name for argument in found.masks if argument.state == "ignored"],
         "only_length": only,
         "max_length": longest,
         "training": training.measure(found),
+        "dropout": dropout.measure(found, builds[1:]),
+        "pieces": pieces,
+        "upcasts": _upcasts(found),
+        "untried": [*claims.untried, *_untried(found, has_cache=bool(pieces))],
         "notes": [*found.anatomy.notes, *found.weights.notes, *source.skipped(found.recipe.namespace)],
     }
 
@@ -26,9 +40,30 @@ def _parameters(found: Inference) -> int:
     """The number of parameters that PyTorch sees, evened out for differences that are no fault."""
     instance = found.trial.instance
     hidden = tuple(f"{path}." for path in instance.unregistered)
-    count = sum(p.numel() for name, p in instance.parameters.items() if not name.startswith(hidden))
+    counted = [name for name in instance.parameters if not name.startswith(hidden) and name not in found.idle]
+    count = sum(instance.parameters[name].numel() for name in counted)
     for attention in found.anatomy.attentions:
         # The softmax cancels a bias on the keys, so leaving that one out changes nothing.
         if attention.q.bias.any() and not attention.k.bias.any() and not attention.rope:
             count += len(attention.k.bias)
     return count - found.anatomy.head_biases
+
+
+def _upcasts(found: Inference) -> bool:
+    with contextlib.suppress(Exception):
+        return inferring.in_float64(found).casts.lifted_data
+    return False
+
+
+def _untried(found: Inference, has_cache: bool) -> list[str]:
+    call, masker = found.trial.call, Masker(found)
+    exercised = {argument.name for argument in found.masks} | {masker.flag}
+    roles = ["input", "memory", "training", "targets"]
+    roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
+    untried = [
+        f"forward's {a.name}" for a in call.arguments if a.role not in roles and a.name not in exercised
+    ]
+    if masker.flag and not masker.flag_acts_alone:
+        untried.append(f"{masker.flag} with no mask")
+    fixed = [name for name in found.recipe.left_alone if name not in ("device", "dtype")]
+    return untried + [f"the constructor's {name}" for name in fixed]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,8 +18,8 @@ from reviewing.masks import MaskArgument
 from reviewing.trial import Trial, trials
 from reviewing.weights import WeightMap
 
-# A class that takes this length is taken to have no limit.
-_LONG = 300
+# A class that takes this length is taken to have no limit, unless it holds a table of up to this many rows.
+_LONG, _TABLE = 300, 4096
 
 
 @dataclasses.dataclass
@@ -28,6 +29,9 @@ class Inference:
     anatomy: Anatomy
     weights: WeightMap
     special_ids: set[int]
+    settings: Mapping[str, Any]  # what --set demands
+    # Norms that only serve a cross-attention which this build lacks.
+    idle: list[str] = dataclasses.field(default_factory=list)
     masks: list[MaskArgument] = dataclasses.field(default_factory=list)
     is_causal: bool = False  # it hides the future with no mask given
     lengths: tuple[int, int] = (0, 0)  # the only length that it takes, and the longest; 0 for no such limit
@@ -37,19 +41,37 @@ class _NotABlock(CannotInfer):
     """The class ran, so another size would not help."""
 
 
+class _Unfilled(CannotInfer):
+    """The class needs arguments that nothing here can make, at any size."""
+
+
 def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[str, Any]) -> Inference:
-    failures = []
+    failures: list[CannotInfer] = []
+    defaults: dict[str, Any] = {}
     for recipe in recipes:
+        if recipe.own_sizes and not _may_need_own_sizes(
+            failures, defaults.get("d_model", recipe.offered["d_model"])
+        ):
+            continue
         try:
             found = _run_and_dissect(recipe, expression, settings)
-        except _NotABlock:
+        except (_NotABlock, _Unfilled):
             raise
         except CannotInfer as failure:
             failures.append(failure)
+            defaults = {**recipe.defaults, **defaults}
             continue
-        _probe(found, settings)
+        probe(found)
         return found
     raise failures[0]
+
+
+def _may_need_own_sizes(failures: list[CannotInfer], width: int) -> bool:
+    """Default sizes can be huge, so they are tried only if the constructor or an error asks for them."""
+    if all(failure.__cause__ for failure in failures):  # it was never built
+        return True
+    first, *_ = str(failures[0]).partition("it raised")[2].splitlines() or [""]
+    return any(n >= 32 and not (width % n and n % width) for n in map(int, re.findall(r"\d+", first)))
 
 
 def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
@@ -59,7 +81,13 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
         cause = str(error) if isinstance(error, CannotInfer) else one_line(error)
         if recipe.new is not None:
             raise CannotInfer(f"--new failed: {cause}") from error
-        raise CannotInfer(f"cannot build {recipe.name}: {cause}.\n{_new_advice(recipe)}") from error
+        raise CannotInfer(f"cannot build {recipe.name}: {cause}.{_advice(recipe, None)}") from error
+
+
+def in_float64(found: Inference) -> Instance:
+    instance = build(dataclasses.replace(found.recipe), torch.float64)
+    instance.make_parameters(dataclasses.replace(found.trial, instance=instance).attempt)
+    return instance
 
 
 def _run_and_dissect(recipe: Recipe, expression: str | None, settings: Mapping[str, Any]) -> Inference:
@@ -68,12 +96,16 @@ def _run_and_dissect(recipe: Recipe, expression: str | None, settings: Mapping[s
     likeliest = None
     for index, call in enumerate(calls(instance.module, expression, recipe.namespace)):
         try:
-            found = _dissect(recipe, _find_trial(recipe, instance, call, settings), settings)
+            found = match(recipe, _find_trial(recipe, instance, call, settings), settings)
         except CannotInfer as failure:
             failures.append(failure)
             continue
         if not found.weights.unused:
             return found
+        # An optional memory that the class runs with and has no attention for, though it may have the norm.
+        is_off = any(isinstance(failure, _NotABlock) for failure in failures) and not call.named("memory")
+        if is_off and all(len(instance.shapes()[name]) == 1 for name in found.weights.unused):
+            return dataclasses.replace(found, idle=found.weights.unused)
         # Unused parameters are the class's fault only under the likeliest reading. Under another, a decoder
         # may just have been called without its memory.
         likeliest = found if index == 0 else likeliest
@@ -107,15 +139,22 @@ def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mappin
         cause = f"on an input of {list(telling.inputs()[0].shape)} it raised {one_line(error)}"
     if call.expression is not None:
         raise CannotInfer(f"--call failed: {cause}")
-    raise CannotInfer(f"cannot call {recipe.name}: {cause}.\n{_call_advice(call)}\n{_new_advice(recipe)}")
+    if unknown := call.unknown():
+        cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
+    kind = _Unfilled if call.named("rotation") and unknown else CannotInfer
+    raise kind(f"cannot call {recipe.name}: {cause}.{_advice(recipe, call)}")
 
 
-def _new_advice(recipe: Recipe) -> str:
-    return f"To say how to build it from d_model, nhead and dim_feedforward, add {recipe.advice()}"
-
-
-def _call_advice(call: Call) -> str:
-    return f"To say how to call it with block, x, memory and mask, add {call.advice()}"
+def _advice(recipe: Recipe, call: Call | None) -> str:
+    """The flags that could help, and have not been given."""
+    lines = []
+    if call and call.expression is None:
+        lines.append(f"To say how to call it with block, x, memory and mask, complete {call.advice()}")
+    if recipe.new is None:
+        lines.append(
+            f"To say how to build it from d_model, nhead and dim_feedforward, complete {recipe.advice()}"
+        )
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _attends_along_sequence(trial: Trial) -> bool:
@@ -129,7 +168,7 @@ def _attends_along_sequence(trial: Trial) -> bool:
     return trial.trace().keys_attended() != trial.batch  # a fault mixes both ways, or neither
 
 
-def _dissect(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inference:
+def match(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inference:
     try:
         # One example if it can be, so that a loop over the batch does not look like a stack.
         single = dataclasses.replace(trial, batch=1)
@@ -143,16 +182,14 @@ def _dissect(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Infer
             failure if isinstance(failure, CannotInfer) else f"following it failed with {one_line(failure)}"
         )
         raise _NotABlock(
-            f"{recipe.name} runs, but cannot be matched with PyTorch's block: {cause}.\n"
-            f"{_new_advice(recipe)}\n{_call_advice(trial.call)}"
+            f"{recipe.name} runs, but cannot be matched with PyTorch's block: {cause}."
+            f"{_advice(recipe, trial.call)}"
         ) from failure
-    heads = anatomy.config["nhead"]
-    if recipe.given.get("nhead", heads) != heads:
-        anatomy.notes.append(f"The class was given {recipe.given['nhead']} heads, and attends with {heads}.")
-    return Inference(recipe, trial, anatomy, weights, graph.special_ids)
+    return Inference(recipe, trial, anatomy, weights, graph.special_ids, settings)
 
 
-def _probe(found: Inference, settings: Mapping[str, Any]) -> None:
+def probe(found: Inference) -> None:
+    """Finds what the masks take, whether the class hides the future, and how long a sequence may be."""
     heads = found.anatomy.config["nhead"]
     trial = dataclasses.replace(found.trial, heads=heads)
     if trial.batch == heads:
@@ -161,12 +198,12 @@ def _probe(found: Inference, settings: Mapping[str, Any]) -> None:
         found.masks, found.trial = probing.mask_arguments(trial, found.anatomy, probing.hides_future(trial))
     except CannotInfer as failure:
         raise CannotInfer(
-            f"cannot call {found.recipe.name}: {failure}.\n{_call_advice(trial.call)}"
+            f"cannot call {found.recipe.name}: {failure}.{_advice(found.recipe, trial.call)}"
         ) from failure
     found.is_causal = probing.means_to_hide_future(found.trial, found.trial.trace())
-    found.lengths = _lengths(found.trial, max(_LONG, settings.get("seq", 0)))
-    config = found.anatomy.config
-    config.update(batch_first=trial.batch_first, causal=found.is_causal)
+    found.lengths = _lengths(found.trial, max(_LONG, found.settings.get("seq", 0)))
+    config = {**found.anatomy.config, "batch_first": trial.batch_first, "causal": found.is_causal}
+    found.anatomy = dataclasses.replace(found.anatomy, config=config)
     if config["layer"] == "gpt":
         if not trial.batch_first and not found.anatomy.positions_first:
             found.anatomy.notes.append("Attention runs along the batch axis: is batch_first=True missing?")
@@ -174,15 +211,18 @@ def _probe(found: Inference, settings: Mapping[str, Any]) -> None:
 
 
 def _lengths(trial: Trial, long: int) -> tuple[int, int]:
-    def takes(length: int) -> bool:
-        return dataclasses.replace(trial, batch=2, length=length, memory_length=length).attempt() is not None
-
-    if not takes(trial.length - 1):
+    trial = dataclasses.replace(trial, batch=2)
+    if not trial.takes(trial.length - 1):
         return trial.length, trial.length
-    if takes(long):
-        return 0, 0
     low, high = trial.length, long
+    if trial.takes(long):
+        # A longer limit shows as a table with that many rows, and a refusal of one more.
+        tables = {
+            size for held in trial.instance.held_tensors() for size in held.shape if long < size <= _TABLE
+        }
+        single = dataclasses.replace(trial, batch=1)
+        return 0, next((size for size in sorted(tables)[:1] if not single.takes(size + 1)), 0)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if takes(middle) else (low, middle)
+        low, high = (middle, high) if trial.takes(middle) else (low, middle)
     return 0, low

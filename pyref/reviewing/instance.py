@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 
-class _Float64Constants(TorchFunctionMode):
-    """Computes constants in float64 even where the code asks for float32.
+class _Float64(TorchFunctionMode):
+    """Computes in float64 even where the code asks for float32.
 
-    A table of angles or a scale that was rounded to float32 is no fault of the block, but would show in
-    float64. Anything computed from the input or a parameter needs a gradient, and keeps its casts.
+    In a model of float32 or less such a cast loses nothing, so it is no fault. Left in, it would hide
+    behind its rounding whatever else float64 shows.
     """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lifted_data = False  # whether a cast was of something computed from the input or a parameter
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        asks = func is Tensor.float or any(value is torch.float32 for value in (*args, *kwargs.values()))
-        if not asks or (args and isinstance(args[0], Tensor) and args[0].requires_grad):
+        if func is not Tensor.float and not any(v is torch.float32 for v in (*args, *kwargs.values())):
             return func(*args, **kwargs)
+        self.lifted_data |= bool(args) and isinstance(args[0], Tensor) and args[0].requires_grad
         if func is Tensor.float:
             return args[0].double()
         return func(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
@@ -38,6 +44,7 @@ class Instance:
 
     def __init__(self, build: Callable[[], nn.Module], dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self.casts = _Float64()
         with self.precision():
             self.module = build()
         self.unregistered = _adopt_listed_modules(self.module)
@@ -50,9 +57,12 @@ class Instance:
 
     @contextlib.contextmanager
     def precision(self) -> Iterator[None]:
+        if self.dtype is torch.float32:
+            yield
+            return
         torch.set_default_dtype(self.dtype)
         try:
-            with _Float64Constants() if self.dtype is torch.float64 else contextlib.nullcontext():
+            with self.casts, patch.object(torch, "FloatTensor", torch.DoubleTensor):
                 yield
         finally:
             torch.set_default_dtype(torch.float32)
@@ -66,7 +76,8 @@ class Instance:
         }
         self._all_parameters = list(self.module.parameters())
         self._states = [(module, _copy_state(vars(module))) for module in self.module.modules()]
-        self._tensors = [(held, held._version, held.clone()) for held in self.held_tensors()]
+        # The largest are causal masks for long sequences, which nothing writes to.
+        self._tensors = [(t, t._version, t.clone()) for t in self.held_tensors() if t.numel() < 1 << 24]
 
     def reset(self) -> None:
         """Forgets what earlier calls left behind, so that a class that leaks state cannot confuse a probe."""
@@ -76,6 +87,12 @@ class Instance:
         for held, version, original in self._tensors:
             if held._version != version:
                 held.data = original.clone()
+
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(p.shape) for name, p in self.parameters.items() if not nn.parameter.is_lazy(p)}
 
     def make_parameters(self, call: Callable[[], Tensor | None]) -> bool:
         """Makes a first call, in which a lazy module gets its parameters, and reports whether it ran."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -22,6 +23,7 @@ TRUE_HIDES, TRUE_KEEPS, ONE_KEEPS, ONE_HIDES, ADDED = (
     "floats are added",
 )
 ENCODINGS = (TRUE_HIDES, TRUE_KEEPS, ONE_KEEPS, ONE_HIDES, ADDED)
+LENGTHS = "counts the keys before the padding"
 
 _AXIS_NAMES = {"B": "batch", "H": "heads", "T": "queries", "S": "keys", "*": "batch*heads", "1": "1"}
 
@@ -61,6 +63,8 @@ def encode(bias: Tensor, shape: str, encoding: str, sizes: Sequence[int], dtype:
     bias = bias.expand([size[axis] if axis in axes else 1 for axis in "BHTS"])
     order = [*axes, *(axis for axis in "BHTS" if axis not in axes)]
     bias = bias.permute(["BHTS".index(axis) for axis in order]).reshape([size[axis] for axis in shape])
+    if encoding == LENGTHS:
+        return bias.isfinite().sum(-1)
     if encoding == ADDED:
         return bias.to(dtype).contiguous()
     hidden = bias.isneginf().contiguous()
@@ -75,6 +79,8 @@ class Form:
     takes_floats: bool  # whether it also takes a float mask to add
 
     def holds(self, mask: Mask) -> bool:
+        if self.encoding == LENGTHS and bool((mask.bias.isneginf().int().diff() < 0).any()):
+            return False  # a length says only that the end is padding
         return set(mask.axes) <= set(self.shape.replace("*", "BH"))
 
     def write(self, mask: Mask, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -89,6 +95,7 @@ class MaskArgument:
     forms: list[Form]  # the preferred first
     is_padding: bool  # by its name
     required: bool  # None will not do
+    state: str = "works"  # or "faulty", or "ignored"
 
     def form_for(self, mask: Mask) -> Form | None:
         forms = [form for form in self.forms if form.holds(mask)]
@@ -96,8 +103,15 @@ class MaskArgument:
             forms = [form for form in forms if form.takes_floats]
         return forms[0] if forms else None
 
+    def write(self, mask: Mask | None, sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """The argument's value. With no mask, it hides nothing."""
+        mask = mask or Mask(torch.zeros(1, 1, 1, 1), "")
+        return (self.form_for(mask) or self.forms[0]).write(mask, sizes, dtype)
+
     def describe(self) -> str:
         form = self.forms[0]
+        if form.encoding == LENGTHS:
+            return f"{self.name}: {LENGTHS}"
         shapes = [f"({', '.join(_AXIS_NAMES[axis] for axis in f.shape)})" for f in self.forms[:2]]
         meaning = " and ".join(dict.fromkeys([form.encoding, *([ADDED] if form.takes_floats else [])]))
         more = " and more" if len(self.forms) > 2 else ""
@@ -122,6 +136,21 @@ def route(arguments: Sequence[MaskArgument], attention: Mask | None, padding: Ma
     return routed
 
 
+def routes(
+    arguments: Sequence[MaskArgument], attention: Mask | None, padding: Mask | None
+) -> list[dict[str, Mask]]:
+    """The first route, and then others until each argument that could take one of the masks has had it."""
+    found = [route(arguments, attention, padding)]
+    for spare in arguments:
+        used = {name for routed in found for name in routed}
+        rivals = [a for a in arguments if a.name in used and a.is_padding == spare.is_padding]
+        if spare.name not in used and rivals:
+            with contextlib.suppress(Unsupported):
+                routed = route([a for a in arguments if a not in rivals], attention, padding)
+                found += [routed] if spare.name in routed else []
+    return found
+
+
 def _kind(mask: Mask, kind: str, takers: Sequence[MaskArgument]) -> str:
     if not any(form.holds(mask) for argument in takers for form in argument.forms):
         return "a mask for each head" if takers and "H" in mask.axes else kind
@@ -135,11 +164,10 @@ def write(
 ) -> dict[str, Tensor]:
     """The value of each argument that has a mask, or must have one. Sizes end with the memory's length."""
     batch, heads, length, memory_length = sizes
-    values = {}
-    for argument in arguments:
-        if argument.name in routed or argument.required:
-            mask = routed.get(argument.name, Mask(torch.zeros(1, 1, 1, 1), ""))
-            form = argument.form_for(mask) or argument.forms[0]
-            keys = memory_length if argument.is_cross else length
-            values[argument.name] = form.write(mask, (batch, heads, length, keys), dtype)
-    return values
+    return {
+        a.name: a.write(
+            routed.get(a.name), (batch, heads, length, memory_length if a.is_cross else length), dtype
+        )
+        for a in arguments
+        if a.name in routed or a.required
+    }

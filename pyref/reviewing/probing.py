@@ -18,11 +18,10 @@ from reviewing import CannotInfer, masks, vocabulary
 from reviewing.anatomy import Anatomy
 from reviewing.calling import Argument
 from reviewing.graph import Graph
-from reviewing.masks import ADDED, ONE_HIDES, ONE_KEEPS, TRUE_HIDES, TRUE_KEEPS, Form, MaskArgument
-from reviewing.trial import Trial, nudge
+from reviewing.masks import ADDED, LENGTHS, ONE_HIDES, ONE_KEEPS, TRUE_HIDES, TRUE_KEEPS, Form, MaskArgument
+from reviewing.trial import Trial, is_of_memory, nudge
 
 _PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
-_CROSS = re.compile(r"mem|cross|enc|src|source|context|ctx|kv", re.IGNORECASE)
 _MEMORY = re.compile(r"mem|cross|enc|context")
 _SELF = re.compile(r"tgt|trg|target|self|dec|causal|look|future|subsequent", re.IGNORECASE)
 
@@ -126,6 +125,8 @@ class _Probe:
 
     def forms(self) -> tuple[list[Form], str]:
         """Every form taken, and the argument's state: "works", "faulty" or "ignored"."""
+        if self.name in (argument.name for argument in self.trial.call.named("lengths")):
+            return self._lengths()
         shapes = (*masks.PADDING_SHAPES, *masks.ATTENTION_SHAPES, *masks.RARE_SHAPES)
         found = [result for shape in shapes if (result := self.form(shape))]
         found = [result for result in found if self._runs_at_other_sizes(result[0])] or found
@@ -138,11 +139,29 @@ class _Probe:
             return [form for form, _ in found], "ignored"
         return faulty + working, "works" if working else "faulty"
 
+    def _lengths(self) -> tuple[list[Form], str]:
+        if self.output("BS", LENGTHS, fill=0) is None:
+            return [], "ignored"
+        return [Form("BS", LENGTHS, takes_floats=False)], "works" if self.acts("BS", LENGTHS) else "ignored"
+
+    def promised(self, form: Form, with_floats: bool) -> Form:
+        """The form with PyTorch's meaning: true hides, and floats are added unless the class refuses them."""
+        flipped = {TRUE_KEEPS: TRUE_HIDES, ONE_KEEPS: ONE_HIDES}.get(form.encoding, form.encoding)
+        encoding = flipped if self.output(form.shape, TRUE_HIDES) is None else TRUE_HIDES
+        runs_floats = with_floats and self.output(form.shape, ADDED, -0.5) is not None
+        return Form(form.shape, encoding, form.takes_floats or runs_floats)
+
+    def replaces(self, form: Form, other: MaskArgument) -> bool:
+        """Whether another argument stops acting once this one is given, as a mask does beside T5's bias."""
+        mine = {self.name: self._mask(form.shape, form.encoding, 0)}
+        theirs = {other.name: self._mask(other.forms[0].shape, other.forms[0].encoding, -torch.inf)}
+        return _same(self.trial.attempt(mine), self.trial.attempt({**mine, **theirs}))
+
 
 def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[list[MaskArgument], Trial]:
     """Also returns the trial with stand-ins that really hide nothing."""
     found: list[MaskArgument] = []
-    candidates = trial.call.named("mask", "maybe_mask")
+    candidates = [*trial.call.named("mask"), *trial.call.named("maybe_mask", "lengths")]
     names = [argument.name for argument in candidates]
     # A signature copied from PyTorch's layers, or spelled in --call, promises PyTorch's meaning.
     is_pytorchs = trial.call.expression is not None or any(
@@ -153,6 +172,11 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
         if argument.role == "maybe_mask" and (state != "works" or forms[0].shape in masks.RARE_SHAPES):
             if argument.name in trial.stand_ins:
                 raise CannotInfer(f"cannot tell what forward's argument {argument.name} should be")
+            continue
+        if argument.role == "lengths" and (not forms or (state == "ignored" and argument.name[-1] != "s")):
+            continue  # it may well be one number, and no mask
+        others = [other for other in found if other.is_cross == probe.is_cross and other.state == "works"]
+        if argument.role == "maybe_mask" and any(probe.replaces(forms[0], other) for other in others):
             continue
         is_promised = is_pytorchs and bool(_PYTORCH_MASK.fullmatch(argument.name))
         if not forms and is_promised and trial.call.expression is None:  # the cases will show the error
@@ -167,7 +191,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             arguments = tuple(flag if other is argument else other for other in trial.call.arguments)
             trial = dataclasses.replace(trial, call=dataclasses.replace(trial.call, arguments=arguments))
             continue
-        is_padding = "pad" in argument.name.lower() and any(
+        is_padding = (argument.role == "lengths" or "pad" in argument.name.lower()) and any(
             form.shape in masks.PADDING_SHAPES for form in forms
         )
         if state == "ignored":
@@ -177,10 +201,9 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
             forms = [form for form in forms if form.shape == ("BS" if is_padding else "TS")] or forms
         neutral = forms[0]
         if is_promised:
-            flipped = {TRUE_KEEPS: TRUE_HIDES, ONE_KEEPS: ONE_HIDES}
-            forms = [dataclasses.replace(f, encoding=flipped.get(f.encoding, f.encoding)) for f in forms]
+            forms = [probe.promised(form, with_floats=trial.call.expression is None) for form in forms]
         required = argument.required and probe.unmasked is None
-        found.append(MaskArgument(argument.name, probe.is_cross, forms, is_padding, required))
+        found.append(MaskArgument(argument.name, probe.is_cross, forms, is_padding, required, state))
         stand_ins = {name: value for name, value in trial.stand_ins.items() if name != argument.name}
         if required:
             stand_ins[argument.name] = neutral.shape, neutral.encoding, probe.is_cross
@@ -194,7 +217,7 @@ def _examine(
     """Probes an argument on each side that its name allows, and returns the side on which it does best."""
     sides = [False]
     if trial.call.named("memory"):
-        if _CROSS.search(argument.name):
+        if is_of_memory(trial.call, argument.name):
             sides = [True]
         elif not _SELF.search(argument.name):
             sides = [True, False] if any(not other.is_cross for other in earlier) else [False, True]

@@ -43,7 +43,7 @@ _REDUCTIONS = {
     "amax",
     "max",
 }
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
 def trace(
@@ -64,29 +64,47 @@ def trace(
     return graph
 
 
-def _flatten(values: Any) -> list[Tensor]:
+def flatten(values: Any) -> list[Tensor]:
     if isinstance(values, (list, tuple)):
-        return [tensor for value in values for tensor in _flatten(value)]
+        return [tensor for value in values for tensor in flatten(value)]
     return [values] if isinstance(values, Tensor) else []
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _Tracer(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
+    """Sees each basic operation, by its name without underscores."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph()
-        self._elementwise = Elementwise(self.graph)
-        # Labels by storage, so that views and in-place writes need no rules. Holding the tensor keeps its
-        # address from being reused.
-        self._shadows: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Saves importing the compiler, which takes longer than the whole review."""
         return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # where autograd is off, operations such as matmul arrive whole
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        return self.watch(func, func.overloadpacket.__name__.strip("_"), args, kwargs)
+
+    def watch(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class _Tracer(Watcher):  # type: ignore[no-untyped-call]
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self._elementwise = Elementwise(self.graph)
+        # Labels by storage, so that views and in-place writes need no rules. Holding the tensor keeps its
+        # address from being reused.
+        self._shadows: dict[int, tuple[Tensor, Tensor]] = {}
 
     def labels(self, tensor: Tensor) -> Tensor:
         """A writable view of the tensor's labels. A complex number has two."""
@@ -94,10 +112,10 @@ class _Tracer(TorchDispatchMode):
             tensor = torch.view_as_real(tensor)
         if not tensor.numel():
             return torch.zeros(tensor.shape, dtype=torch.int64)
-        if _address(tensor) not in self._shadows:
+        if address(tensor) not in self._shadows:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._shadows[_address(tensor)] = tensor, torch.zeros(size, dtype=torch.int64)
-        _, shadow = self._shadows[_address(tensor)]
+            self._shadows[address(tensor)] = tensor, torch.zeros(size, dtype=torch.int64)
+        _, shadow = self._shadows[address(tensor)]
         return shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _operand(self, tensor: Tensor) -> Operand:
@@ -107,19 +125,13 @@ class _Tracer(TorchDispatchMode):
             self.graph.used.update(self.graph.owners(labels))
         return Operand(tensor.detach().clone(), labels, node)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with self:  # where autograd is off, operations such as matmul arrive whole
-            result = func.decompose(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-        name = func.overloadpacket.__name__.strip("_")
+    def watch(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if func.is_view or name == "unsafe_view" or name.endswith("_like") or name.startswith("new_"):
             return func(*args, **kwargs)
         named = {**dict(zip((argument.name for argument in func._schema.arguments), args)), **kwargs}
-        operands = [self._operand(tensor) for tensor in _flatten(list(named.values()))]
+        operands = [self._operand(tensor) for tensor in flatten(list(named.values()))]
         result = func(*args, **kwargs)
-        outputs = _flatten(result)
+        outputs = flatten(result)
         if name in ("tril", "triu"):
             self.graph.triangles.append(result.detach().clone())
         if not outputs or not any(operand.node for operand in operands):
@@ -128,7 +140,7 @@ class _Tracer(TorchDispatchMode):
             self._attend(named, outputs[0])
         elif name in _MOVES:
             self._move(func, name, named, operands, outputs[0])
-        elif name in _PRODUCTS:
+        elif name in PRODUCTS:
             self._multiply(operands, outputs[0])
         elif name == "convolution" and named["groups"] == 1 and set(named["weight"].shape[2:]) == {1}:
             self._convolve(operands, outputs[0])
@@ -136,7 +148,7 @@ class _Tracer(TorchDispatchMode):
             self._normalise(name, named, outputs[0])
         elif name in _REDUCTIONS:
             self._reduce(name, named, operands[0], outputs)
-        elif func._schema.is_mutable or _address(outputs[0]) not in map(_address, _flatten(args)):
+        elif func._schema.is_mutable or address(outputs[0]) not in map(address, flatten(args)):
             self._write(outputs[0], self._elementwise.apply(name, named, operands, outputs[0]))
         return result
 
@@ -166,7 +178,7 @@ class _Tracer(TorchDispatchMode):
             return
 
         def as_labels(key: str, value: Any) -> Any:
-            if key in ("index", "indices") or not _flatten(value):
+            if key in ("index", "indices") or not flatten(value):
                 return 0 if key == "value" else value
             return self.labels(value) if isinstance(value, Tensor) else [self.labels(t) for t in value]
 

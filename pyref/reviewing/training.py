@@ -28,6 +28,7 @@ def measure(found: Inference) -> dict[str, Any]:
     try:
         measured["train_difference"] = _train_difference(trial)
         measured["without_gradient"] = _without_gradient(found, trial)
+        measured["frozen"] = not all(p.requires_grad for p in instance.parameters.values())
         for rate in _rates(found):
             measured["losses"] = _fit(trial, _starting_weights(found), rate)
             if not measured["losses"][-1] > _ENOUGH * measured["losses"][0]:
@@ -48,7 +49,7 @@ def _dropout_rate(module: nn.Module) -> float:
 
 
 def _train_difference(trial: Trial) -> float:
-    first, second = (trial.run(training_seed=seed).detach() for seed in (1, 2))
+    first, second = (dataclasses.replace(trial, training_seed=seed).run().detach() for seed in (1, 2))
     return float((first - second).nan_to_num().abs().max())
 
 
@@ -64,6 +65,7 @@ def _without_gradient(found: Inference, trial: Trial) -> list[str]:
         name
         for name, parameter in instance.parameters.items()
         if parameter.grad is None
+        and name not in found.idle
         and (parameter.requires_grad or fixed is None or name != found.weights.spell(fixed))
     ]
     gradient = instance.flat_gradient()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from reviewing import masks
-from reviewing.calling import Call
+from reviewing.calling import Call, output_of
 from reviewing.graph import Graph
 from reviewing.instance import Instance
 from reviewing.tracing import trace
@@ -21,6 +22,20 @@ from reviewing.tracing import trace
 _STAND_IN_SHAPES = ("B11S", "TS", "BS", "BTS", "B1S", "B1TS", "BHTS", "TSB")
 _STAND_IN_ENCODINGS = (masks.TRUE_KEEPS, masks.TRUE_HIDES, masks.ONE_KEEPS, masks.ADDED)
 _MAX_STAND_INS = 600
+_MAX_TRIALS = 2500
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """How far a class's output moves when each parameter moves to the next float32."""
+
+    size: float
+
+    def compare(self, got: Tensor, expected: Tensor) -> dict[str, float]:
+        """What Go needs to judge two outputs of the class that should be equal."""
+        gap = (got - expected)[expected.isfinite()].nan_to_num(torch.inf).abs()
+        largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+        return {"gap": float(gap.max()) if gap.numel() else 0.0, "largest": largest, "rounding": self.size}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +52,7 @@ class Trial:
     batch_first: bool
     # For each required mask, a shape, an encoding and whether it is the memory's, in which it hides nothing.
     stand_ins: Mapping[str, tuple[str, str, bool]] = dataclasses.field(default_factory=dict)
+    training_seed: int = 0  # if not 0, the class is in train mode, and this seeds its dropout
 
     def sizes(self, is_cross: bool) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.length, self.memory_length if is_cross else self.length
@@ -55,13 +71,19 @@ class Trial:
         self,
         extra: Mapping[str, Any] | None = None,
         inputs: tuple[Tensor, Tensor | None] | None = None,
-        training_seed: int = 0,
     ) -> Tensor:
-        """Calls the class afresh: in eval mode, or in train mode if given a seed for its dropout."""
-        x, memory = inputs or self.inputs()
-        self._restart(training_seed)
-        output = self._call(self._lay_out(x), None if memory is None else self._lay_out(memory), extra)
-        return self._lay_out(output) if output.dim() > 1 else output
+        """Calls the class afresh."""
+        self.restart()
+        return self.resume(extra, inputs or self.inputs())[0]
+
+    def resume(
+        self, extra: Mapping[str, Any] | None, inputs: tuple[Tensor, Tensor | None]
+    ) -> tuple[Tensor, Any]:
+        """Calls the class as the last call left it. Returns the output, and all that came back."""
+        x, memory = self._lay_out(inputs[0]), None if inputs[1] is None else self._lay_out(inputs[1])
+        result = self._call(x, memory, extra)
+        output = output_of(result, x)
+        return self._lay_out(output) if output.dim() > 1 else output, result
 
     def attempt(
         self, extra: Mapping[str, Any] | None = None, inputs: tuple[Tensor, Tensor | None] | None = None
@@ -73,11 +95,22 @@ class Trial:
             return None
         return output if output.dim() == 3 and output.shape[:2] == (self.batch, self.length) else None
 
+    def takes(self, length: int) -> bool:
+        return dataclasses.replace(self, length=length, memory_length=length).attempt() is not None
+
+    def rounding(self) -> Rounding:
+        original, before = self.instance.flat(), self.run().detach()
+        signs = torch.randn(original.shape, generator=torch.Generator().manual_seed(5)).sign()
+        self.instance.load(original.nextafter(signs * torch.inf))
+        after = self.run().detach()
+        self.instance.load(original)
+        return Rounding(float((after - before).nan_to_num(0, 0, 0).abs().max()))
+
     def trace(self) -> Graph:
         x, memory = (None if given is None else self._lay_out(given) for given in self.inputs())
         assert x is not None
-        self._restart(0)
-        return trace(self.instance.parameters, x, memory, lambda: self._call(x, memory, None))
+        self.restart()
+        return trace(self.instance.parameters, x, memory, lambda: output_of(self._call(x, memory, None), x))
 
     def dependence(self, extra: Mapping[str, Any] | None = None) -> Tensor | None:
         """Which outputs, as (batch, position), move when the second example's middle input does."""
@@ -90,15 +123,14 @@ class Trial:
         dtype = self.instance.dtype if tensor.is_floating_point() else tensor.dtype
         return laid_out.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def _restart(self, training_seed: int) -> None:
+    def restart(self) -> None:
         self.instance.reset()
-        if training_seed:
+        if self.training_seed:
             self.instance.module.train()
-        torch.default_generator.manual_seed(
-            training_seed
-        )  # dropout that is left on must not look like an effect
+        # Dropout that is left on must not look like an effect.
+        torch.default_generator.manual_seed(self.training_seed)
 
-    def _call(self, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any] | None) -> Tensor:
+    def _call(self, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any] | None) -> Any:
         values = {
             name: masks.encode(
                 torch.zeros(1, 1, 1, 1), shape, encoding, self.sizes(is_cross), self.instance.dtype
@@ -106,7 +138,7 @@ class Trial:
             for name, (shape, encoding, is_cross) in self.stand_ins.items()
         }
         with self.instance.precision():
-            return self.call(self.instance.module, x, memory, {**values, **(extra or {})})
+            return self.call.result(self.instance.module, x, memory, {**values, **(extra or {})})
 
 
 def nudge(given: Tensor, example: int, position: int) -> Tensor:
@@ -127,10 +159,22 @@ def trials(instance: Instance, call: Call, width: int, heads: int, length: int |
         lengths = [(n, n) for n, _ in lengths]
     required = [argument.name for argument in call.named("mask", "maybe_mask") if argument.required]
     widths = _widths(instance, width)
-    for sizes in dict.fromkeys(lengths):
-        for stand_ins in _stand_ins(required, bool(call.named("memory"))):
-            for size, batch_first in itertools.product(widths, (True, False)):
-                yield Trial(instance, call, size, heads, batch, *sizes, batch_first, stand_ins)
+    counted = {
+        a.name: ("BS", masks.LENGTHS, is_of_memory(call, a.name)) for a in call.named("lengths") if a.required
+    }
+    found = (
+        Trial(instance, call, size, heads, batch, *sizes, batch_first, {**stand_ins, **counts})
+        for sizes in dict.fromkeys(lengths)
+        for stand_ins in _stand_ins(required, bool(call.named("memory")))
+        for counts in ([counted, {}] if counted else [{}])
+        for size, batch_first in itertools.product(widths, (True, False))
+    )
+    return itertools.islice(found, _MAX_TRIALS)
+
+
+def is_of_memory(call: Call, name: str) -> bool:
+    """Whether an argument's name says that it is about the memory."""
+    return bool(call.named("memory") and re.search("mem|cross|enc|src|source|context|ctx|kv", name.lower()))
 
 
 def _stand_ins(required: list[str], has_memory: bool) -> Iterator[dict[str, tuple[str, str, bool]]]:

@@ -1,28 +1,34 @@
 """What the usual names of constructor arguments and config fields mean.
 
-Names only get the class built. What it then computes is observed, so a misread name cannot pass a block.
+A name gets the class built, and says what the class claims. What it then computes is observed, so a misread
+name cannot pass a block.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
 
 _COUNT = "(n|num|nb|no|number|numberof)?"
 _SIZE = "(dims?|dimensions?|size|width|channels|features|units|len|length)"
 _FFN = "(ffn?|ffw|fwd|feedforward|forward|mlp|pf|pwff|fc|dense|filter|intermediate|inner|linear|expanded)"
+_NORM = "(norm|ln|lnorm|layernorm|normalize|normalise|normalization)"
 _PART = "(enc|encoder|dec|decoder|transformer|hidden)?"
 
 # Matched in order against the whole name, in lower case and without underscores.
 _MEANINGS = [
     ("drop_path", r".*(droppath|stochasticdepth|layerdrop).*"),
     ("dropout", r".*drop(out)?(p|rate|prob|probability|ratio)?\d?|dropout.*|p|rate"),
-    ("bias", r"(use|add|has|with)?(qkv|attn|attention|mlp|ffn?|proj|linear|out|norm|ln)?bias(es)?"),
-    ("layer_norm_eps", r".*eps(ilon)?"),
+    ("bias", r"(use|add|has|with|enable)?(linear)?bias(es)?"),
+    ("some_bias", r"(use|add|has|with)?(qkv|attn|attention|mlp|ffn?|proj|out|norm|ln)bias(es)?"),
+    ("layer_norm_eps", r"(.*norm|ln|rms)?eps(ilon)?|eps(ilon)?(ln|norm|layernorm)"),
     ("activation", r"(hidden|ffn?|mlp)?(act|activation|nonlinearity)(fn|func|function|layer|name|type)?"),
-    ("norm_first", r"(use|is)?(normfirst|prenorm|preln|prelayernorm|normalizebefore|normbefore)"),
+    ("norm_first", rf"(use|is|do)?({_NORM}(first|before)|pre{_NORM})"),
+    ("norm_last", rf"(use|is|do)?({_NORM}(last|after)|post{_NORM})"),
+    ("norm_order", rf"{_NORM}(position|pos|placement|location|order|style|type|mode|scheme)"),
     ("batch_first", r"batchfirst"),
-    ("causal", r"(use|is)?causal|mask(ed)?"),
+    ("causal", r"(use|is)?causal(mask|attn|attention)?|mask(ed)?"),
     ("tie_weights", r"(use)?(tied?(word)?(weights?|embeddings?)?|weighttying)"),
     ("final_norm", r"(use|add)?final(norm|ln|layernorm)"),
     ("rope_base", r"(rope|rotary)(emb)?(base|theta)|theta"),
@@ -62,17 +68,30 @@ def squeeze(name: str) -> str:
     return name.lower().replace("_", "")
 
 
+@functools.cache
+def _meaning(name: str) -> str | None:
+    return _lookup(_MEANINGS, name)
+
+
 def _lookup(table: list[tuple[str, str]], name: str) -> str | None:
     return next((meaning for meaning, pattern in table if re.fullmatch(pattern, squeeze(name))), None)
 
 
 def meaning(name: str, siblings: Iterable[str]) -> str | None:
     """The setting that a name stands for. "Hidden" is the model's width unless a sibling already is."""
-    found = _lookup(_MEANINGS, name)
+    found = _meaning(name)
     if found != "hidden":
         return found
-    others = {_lookup(_MEANINGS, sibling) for sibling in siblings}
+    others = {_meaning(sibling) for sibling in siblings}
     return "dim_feedforward" if "d_model" in others and "dim_feedforward" not in others else "d_model"
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name of a rate or a width can only be about a part that every block has."""
+    place = f"(attn|attention|resid|residual|proj|hidden|act|activation|relu|out|output|{_FFN})?"
+    if _meaning(name) == "dropout":
+        return bool(re.fullmatch(rf"{place}p?drop(out)?(p|rate|prob|probability|ratio)?", squeeze(name)))
+    return _meaning(name) != "hidden"
 
 
 def part(name: str) -> str | None:

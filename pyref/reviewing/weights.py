@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from reviewing import CannotInfer
 from reviewing.anatomy import Anatomy
 from reviewing.graph import Graph, Parameter
+from reviewing.masks import Unsupported
 
 
 class WeightMap:
@@ -26,12 +28,12 @@ class WeightMap:
 
         size = 1 + sum(node.values.numel() for node in parameters.values())
         self._places = {name: _place(labels) for name, labels in self.roles.items()}
-        self._blank = torch.zeros(size, dtype=torch.int8)
+        self.blank = torch.zeros(size, dtype=torch.int8)
         self._buffers: dict[torch.dtype, Tensor] = {}
         uses = torch.bincount(torch.cat([labels.flatten() for labels in self.roles.values()]), minlength=size)
         spare = torch.zeros(size, dtype=torch.bool)
         for labels, value in anatomy.spares:
-            self._blank[labels], spare[labels] = value, True
+            self.blank[labels], spare[labels] = value, True
         self.unused = [name for name, node in parameters.items() if node not in graph.used]
         shared = []
         for name, node in parameters.items():
@@ -49,10 +51,17 @@ class WeightMap:
         if self.unused:
             self.notes.append(f"Never used in forward: {_some(self.unused)}.")
 
+    def with_roles(self, roles: dict[str, Tensor], blank: Tensor) -> WeightMap:
+        """The map for a wider build. It fills weights, and cannot spell them."""
+        wider = copy.copy(self)
+        wider.roles, wider.blank, wider._buffers = roles, blank, {}
+        wider._places = {name: _place(labels) for name, labels in roles.items()}
+        return wider
+
     def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
         for name, labels in self.roles.items():
             if name in weights and weights[name].shape != labels.shape:
-                raise CannotInfer(
+                raise Unsupported(
                     f"{name} is {list(weights[name].shape)} in a case, {list(labels.shape)} in the class"
                 )
 
@@ -62,7 +71,7 @@ class WeightMap:
         if "embed_tokens.weight" in weights:
             weights = {"head.weight": weights["embed_tokens.weight"], **weights}
         # One buffer for each dtype, as making one takes longer than filling it.
-        flat = self._buffers.setdefault(dtype, torch.empty(len(self._blank), dtype=dtype)).copy_(self._blank)
+        flat = self._buffers.setdefault(dtype, torch.empty(len(self.blank), dtype=dtype)).copy_(self.blank)
         for name, place in self._places.items():
             if name in weights:
                 values = weights[name].flatten().to(dtype)

@@ -116,9 +116,8 @@ func (q *Inquiry) searchAll(groups []*group) error {
 	if len(groups) == 0 {
 		return nil
 	}
-	forms := slices.Concat(fault.Forms, q.Settings)
-	first := q.search(groups[0], search{forms: forms}, 1)
-	learnt := search{forms: forms, hints: slices.Concat(groups[0].sets[suite.Float64], groups[0].sets[suite.Float32]), rivals: first.rivals}
+	first := q.search(groups[0], search{forms: fault.Forms}, 1)
+	learnt := search{forms: fault.Forms, hints: slices.Concat(groups[0].sets[suite.Float64], groups[0].sets[suite.Float32]), rivals: first.rivals}
 	// An unknown fault that one search has failed on will not yield to the same search again.
 	share := 1.0
 	if len(groups[0].unexplained) > 0 {

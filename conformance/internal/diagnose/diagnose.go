@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -37,8 +36,6 @@ type Inquiry struct {
 	Closed bool
 	// Lenient is set when a block that differs may yet pass, so that it must be tried at real sizes too.
 	Lenient bool
-	// Settings are more forms to try, which are not faults.
-	Settings []*fault.Form
 
 	ctx          context.Context
 	loader       spec.Loader

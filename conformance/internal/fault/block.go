@@ -2,10 +2,8 @@ package fault
 
 import (
 	"math"
-	"strconv"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
-	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 var feedForward = []*Family{
@@ -36,51 +34,9 @@ var feedForward = []*Family{
 		Explanation: "The configuration says which activation to use. PyTorch's default is ReLU, and most recent models use GELU.",
 		Fix:         "Follow the activation setting.",
 		Forms: []*Form{
-			setting("activation", "relu", activation("the activation is ReLU", 0, spec.ReLU)),
-			setting("activation", "gelu", activation("the activation is GELU", 0, spec.GELU)),
+			activation("the activation is ReLU", 0, spec.ReLU),
+			activation("the activation is GELU", 0, spec.GELU),
 		},
-	},
-}
-
-// DropoutInEval is the family of dropout that is never switched off.
-var DropoutInEval = &Family{
-	ID: "dropout-in-eval", Area: "Dropout",
-	Explanation: "In eval mode dropout does nothing. F.dropout and scaled_dot_product_attention do not know the module's mode.",
-	Fix:         "Drop only in training: pass training=self.training, or dropout_p=0 in eval.",
-	Probe:       "Identical examples in one batch, or identical calls, give different results with dropout above 0 and the same with 0.",
-}
-
-var dropout = []*Family{
-	DropoutInEval,
-	{
-		ID: "dropout-unscaled", Area: "Dropout",
-		Explanation: "Training multiplies what is kept by 1/(1 - p), so that eval needs no scaling.",
-		Fix:         "Divide the kept values by 1 - p in training, and do nothing in eval.",
-		Forms: []*Form{
-			dropping("kept values are not divided by 1 - p", 0, spec.Eval, (*spec.Pass).Mul),
-			dropping("values are multiplied by 1 - p in eval", spec.Eval, 0, func(p *spec.Pass, x, _ *spec.Array) *spec.Array {
-				return p.Scale(x, 1-p.Config.Dropout)
-			}),
-		},
-	},
-	{
-		ID: "dropout-on-residual", Area: "Dropout",
-		Explanation: "Dropout acts on the branch alone: x + dropout(f(x)). Dropping the skip too erases part of the residual stream in every layer.",
-		Fix:         "Apply dropout before the residual add.",
-		Forms: []*Form{
-			joining("dropout is applied after the residual add", func(p *spec.Pass, skip, branch *spec.Array, drop spec.Transform) *spec.Array {
-				return drop(p, p.Add(skip, branch))
-			}),
-			joining("dropout is applied to the skip instead of the branch", func(p *spec.Pass, skip, branch *spec.Array, drop spec.Transform) *spec.Array {
-				return p.Add(drop(p, skip), branch)
-			}),
-		},
-	},
-	{
-		ID: "dropout-site-missing", Area: "Dropout",
-		Explanation: "PyTorch drops the attention weights, the feed-forward network's hidden layer, and each sublayer's output.",
-		Fix:         "Apply dropout at each site named.",
-		Forms:       []*Form{dropping("dropout is not applied", 0, spec.Eval, func(_ *spec.Pass, x, _ *spec.Array) *spec.Array { return x })},
 	},
 }
 
@@ -127,40 +83,8 @@ var wholeBlock = []*Family{
 	StateLeak,
 }
 
-// Settings returns the forms that are not faults in a PyTorch class, which may have any number of heads
-// and may hide the future by itself. They belong to a family with no id.
-func Settings(c suite.Config) []*Form {
-	forms := []*Form{setting("causal", "", ownMask("the block hides the future by itself", 0, spec.Cross, hideFuture))}
-	for heads := 1; heads <= c.DModel && c.NumKVHeads == 0 && c.HeadDim == 0; heads++ {
-		if c.DModel%heads == 0 && heads != c.NHead {
-			forms = append(forms, &Form{
-				What: "nhead is " + strconv.Itoa(heads), At: spec.AtAttention, Setting: "nhead", To: strconv.Itoa(heads),
-				Change: func(s *spec.Steps, _ float64) { s.Heads = heads },
-			})
-		}
-	}
-	family := &Family{}
-	for i, form := range forms {
-		form.Family, form.rank = family, len(Forms)+i
-	}
-	return forms
-}
-
-func setting(key, to string, form *Form) *Form {
-	form.Setting, form.To = key, to
-	return form
-}
-
 func activation(what string, needs spec.Trait, f spec.Function) *Form {
 	return &Form{What: what, At: spec.AtActivation, Needs: needs, Change: func(s *spec.Steps, _ float64) { s.Activation = f }}
-}
-
-func dropping(what string, needs, never spec.Trait, drop func(p *spec.Pass, x, keep *spec.Array) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtDropout, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Drop = drop }}
-}
-
-func joining(what string, join func(p *spec.Pass, skip, branch *spec.Array, drop spec.Transform) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtSublayer, Stage: numberedAs("dropout"), Change: func(s *spec.Steps, _ float64) { s.Join = join }}
 }
 
 func exchangeByReshape(p *spec.Pass, x *spec.Array) *spec.Array {

@@ -40,9 +40,6 @@ type Form struct {
 	Sign Sign
 	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.
 	Stage func(spec.Site) string
-	// Setting is the key of config.json, if any, that makes a PyTorch layer do this everywhere, and To is
-	// its value, unless that is fitted or a bool.
-	Setting, To string
 	// Partner, if set, is a form that can undo this one on the early probes. Neither would then be
 	// let in alone, so the two are also tried together.
 	Partner *Form
@@ -66,7 +63,7 @@ const (
 )
 
 // Catalogue lists every family.
-var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, variants)
+var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, variants, classes)
 
 // Forms lists every form of every family, in the catalogue's order.
 var Forms = func() []*Form {

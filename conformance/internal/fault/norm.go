@@ -9,7 +9,7 @@ import (
 )
 
 var otherNormOrder = &Form{
-	What: "pre-norm and post-norm are exchanged", At: spec.AtSublayer, Stage: numberedAs("norm"), Setting: "norm_first",
+	What: "pre-norm and post-norm are exchanged", At: spec.AtSublayer, Stage: numberedAs("norm"),
 	Change: func(s *spec.Steps, _ float64) { s.NormFirst = !s.NormFirst },
 }
 
@@ -32,7 +32,7 @@ var norms = []*Family{
 		Fix:         "Use layer_norm_eps from the configuration (PyTorch's default is 1e-5).",
 		Forms: []*Form{
 			{
-				What: "eps is {}", At: spec.AtNorm, Guesses: slices.Concat([]float64{0}, decades(1, -12, 0)), Setting: "layer_norm_eps",
+				What: "eps is {}", At: spec.AtNorm, Guesses: slices.Concat([]float64{0}, decades(1, -12, 0)),
 				Change: func(s *spec.Steps, eps float64) { s.Eps = eps },
 			},
 			{

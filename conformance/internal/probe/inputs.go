@@ -63,7 +63,7 @@ func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tens
 		m.addMask(made, size, mask)
 	}
 	if c.DropsOut() {
-		m.addKeepMasks(made, size)
+		addKeepMasks(made, size)
 	}
 	return made
 }

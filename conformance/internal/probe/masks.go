@@ -132,13 +132,10 @@ func drawMask(mask string, shape []int) *tensorfile.Tensor {
 	return tensorfile.From(added)
 }
 
-func (m *Maker) addKeepMasks(made tensorfile.Tensors, size Size) {
+func addKeepMasks(made tensorfile.Tensors, size Size) {
 	c := size.Config
 	for _, layer := range spec.Layers(c) {
 		keep := func(site string, shape ...int) {
-			if m.DropoutSites != nil && !slices.Contains(m.DropoutSites, site) {
-				return
-			}
 			mask, generator := tensor.New[bool](shape...), random(layer.Scope+site)
 			for i := range mask.Data {
 				mask.Data[i] = generator.Float64() >= c.Dropout

@@ -125,8 +125,6 @@ type Maker struct {
 	// it is causal, and the keys in Varies.
 	Fixed  bool
 	Varies []string
-	// DropoutSites, if not nil, are the only sites that get a keep-mask.
-	DropoutSites []string
 	// Causal is set when the block hides the future by itself.
 	Causal bool
 	// MaxLength, if not 0, is the longest sequence that the block takes.

@@ -1,7 +1,6 @@
 package spec
 
 import (
-	"cmp"
 	"math"
 )
 
@@ -70,7 +69,7 @@ func (p *Pass) project(name string, traits Trait, s *Steps, sources [3]*Array) (
 			site.Traits &^= Rotary
 		}
 		projection := p.steps(site)
-		y := projection.Split(p, p.Linear(sources[part], weight, bias), cmp.Or(s.Heads, p.Heads(part)))
+		y := projection.Split(p, p.Linear(sources[part], weight, bias), p.Heads(part))
 		if site.Has(Rotary) {
 			y = p.rotate(y, projection, p.positions(name, site.Name, y.Shape[2]))
 		}

@@ -170,11 +170,11 @@ func (p *Pass) bias(stage, name string, b *Array) *Array {
 // dropoutAt returns the step that drops at a site, given how to lay out the site's keep-mask.
 func (p *Pass) dropoutAt(name string, layOut func(shape tensor.Shape, read func(to []float64, offset int)) *Array) Transform {
 	site, input := Site{Kind: AtDropout, Stage: name, Name: name}, "keep."+p.scope+name
-	switch keep := p.c.Inputs[input]; {
-	case p.Config.Dropout == 0 || p.Config.Training && keep == nil: // a class may drop at fewer sites than PyTorch
+	switch {
+	case p.Config.Dropout == 0:
 		return Identity
 	case p.Config.Training:
-		drop := p.steps(site).Drop
+		keep, drop := p.input(input), p.steps(site).Drop
 		return func(p *Pass, x *Array) *Array { return drop(p, x, layOut(keep.Shape, p.c.reader(input, 1))) }
 	}
 	site.Traits = Eval

@@ -107,7 +107,6 @@ type Steps struct {
 	// AtAttention. Unpack takes part 0, 1 or 2 (queries, keys or values) out of in_proj's weight or bias.
 	Sources                  func(x, memory *Array) [3]*Array
 	UnpackWeight, UnpackBias func(p *Pass, fused *Array, part int) *Array
-	Heads                    int // if not 0, the number of heads in place of nhead
 	Scale                    func(Dims) float64
 	Softmax                  func(p *Pass, scores *Array, normalise Transform) *Array
 	Normalise                Transform // along the last axis

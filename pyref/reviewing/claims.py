@@ -1,0 +1,183 @@
+"""Reads what a class's constructor says that it is, and which of those settings it can be rebuilt with.
+
+An argument is a claim whatever the class does with it. A config serves many classes, so one of its fields
+is a claim only if the class changes with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+
+from reviewing import inferring, vocabulary
+from reviewing.building import Claim
+from reviewing.inferring import Inference
+from reviewing.masks import Unsupported
+from reviewing.rebuilding import rebuild
+
+OPTIONS = (
+    *("norm_first", "activation", "layer_norm_eps", "bias", "batch_first"),
+    *("causal", "rope_base", "final_norm", "tie_weights"),
+)
+SIZES = ("d_model", "nhead", "dim_feedforward")
+
+
+@dataclasses.dataclass
+class Claims:
+    config: dict[str, Any]  # what was observed, with the claims in its place
+    varies: list[str] = dataclasses.field(default_factory=list)
+    # The class with the other norm order and with the other causality, where it has those.
+    others: dict[str, Inference] = dataclasses.field(default_factory=dict)
+    # The number of parameters at two values of an argument whose effect no case would show.
+    counts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    heads: list[dict[str, int]] = dataclasses.field(default_factory=list)  # given, and found
+    untried: list[str] = dataclasses.field(default_factory=list)
+
+
+def read(found: Inference) -> Claims:
+    claims = Claims(dict(found.anatomy.config))
+    for key in OPTIONS:
+        if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
+            _read_option(found, claims, key)
+    _read_heads(found, claims)
+    _read_widths(found, claims)
+    with contextlib.suppress(Unsupported):
+        if "dropout" in found.recipe.claims and rebuild(found, {"dropout": 0.0}):
+            claims.varies.append("dropout")
+    if (longest := found.lengths[1]) and not found.lengths[0] and "context" not in found.settings:
+        longer = _try(found, {"context": longest + 1})
+        if longer and dataclasses.replace(longer.trial, batch=1).takes(longest + 1):
+            claims.varies.append("context")
+    found.is_causal = claims.config["causal"]
+    return claims
+
+
+def _applies(key: str, config: dict[str, Any]) -> bool:
+    needs: dict[str, bool] = {
+        "activation": config["activation"] != "swiglu",
+        "batch_first": config["layer"] != "gpt",
+        "causal": config["layer"] != "gpt",
+        "rope_base": "rope" in config,
+        "final_norm": "num_layers" in config,
+        "tie_weights": config["layer"] == "gpt",
+    }
+    return needs.get(key, True)
+
+
+def _agreed(made: list[Claim]) -> Any:
+    values = {claim.value for claim in made}
+    return values.pop() if len(values) == 1 else None
+
+
+def _another(key: str, value: Any) -> Any:
+    if key == "activation":
+        return "gelu" if value == "relu" else "relu"
+    return not value if isinstance(value, bool) else 0.25 if key == "layer_norm_eps" else 2.0 * value
+
+
+def _try(found: Inference, changes: dict[str, Any]) -> Inference | None:
+    """The class rebuilt, if its constructor can be given these settings and takes them."""
+    try:
+        other = rebuild(found, changes)
+    except Exception:
+        return None
+    made = other.recipe.claims
+    return (
+        other
+        if all(value in [c.value for c in made.get(key, [])] for key, value in changes.items())
+        else None
+    )
+
+
+def _acts(found: Inference, other: Inference) -> bool:
+    if other.trial.instance.shapes() != found.trial.instance.shapes():
+        return True
+    layout = found.trial.batch_first
+    before, after = found.trial.attempt(), dataclasses.replace(other.trial, batch_first=layout).attempt()
+    return before is None or after is None or not torch.equal(before.nan_to_num(), after.nan_to_num())
+
+
+def _read_option(found: Inference, claims: Claims, key: str) -> None:
+    made, config = found.recipe.claims[key], claims.config
+    value = _agreed(made)
+    if value in (None, "other"):
+        value = config.get(key, made[0].value)
+    other = _try(found, {key: _another(key, value)})
+    # Layers that are built from a config leave causality to the mask that they are given.
+    is_hint = key == "causal" and any(c.is_field for group in found.recipe.claims.values() for c in group)
+    if (is_hint or all(claim.is_field for claim in made)) and not (other and _acts(found, other)):
+        return
+    if other and key == "norm_first" and _only_adds_a_norm(found, other):
+        claims.untried.append(f"{made[0].name}, which adds a norm")
+        return
+    if key not in ("bias", "tie_weights") or value:  # some biases and not all are compared with all
+        config[key] = value
+    if other is None:
+        return
+    claims.varies.append(key)
+    if key in ("bias", "tie_weights"):
+        more, fewer = (found, other) if value == (key == "bias") else (other, found)
+        _count(claims, made, more, fewer)
+        if key == "bias" and not value and config[key]:
+            claims.varies.remove(key)  # its default is already the case with biases
+    elif key == "causal":
+        inferring.probe(other)
+        other.is_causal = not value
+        claims.others[key] = other
+    elif key == "norm_first":
+        claims.others[key] = other
+        if other.anatomy.config.get("final_norm") != found.anatomy.config.get("final_norm"):
+            claims.varies.append("final_norm")
+
+
+def _only_adds_a_norm(found: Inference, other: Inference) -> bool:
+    """In a stack, a name such as post_norm may be about the last norm, and not about the order."""
+    same_order = other.anatomy.config["norm_first"] == found.anatomy.config["norm_first"]
+    return same_order and other.trial.instance.size() != found.trial.instance.size()
+
+
+def _count(claims: Claims, made: list[Claim], more: Inference, fewer: Inference) -> None:
+    sizes = {"more": more.trial.instance.size(), "fewer": fewer.trial.instance.size()}
+    claims.counts.append({"argument": made[0].name, **sizes})
+
+
+def _read_heads(found: Inference, claims: Claims) -> None:
+    made, config = found.recipe.claims.get("nhead", []), found.anatomy.config
+    given = _agreed(made)
+    if given is None or (
+        given != config["nhead"] and given in (config["d_model"], config["dim_feedforward"])
+    ):
+        return  # a name such as h can be a width
+    groups = config.get("num_kv_heads", 1)
+    heads = next(n * groups for n in (4, 2, 3) if n * groups not in (given, config["nhead"]))
+    sizes = {"nhead": heads, "d_model": 10 * heads}
+    other = None if {"nhead", "d_model"} & found.settings.keys() else _try(found, sizes)
+    if other and other.anatomy.config["d_model"] != sizes["d_model"]:
+        other = None
+    seen = [(given, config["nhead"]), *([(heads, other.anatomy.config["nhead"])] if other else [])]
+    if all(claim.is_field for claim in made) and len({count for _, count in seen}) == 1:
+        claims.varies += ["d_model"] if other else []
+        return
+    claims.heads = [{"given": given, "found": count} for given, count in seen]
+    if other and all(given == count for given, count in seen):
+        claims.varies += sizes
+
+
+def _read_widths(found: Inference, claims: Claims) -> None:
+    config = found.anatomy.config
+    groups = config.get("num_kv_heads", config["nhead"])
+    for key, now, value in (
+        ("dim_feedforward", config["dim_feedforward"], 2 * found.recipe.offered["dim_feedforward"]),
+        ("num_kv_heads", groups, 1 if groups > 1 else config["nhead"]),
+    ):
+        made = found.recipe.claims.get(key, [])
+        other = _try(found, {key: value}) if made and key not in found.settings and value != now else None
+        if other is None:
+            continue
+        if other.anatomy.config.get(key, config["nhead"]) == value and _agreed(made) == now:
+            claims.varies.append(key)
+        if not all(claim.is_field for claim in made) and vocabulary.is_plain(made[0].name):
+            _count(claims, made, *((other, found) if value > _agreed(made[:1]) else (found, other)))
