@@ -1,6 +1,7 @@
 package goblock
 
 import (
+	"errors"
 	"math"
 
 	"github.com/torchparity/torchparity/goblock/op"
@@ -49,10 +50,22 @@ func NewAdamW[T tensor.Float](w Weights[T], rate float64) *Adam[T] {
 }
 
 // Step updates the weights by the gradients that p.Backward found. Nothing else may be using them.
-func (a *Adam[T]) Step(p *op.Pass[T]) {
-	a.steps++
+// After an error nothing has changed.
+func (a *Adam[T]) Step(p *op.Pass[T]) error {
+	switch {
+	case p == nil:
+		return errNoPass
+	case a.weights.ledger == nil:
+		return errNoWeights
+	case a.Schedule == nil:
+		return errors.New("adam: the schedule is nil; LinearWarmup(0) is a constant one")
+	}
 	update := a.Update
-	update.Rate *= a.Schedule(a.steps)
+	update.Rate *= a.Schedule(a.steps + 1)
+	if err := update.Validate(); err != nil {
+		return err
+	}
+	a.steps++
 	for _, e := range a.weights.entries {
 		for _, w := range e.parts {
 			if a.moments[w] == nil {
@@ -61,4 +74,5 @@ func (a *Adam[T]) Step(p *op.Pass[T]) {
 			p.Adam(w, a.moments[w], update)
 		}
 	}
+	return nil
 }

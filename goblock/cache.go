@@ -14,12 +14,37 @@ import (
 // or a Transformer's Src, is needed only the first time.
 //
 // The zero Cache is empty and ready. It serves one model, and one goroutine at a time.
+// Once it is in use, a copy of it is an error: to fork a sequence, call Clone.
 type Cache[T tensor.Float] struct {
 	held          map[*Attention[T]]*op.KV[T]
 	model         *Model[T]
 	batch, length int
 	memory        tensor.Tensor[T]
 	broken        error
+
+	// A copy shares what is held, and is known by its address or by a length that has fallen behind.
+	self   *Cache[T]
+	latest *int
+}
+
+var errCopied = errors.New("the cache was copied by value, and shares its keys with another: use Clone")
+
+func (c *Cache[T]) isCopy() bool { return c.self != nil && (c.self != c || *c.latest != c.length) }
+
+// Clone returns a cache that holds the same tokens and goes on by itself, as each beam of a search must.
+func (c *Cache[T]) Clone() *Cache[T] {
+	if c == nil {
+		return nil
+	}
+	clone := &Cache[T]{model: c.model, batch: c.batch, length: c.length, memory: c.memory, broken: c.broken}
+	if c.isCopy() {
+		clone.self, clone.latest = c.self, c.latest // so it is refused, as c is
+		return clone
+	}
+	for a, kv := range c.held {
+		*clone.of(a) = *kv.Clone()
+	}
+	return clone
 }
 
 // Len returns the number of tokens of each sequence that a Model has put in. A nil Cache has none.
@@ -35,7 +60,9 @@ func (c *Cache[T]) of(a *Attention[T]) *op.KV[T] {
 		return nil
 	}
 	if c.held == nil {
-		c.held = map[*Attention[T]]*op.KV[T]{}
+		c.held, c.self, c.latest = map[*Attention[T]]*op.KV[T]{}, c, new(c.length)
+	} else if c.isCopy() {
+		panic(errCopied) // a Model has returned it by now
 	}
 	if c.held[a] == nil {
 		c.held[a] = new(op.KV[T])
@@ -49,6 +76,8 @@ func (c *Cache[T]) check(m *Model[T], in *Input[T], layout op.Layout, recording 
 		return errors.New("gradients cannot be taken through a cache")
 	case !in.Causal && m.config.Kind != GPT:
 		return errors.New("a cache needs Causal: otherwise new tokens would change the earlier ones")
+	case c.isCopy():
+		return errCopied
 	case c.broken != nil:
 		return fmt.Errorf("the cache was filled by a call that failed: %w", c.broken)
 	case c.length == 0:
@@ -68,5 +97,6 @@ func (c *Cache[T]) advance(m *Model[T], layout op.Layout, memory tensor.Tensor[T
 		c.model, c.batch, c.memory = m, layout.Batch, memory.Clone()
 	}
 	c.length += layout.Length
+	*c.latest = c.length
 	c.broken = err
 }

@@ -80,3 +80,30 @@ func TestGenerateStopsAtTheContext(t *testing.T) {
 	_, err = model.Generate(tokens(9, 3), 5)
 	assert.ErrorContains(t, err, "context is 6")
 }
+
+var tinyGPT = goblock.Config{Kind: goblock.GPT, DModel: 8, Heads: 2, FeedForward: 8, Layers: 2, Vocab: 7, Context: 8}
+
+func TestACloneGoesOnAloneAndACopyIsRefused(t *testing.T) {
+	model := newModel[float32](t, tinyGPT)
+	feed := func(cache *goblock.Cache[float32], ids ...int64) ([]float32, error) {
+		logits, err := model.Forward(goblock.Input[float32]{Tokens: tensor.Of(ids, len(ids)), Cache: cache})
+		return logits.Data[max(0, len(logits.Data)-tinyGPT.Vocab):], err
+	}
+	var cache goblock.Cache[float32]
+	_, err := feed(&cache, 1, 2, 3)
+	require.NoError(t, err)
+	copied, clone := cache, cache.Clone()
+	for _, refused := range []*goblock.Cache[float32]{&copied, copied.Clone()} {
+		_, err = feed(refused, 4)
+		assert.ErrorContains(t, err, "use Clone")
+	}
+	for _, ids := range [][]int64{{1, 2, 3, 4}, {1, 2, 3, 5}, {1, 2, 3, 4, 6}, {1, 2, 3, 5, 6}} {
+		got, err := feed(map[int64]*goblock.Cache[float32]{4: &cache, 5: clone}[ids[3]], ids[len(ids)-1])
+		require.NoError(t, err)
+		want, _ := feed(nil, ids...)
+		assert.Equal(t, want, got, ids)
+	}
+	cache = copied // a step back that the shared keys did not take
+	_, err = feed(&cache, 4)
+	assert.ErrorContains(t, err, "use Clone")
+}

@@ -91,13 +91,17 @@ type Config struct {
 	Positions       Positions
 	ScaleEmbeddings bool // by √DModel
 	TieWeights      bool // the head is the token embedding
+	NoHead          bool // a GPT gives its last hidden state, and no logits
 	TokenTypes      int  // of a BERT
+	// With HasPadToken, looking PadToken up gives its row no gradient: it is nn.Embedding's padding_idx.
+	HasPadToken bool
+	PadToken    int
 
 	// Prefix picks the model where a file holds several that fit, such as "encoder.layers.3", or "." for the top.
 	Prefix string
 }
 
-// Limits that keep every product of sizes inside an int.
+// Limits that keep every product of sizes inside an int64.
 const (
 	maxSize  = 1 << 24
 	maxCount = 1 << 12 // layers, experts and heads
@@ -146,6 +150,7 @@ func (c Config) checkValues() error {
 		between("DecoderLayers", c.DecoderLayers, 0, maxCount),
 		between("Vocab", c.Vocab, 0, maxSize),
 		between("Context", c.Context, 0, maxSize),
+		between("PadToken", c.PadToken, 0, max(c.Vocab-1, 0)),
 		between("TokenTypes", c.TokenTypes, 0, maxSize),
 	)
 }
@@ -157,6 +162,7 @@ func (c Config) checkFit() error {
 		broken  bool
 		problem string
 	}{
+		{3*int64(c.Heads)*int64(c.HeadDim) > math.MaxInt, "Heads times HeadDim is too large for this machine"},
 		{c.Heads%c.KVHeads != 0, "KVHeads must divide Heads"},
 		{c.RoPE != "" && c.HeadDim%2 != 0, "RoPE needs heads of an even width"},
 		{c.isLayer() && (c.Layers > 1 || c.FinalNorm), "Layers and FinalNorm need a stack or a model"},
@@ -166,6 +172,9 @@ func (c Config) checkFit() error {
 		{c.takesTokens() && c.Vocab == 0, "Vocab must be at least 1"},
 		{c.takesTokens() && c.Positions == Learned && c.Context == 0, "learned positions need a Context"},
 		{c.Kind != GPT && c.TieWeights, "TieWeights needs a GPT"},
+		{c.NoHead && (c.Kind != GPT || c.TieWeights), "NoHead needs a GPT without TieWeights"},
+		{c.HasPadToken && !c.takesTokens(), "HasPadToken needs a GPT or a BERT"},
+		{c.PadToken != 0 && !c.HasPadToken, "PadToken needs HasPadToken"},
 		{c.Kind != BERT && c.TokenTypes > 0, "TokenTypes needs a BERT"},
 	} {
 		if rule.broken {

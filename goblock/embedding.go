@@ -18,6 +18,7 @@ type Embedding[T tensor.Float] struct {
 	stage                    string
 	tokens, positions, types *op.Param[T]
 	scale                    float64
+	pad                      int // or -1
 	sinusoidal               bool
 	norm                     *Norm[T]
 }
@@ -29,7 +30,11 @@ func NewEmbedding[T tensor.Float](w Weights[T], c Config) *Embedding[T] {
 	table := func(name string, rows int) *op.Param[T] {
 		return w.At(name).param("weight", (*rand.Rand).NormFloat64, rows, c.DModel)
 	}
-	e := &Embedding[T]{stage: w.path("embed"), tokens: table(tokensPath, c.Vocab), scale: 1, sinusoidal: c.Positions == Sinusoidal}
+	e := &Embedding[T]{stage: w.path("embed"), scale: 1, pad: -1, sinusoidal: c.Positions == Sinusoidal}
+	if c.HasPadToken {
+		e.pad = c.PadToken
+	}
+	e.tokens = w.At(tokensPath).param("weight", normalButRow(e.pad, c.DModel), c.Vocab, c.DModel)
 	if c.ScaleEmbeddings {
 		e.scale = math.Sqrt(float64(c.DModel))
 	}
@@ -48,7 +53,7 @@ func NewEmbedding[T tensor.Float](w Weights[T], c Config) *Embedding[T] {
 // Apply embeds ids, the first of each sequence being at position first. Nil types are all 0.
 func (e *Embedding[T]) Apply(p *op.Pass[T], layout op.Layout, ids, types []int64, first int) *op.Value[T] {
 	mark := p.Mark()
-	x := p.Embed(e.tokens, layout, ids, e.scale)
+	x := p.EmbedPadded(e.tokens, layout, ids, e.scale, e.pad)
 	if e.types != nil {
 		x = p.Add(x, p.Embed(e.types, layout, types, 1))
 	}

@@ -68,7 +68,7 @@ func ExampleAdam() {
 		loss, err := p.CrossEntropy(logits, text[1:], 0, op.IgnoreIndex)
 		check(err)
 		p.Backward(loss, nil)
-		adam.Step(p)
+		check(adam.Step(p))
 	}
 
 	next, err := model.Generate(tensor.Of(text[:2], 2), 5)
@@ -106,4 +106,21 @@ func ExampleWeights() {
 	y := p.Add(x, p.Add(attention.Self(p, h, op.Masks[float32]{Causal: true}, nil), mlp.Apply(p, h)))
 	fmt.Println(y.Tensor().Shape, w.Count(), w.Parameters()[2])
 	// Output: [2, 3, 8] 584 {attn.in_proj_weight [24, 8]}
+}
+
+func ExampleCache_Clone() {
+	model, err := goblock.New[float32](goblock.Config{Kind: goblock.GPT, DModel: 8, Heads: 2, Layers: 1, Vocab: 5, Context: 4}, 1)
+	check(err)
+	prompt := new(goblock.Cache[float32])
+	_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.Of([]int64{1, 2}, 2), Cache: prompt})
+	check(err)
+	for _, token := range []int64{3, 4} {
+		beam := prompt.Clone()
+		_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.Of([]int64{token}, 1), Cache: beam})
+		check(err)
+		fmt.Println(prompt.Len(), beam.Len())
+	}
+	// Output:
+	// 2 3
+	// 2 3
 }

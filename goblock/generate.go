@@ -1,7 +1,9 @@
 package goblock
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -17,7 +19,28 @@ func (m *Model[T]) Generate(prompt tensor.Tensor[int64], count int) (tensor.Tens
 
 // GenerateOn is Generate on a pass of the caller's.
 func (m *Model[T]) GenerateOn(p *op.Pass[T], prompt tensor.Tensor[int64], count int) (tensor.Tensor[int64], error) {
+	return m.generate(p, prompt, count, Stop{})
+}
+
+// Stop says where sequences end. The zero value ends none.
+type Stop struct {
+	Tokens []int64 // any of these is the last of its sequence
+	Pad    int64   // follows it, while others of the batch go on
+}
+
+// GenerateUntil is Generate that ends once every sequence has stopped, as the transformers library does.
+// So it returns at most count tokens for each, and the context needs room only for those.
+func (m *Model[T]) GenerateUntil(prompt tensor.Tensor[int64], count int, stop Stop) (tensor.Tensor[int64], error) {
+	p := m.borrow()
+	defer m.passes.Put(p)
+	return m.generate(p, prompt, count, stop)
+}
+
+func (m *Model[T]) generate(p *op.Pass[T], prompt tensor.Tensor[int64], count int, stop Stop) (tensor.Tensor[int64], error) {
 	var none tensor.Tensor[int64]
+	if m.config.NoHead {
+		return none, errors.New("this model has no head, so it gives no logits to generate from")
+	}
 	if m.head == nil {
 		return none, fmt.Errorf("only a GPT generates, and this model is of kind %s", m.config.Kind)
 	}
@@ -29,23 +52,30 @@ func (m *Model[T]) GenerateOn(p *op.Pass[T], prompt tensor.Tensor[int64], count 
 	if err != nil {
 		return none, err
 	}
-	if err := m.checkContext(layout.Length + count - 1); err != nil {
+	if err := m.checkContext(layout.Length + count - 1); err != nil && len(stop.Tokens) == 0 {
 		return none, err
 	}
 
-	tokens, latest := tensor.New[int64](layout.Batch, count), tensor.New[int64](layout.Batch, 1)
-	for step := range count {
+	rows, latest := make([][]int64, layout.Batch), tensor.New[int64](layout.Batch, 1)
+	ended := make([]bool, layout.Batch)
+	for len(rows[0]) < count && slices.Contains(ended, false) {
 		x, err := m.hidden(p, &in)
 		if err != nil {
 			return none, err
 		}
 		logits := m.head.Apply(p, p.Last(x))
 		for example := range layout.Batch {
-			latest.Data[example] = argmax(logits.Data[example*logits.Width:][:logits.Width])
-			tokens.Data[example*count+step] = latest.Data[example]
+			token := argmax(logits.Data[example*logits.Width:][:logits.Width])
+			if latest.Data[example] = token; ended[example] {
+				token = stop.Pad // which need not be in the vocabulary, so it is not fed back
+			}
+			rows[example] = append(rows[example], token)
+			ended[example] = ended[example] || slices.Contains(stop.Tokens, token)
 		}
 		in.Tokens = latest
 	}
+	tokens := tensor.New[int64](layout.Batch, len(rows[0]))
+	copy(tokens.Data, slices.Concat(rows...))
 	tokens.Shape = tokens.Shape[2-len(prompt.Shape):]
 	return tokens, nil
 }

@@ -17,6 +17,17 @@ func uniform(bound float64) initialiser {
 	return func(r *rand.Rand) float64 { return bound * (2*r.Float64() - 1) }
 }
 
+// normalButRow is nn.Embedding's default, which zeroes the padding token's row. Values are drawn in order.
+func normalButRow(row, width int) initialiser {
+	drawn := -1
+	return func(r *rand.Rand) float64 {
+		if drawn++; drawn/width == row {
+			return 0
+		}
+		return r.NormFloat64()
+	}
+}
+
 // fanIn is nn.Linear's default, for its weight and its bias alike.
 func fanIn(in int) initialiser { return uniform(1 / math.Sqrt(float64(in))) }
 
@@ -44,6 +55,9 @@ func random[T tensor.Float](seed uint64, allXavier bool) Weights[T] {
 // Filled returns weights whose values come from a function, in row-major order.
 func Filled[T tensor.Float](values func(Parameter) []T) Weights[T] {
 	return made(func(r request) ([]T, error) {
+		if values == nil {
+			return nil, fmt.Errorf("%s has no values: the function is nil", r.Name)
+		}
 		data := values(r.Parameter)
 		if len(data) != r.Shape.Len() {
 			return nil, fmt.Errorf("%s has shape %v, and got %d values", r.Name, r.Shape, len(data))

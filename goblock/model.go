@@ -1,6 +1,7 @@
 package goblock
 
 import (
+	"errors"
 	"sync"
 
 	"github.com/torchparity/torchparity/goblock/op"
@@ -21,6 +22,11 @@ type Model[T tensor.Float] struct {
 	head      *Linear[T]
 }
 
+var (
+	errNoPass    = errors.New("the pass is nil: make one with op.NewPass")
+	errNoWeights = errors.New("the weights are the zero value: take them from a model, Stored, Random or Filled")
+)
+
 // New returns a model with fresh weights, distributed as PyTorch initialises them.
 func New[T tensor.Float](c Config, seed uint64) (*Model[T], error) {
 	return Build(random[T](seed, c.Kind == Transformer), c)
@@ -28,6 +34,9 @@ func New[T tensor.Float](c Config, seed uint64) (*Model[T], error) {
 
 // Build returns the model that c describes, with tensors from w.
 func Build[T tensor.Float](w Weights[T], c Config) (*Model[T], error) {
+	if w.ledger == nil {
+		return nil, errNoWeights
+	}
 	c, err := c.resolve()
 	if err != nil {
 		return nil, err
@@ -48,7 +57,7 @@ func Build[T tensor.Float](w Weights[T], c Config) (*Model[T], error) {
 	}
 	if c.TieWeights {
 		m.head = &Linear[T]{path: w.path(headPath), weight: m.embedding.tokens}
-	} else if c.Kind == GPT {
+	} else if c.Kind == GPT && !c.NoHead {
 		m.head = NewLinear(w.At(headPath), c.DModel, c.Vocab, false)
 	}
 	if err := w.Err(); err != nil {
@@ -64,7 +73,7 @@ func (m *Model[T]) Config() Config { return m.config }
 func (m *Model[T]) Weights() Weights[T] { return m.weights }
 
 // Forward runs the model in eval mode. The result has the shape of Src, or of Tgt where there is a
-// decoder. A BERT gives (batch, length, DModel), and a GPT the logits, (batch, length, Vocab).
+// decoder. A GPT gives the logits, (batch, length, Vocab); with NoHead, or as a BERT, (batch, length, DModel).
 func (m *Model[T]) Forward(in Input[T]) (tensor.Tensor[T], error) {
 	var out tensor.Tensor[T]
 	err := m.ForwardInto(&out, in)
@@ -73,6 +82,9 @@ func (m *Model[T]) Forward(in Input[T]) (tensor.Tensor[T], error) {
 
 // ForwardInto is Forward that reuses the memory of out. In steady state it allocates nothing.
 func (m *Model[T]) ForwardInto(out *tensor.Tensor[T], in Input[T]) error {
+	if out == nil {
+		return errors.New("the tensor for the output is nil")
+	}
 	p := m.borrow()
 	defer m.passes.Put(p)
 	y, err := m.Apply(p, in)
@@ -116,6 +128,9 @@ func (m *Model[T]) Apply(p *op.Pass[T], in Input[T]) (*op.Value[T], error) {
 
 // hidden runs all but the head.
 func (m *Model[T]) hidden(p *op.Pass[T], in *Input[T]) (*op.Value[T], error) {
+	if p == nil {
+		return nil, errNoPass
+	}
 	layout, memoryLayout, err := m.check(in, p.Record)
 	if err != nil {
 		return nil, err

@@ -58,7 +58,7 @@ func TestPyTorchLoadsTrainedWeightsAndAnswersTheSame(t *testing.T) {
 		out, err := model.Apply(pass, in)
 		require.NoError(t, err)
 		pass.Backward(out, in.Tgt.Data)
-		adam.Step(pass)
+		require.NoError(t, adam.Step(pass))
 	}
 	trained, err := model.Forward(in)
 	require.NoError(t, err)

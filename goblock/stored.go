@@ -75,7 +75,7 @@ func isWeight(t *tensorfile.Tensor) bool {
 
 func (s *stored[T]) leftOver() (problems []error) {
 	for _, name := range s.tensors.Names() {
-		if t := s.tensors[name]; !s.asked[name] && isWeight(t) && !t.Incidental() {
+		if t := s.tensors[name]; !s.asked[name] && t != nil && isWeight(t) && !t.Incidental() {
 			problems = append(problems, fmt.Errorf("%q, of shape %v, was not read: the model has no such weight", name, t.Shape))
 		}
 	}

@@ -3,6 +3,7 @@ package goblock
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/torchparity/torchparity/goblock/op"
@@ -101,6 +102,10 @@ func (w Weights[T]) split(name string, init initialiser, rows []int, rest ...int
 	w.entries = append(w.entries, e)
 	if slices.Min(shape) < 1 {
 		w.problems = append(w.problems, fmt.Errorf("%s cannot have the shape %v", e.Name, shape))
+		return e.parts
+	}
+	if int64(shape[0])*int64(tensor.Shape(rest).Len()) > math.MaxInt/16 { // as can happen on 32 bits
+		w.problems = append(w.problems, fmt.Errorf("%s, of shape %v, is too large for this machine", e.Name, shape))
 		return e.parts
 	}
 	data, err := w.source.values(request{e.Parameter, rows, init})

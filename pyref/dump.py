@@ -36,6 +36,8 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     try:
         # Late, so that --help is quick and a missing package gets a plain message.
+        from safetensors import SafetensorError
+
         from recording import CannotRecord, builtin, checkpoint, hub, store
     except ImportError as error:
         print(f"dump: error: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
@@ -54,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
         if not dump.records:
             raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}")
         store.write(dump, arguments.out, arguments.seed)
-    except (CannotRecord, OSError) as error:
+    except (CannotRecord, OSError, SafetensorError) as error:
         print(f"dump: error: {error}", file=sys.stderr)
         return 2
     for note in dump.notes:

@@ -126,7 +126,9 @@ func (t *trial[T]) train() error {
 		}
 		losses.Data[step] = loss.Data[0]
 		t.pass.Backward(loss, nil)
-		adam.Step(t.pass)
+		if err := adam.Step(t.pass); err != nil {
+			return err
+		}
 	}
 	t.emit(suite.Output, losses)
 	t.emitAll("trained.", t.model.Weights().StateDict())

@@ -14,6 +14,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"time"
 
@@ -91,6 +92,7 @@ func (c Cache) Ensure(ctx context.Context, spec Spec) (Environment, error) {
 	}
 	dir := filepath.Join(root, spec.folder(tool.source()))
 	if env := readEnvironment(dir); env.Complete {
+		_ = isolate(dir) // a cache may be read-only
 		return env, nil
 	}
 
@@ -111,6 +113,7 @@ func (c Cache) Ensure(ctx context.Context, spec Spec) (Environment, error) {
 	env, err := install(ctx, tool, spec, dir)
 	done()
 	if err != nil {
+		err = cmp.Or(tool.unavailable(ctx, spec), err)
 		return Environment{}, errors.Join(fmt.Errorf("installing %s: %w", spec, cmp.Or(ctx.Err(), err)), discard(dir))
 	}
 	c.logf("Installed %s in %s", spec, time.Since(started).Round(time.Second))
@@ -127,6 +130,9 @@ func install(ctx context.Context, tool installer, spec Spec, dir string) (Enviro
 			return Environment{}, err
 		}
 	}
+	if err := isolate(dir); err != nil {
+		return Environment{}, err
+	}
 	env := Environment{
 		Name: filepath.Base(dir), Python: tool.python(dir), Packages: spec.Packages, Installer: tool.name,
 		Complete: true, Fresh: true,
@@ -141,6 +147,16 @@ func install(ctx context.Context, tool installer, spec Spec, dir string) (Enviro
 	}
 	// A record that is cut short does not parse, so it needs no atomic write.
 	return env, os.WriteFile(filepath.Join(dir, recordName), record, 0o644)
+}
+
+// isolate hides the user's site-packages, which a conda environment would put before its own.
+// Python does that for any interpreter that has this file in the folder above it, as a venv already has.
+func isolate(dir string) error {
+	file := filepath.Join(dir, "pyvenv.cfg")
+	if _, err := os.Stat(file); err == nil || runtime.GOOS == "windows" { // where conda's is not in a subfolder
+		return nil
+	}
+	return os.WriteFile(file, []byte("include-system-site-packages = false\n"), 0o644)
 }
 
 // verify returns the version that PyTorch reports. A solver may quietly pick another release than the one

@@ -4,15 +4,19 @@ package pyenv
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/torchparity/torchparity/tools/testenv"
 )
 
 // fakeMicromamba logs each install and makes a "python" that reports $GIVES. $THEN runs before it ends.
@@ -188,4 +192,35 @@ func TestResolvePrefersWhatTheUserHas(t *testing.T) {
 	assert.Equal(t, flagged, resolve(flagged))
 	_, err := cache.Resolve(t.Context(), filepath.Join(t.TempDir(), "missing"))
 	assert.ErrorContains(t, err, "no Python interpreter")
+}
+
+func TestAReleaseWithNoBuildNamesOneThatHas(t *testing.T) {
+	cache, _ := fakeCache(t, "")
+	t.Setenv("THEN", "exit 1")
+	t.Setenv("LISTING", `{"pytorch": [{"version": "2.1.0"}, {"version": "2.2.2"}]}`)
+	_, err := cache.Resolve(t.Context(), "", "transformers>=5")
+	assert.ErrorContains(t, err, "torchparity env install 2.2.2 --with transformers`")
+}
+
+func TestAPackageThatIsTooOldDoesNotCount(t *testing.T) {
+	python, dir := testenv.Python(t), t.TempDir()
+	require.NoError(t, os.CopyFS(dir, fstest.MapFS{
+		"transformers.py":                        {},
+		"transformers-4.57.1.dist-info/METADATA": {Data: []byte("Name: transformers\nVersion: 4.57.1\n")},
+	}))
+	assert.True(t, Has(t.Context(), python, "transformers>=5"))
+	t.Setenv("PYTHONPATH", dir)
+	assert.True(t, Has(t.Context(), python, "transformers"))
+	assert.False(t, Has(t.Context(), python, "transformers>=5"))
+}
+
+func TestAnEnvironmentDoesNotSeeTheUsersPackages(t *testing.T) {
+	python := testenv.Python(t)
+	cache, _ := fakeCache(t, "2.3.1")
+	env, err := cache.Ensure(t.Context(), old)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(os.Remove(env.Python), os.Symlink(python, env.Python)))
+	printed, err := run(t.Context(), []string{env.Python, "-c", "import site; print(site.ENABLE_USER_SITE)"})
+	require.NoError(t, err)
+	assert.Equal(t, "False\n", string(printed))
 }

@@ -114,6 +114,25 @@ func (i installer) releases(ctx context.Context, cuda bool) ([]Version, error) {
 	return versions, nil
 }
 
+// unavailable says which release to use, if the one in spec has no build for this machine.
+func (i installer) unavailable(ctx context.Context, spec Spec) error {
+	if !spec.hasTorch() {
+		return nil
+	}
+	offered, err := i.releases(ctx, spec.CUDA)
+	if err != nil || slices.Contains(offered, spec.Torch) {
+		return nil
+	}
+	after, _ := slices.BinarySearchFunc(offered, spec.Torch, Version.Compare)
+	nearest := offered[max(after-1, 0)].String()
+	install := "torchparity env install " + nearest
+	if len(spec.Packages) > 0 {
+		install += " --with " + strings.Join(spec.Packages, ",")
+	}
+	return fmt.Errorf("%s has no build of it for %s/%s. The nearest release that has one is %s: run `%s`, "+
+		"and give the path that it prints to --python or TORCHPARITY_PYTHON", i.source(), runtime.GOOS, runtime.GOARCH, nearest, install)
+}
+
 func (i installer) condaReleases(ctx context.Context, cuda bool) ([]string, error) {
 	query := "pytorch=*=cpu*"
 	if cuda {

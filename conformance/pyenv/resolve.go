@@ -12,7 +12,8 @@ import (
 
 var pythonNames = []string{"python", "python3"}
 
-// Resolve returns an interpreter that has PyTorch, NumPy, safetensors and the further packages named.
+// Resolve returns an interpreter that has PyTorch, NumPy, safetensors and the further packages named,
+// of which each may ask for a least major version, as in "transformers>=5".
 // It is the first of: python, as the user gave it; $TORCHPARITY_PYTHON; a Python on the PATH that has them
 // all; the cached environment of the Pinned release, which is installed if need be.
 func (c Cache) Resolve(ctx context.Context, python string, packages ...string) (string, error) {
@@ -24,7 +25,12 @@ func (c Cache) Resolve(ctx context.Context, python string, packages ...string) (
 			return path, nil
 		}
 	}
-	env, err := c.Ensure(ctx, Spec{Torch: Pinned, Packages: packages})
+	spec := Spec{Torch: Pinned}
+	for _, requirement := range packages {
+		name, _, _ := strings.Cut(requirement, ">=") // an install takes the newest
+		spec.Packages = append(spec.Packages, name)
+	}
+	env, err := c.Ensure(ctx, spec)
 	return env.Python, err
 }
 
@@ -41,8 +47,12 @@ func Locate(python string) (string, error) {
 // Has reports whether the interpreter finds every one of the packages. It imports none, so it is quick.
 func Has(ctx context.Context, python string, packages ...string) bool {
 	// With -c the working directory leads the import path, and a folder there is not an installed package.
-	const program = "import sys; sys.path = [p for p in sys.path if p]; import importlib.util as u; " +
-		"sys.exit(not all(map(u.find_spec, sys.argv[1:])))"
+	const program = `import sys
+sys.path = [p for p in sys.path if p]
+import importlib.metadata, importlib.util
+for name, _, least in (wanted.partition(">=") for wanted in sys.argv[1:]):
+    if not importlib.util.find_spec(name) or least and int(importlib.metadata.version(name).split(".")[0]) < int(least):
+        sys.exit(1)`
 	args := []string{python, "-c", program}
 	for _, name := range packages {
 		name, _, _ = strings.Cut(name, "==")

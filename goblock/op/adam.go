@@ -1,6 +1,7 @@
 package op
 
 import (
+	"fmt"
 	"math"
 
 	"github.com/torchparity/torchparity/goblock/internal/kernel"
@@ -12,6 +13,19 @@ type Update struct {
 	Rate, Beta1, Beta2, Eps, WeightDecay float64
 	// Decoupled shrinks the weights directly, as AdamW does. Otherwise the decay joins the gradient.
 	Decoupled bool
+}
+
+// Validate refuses the settings that torch.optim.Adam does. A beta of 1 would make every weight NaN.
+func (u Update) Validate() error {
+	for _, beta := range []float64{u.Beta1, u.Beta2} {
+		if !(beta >= 0 && beta < 1) {
+			return fmt.Errorf("adam: a beta is %v, and must be at least 0 and below 1", beta)
+		}
+	}
+	if least := min(u.Rate, u.Eps, u.WeightDecay); !(least >= 0) || math.IsInf(u.Rate+u.Eps+u.WeightDecay, 0) {
+		return fmt.Errorf("adam: the rate %v, eps %v and weight decay %v must be finite and at least 0", u.Rate, u.Eps, u.WeightDecay)
+	}
+	return nil
 }
 
 // Moments is Adam's memory of one parameter. The zero value is that of the first step.
@@ -27,6 +41,7 @@ func (p *Pass[T]) Adam(w *Param[T], m *Moments[T], u Update) {
 	if g == nil || !g.reached {
 		return
 	}
+	require(u.Validate() == nil, "the settings of Adam are out of range")
 	if m.steps++; m.mean == nil {
 		m.mean, m.square = kernel.Alloc[T](len(w.data)), kernel.Alloc[T](len(w.data))
 	}

@@ -20,6 +20,17 @@ func (c *KV[T]) Len() int {
 	return c.length
 }
 
+// Clone returns a KV with the same content in memory of its own.
+func (c *KV[T]) Clone() *KV[T] {
+	clone := *c
+	for _, heads := range []*kernel.Heads[T]{&clone.k, &clone.v} {
+		data := kernel.Alloc[T](len(heads.Data))
+		copy(data, heads.Data)
+		heads.Data = data
+	}
+	return &clone
+}
+
 // extend appends a's keys and values, if it has any, and points a at all that are held.
 func (c *KV[T]) extend(e *kernel.Engine[T], a *kernel.Attention[T]) {
 	shape := [3]int{a.Batch, a.KVHeads, a.Width}

@@ -1,6 +1,7 @@
 package op
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -13,6 +14,9 @@ const IgnoreIndex = -100
 // smoothing is the share of the probability that is spread evenly over all classes.
 // With no token left the loss is NaN, as in PyTorch.
 func (p *Pass[T]) CrossEntropy(logits *Value[T], targets []int64, smoothing float64, ignore int64) (*Value[T], error) {
+	if logits == nil {
+		return nil, errors.New("the logits are nil")
+	}
 	if len(targets) != logits.Rows() {
 		return nil, fmt.Errorf("there are %d targets for %d tokens", len(targets), logits.Rows())
 	}

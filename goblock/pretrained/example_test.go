@@ -36,3 +36,27 @@ func ExampleParseConfig() {
 	fmt.Println(err)
 	// Output: config.json: "rope_scaling.rope_type" is "yarn": goblock implements only "default"
 }
+
+func ExampleCheckpoint_stop() {
+	checkpoint, err := pretrained.Read("../../fixtures/checkpoints/gpt2")
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer checkpoint.Close()
+	model, err := pretrained.Load[float32](checkpoint)
+	if err != nil {
+		log.Fatal(err)
+	}
+	tokens, err := model.GenerateUntil(tensor.Of([]int64{3, 1, 4}, 3), 5, checkpoint.Stop)
+	fmt.Println(checkpoint.Stop.Tokens, len(tokens.Data) <= 5, err)
+	// Output: [2] true <nil>
+}
+
+func ExampleDescribe() {
+	checkpoint, err := pretrained.Describe("../../fixtures/checkpoints/llama")
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(checkpoint.Config.Heads, "heads share", checkpoint.Config.KVHeads)
+	// Output: 6 heads share 2
+}

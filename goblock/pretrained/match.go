@@ -49,14 +49,17 @@ func (c *Checkpoint) match(d description) error {
 	if err := m.findPrefix(); err != nil {
 		return err
 	}
-	parameters, err := goblock.Parameters(d.Config)
+	// The weights have the last word on the head. Those of a bare model have no prefix.
+	m.NoHead = (m.NoHead || m.Kind == goblock.GPT && !m.TieWeights && m.classes == nil && m.prefix == "") && m.tensors[m.head] == nil
+	c.Config = m.Config
+	parameters, err := goblock.Parameters(c.Config)
 	if err != nil {
 		return err
 	}
 	c.pieces = map[string]piece{}
 	for _, whole := range parameters {
-		if name := parseName(whole.Name); name.kind == "bias" && slices.Contains(d.unbiased, name.module) {
-			c.pieces[whole.Name], c.Zeros = piece{shape: whole.Shape}, append(c.Zeros, whole.Name)
+		if slices.Contains(c.Zeros, whole.Name) {
+			c.pieces[whole.Name] = piece{shape: whole.Shape}
 			continue
 		}
 		for _, p := range m.separate(whole) {

@@ -1,9 +1,9 @@
 // Package pretrained loads a Hugging Face model folder into a goblock.Model, with no Python.
 //
 // It knows the model types gpt2, bert, llama, mistral and mixtral. The folder holds config.json beside
-// safetensors or pytorch_model.bin, whole or in shards. A setting or a weight that goblock has no use for
-// is an error that names it. The exceptions are a pooler or a task head on top of the model, which
-// [Checkpoint.Unused] lists, and the dropout rates: a loaded model has no dropout.
+// safetensors or pytorch_model.bin, whole or in shards. A setting that goblock does not implement, or a weight
+// that it has no use for, is an error that names it. The exceptions are a pooler or a task head on top
+// of the model, which [Checkpoint.Unused] lists, and the dropout rates: a loaded model has no dropout.
 package pretrained
 
 import (
@@ -13,13 +13,15 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"slices"
 
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-// Open loads the model in a folder. A GPT-2 or a Llama gives logits, and a BERT its last hidden state.
+// Open loads the model in a folder. A GPT-2 or a Llama gives logits.
+// A BERT gives its last hidden state, and so does a model that was saved with no head.
 func Open[T tensor.Float](dir string) (*goblock.Model[T], error) {
 	c, err := Read(dir)
 	if err != nil {
@@ -37,43 +39,80 @@ type Checkpoint struct {
 	// Zeros names the biases that goblock's model has and this one lacks, which Load sets to zero:
 	// a Llama may have biases in its attention alone, or in its feed-forward network alone.
 	Zeros []string
+	// Stop holds the model's end tokens, for [goblock.Model.GenerateUntil].
+	Stop goblock.Stop
 
-	dir    string
-	file   *tensorfile.File
-	pieces map[string]piece // by goblock's names
+	described description
+	dir       string
+	file      *tensorfile.File
+	pieces    map[string]piece // by goblock's names
 }
 
 // Read opens a folder and checks it, without reading the values of any weight.
+// A model's folder in Hugging Face's cache stands for its snapshot.
 func Read(dir string) (*Checkpoint, error) {
+	c, err := Describe(dir)
+	if err != nil {
+		return nil, err
+	}
+	return c.withWeights(tensorfile.Open(dir))
+}
+
+// ReadFS is Read within a file system, such as an embedded one.
+func ReadFS(fsys fs.FS, dir string) (*Checkpoint, error) {
+	if fsys == nil {
+		return nil, errors.New("the file system is nil")
+	}
+	c, err := describeFolder(fsys, dir, dir)
+	if err != nil {
+		return nil, err
+	}
+	return c.withWeights(tensorfile.OpenFS(fsys, dir))
+}
+
+// Describe is Read for a folder that may have no weights. What it returns cannot be loaded, and needs no closing.
+func Describe(dir string) (*Checkpoint, error) {
 	if info, err := os.Stat(dir); err != nil {
 		return nil, err
 	} else if !info.IsDir() {
 		return nil, fmt.Errorf("%s is a file: name the folder that holds config.json and the weights", dir)
 	}
-	return read(os.DirFS(dir), ".", dir, func() (*tensorfile.File, error) { return tensorfile.Open(dir) })
+	return describeFolder(os.DirFS(dir), ".", dir)
 }
 
-// ReadFS is Read within a file system, such as an embedded one.
-func ReadFS(fsys fs.FS, dir string) (*Checkpoint, error) {
-	return read(fsys, dir, dir, func() (*tensorfile.File, error) { return tensorfile.OpenFS(fsys, dir) })
-}
-
-func read(fsys fs.FS, dir, shown string, open func() (*tensorfile.File, error)) (*Checkpoint, error) {
+func describeFolder(fsys fs.FS, dir, shown string) (*Checkpoint, error) {
+	dir = tensorfile.Snapshot(fsys, dir)
 	text, err := readConfig(fsys, path.Join(dir, "config.json"))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", shown, err)
 	}
-	described, err := describe(text)
+	d, err := describe(text)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", shown, err)
 	}
-	file, err := open()
+	c := &Checkpoint{Config: d.Config, Stop: d.stop, dir: shown, described: d}
+	// As in the transformers library, this file replaces what config.json says of decoding, if it can be read.
+	if text, err := readConfig(fsys, path.Join(dir, "generation_config.json")); err == nil {
+		if s, err := parseSettings(text); err == nil {
+			c.Stop = s.stop()
+		}
+	}
+	parameters, err := goblock.Parameters(d.Config)
+	for _, p := range parameters {
+		if name := parseName(p.Name); name.kind == "bias" && slices.Contains(d.unbiased, name.module) {
+			c.Zeros = append(c.Zeros, p.Name)
+		}
+	}
+	return c, err
+}
+
+func (c *Checkpoint) withWeights(file *tensorfile.File, err error) (*Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{Config: described.Config, dir: shown, file: file}
-	if err := c.match(described); err != nil {
-		return nil, errors.Join(fmt.Errorf("%s: %w", shown, err), file.Close())
+	c.file = file
+	if err := c.match(c.described); err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", c.dir, err), file.Close())
 	}
 	return c, nil
 }
@@ -94,10 +133,18 @@ func readConfig(fsys fs.FS, name string) ([]byte, error) {
 }
 
 // Close releases the files. A model that was loaded stays valid.
-func (c *Checkpoint) Close() error { return c.file.Close() }
+func (c *Checkpoint) Close() error {
+	if c == nil || c.file == nil {
+		return nil
+	}
+	return c.file.Close()
+}
 
 // Load reads the weights, converted to T.
 func Load[T tensor.Float](c *Checkpoint) (*goblock.Model[T], error) {
+	if c == nil || c.file == nil {
+		return nil, errors.New("the checkpoint has no weights: open one with Read")
+	}
 	tensors, split := tensorfile.Tensors{}, map[*tensorfile.Tensor][]T{}
 	for name, p := range c.pieces {
 		switch {

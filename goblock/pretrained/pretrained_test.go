@@ -7,8 +7,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -177,6 +179,8 @@ func TestWeightsThatDoNotFitAreNamed(t *testing.T) {
 		`has shape [12, 48], and config.json calls`:  func(c map[string]any, _ tensorfile.Tensors) { c["n_inner"] = 12 },
 		"are to be tied":                             func(_ map[string]any, w tensorfile.Tensors) { w["lm_head.weight"] = zeros(29, 12) },
 		"not those of config.json's model_type":      func(c map[string]any, _ tensorfile.Tensors) { clear(c); c["model_type"] = "bert" },
+		"no such file":                               func(c map[string]any, _ tensorfile.Tensors) { c["transformers_weights"] = "other.safetensors" },
+		"leaves the folder":                          func(c map[string]any, _ tensorfile.Tensors) { c["transformers_weights"] = "../model.safetensors" },
 		"2 models":                                   func(_ map[string]any, w tensorfile.Tensors) { w["ema.h.0.ln_1.weight"] = zeros(12) },
 		"quantised": func(_ map[string]any, w tensorfile.Tensors) {
 			w["transformer.h.0.mlp.c_fc.weight"] = tensorfile.From(tensor.New[int64](12, 48))
@@ -209,12 +213,45 @@ func TestFoldersThatTransformersSavesNow(t *testing.T) {
 
 	recordings, err := filepath.Glob(filepath.Join(dir, "*.safetensors"))
 	require.NoError(t, err)
-	require.Len(t, recordings, 8)
+	require.Len(t, recordings, 16)
 	for _, recording := range recordings {
 		t.Run(filepath.Base(recording), func(t *testing.T) {
-			conforms(t, strings.TrimSuffix(recording, ".safetensors"), open(t, recording))
+			folder, recorded := strings.TrimSuffix(recording, ".safetensors"), open(t, recording)
+			conforms(t, folder, recorded)
+			trainsAndStopsAlike(t, folder, recorded)
 		})
 	}
+}
+
+func trainsAndStopsAlike(t *testing.T, folder string, recorded tensorfile.Tensors) {
+	checkpoint, err := pretrained.Read(folder)
+	require.NoError(t, err)
+	defer checkpoint.Close()
+	model, err := pretrained.Load[float64](checkpoint)
+	require.NoError(t, err)
+
+	p, err := op.NewPass[float64](op.Options{})
+	require.NoError(t, err)
+	p.Record = true
+	output, err := model.Apply(p, goblock.Input[float64]{Tokens: values[int64](t, recorded["input_ids"])})
+	require.NoError(t, err)
+	p.Backward(output, slices.Repeat([]float64{1}, len(output.Data)))
+	assert.InDeltaSlice(t, values[float64](t, recorded["gradient"]).Data, model.Weights().Gradients(p)["embed_tokens.weight"].Data, 1e-9)
+
+	for _, name := range recorded.Under("prompts").Names() {
+		got, err := model.GenerateUntil(values[int64](t, recorded["prompts."+name]), 10, checkpoint.Stop)
+		require.NoError(t, err)
+		assert.Equal(t, values[int64](t, recorded["ended."+name]), got)
+	}
+}
+
+func TestAFolderInTheHubsCache(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(filepath.Join(dir, "snapshots", "0a1b"), os.DirFS(checkpoints+"llama")))
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "blobs"), 0o700))
+	conforms(t, dir, recordedOf(t, "llama"))
+	require.NoError(t, os.CopyFS(dir, fstest.MapFS{"refs/main": {Data: []byte("0a1b")}, "snapshots/00/config.json": {}}))
+	conforms(t, dir, recordedOf(t, "llama"))
 }
 
 func TestARealModel(t *testing.T) {

@@ -4,22 +4,19 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"maps"
-	"regexp"
 	"slices"
 	"strings"
 )
 
-// settings is one object of config.json. It remembers which keys were asked for, and the first problem met.
+// settings is one object of config.json. It remembers the first problem met.
 type settings struct {
 	values  map[string]json.RawMessage
-	asked   map[string]bool
 	prefix  string // the path of a nested object
 	problem *error
 }
 
 func parseSettings(text []byte) (settings, error) {
-	s := settings{asked: map[string]bool{}, problem: new(error)}
+	s := settings{problem: new(error)}
 	if err := json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &s.values); err != nil {
 		return s, fmt.Errorf("config.json is not a JSON object in UTF-8: %w", err)
 	}
@@ -41,7 +38,6 @@ func (s settings) refuse(key, why string) {
 // get returns the value of a key, or fallback if it is absent or null. Later keys are other spellings, and win.
 func get[V any](s settings, fallback V, keys ...string) V {
 	for _, key := range keys {
-		s.asked[key] = true
 		if raw, given := s.values[key]; given && json.Unmarshal(raw, &fallback) != nil {
 			s.refuse(key, "it is not a value of the right type")
 		}
@@ -73,30 +69,12 @@ func only[V comparable](s settings, key string, implemented V) {
 
 // without refuses a key that is switched on.
 func (s settings) without(key, feature string) {
-	if s.asked[key] = true; !s.isOff(key) {
+	if !s.isOff(key) {
 		s.refuse(key, "goblock does not implement "+feature)
 	}
 }
 
 func (s settings) object(key string) settings {
 	values := get[map[string]json.RawMessage](s, nil, key)
-	return settings{values, map[string]bool{}, s.prefix + key + ".", s.problem}
-}
-
-// A config.json gathers keys from every tool that touched it, so a key cannot be refused just for being
-// unknown. It is refused if its name speaks of the computation.
-var (
-	computational = regexp.MustCompile(`rope|rotary|alibi|position|window|attn|attention|qk|causal|norm|softcap|clip|scal|multiplier|` +
-		`expert|moe|router|quant|residual|bias|activation|(^|_)act($|_)`)
-	harmless = regexp.MustCompile(`^(_|summary_|pooler_|sbert_|output_|classifier_)|drop|implementation|flash|loss|jitter`)
-)
-
-// refuseUnknown refuses the keys that nothing asked for, if they are switched on and could change a result.
-func (s settings) refuseUnknown() {
-	for _, key := range slices.Sorted(maps.Keys(s.values)) {
-		matters := s.prefix != "" || computational.MatchString(key) && !harmless.MatchString(key)
-		if matters && !s.asked[key] && !s.isOff(key) {
-			s.refuse(key, "goblock does not implement this setting")
-		}
-	}
+	return settings{values, s.prefix + key + ".", s.problem}
 }

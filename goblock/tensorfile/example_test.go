@@ -5,6 +5,7 @@ import (
 	"log"
 	"os"
 	"path/filepath"
+	"testing/fstest"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -34,4 +35,10 @@ func ExampleSave() {
 	err = tensorfile.Save(filepath.Join(folder, "model.safetensors"), tensorfile.Tensors{"scale": scale.As(tensorfile.BFloat16)})
 	fmt.Println(err)
 	// Output: <nil>
+}
+
+func ExampleSnapshot() {
+	cache := fstest.MapFS{"models--gpt2/refs/main": {Data: []byte("607a30d")}}
+	fmt.Println(tensorfile.Snapshot(cache, "models--gpt2"))
+	// Output: models--gpt2/snapshots/607a30d
 }

@@ -75,6 +75,9 @@ func (diskFS) Open(name string) (fs.File, error) { return os.Open(filepath.FromS
 func (diskFS) Stat(name string) (fs.FileInfo, error) { return os.Stat(filepath.FromSlash(name)) }
 
 func open(fsys fs.FS, name string) (*File, error) {
+	if fsys == nil {
+		return nil, errors.New("the file system is nil")
+	}
 	info, err := fs.Stat(fsys, name)
 	if err != nil {
 		return nil, withoutPath(err)

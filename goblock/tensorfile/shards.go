@@ -96,15 +96,62 @@ func openShard(fsys fs.FS, folder, shard string) (*File, error) {
 	return file, nil
 }
 
+// ErrNoWeights is the error for a folder that holds no tensor file.
+var ErrNoWeights = errors.New("the folder holds no weights: no index, and no .safetensors, .pt, .pth, .bin, .ckpt, .npz or .npy file")
+
+// Snapshot returns the folder that holds a model's files. That is dir, unless dir is a model's folder in
+// Hugging Face's cache: then it is the snapshot of main, or else the only one.
+func Snapshot(fsys fs.FS, dir string) string {
+	snapshots := inside(dir, "snapshots")
+	if revision, err := fs.ReadFile(fsys, inside(dir, "refs/main")); err == nil {
+		return inside(snapshots, path.Base(strings.TrimSpace(string(revision))))
+	}
+	if _, err := fs.Stat(fsys, inside(dir, "blobs")); err == nil {
+		if all, _ := fs.ReadDir(fsys, snapshots); len(all) == 1 {
+			return inside(snapshots, all[0].Name())
+		}
+	}
+	return dir
+}
+
+// inside joins without cleaning, which would change a path that has a link before "..".
+func inside(dir, name string) string {
+	if dir == "." {
+		return name
+	}
+	return strings.TrimSuffix(dir, "/") + "/" + name
+}
+
+// chosenByConfig returns the weights file that a folder's config.json names, as the transformers library reads it.
+func chosenByConfig(fsys fs.FS, folder string) (string, error) {
+	var config struct {
+		Weights string `json:"transformers_weights"`
+	}
+	if info, err := fs.Stat(fsys, folder+"config.json"); err == nil && info.Mode().IsRegular() && info.Size() <= maxHeaderBytes {
+		text, _ := fs.ReadFile(fsys, folder+"config.json")
+		_ = json.Unmarshal(bytes.TrimPrefix(text, []byte(byteOrderMark)), &config) // it may be any other program's
+	}
+	if config.Weights == "" {
+		return "", nil
+	}
+	name := path.Clean(config.Weights)
+	if !fs.ValidPath(name) || strings.ContainsAny(name, `:\`) {
+		return "", fmt.Errorf("transformers_weights in config.json is %q, which leaves the folder", config.Weights)
+	}
+	return name, nil
+}
+
 // openFolder finds a model's weights. Only here do names matter, as a folder may also hold training state.
 func openFolder(fsys fs.FS, name string) (*File, error) {
-	folder := strings.TrimSuffix(name, "/") + "/"
-	if name == "." {
-		folder = ""
-	}
-	if revision, err := fs.ReadFile(fsys, folder+"refs/main"); err == nil { // a model's folder in Hugging Face's cache
-		name = folder + "snapshots/" + path.Base(strings.TrimSpace(string(revision)))
-		folder = name + "/"
+	name = Snapshot(fsys, name)
+	folder := inside(name, "")
+	if chosen, err := chosenByConfig(fsys, folder); err != nil {
+		return nil, err
+	} else if chosen != "" {
+		if info, err := fs.Stat(fsys, folder+chosen); err != nil || info.IsDir() {
+			return nil, fmt.Errorf("transformers_weights in config.json names %s, and there is no such file", chosen)
+		}
+		return openCandidate(fsys, folder, chosen)
 	}
 	entries, err := fs.ReadDir(fsys, name)
 	if err != nil {
@@ -123,7 +170,7 @@ func openFolder(fsys fs.FS, name string) (*File, error) {
 	if len(matching(entries, []string{"*.distcp"})) > 0 {
 		return nil, errors.New("it is a torch.distributed.checkpoint folder, whose .distcp files are not read; " + joinDistributed)
 	}
-	return nil, errors.New("the folder holds no weights: no index, and no .safetensors, .pt, .pth, .bin, .ckpt, .npz or .npy file")
+	return nil, ErrNoWeights
 }
 
 func matching(entries []fs.DirEntry, patterns []string) (names []string) {
@@ -148,9 +195,13 @@ func openCandidates(fsys fs.FS, folder string, files []string) (*File, error) {
 	case len(files) > 1:
 		return nil, fmt.Errorf("the folder holds several tensor files; name one of: %s", strings.Join(files, ", "))
 	}
-	file, err := open(fsys, folder+files[0])
+	return openCandidate(fsys, folder, files[0])
+}
+
+func openCandidate(fsys fs.FS, folder, name string) (*File, error) {
+	file, err := open(fsys, folder+name)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", files[0], err)
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	return file, nil
 }

@@ -62,6 +62,7 @@ def _activation(name: str) -> str:
 def _gpt2(settings: Any) -> Config:
     _require(
         settings,
+        is_causal=True,
         scale_attn_weights=True,
         scale_attn_by_inverse_layer_idx=False,
         reorder_and_upcast_attn=False,
@@ -71,7 +72,7 @@ def _gpt2(settings: Any) -> Config:
 
 
 def _bert(settings: Any) -> Config:
-    _require(settings, is_decoder=False, position_embedding_type="absolute")
+    _require(settings, is_decoder=False, is_causal=False, position_embedding_type="absolute")
     config = _common(
         settings, settings.intermediate_size, _activation(settings.hidden_act), settings.layer_norm_eps
     )
@@ -80,12 +81,14 @@ def _bert(settings: Any) -> Config:
 
 
 def _llama(settings: Any) -> Config:
-    _require(settings, hidden_act="silu")
+    _require(settings, hidden_act="silu", is_causal=True)
     rope = settings.rope_parameters
     if rope["rope_type"] != "default" or rope.get("partial_rotary_factor", 1) != 1:
         raise CannotRecord(f"the model scales its RoPE ({rope}), and only the default kind can be recorded")
     config = _common(settings, settings.intermediate_size, "swiglu", settings.rms_norm_eps)
-    bias = getattr(settings, "attention_bias", False) or getattr(settings, "mlp_bias", False)
+    # A config keeps every key that it was given, also those that its family never reads.
+    is_llama, is_mixtral = settings.model_type == "llama", settings.model_type == "mixtral"
+    bias = is_llama and (settings.attention_bias or settings.mlp_bias)
     config.update(bias=bias, norm="rms", rope="halves", positions="none")
     # Within its sliding window, attention is plainly causal.
     config["context"] = min(config["context"], getattr(settings, "sliding_window", None) or config["context"])
@@ -94,8 +97,8 @@ def _llama(settings: Any) -> Config:
         ("rope_base", float(rope["rope_theta"]), 10000.0),
         ("num_kv_heads", settings.num_key_value_heads, heads),
         ("head_dim", settings.head_dim, config["d_model"] / heads),
-        ("num_experts", getattr(settings, "num_local_experts", None), None),
-        ("experts_per_token", getattr(settings, "num_experts_per_tok", None), None),
+        ("num_experts", settings.num_local_experts if is_mixtral else None, None),
+        ("experts_per_token", settings.num_experts_per_tok if is_mixtral else None, None),
     ):
         if value not in (None, default):
             config[key] = value

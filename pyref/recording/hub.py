@@ -35,7 +35,8 @@ _PROMPT_TOKENS = 12
 
 def record(name: str, seed: int, given: str) -> Dump:
     sizes = settings.parse(given, ("batch", "seq"))
-    model = Model(load(name))
+    loaded = load(name)
+    model = Model(loaded)
     length = sizes.get("seq", min(10, model.config["context"]))
     if length > model.config["context"]:
         raise CannotRecord(
@@ -46,6 +47,10 @@ def record(name: str, seed: int, given: str) -> Dump:
     random = Random(seed, "inputs")
     inputs = model.draw_inputs(random, sizes.get("batch", 2), length)
     dump.records += model.record_layers("layers", "layers", "model", inputs)
+    if getattr(loaded, "lacks_head", False):
+        del dump.weights["model.head.weight"]  # the library drew it at random
+        dump.notes.append("The model has no lm_head, so only its layers are recorded.")
+        return dump
     dump.records.append(model.record_whole("model", "model", "model", inputs))
     if model.config["layer"] == "gpt" and model.config["context"] > 1:
         dump.records.append(model.record_greedy("greedy", "model", "model", random))
@@ -76,7 +81,10 @@ def load(name: str) -> Any:
         raise
     except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
         raise CannotRecord(f"cannot load {name}: {error}") from error
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    model.lacks_head = set(report["missing_keys"]) == {"lm_head.weight"}
+    if missing := sorted(
+        key for key in report["missing_keys"] if not key.startswith(("pooler.", "lm_head."))
+    ):
         raise CannotRecord(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
     return model
 

@@ -147,7 +147,11 @@ def _tensors(record: Record) -> Tensors:
 
 def _save(tensors: Tensors, stem: Path, both_formats: bool) -> None:
     if both_formats:
-        torch.save(_packed(tensors), stem.with_suffix(".pt"))
+        packed = _packed(tensors)
+        try:
+            torch.save(packed, stem.with_suffix(".pt"))
+        except RuntimeError as error:  # its own message speaks only of positions in a stream
+            raise CannotRecord(f"cannot write {stem.name}.pt: the disk may be full") from error
     path = stem.with_suffix(".safetensors")
     # safetensors refuses views, and tensors that share memory.
     apart = {name: value.clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}

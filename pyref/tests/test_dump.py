@@ -93,6 +93,22 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.parametrize("source", ["--case", "--checkpoint"])
+def test_a_full_disk_is_a_plain_error(source, tmp_path, capsys):
+    resource = pytest.importorskip("resource")
+    save_file(nn.TransformerEncoderLayer(16, 2, 32).state_dict(), tmp_path / "layer.safetensors")
+    flags = FEW if source == "--case" else [source, tmp_path / "layer.safetensors", "--set", "nhead=2"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        status = run(tmp_path / "out", *flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2
+    assert capsys.readouterr().err.startswith("dump: error: ")
+    assert not (tmp_path / "out").exists()
+
+
 def test_cases_that_need_a_missing_package_are_skipped(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.models.llama.modeling_llama", None)
     assert run(tmp_path, "--case", "variants-encoder-r[em][sz]*") == 0
@@ -196,12 +212,22 @@ def test_a_hugging_face_folder_is_recorded_with_its_weights_once(family, tmp_pat
     assert torch.equal(alone["layers-1.float32.output"], whole["model.float32.layers.1"])
 
 
+def test_a_model_with_no_head_is_recorded_by_its_layers(tmp_path):
+    tiny_models.save_random("llama", 0, tmp_path / "model", num_local_experts=4)
+    weights = tmp_path / "model" / "model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(weights).items() if "lm_head" not in k}, weights)
+    assert run(tmp_path / "out", "--hf", tmp_path / "model") == 0
+    assert list(cases(tmp_path / "out")) == ["layers-0", "layers-1"]
+
+
 @pytest.mark.parametrize(
     ("family", "change", "message"),
     [
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "mish"),
         ("gpt2", {"n_layer": 3}, "lacks"),
+        ("gpt2", {"is_causal": False}, "is_causal"),
+        ("llama", {"is_causal": False}, "is_causal"),
         ("bert", {"model_type": "roberta"}, "roberta"),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
     ],

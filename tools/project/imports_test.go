@@ -80,3 +80,11 @@ func TestImportDirections(t *testing.T) {
 		}
 	}
 }
+
+func TestGoblockBuildsFor32Bits(t *testing.T) {
+	for _, architecture := range []string{"386", "arm"} {
+		t.Setenv("GOOS", "linux")
+		t.Setenv("GOARCH", architecture)
+		assert.Empty(t, goCommand(t, "build", "./goblock/..."))
+	}
+}

@@ -93,7 +93,7 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	}
 	var packages []string
 	if r.hf != "" {
-		packages = append(packages, "transformers")
+		packages = append(packages, "transformers>=5")
 	}
 	python, err := out.cache().Resolve(ctx, r.python, packages...)
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -60,5 +61,17 @@ func TestCountBenchAndLabRefuseBadRequests(t *testing.T) {
 		end := commandLine(t, args...)
 		assert.Equal(t, exitCouldNotRun, end.status, args)
 		assert.Contains(t, end.stderr, problem)
+	}
+}
+
+func TestCountNeedsOnlyConfigJSON(t *testing.T) {
+	const whole = "../../fixtures/checkpoints/llama"
+	config, err := os.ReadFile(whole + "/config.json")
+	require.NoError(t, err)
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, fstest.MapFS{"refs/main": {Data: []byte("0a")}, "snapshots/0a/config.json": {Data: config}}))
+	want := commandLine(t, "count", "--json", whole).object(t)["parameters"]
+	for _, folder := range []string{dir, filepath.Join(dir, "snapshots", "0a")} {
+		assert.Equal(t, want, commandLine(t, "count", "--json", folder).object(t)["parameters"])
 	}
 }

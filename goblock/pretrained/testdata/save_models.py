@@ -1,6 +1,7 @@
 """Saves tiny random models in ways that the stored checkpoints lack, each with what transformers computes."""
 
 import copy
+import json
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ SIZES = {
     "attn_implementation": "eager",
 }
 LLAMA = {**SIZES, "intermediate_size": 10, "num_key_value_heads": 2}
+MISTRAL = {**LLAMA, "sliding_window": None}
 
 
 def sharded(model, folder):
@@ -34,7 +36,49 @@ def in_bfloat16(model, folder):
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
 
 
+def with_config(**keys):
+    """Adds keys to config.json, as a person or another tool would."""
+
+    def save(model, folder):
+        model.save_pretrained(folder)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | keys))
+
+    return save
+
+
+def beside_other_weights(model, folder):
+    with_config(transformers_weights="chosen.safetensors")(model, folder)
+    (folder / "model.safetensors").rename(folder / "chosen.safetensors")
+    save_file({k: torch.ones_like(v) for k, v in model.state_dict().items()}, folder / "model.safetensors")
+
+
+UNREAD = {"max_window_layers": 1, "attn_logit_softcapping": 2.0, "num_local_experts": 8}
 MODELS = {
+    "llama-bare": (hf.LlamaModel, {**LLAMA, "pad_token_id": 3}, sharded),
+    "mistral-classifier": (hf.MistralForSequenceClassification, MISTRAL, sharded),
+    "llama-unread-keys": (
+        hf.LlamaForCausalLM,
+        LLAMA,
+        with_config(**UNREAD, sliding_window=64, pad_token_id=-1),
+    ),
+    "mistral-unread-keys": (hf.MistralForCausalLM, MISTRAL, with_config(**UNREAD, attention_bias=True)),
+    "llama-two-ropes": (
+        hf.LlamaForCausalLM,
+        {**LLAMA, "rope_theta": 50.0},
+        with_config(rope_scaling={"rope_type": "default"}),
+    ),
+    "llama-chosen-weights": (hf.LlamaForCausalLM, LLAMA, beside_other_weights),
+    "llama-ends": (
+        hf.LlamaForCausalLM,
+        {**LLAMA, "eos_token_id": list(range(8, 20))},
+        with_config(eos_token_id=1),
+    ),
+    "gpt2-ends": (
+        hf.GPT2LMHeadModel,
+        {**SIZES, "eos_token_id": list(range(15)), "pad_token_id": 30},
+        pickled,
+    ),
     "gpt2-untied": (hf.GPT2LMHeadModel, {**SIZES, "tie_word_embeddings": False, "n_inner": 16}, sharded),
     "gpt2-relu": (hf.GPT2LMHeadModel, {**SIZES, "activation_function": "relu"}, pickled),
     "bert-masked": (hf.BertForPreTraining, {**SIZES, "intermediate_size": 10}, pickled),
@@ -52,14 +96,27 @@ for name, (kind, settings, save) in MODELS.items():
     model = kind(kind.config_class(**settings)).eval()
     for parameter in model.parameters():
         parameter.copy_((0.4 * torch.randn_like(parameter)).bfloat16())
-    save(model, Path(sys.argv[1], name))
+    folder = Path(sys.argv[1], name)
+    save(model, folder)
+    options = {key: value for key, value in settings.items() if key.endswith("implementation")}
+    model = kind.from_pretrained(folder, dtype=torch.float32, **options)
 
     recorded = {"input_ids": torch.randint(31, (2, 12))}
+    recorded["input_ids"][0, 3:6] = torch.tensor([0, 3, 30])  # each padding token
     for dtype in ("float32", "float64"):
         with precision(getattr(torch, dtype)):
             model.to(getattr(torch, dtype))
             if hasattr(model.base_model, "rotary_emb"):  # its frequencies were rounded to float32
                 model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config)
-            run = model.base_model if name.startswith("bert") else model
+            run = model.base_model if name.startswith("bert") or name.endswith("classifier") else model
             recorded[f"output.{dtype}"] = run(recorded["input_ids"])[0].contiguous()
+    with torch.enable_grad(), precision(torch.float64):
+        run(recorded["input_ids"])[0].sum().backward()
+    recorded["gradient"] = model.get_input_embeddings().weight.grad
+    if name.endswith("ends"):
+        batch = torch.randint(30, (8, 2))
+        for index, prompts in enumerate([batch, *batch.split(1)]):
+            ended = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=10)
+            recorded |= {f"prompts.{index}": prompts.clone(), f"ended.{index}": ended[:, 2:].contiguous()}
+        assert any(recorded[f"ended.{index}"].shape[1] < 10 for index in range(9)), "no sequence ended"
     save_file(recorded, Path(sys.argv[1], f"{name}.safetensors"))

@@ -57,7 +57,7 @@ func ofConfig(c suite.Config, settings suite.Settings) (*Counts, error) {
 // OfCheckpoint counts a Hugging Face folder by its config.json, and any other file by its names and shapes.
 // It reads no weight. A prefix picks the tensors under it.
 func OfCheckpoint(path, prefix string, settings suite.Settings) (*Counts, error) {
-	if _, err := os.Stat(filepath.Join(path, "config.json")); err == nil && prefix == "" {
+	if _, err := os.Stat(filepath.Join(path, tensorfile.Snapshot(os.DirFS(path), "."), "config.json")); err == nil && prefix == "" {
 		return ofPretrained(path, settings)
 	}
 	file, err := tensorfile.Open(path)
@@ -79,6 +79,10 @@ func ofPretrained(dir string, settings suite.Settings) (*Counts, error) {
 		}
 	}
 	checkpoint, err := pretrained.Read(dir)
+	configOnly := errors.Is(err, tensorfile.ErrNoWeights)
+	if configOnly {
+		checkpoint, err = pretrained.Describe(dir)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%w (to count by names and shapes alone, name the weights file)", err)
 	}
@@ -88,6 +92,9 @@ func ofPretrained(dir string, settings suite.Settings) (*Counts, error) {
 		return nil, err
 	}
 	counts.addOther(inspect.Summarise(&tensorfile.File{Tensors: checkpoint.Unused}).Parameters)
+	if configOnly {
+		counts.Notes = append(counts.Notes, "The folder has no weights, so a pooler or a task head is not counted.")
+	}
 	return counts, nil
 }
 

@@ -169,7 +169,9 @@ func (e PrePost) train(ctx context.Context, p *op.Pass[float32], s *sorter, run 
 		}
 		run.Losses = append(run.Losses, float64(loss.Data[0]))
 		p.Backward(loss, nil)
-		adam.Step(p)
+		if err := adam.Step(p); err != nil {
+			return err
+		}
 		progress(1)
 	}
 	run.FinalLoss = trailingMean(run.Losses, e.finalSteps())
