@@ -114,9 +114,7 @@ func (o *Observation) expect(quick bool) (err error) {
 	if err := o.load(); err != nil {
 		return err
 	}
-	if o.Want, err = spec.Expect(o.model, spec.Options{Gradients: true}, quick); o.isSlow() {
-		o.model, o.work = nil, int(o.cost()) // it is large, and is seldom needed again
-	}
+	o.Want, err = spec.Expect(o.model, spec.Options{Gradients: true}, quick)
 	return err
 }
 
@@ -188,6 +186,7 @@ func (o *Observation) load() (err error) {
 		c := *o.Case
 		c.Config.Gradients = c.Config.Gradients && o.counts && !probe.IsHard(o.Case)
 		o.model, err = o.loader.Load(&c)
+		o.work = int(o.cost())
 	}
 	return err
 }

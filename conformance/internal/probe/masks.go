@@ -75,22 +75,24 @@ func (m *Maker) addMask(made tensorfile.Tensors, size Size, mask string) {
 		shape = []int{size.Batch * c.NHead, size.Length, keys}
 	}
 
-	key := fmt.Sprint(mask, shape) // long masks are large, so cases share them
+	dtype := tensorfile.DType(c.DType)
+	if _, kind := parseMask(mask); kind == "" {
+		dtype = tensorfile.Bool
+	}
+	key := fmt.Sprint(mask, shape, dtype) // long masks are large, so cases share them
 	if m.masks == nil {
 		m.masks = map[string]*tensorfile.Tensor{}
 	}
 	if m.masks[key] == nil {
-		m.masks[key] = drawMask(mask, shape)
+		m.masks[key] = drawMask(mask, shape, dtype)
 	}
-	if made[name] = m.masks[key]; made[name].DType.IsFloat() {
-		made[name] = made[name].As(tensorfile.DType(c.DType))
-	}
+	made[name] = m.masks[key]
 	if isPadding(mask) && owner == "memory" && c.Layer == suite.Transformer {
 		made["src_key_padding_mask"] = made[name] // or the encoder would rightly mix the padding in
 	}
 }
 
-func drawMask(mask string, shape []int) *tensorfile.Tensor {
+func drawMask(mask string, shape []int, dtype tensorfile.DType) *tensorfile.Tensor {
 	pattern, kind := parseMask(mask)
 	hidden, generator, keys := tensor.New[bool](shape...), random(mask), shape[len(shape)-1]
 	rows := len(hidden.Data) / keys
@@ -129,7 +131,7 @@ func drawMask(mask string, shape []int) *tensorfile.Tensor {
 	if kind == "" {
 		return tensorfile.From(hidden)
 	}
-	return tensorfile.From(added)
+	return tensorfile.From(added).As(dtype)
 }
 
 func addKeepMasks(made tensorfile.Tensors, size Size) {

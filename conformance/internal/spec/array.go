@@ -16,6 +16,9 @@ type Array struct {
 	// A large weight matrix that is mostly zeros is held as entries, and has no Data. This is what keeps
 	// probes cheap at any size. Only Linear, Rows and Move take such a matrix.
 	entries []entry
+	// A bool input is held as bools, and has no Data. Masks grow with the square of the length, and would take
+	// eight times the memory as numbers. Only reader takes such an array.
+	bools []bool
 }
 
 type entry struct {
@@ -32,6 +35,20 @@ func Zeros(shape ...int) *Array {
 func (a *Array) width() int { return a.Shape[len(a.Shape)-1] }
 
 func (a *Array) sparse() bool { return a.Data == nil }
+
+// reader returns the function that copies an input's values from an offset on. A true is read as truth.
+func (a *Array) reader(truth float64) func(to []float64, offset int) {
+	if a.bools == nil {
+		return func(to []float64, offset int) { copy(to, a.Data[offset:]) }
+	}
+	return func(to []float64, offset int) {
+		for i, set := range a.bools[offset:][:len(to)] {
+			if to[i] = 0; set {
+				to[i] = truth
+			}
+		}
+	}
+}
 
 // Detach returns the same values, through which no gradient flows.
 func Detach(x *Array) *Array {

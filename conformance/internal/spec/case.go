@@ -14,81 +14,53 @@ import (
 type Case struct {
 	Config          suite.Config
 	Weights, Inputs map[string]*Array
-
-	// bools holds the values of the bool inputs, whose arrays have only a shape. Masks grow with the square
-	// of the length, and would take eight times the memory as numbers.
-	bools map[string][]bool
 }
 
-// Loader reads cases, and reads only once a weight that they share. It is safe for concurrent use.
-type Loader struct{ weights sync.Map }
+// Loader reads cases, and reads only once a tensor that they share. It is safe for concurrent use.
+type Loader struct{ arrays sync.Map }
 
-type weightKey struct {
+type arrayKey struct {
 	stored     *tensorfile.Tensor
 	mayCompact bool
 }
 
 // Load reads a case's weights and inputs.
 func (l *Loader) Load(c *suite.Case) (*Case, error) {
-	loaded := &Case{Config: c.Config, Weights: map[string]*Array{}, Inputs: map[string]*Array{}, bools: map[string][]bool{}}
+	loaded := &Case{Config: c.Config, Weights: map[string]*Array{}, Inputs: map[string]*Array{}}
 	differentiated := c.Config.Gradients || c.Config.Optimizer != ""
-	for name, stored := range c.Weights {
-		key := weightKey{stored, !differentiated && !strings.HasPrefix(name, "embed_")}
-		load, _ := l.weights.LoadOrStore(key, sync.OnceValues(key.load))
-		w, err := load.(func() (*Array, error))()
-		if err != nil {
-			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
-		}
-		loaded.Weights[name] = w
-	}
-	for name, stored := range c.Inputs {
-		if err := loaded.loadInput(name, stored); err != nil {
-			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
+	for _, part := range []struct {
+		from       tensorfile.Tensors
+		to         map[string]*Array
+		mayCompact bool
+	}{{c.Weights, loaded.Weights, !differentiated}, {c.Inputs, loaded.Inputs, false}} {
+		for name, stored := range part.from {
+			key := arrayKey{stored, part.mayCompact && !strings.HasPrefix(name, "embed_")}
+			load, _ := l.arrays.LoadOrStore(key, sync.OnceValues(key.load))
+			a, err := load.(func() (*Array, error))()
+			if err != nil {
+				return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
+			}
+			part.to[name] = a
 		}
 	}
 	return loaded, nil
 }
 
-func (c *Case) loadInput(name string, stored *tensorfile.Tensor) error {
-	if stored.DType == tensorfile.Bool {
-		values, err := tensorfile.Values[bool](stored)
-		c.Inputs[name], c.bools[name] = &Array{Shape: values.Shape}, values.Data
-		return err
+func (k arrayKey) load() (*Array, error) {
+	a := &Array{Shape: k.stored.Shape}
+	if len(a.Shape) == 0 || a.Shape.Len() == 0 {
+		return nil, fmt.Errorf("a tensor cannot have shape %v", a.Shape)
 	}
-	values, err := tensorfile.Values[float64](stored)
-	c.Inputs[name] = &Array{Shape: values.Shape, Data: values.Data}
-	return err
-}
-
-// reader returns the function that copies an input's values from an offset on. A true is read as truth.
-func (c *Case) reader(name string, truth float64) func(to []float64, offset int) {
-	bools, isBool := c.bools[name]
-	if !isBool {
-		numbers := c.Inputs[name].Data
-		return func(to []float64, offset int) { copy(to, numbers[offset:]) }
+	if k.stored.DType == tensorfile.Bool {
+		values, err := tensorfile.Values[bool](k.stored)
+		a.bools = values.Data
+		return a, err
 	}
-	return func(to []float64, offset int) {
-		for i, set := range bools[offset:][:len(to)] {
-			if to[i] = 0; set {
-				to[i] = truth
-			}
-		}
-	}
-}
-
-func (k weightKey) load() (*Array, error) {
 	values, err := tensorfile.Values[float64](k.stored)
-	if err != nil {
-		return nil, err
+	if a.Data = values.Data; k.mayCompact && err == nil {
+		a = compacted(a)
 	}
-	if len(values.Shape) == 0 || len(values.Data) == 0 {
-		return nil, fmt.Errorf("a weight cannot have shape %v", values.Shape)
-	}
-	w := &Array{Shape: values.Shape, Data: values.Data}
-	if k.mayCompact {
-		w = compacted(w)
-	}
-	return w, nil
+	return a, err
 }
 
 // Expect runs a case, and measures the spec's own rounding error on each tensor as PyTorch's is measured.

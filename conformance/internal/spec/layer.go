@@ -169,13 +169,13 @@ func (p *Pass) bias(stage, name string, b *Array) *Array {
 
 // dropoutAt returns the step that drops at a site, given how to lay out the site's keep-mask.
 func (p *Pass) dropoutAt(name string, layOut func(shape tensor.Shape, read func(to []float64, offset int)) *Array) Transform {
-	site, input := Site{Kind: AtDropout, Stage: name, Name: name}, "keep."+p.scope+name
-	switch {
-	case p.Config.Dropout == 0:
+	if p.Config.Dropout == 0 {
 		return Identity
-	case p.Config.Training:
-		keep, drop := p.input(input), p.steps(site).Drop
-		return func(p *Pass, x *Array) *Array { return drop(p, x, layOut(keep.Shape, p.c.reader(input, 1))) }
+	}
+	site := Site{Kind: AtDropout, Stage: name, Name: name}
+	if p.Config.Training {
+		keep, drop := p.input("keep."+p.scope+name), p.steps(site).Drop
+		return func(p *Pass, x *Array) *Array { return drop(p, x, layOut(keep.Shape, keep.reader(1))) }
 	}
 	site.Traits = Eval
 	drop := p.steps(site).Drop

@@ -89,7 +89,7 @@ func (p *Pass) masks(stage, source string, d Dims) []mask {
 	}
 	if padding := p.c.Inputs[paddingName]; padding != nil {
 		p.require(padding.Shape.Equal([]int{d.Batch, d.Keys}), "a padding mask does not fit", padding.Shape, []int{d.Batch, d.Keys})
-		read := p.c.reader(paddingName, Hidden)
+		read := padding.reader(Hidden)
 		given(paddingName, traits&^Causal|Padding|p.maskTraits(paddingName), func() *Array {
 			return p.byRow(func(row []float64, slice, _ int) { read(row, slice/d.Heads*d.Keys) })
 		})
@@ -122,7 +122,7 @@ func (p *Pass) GivenMask(name string) *Array {
 		depth = d.Batch * d.Heads
 		p.require(m.Shape.Equal([]int{depth, d.Queries, d.Keys}), "a mask does not fit", m.Shape, []int{depth, d.Queries, d.Keys})
 	}
-	read := p.c.reader(name, Hidden)
+	read := m.reader(Hidden)
 	return p.byRow(func(row []float64, slice, query int) { read(row, (slice%depth*d.Queries+query)*d.Keys) })
 }
 
@@ -132,7 +132,7 @@ func (p *Pass) maskTraits(name string) (traits Trait) {
 		traits = PerHead
 	}
 	switch {
-	case p.c.bools[name] != nil:
+	case m.bools != nil:
 		return traits
 	case slices.ContainsFunc(m.Data, func(value float64) bool { return value != 0 && value != Hidden }):
 		return traits | Float | Finite
