@@ -82,6 +82,13 @@ func From[T tensor.Element](t tensor.Tensor[T]) *Tensor {
 	}
 }
 
+// Computed returns a tensor whose values are made each time that they are read, and so take no memory in between.
+func Computed[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[T]) *Tensor {
+	return &Tensor{DType: dtypeOf[T](), Shape: slices.Clone(shape), compute: func() ([]byte, error) {
+		return bytesOf(values().Data), nil
+	}}
+}
+
 // As returns t cast to float16, bfloat16, float32 or float64, rounding as PyTorch does when the data is read.
 // A tensor that does not hold floats, such as a bool mask, is returned as it is.
 func (t *Tensor) As(dtype DType) *Tensor {

@@ -260,11 +260,11 @@ func (g *group) settleGradients(o *Observation) error {
 func (o *Observation) wrongUnder(set fault.Set) (string, error) {
 	expected := o.Want
 	if len(set) > 0 || o.narrow {
-		if forward, err := spec.Run(o.model, spec.Options{Change: set.Apply}); err != nil || forward.Emptied {
+		if forward, err := spec.Run(o.model(), spec.Options{Change: set.Apply}); err != nil || forward.Emptied {
 			return "", err
 		}
 		var err error
-		if expected, err = spec.Expect(o.model, spec.Options{Change: set.Apply, Gradients: true}, false); err != nil {
+		if expected, err = spec.Expect(o.model(), spec.Options{Change: set.Apply, Gradients: true}, false); err != nil {
 			return "", err
 		}
 		expected = slices.DeleteFunc(expected, func(e suite.Expected) bool {

@@ -161,7 +161,8 @@ func (q *Inquiry) plan(cases []*suite.Case) []*Observation {
 func (q *Inquiry) planProbes(probes []probe.Probe, counts bool) []*Observation {
 	observations := make([]*Observation, len(probes))
 	for i, p := range probes {
-		observations[i] = &Observation{Probe: p, counts: counts, loader: &q.loader}
+		observations[i] = newObservation(p, &q.loader)
+		observations[i].counts = counts
 	}
 	return observations
 }

@@ -30,6 +30,9 @@ func (q *Inquiry) planExtremes() []*Observation {
 		if narrow.Config.DType = g.narrowestDType(); size.Large() {
 			size = narrow
 		}
+		if size.Length > probe.LongLength {
+			size.Batch = q.Maker.Settings.Batch(1)
+		}
 		probes := slices.Concat(q.Maker.Masked(size), q.Maker.Hard(size))
 		if narrow.Config.DType != size.Config.DType {
 			probes = append(probes, q.Maker.Hard(narrow)...)
@@ -141,6 +144,6 @@ func (q *Inquiry) everyStretch() []*suite.Case {
 
 // byCost puts the slowest cases last, so that a block that times out has answered the others.
 func byCost(observations []*Observation) []*Observation {
-	slices.SortStableFunc(observations, func(a, b *Observation) int { return cmp.Compare(a.cost(), b.cost()) })
+	slices.SortStableFunc(observations, func(a, b *Observation) int { return cmp.Compare(a.cost, b.cost) })
 	return observations
 }

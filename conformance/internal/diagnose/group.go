@@ -83,7 +83,7 @@ func (g *group) inOrder(dtype string) []*Observation {
 	cases := slices.Clone(g.cases)
 	work := map[*Observation]float64{}
 	for _, o := range cases {
-		work[o] = max(o.cost(), g.template.cost())
+		work[o] = max(o.cost, g.template.cost)
 		if o.Config.Generate > 0 || o.Config.Optimizer != "" {
 			work[o] *= 1000
 		}

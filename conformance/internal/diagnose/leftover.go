@@ -48,7 +48,7 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	rank := func(o *Observation) []float64 {
 		size := probe.SizeOf(o.Case)
 		degenerate := min(size.Length, o.Config.NHead, o.Config.HeadWidth(), o.Config.DimFeedforward) < 2
-		return []float64{boolRank(o.wrongGradient != ""), float64(rankAsExample(o)), boolRank(degenerate), o.cost(), float64(len(o.Inputs))}
+		return []float64{boolRank(o.wrongGradient != ""), float64(rankAsExample(o)), boolRank(degenerate), o.cost, float64(len(o.Inputs))}
 	}
 	o := slices.MinFunc(left, func(a, b *Observation) int { return slices.Compare(rank(a), rank(b)) })
 	t, _ := o.try(owners[o].sets[o.Config.DType], false)

@@ -54,7 +54,7 @@ func (g *group) firstDivergingStage(o *Observation) place {
 func (g *group) givenStages(o *Observation) []suite.Expected {
 	expected, set := o.Want, g.sets[o.Config.DType]
 	if len(set) > 0 || o.narrow || !slices.ContainsFunc(expected, suite.Expected.IsStage) {
-		expected, _ = spec.Expect(o.model, spec.Options{Change: set.Apply, Stages: true}, false) // none, if shapes do not fit
+		expected, _ = spec.Expect(o.model(), spec.Options{Change: set.Apply, Stages: true}, false) // none, if shapes do not fit
 	}
 	return slices.DeleteFunc(slices.Clone(expected), func(want suite.Expected) bool {
 		return !want.IsStage() || !o.Tensors[want.Name].Shape.Equal(want.Value.Shape) || o.Tensors[want.Name].Absent()

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"encoding/binary"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"sync"
@@ -37,6 +38,7 @@ type Observation struct {
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
 
+	cost          float64 // an estimate of the spec's Work on the case
 	expecting     sync.Mutex
 	quickly       bool // Want is from the spec, with one measurement of its rounding
 	wrongGradient string
@@ -44,7 +46,7 @@ type Observation struct {
 	// narrow is set for a float64 case that the block is known to compute partly in float32.
 	narrow   bool
 	loader   *spec.Loader
-	model    *spec.Case
+	loaded   *spec.Case
 	sites    []spec.Site
 	work     int
 	outcomes map[string]*outcome
@@ -65,13 +67,12 @@ func (o *Observation) wantOutput() suite.Expected {
 // Threshold returns the largest difference in the output that rounding explains.
 func (o *Observation) Threshold() float64 { return tolerance.Threshold(o.wantOutput().OwnError) }
 
-// cost estimates the spec's Work on the case.
-func (o *Observation) cost() float64 {
-	size := probe.SizeOf(o.Case)
-	return size.Work()/4 + 8*size.Scores()
+func newObservation(p probe.Probe, loader *spec.Loader) *Observation {
+	size := probe.SizeOf(p.Case)
+	return &Observation{Probe: p, loader: loader, cost: size.Work()/4 + 8*size.Scores()}
 }
 
-func (o *Observation) isSlow() bool { return o.cost() > 2*spec.LargeWork }
+func (o *Observation) isSlow() bool { return o.cost > 2*spec.LargeWork }
 
 // judge sets what is expected, and whether the reply differs from it.
 func (o *Observation) judge() error {
@@ -91,6 +92,9 @@ func (o *Observation) judge() error {
 	}
 	if o.Differs = o.firstWrong(o.Want) != ""; o.Differs && o.HasTag(suite.FullyMaskedRows) {
 		return o.excuseMaskedRows()
+	}
+	if o.isSlow() && !o.Differs && o.Group == probe.ExtremeGroup { // its stages are large, and locate nothing
+		maps.DeleteFunc(o.Tensors, func(name string, _ tensor.Tensor[float64]) bool { return suite.Expected{Name: name}.IsStage() })
 	}
 	return nil
 }
@@ -114,7 +118,7 @@ func (o *Observation) expect(quick bool) (err error) {
 	if err := o.load(); err != nil {
 		return err
 	}
-	o.Want, err = spec.Expect(o.model, spec.Options{Gradients: true}, quick)
+	o.Want, err = spec.Expect(o.model(), spec.Options{Gradients: true}, quick)
 	return err
 }
 
@@ -123,7 +127,7 @@ func (o *Observation) excuseMaskedRows() error {
 	if err := o.load(); err != nil {
 		return err
 	}
-	reach, err := spec.Run(o.model, spec.Options{EmptyRow: math.NaN()})
+	reach, err := spec.Run(o.model(), spec.Options{EmptyRow: math.NaN()})
 	if err != nil {
 		return fmt.Errorf("%s: %w", o.ID(), err)
 	}
@@ -181,26 +185,41 @@ func (o *Observation) Judged() tensor.Tensor[float64] {
 
 func (o *Observation) unjudged(i int) bool { return i < len(o.Unjudged) && o.Unjudged[i] }
 
+// load reads the case for the spec. It must succeed before model is called.
 func (o *Observation) load() (err error) {
-	if o.model == nil {
+	if o.loaded == nil {
 		c := *o.Case
 		c.Config.Gradients = c.Config.Gradients && o.counts && !probe.IsHard(o.Case)
-		o.model, err = o.loader.Load(&c)
-		o.work = int(o.cost())
+		if o.narrow {
+			c.Config.DType = suite.Float32
+		}
+		o.loaded, err = o.loader.Load(&c)
+		o.work = max(o.work, int(o.cost)/8)
 	}
 	return err
 }
 
+// model returns the case as the spec takes it. A slow case is large too, so it is read again each time.
+func (o *Observation) model() *spec.Case {
+	if err := o.load(); err != nil {
+		return &spec.Case{Config: o.Config} // its file has gone since, and the spec will say what it lacks
+	}
+	loaded := o.loaded
+	if o.isSlow() {
+		o.loaded = nil
+	}
+	return loaded
+}
+
 // prepare readies the observation for a search.
 func (o *Observation) prepare(narrow bool) error {
-	if err := o.load(); err != nil {
-		return err
-	}
 	if o.narrow = narrow && o.Config.DType == suite.Float64; o.narrow {
-		o.model.Config.DType = suite.Float32
+		o.loaded = nil
 	}
-	o.outcomes = map[string]*outcome{}
-	return nil
+	if o.outcomes = map[string]*outcome{}; o.isSlow() && len(o.Expected) == 0 {
+		return nil
+	}
+	return o.load()
 }
 
 // visit returns the sites that the case comes to under some changes, in order.
@@ -211,7 +230,7 @@ func (o *Observation) visit(set fault.Set) []spec.Site {
 
 func (o *Observation) run(set fault.Set) ([]spec.Site, *spec.Result, error) {
 	sites := make([]spec.Site, 0, max(len(o.sites), 48))
-	result, err := spec.Run(o.model, spec.Options{Change: func(site spec.Site, usual *spec.Steps) *spec.Steps {
+	result, err := spec.Run(o.model(), spec.Options{Change: func(site spec.Site, usual *spec.Steps) *spec.Steps {
 		sites = append(sites, site)
 		return set.Apply(site, usual)
 	}})

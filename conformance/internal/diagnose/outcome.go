@@ -73,7 +73,7 @@ func (o *Observation) predict(set fault.Set) (prediction, int) {
 		want := o.wantOutput().Value
 		return prediction{Tensor: want, reach: want.Data}, 0
 	}
-	result, err := spec.Run(o.model, spec.Options{Change: set.Apply})
+	result, err := spec.Run(o.model(), spec.Options{Change: set.Apply})
 	if err != nil {
 		return prediction{misfit: true}, o.work / 2
 	}
@@ -87,7 +87,7 @@ func (o *Observation) predicted(set fault.Set, result *spec.Result) (prediction,
 	if !result.Emptied {
 		return p, result.Work
 	}
-	if spread, err := spec.Run(o.model, spec.Options{Change: set.Apply, EmptyRow: math.NaN()}); err == nil {
+	if spread, err := spec.Run(o.model(), spec.Options{Change: set.Apply, EmptyRow: math.NaN()}); err == nil {
 		p.reach = spread.Tensors[suite.Output].Data
 	}
 	return p, 2 * result.Work
@@ -166,7 +166,7 @@ func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
 
 // ownThreshold measures the changed spec's own rounding, and reports whether that drowns the output.
 func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, share func(int) float64, drowned bool) {
-	expected, err := spec.Expect(o.model, spec.Options{Change: set.Apply}, false)
+	expected, err := spec.Expect(o.model(), spec.Options{Change: set.Apply}, false)
 	if err != nil {
 		return 0, whole, false
 	}
@@ -177,10 +177,10 @@ func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64
 	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
 	const saturated = 0.05
 	scale := 1.0
-	if o.model.Config.DType == suite.Float64 {
+	if o.Config.DType == suite.Float64 && !o.narrow {
 		scale = tolerance.Float32Over64
 	}
-	rough, err := spec.Run(o.model, spec.Options{Change: set.Apply, Rounding: 1})
+	rough, err := spec.Run(o.model(), spec.Options{Change: set.Apply, Rounding: 1})
 	if err != nil || expected[0].OwnError*scale < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
 		return threshold, whole, false
 	}

@@ -64,7 +64,7 @@ func (q *Inquiry) planNudges(o *Observation) []*Observation {
 		if err != nil || o.Config.DType != suite.Float64 {
 			return nil // loading the case for the search reports the error
 		}
-		steps = append(steps, &Observation{Probe: nudged, Want: o.Want, loader: &q.loader})
+		steps = append(steps, o.like(nudged))
 	}
 	q.nudges = append(q.nudges, steps)
 	return steps[1:]
@@ -75,7 +75,14 @@ func (q *Inquiry) again(o *Observation) *Observation {
 	c.Name += "-again"
 	p := o.Probe
 	p.Case = &c
-	return &Observation{Probe: p, Want: o.Want, loader: &q.loader}
+	return o.like(p)
+}
+
+// like returns a probe that is expected to give what o is.
+func (o *Observation) like(p probe.Probe) *Observation {
+	other := newObservation(p, o.loader)
+	other.Want = o.Want
+	return other
 }
 
 // error returns the output's largest difference from PyTorch's.

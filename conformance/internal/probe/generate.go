@@ -18,6 +18,9 @@ const (
 	mostLayers     = 1024
 )
 
+// LongLength is the length above which masks and scores take most of the time, so that batches are kept small.
+const LongLength = 256
+
 // Generate returns ordinary cases with the maker's settings, which vary in whatever those leave open.
 // A fixed maker's configuration is given.
 func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
@@ -168,7 +171,7 @@ func (m *Maker) sized(c suite.Config) Size {
 	}
 	longest := cmp.Or(maxLength, 7)
 	size := Size{Config: c, Batch: m.Settings.Batch(3), Length: m.Settings.Seq(min(5, longest))}
-	if size.Length > 256 { // masks and scores then take most of the time
+	if size.Length > LongLength {
 		size.Batch = m.Settings.Batch(2)
 	}
 	if c.Chunks != nil && !m.Settings.Has("seq") {

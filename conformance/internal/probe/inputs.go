@@ -38,12 +38,12 @@ func (t Token) Last() bool { return !t.InMemory && t.Position == t.Length-1 }
 
 func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tensors {
 	c, made := size.Config, tensorfile.Tensors{}
-	dtype, own, memory := tensorfile.DType(c.DType), "src", "memory"
+	own, memory := "src", "memory"
 	if c.HasCrossAttention() {
 		if own = "tgt"; c.Layer == suite.Transformer {
 			memory = "src"
 		}
-		made[memory] = tensorfile.From(in.sequence(memory, size, size.Memory, c.DModel)).As(dtype)
+		made[memory] = in.sequence(memory, size, size.Memory, c.DModel)
 	}
 	outputWidth := c.DModel
 	switch c.Layer {
@@ -52,15 +52,15 @@ func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tens
 	case suite.BERT:
 		made["input_ids"], made["token_type_ids"] = in.ids("input_ids", size, c.VocabSize), in.ids("token_type_ids", size, c.TypeVocabSize)
 	default:
-		made[own] = tensorfile.From(in.sequence(own, size, size.Length, c.DModel)).As(dtype)
+		made[own] = in.sequence(own, size, size.Length, c.DModel)
 	}
 	if c.Loss != "" {
 		made["targets"] = inputs{}.ids("targets", size, c.VocabSize)
 	} else if c.Gradients {
-		made["grad_output"] = tensorfile.From(inputs{}.sequence("grad_output", size, size.Length, outputWidth)).As(dtype)
+		made["grad_output"] = inputs{}.sequence("grad_output", size, size.Length, outputWidth)
 	}
 	for _, mask := range masks {
-		m.addMask(made, size, mask)
+		addMask(made, size, mask)
 	}
 	if c.DropsOut() {
 		addKeepMasks(made, size)
@@ -68,8 +68,13 @@ func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tens
 	return made
 }
 
-// sequence draws example by example, so that a smaller batch is the start of a larger one.
-func (in inputs) sequence(name string, size Size, length, width int) tensor.Tensor[float64] {
+func (in inputs) sequence(name string, size Size, length, width int) *tensorfile.Tensor {
+	draw := func() tensor.Tensor[float64] { return in.draw(name, size, length, width) }
+	return onDemand(size.laidOut(length, width), draw).As(tensorfile.DType(size.Config.DType))
+}
+
+// draw goes example by example, so that a smaller batch is the start of a larger one.
+func (in inputs) draw(name string, size Size, length, width int) tensor.Tensor[float64] {
 	x := tensor.New[float64](size.laidOut(length, width)...)
 	generator, other := random(name), random("other "+name)
 	inMemory := name == "memory" || name == "src" && size.Config.HasCrossAttention()

@@ -1,7 +1,7 @@
 package probe
 
 import (
-	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 
@@ -58,7 +58,7 @@ func (m *Maker) masksFor(c suite.Config, masks []string) ([]string, bool) {
 	return masks, true
 }
 
-func (m *Maker) addMask(made tensorfile.Tensors, size Size, mask string) {
+func addMask(made tensorfile.Tensors, size Size, mask string) {
 	c, keys, owner := size.Config, size.Length, "src"
 	switch {
 	case c.Layer == suite.GPT && isCausal(mask):
@@ -75,27 +75,30 @@ func (m *Maker) addMask(made tensorfile.Tensors, size Size, mask string) {
 		shape = []int{size.Batch * c.NHead, size.Length, keys}
 	}
 
-	dtype := tensorfile.DType(c.DType)
 	if _, kind := parseMask(mask); kind == "" {
-		dtype = tensorfile.Bool
+		made[name] = onDemand(shape, func() tensor.Tensor[bool] { return drawMask(mask, shape, true, nil) })
+	} else {
+		made[name] = onDemand(shape, func() tensor.Tensor[float64] { return drawFloatMask(mask, shape) }).As(tensorfile.DType(c.DType))
 	}
-	key := fmt.Sprint(mask, shape, dtype) // long masks are large, so cases share them
-	if m.masks == nil {
-		m.masks = map[string]*tensorfile.Tensor{}
-	}
-	if m.masks[key] == nil {
-		m.masks[key] = drawMask(mask, shape, dtype)
-	}
-	made[name] = m.masks[key]
 	if isPadding(mask) && owner == "memory" && c.Layer == suite.Transformer {
 		made["src_key_padding_mask"] = made[name] // or the encoder would rightly mix the padding in
 	}
 }
 
-func drawMask(mask string, shape []int, dtype tensorfile.DType) *tensorfile.Tensor {
-	pattern, kind := parseMask(mask)
-	hidden, generator, keys := tensor.New[bool](shape...), random(mask), shape[len(shape)-1]
-	rows := len(hidden.Data) / keys
+func drawFloatMask(mask string, shape []int) tensor.Tensor[float64] {
+	if _, kind := parseMask(mask); kind != "finite" {
+		return drawMask(mask, shape, spec.Hidden, nil)
+	}
+	return drawMask(mask, shape, spec.Hidden, func(row, key int, generator *rand.Rand) float64 {
+		return float64(1-2*((row+key)%2)) * (0.5 + generator.Float64())
+	})
+}
+
+// drawMask puts hidden where the mask hides a key, and what shown gives, if it is not nil, at every other key but the first.
+func drawMask[T bool | float64](mask string, shape []int, hidden T, shown func(row, key int, generator *rand.Rand) T) tensor.Tensor[T] {
+	pattern, _ := parseMask(mask)
+	values, generator, keys := tensor.New[T](shape...), random(mask), shape[len(shape)-1]
+	rows := len(values.Data) / keys
 	// In a random mask the first row hides a key, the last hides none, and every row keeps the first key.
 	hides := func(row, key int) bool {
 		return key > 0 && (row == 0 && key == keys-1 || row < rows-1 && generator.Float64() < 0.4)
@@ -110,39 +113,29 @@ func drawMask(mask string, shape []int, dtype tensorfile.DType) *tensorfile.Tens
 	case "holes":
 		hides = func(row, key int) bool { return key > 0 && key < keys-1 && (key+row)%3 == 1 }
 	}
-	var added tensor.Tensor[float64]
-	if kind != "" {
-		added = tensor.New[float64](shape...)
-	}
 	for row := range rows {
 		for key := range keys {
-			switch i := row*keys + key; {
-			case !hides(row, key):
-				if kind == "finite" && key > 0 {
-					added.Data[i] = float64(1-2*((row+key)%2)) * (0.5 + generator.Float64())
-				}
-			case kind == "":
-				hidden.Data[i] = true
-			default:
-				added.Data[i] = spec.Hidden
+			if hides(row, key) {
+				values.Data[row*keys+key] = hidden
+			} else if shown != nil && key > 0 {
+				values.Data[row*keys+key] = shown(row, key, generator)
 			}
 		}
 	}
-	if kind == "" {
-		return tensorfile.From(hidden)
-	}
-	return tensorfile.From(added).As(dtype)
+	return values
 }
 
 func addKeepMasks(made tensorfile.Tensors, size Size) {
 	c := size.Config
 	for _, layer := range spec.Layers(c) {
 		keep := func(site string, shape ...int) {
-			mask, generator := tensor.New[bool](shape...), random(layer.Scope+site)
-			for i := range mask.Data {
-				mask.Data[i] = generator.Float64() >= c.Dropout
-			}
-			made["keep."+layer.Scope+site] = tensorfile.From(mask)
+			made["keep."+layer.Scope+site] = onDemand(shape, func() tensor.Tensor[bool] {
+				mask, generator := tensor.New[bool](shape...), random(layer.Scope+site)
+				for i := range mask.Data {
+					mask.Data[i] = generator.Float64() >= c.Dropout
+				}
+				return mask
+			})
 		}
 		length := size.Length
 		if c.Layer == suite.Transformer && !layer.Decoder {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -133,7 +134,6 @@ type Maker struct {
 	Weights tensorfile.Tensors
 
 	weights map[weightKey]*tensorfile.Tensor
-	masks   map[string]*tensorfile.Tensor
 }
 
 // Fixes reports whether the block has only one value for a key.
@@ -198,6 +198,16 @@ func (m *Maker) makeAll(size Size, recipes []recipe) []Probe {
 		}
 	}
 	return probes
+}
+
+// onDemand returns a tensor that, if it is large, is made again whenever it is read. A review holds all its cases
+// until it ends.
+func onDemand[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[T]) *tensorfile.Tensor {
+	const large = 1 << 16
+	if shape.Len() < large {
+		return tensorfile.From(values())
+	}
+	return tensorfile.Computed(shape, values)
 }
 
 // digest tells sizes apart in names, but not the two dtypes of one case.

@@ -57,6 +57,9 @@ type axis struct {
 // Stretches returns the stretches of a block of some size. answered are cases that it did answer. The longest
 // cases take most of a review's time, so for a further kind of layer in one block only the masked one is made.
 func (m *Maker) Stretches(size Size, answered []*suite.Case, further bool) []Stretch {
+	if size.Length > LongLength {
+		size.Batch = m.Settings.Batch(1)
+	}
 	var stretches []Stretch
 	seen := map[string]bool{}
 	for _, a := range m.axes(size.Config, further) {
@@ -254,7 +257,7 @@ func (m *Maker) asTaken(size Size, r recipe, answered []*suite.Case) recipe {
 		wanted, causal := tensorfile.Tensors{}, !ofMemory(mask) && slices.ContainsFunc(masks, isCausal)
 		for _, other := range masks {
 			if ofMemory(other) == ofMemory(mask) {
-				m.addMask(wanted, size, other)
+				addMask(wanted, size, other)
 			}
 		}
 		if slices.ContainsFunc(answered, func(c *suite.Case) bool { return hasMasksLike(c, wanted, causal) }) {

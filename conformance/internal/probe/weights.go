@@ -114,7 +114,7 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		}
 		key.dense = r.dense || len(shape) == 1 || shape[1] < 40 || embeddings.MatchString(name)
 		if m.weights[key] == nil {
-			m.weights[key] = tensorfile.From(key.fill(shape, c))
+			m.weights[key] = key.tensor(shape, c)
 		}
 		wide := m.weights[key]
 		if key.dtype = c.DType; m.weights[key] == nil {
@@ -123,6 +123,14 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		weights[name] = m.weights[key]
 	}
 	return weights
+}
+
+// tensor returns the weight. Only one that is slow to draw is kept in memory.
+func (k weightKey) tensor(shape tensor.Shape, c suite.Config) *tensorfile.Tensor {
+	if k.dense && k.look.scale != 0 && k.look.pattern == noise {
+		return tensorfile.From(k.fill(shape, c))
+	}
+	return onDemand(shape, func() tensor.Tensor[float64] { return k.fill(shape, c) })
 }
 
 func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float64] {

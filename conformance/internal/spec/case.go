@@ -16,8 +16,8 @@ type Case struct {
 	Weights, Inputs map[string]*Array
 }
 
-// Loader reads cases, and reads only once a tensor that they share. It is safe for concurrent use.
-type Loader struct{ arrays sync.Map }
+// Loader reads cases, and reads only once a weight that they share. It is safe for concurrent use.
+type Loader struct{ weights sync.Map }
 
 type arrayKey struct {
 	stored     *tensorfile.Tensor
@@ -25,22 +25,19 @@ type arrayKey struct {
 }
 
 // Load reads a case's weights and inputs.
-func (l *Loader) Load(c *suite.Case) (*Case, error) {
+func (l *Loader) Load(c *suite.Case) (_ *Case, err error) {
 	loaded := &Case{Config: c.Config, Weights: map[string]*Array{}, Inputs: map[string]*Array{}}
 	differentiated := c.Config.Gradients || c.Config.Optimizer != ""
-	for _, part := range []struct {
-		from       tensorfile.Tensors
-		to         map[string]*Array
-		mayCompact bool
-	}{{c.Weights, loaded.Weights, !differentiated}, {c.Inputs, loaded.Inputs, false}} {
-		for name, stored := range part.from {
-			key := arrayKey{stored, part.mayCompact && !strings.HasPrefix(name, "embed_")}
-			load, _ := l.arrays.LoadOrStore(key, sync.OnceValues(key.load))
-			a, err := load.(func() (*Array, error))()
-			if err != nil {
-				return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
-			}
-			part.to[name] = a
+	for name, stored := range c.Weights {
+		key := arrayKey{stored, !differentiated && !strings.HasPrefix(name, "embed_")}
+		load, _ := l.weights.LoadOrStore(key, sync.OnceValues(key.load))
+		if loaded.Weights[name], err = load.(func() (*Array, error))(); err != nil {
+			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
+		}
+	}
+	for name, stored := range c.Inputs {
+		if loaded.Inputs[name], err = (arrayKey{stored: stored}).load(); err != nil {
+			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
 		}
 	}
 	return loaded, nil

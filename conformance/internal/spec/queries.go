@@ -11,7 +11,7 @@ func (p *Pass) byQueries(d Dims, all bool, qkv [3]*Array, attend func(q *Array) 
 	}
 
 	// each calls visit with some queries' context, and the places of its elements in the whole context.
-	rows, context := max(scoresInHand/perQuery, fewestRows), p.Zeros(qkv[0].Shape...)
+	rows, context := max(scoresInHand/perQuery, fewestRows, d.Width/2), p.Zeros(qkv[0].Shape...)
 	each := func(visit func(part *Array, place func(i int) int)) {
 		outer := p.memory
 		p.memory = newMemory(16 * rows * perQuery)
