@@ -9,6 +9,8 @@ type Module struct {
 	Config suite.Config
 	// Varies lists the keys of config.json at which the class can answer with other values than Config's.
 	Varies []string
+	// FixedFeedForward is set when dim_feedforward, if it is not in Varies, does not follow d_model either.
+	FixedFeedForward bool
 	// Built is the call that made the class, and Untried lists the arguments that no case exercises.
 	Built   string
 	Untried []string

@@ -31,7 +31,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 	r = &review{ReviewOptions: options, inquiry: &diagnose.Inquiry{Maker: maker, Lenient: len(options.Allow) > 0}}
 	if module := options.Module; module != nil {
 		maker.Fixed, maker.Varies, maker.Causal = true, module.Varies, module.Causal
-		maker.MaxLength, r.inquiry.Class = module.MaxLength, true
+		maker.MaxLength, maker.FixedFeedForward, r.inquiry.Class = module.MaxLength, module.FixedFeedForward, true
 	}
 	switch {
 	case options.Cases != nil && len(options.Cases) == 0:

@@ -5,6 +5,7 @@ The first request names the class, and its reply describes it. Each later one na
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -82,7 +83,8 @@ def main() -> None:
     del sys.path[0]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    serve(requests, replies)
+    with contextlib.suppress(KeyboardInterrupt):  # which is how a session is ended
+        serve(requests, replies)
     sys.stderr.flush()
     os._exit(0)  # unloading PyTorch takes a third of a second
 

@@ -14,23 +14,24 @@ import (
 // description is what Python saw of a class.
 type description struct {
 	// Config has the constructor's claims in place of what was seen.
-	Config     suite.Config             `json:"config"`
-	Varies     []string                 `json:"varies"`
-	Built      string                   `json:"built"`
-	WeightMap  []conformance.WeightRole `json:"weight_map"`
-	Parameters int                      `json:"parameters"`
-	Counts     []parameterCount         `json:"counts"`
-	Heads      []headCount              `json:"heads"`
-	Masks      []string                 `json:"masks"`
-	IdleMasks  []string                 `json:"idle_masks"`
-	OnlyLength int                      `json:"only_length"`
-	MaxLength  int                      `json:"max_length"`
-	Training   training                 `json:"training"`
-	Dropout    dropout                  `json:"dropout"`
-	Pieces     []pieces                 `json:"pieces"`
-	Upcasts    bool                     `json:"upcasts"`
-	Untried    []string                 `json:"untried"`
-	Notes      []string                 `json:"notes"`
+	Config           suite.Config             `json:"config"`
+	Varies           []string                 `json:"varies"`
+	FixedFeedForward bool                     `json:"fixed_feedforward"`
+	Built            string                   `json:"built"`
+	WeightMap        []conformance.WeightRole `json:"weight_map"`
+	Parameters       int                      `json:"parameters"`
+	Counts           []parameterCount         `json:"counts"`
+	Heads            []headCount              `json:"heads"`
+	Masks            []string                 `json:"masks"`
+	IdleMasks        []string                 `json:"idle_masks"`
+	OnlyLength       int                      `json:"only_length"`
+	MaxLength        int                      `json:"max_length"`
+	Training         training                 `json:"training"`
+	Dropout          dropout                  `json:"dropout"`
+	Pieces           []pieces                 `json:"pieces"`
+	Upcasts          bool                     `json:"upcasts"`
+	Untried          []string                 `json:"untried"`
+	Notes            []string                 `json:"notes"`
 }
 
 // shapeKeys are the settings that decide which weights there are, and their shapes. A case cannot be put to
@@ -61,18 +62,19 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 	}
 	inTraining := d.Dropout.findings(config, d.Training)
 	module := &conformance.Module{
-		Config:      config,
-		Varies:      d.Varies,
-		Built:       d.Built,
-		Untried:     d.Untried,
-		Constructor: constructor,
-		WeightMap:   d.WeightMap,
-		Parameters:  d.Parameters,
-		Causal:      d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
-		MaxLength:   d.MaxLength,
-		Measured:    d.Training.checklist(inTraining),
-		Findings:    append(d.findings(), inTraining...),
-		Notes:       d.notes(settings),
+		Config:           config,
+		Varies:           d.Varies,
+		FixedFeedForward: d.FixedFeedForward,
+		Built:            d.Built,
+		Untried:          d.Untried,
+		Constructor:      constructor,
+		WeightMap:        d.WeightMap,
+		Parameters:       d.Parameters,
+		Causal:           d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
+		MaxLength:        d.MaxLength,
+		Measured:         d.Training.checklist(inTraining),
+		Findings:         append(d.findings(), inTraining...),
+		Notes:            d.notes(settings),
 	}
 	if slices.Contains(d.Varies, "context") {
 		module.MaxLength = 0 // it is built again for a longer case

@@ -34,6 +34,7 @@ class _Build:
         self.found = found
         self._instances = {torch.float32: found.trial.instance}
         self._loaded: dict[torch.dtype, tuple[int, dict[str, torch.Size]]] = {}
+        self.restart()
 
     def restart(self) -> None:
         self._loaded.clear()

@@ -34,6 +34,7 @@ class Claims:
     # The number of parameters at two values of an argument whose effect no case would show.
     counts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     heads: list[dict[str, int]] = dataclasses.field(default_factory=list)  # given, and found
+    fixed_feedforward: bool = False  # its width does not follow d_model
     untried: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -157,6 +158,9 @@ def _read_heads(found: Inference, claims: Claims) -> None:
     other = None if {"nhead", "d_model"} & found.settings.keys() else _try(found, sizes)
     if other and other.anatomy.config["d_model"] != sizes["d_model"]:
         other = None
+    claims.fixed_feedforward = (
+        other is not None and other.anatomy.config["dim_feedforward"] == config["dim_feedforward"]
+    )
     seen = [(given, config["nhead"]), *([(heads, other.anatomy.config["nhead"])] if other else [])]
     if all(claim.is_field for claim in made) and len({count for _, count in seen}) == 1:
         claims.varies += ["d_model"] if other else []

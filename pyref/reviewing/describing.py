@@ -18,6 +18,7 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     return {
         "config": claims.config,
         "varies": claims.varies,
+        "fixed_feedforward": claims.fixed_feedforward,
         "built": found.recipe.spelled(),
         "weight_map": found.weights.describe(),
         "parameters": _parameters(found),

@@ -55,7 +55,7 @@ def _spread(origins: Tensor, axes: list[int], factor: int, strides: set[int]) ->
         if origins.shape[axis] % 2:
             return None
         gaps = torch.unflatten(origins, axis, (-1, 2)).diff(dim=axis + 1).squeeze(axis + 1)
-        if not set(gaps.unique().tolist()) <= {stride * factor for stride in strides}:
+        if not torch.isin(gaps, torch.tensor(list(strides)) * factor).all():
             return None
         steps = torch.arange(factor).view([factor if n == 2 * axis + 1 else 1 for n in range(len(spaced))])
         spread = spread + (gaps // factor).repeat_interleave(2, axis).view(spaced) * steps

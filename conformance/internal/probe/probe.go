@@ -126,6 +126,8 @@ type Maker struct {
 	// it is causal, and the keys in Varies.
 	Fixed  bool
 	Varies []string
+	// FixedFeedForward is set when a fixed dim_feedforward is one number, and no multiple of d_model.
+	FixedFeedForward bool
 	// Causal is set when the block hides the future by itself.
 	Causal bool
 	// MaxLength, if not 0, is the longest sequence that the block takes.

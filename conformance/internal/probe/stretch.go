@@ -184,7 +184,7 @@ func (m *Maker) grown(from Size, a axis) []Size {
 			if slices.ContainsFunc(c.Differences(from.Config), func(key string) bool { return !m.mayVary(key) }) {
 				continue
 			}
-			if m.Fixes("dim_feedforward") { // then it is a multiple of d_model
+			if m.Fixes("dim_feedforward") && !m.FixedFeedForward { // then it is a multiple of d_model
 				c.DimFeedforward = c.DimFeedforward * c.DModel / from.Config.DModel
 			}
 			if c.Validate() == nil {
