@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -25,6 +25,11 @@ test:
 	"$(python)" -c "import numpy, pytest, safetensors, torch, transformers"
 	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test ./...
 	"$(python)" -m pytest -q
+
+# Reviews a block for every form in the catalogue, and for every bug written apart from it. `make test` samples them.
+test-catalogue:
+	go test -timeout 20m ./conformance -run FormsAreNamed -every-form
+	go test -timeout 20m ./conformance/internal/buggy -run EachBugIsNamed -sweep 1
 
 test-race:
 	go test -race ./goblock/...

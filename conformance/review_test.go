@@ -126,6 +126,10 @@ func TestReviewOfACorrectBlock(t *testing.T) {
 	assert.Equal(t, conformance.VerdictPass, report.Verdict)
 	assert.Empty(t, report.Findings)
 	assert.Len(t, block.sent, 3)
+	assert.Equal(t, &conformance.Scope{
+		MaxLength: 4133, MaxBatch: 35, MaxDModel: 1024, MaxHeads: 32, MaxHeadWidth: 128, MaxFeedForward: 4096,
+		DTypes: []string{"float32", "float64"}, Modes: []string{"eval", "train"}, Untried: []string{"gradients"},
+	}, report.Scope)
 	for _, c := range slices.Concat(block.sent...) {
 		require.True(t, c.Config.IsBasic(), "%s was not asked for", c.Name)
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // script is a program under test, written in the shell. $1 is the folder of cases.
@@ -120,6 +121,16 @@ func TestAHangNamesTheCaseAndEndsTheWholeGroup(t *testing.T) {
 	require.ErrorContains(t, err, "answered 1 of 3 cases, then went 2s with stuck-float32 the first still to answer")
 	assert.ErrorContains(t, err, "waiting")
 	requireEnded(t, pidFile)
+}
+
+func TestAHangOnAnExtremeCaseKeepsTheOtherAnswers(t *testing.T) {
+	t.Parallel()
+	program, cases := forEachCase(`case $c in *stuck*) sleep 600;; esac; `+echoing), makeCases("a", "stuck")
+	program.Timeout, cases[1].Tags = 2*time.Second, []string{suite.Extreme}
+	answers, err := program.Run(t.Context(), cases)
+	require.NoError(t, err)
+	assert.NoError(t, answers[0].Err)
+	assert.ErrorContains(t, answers[1].Err, "no answer within 2s")
 }
 
 func TestEachAnswerRenewsTheDeadline(t *testing.T) {

@@ -163,3 +163,25 @@ func TestAFailedExportLeavesNothing(t *testing.T) {
 	require.ErrorContains(t, subprocess.Export(t.Context(), dir, makeCases("a", "../b")), "cannot name a folder")
 	assert.NoDirExists(t, dir)
 }
+
+func TestAnExportedFolderMustComeBackWhole(t *testing.T) {
+	// The first names are as they are written now, and the second as protocol 1 first wrote them.
+	for _, names := range [][]string{{"001of3-a", "002of3-b", "003of3-c"}, {"000-a", "001-b", "002-c"}} {
+		dir := t.TempDir()
+		for i, c := range makeCases("a", "b", "c") {
+			require.NoError(t, subprocess.WriteCase(filepath.Join(dir, names[i]+"-float32"), c))
+		}
+		exported, err := subprocess.Answered{Dir: dir}.Cases()
+		require.NoError(t, err)
+		assert.Equal(t, "c-float32", exported.Cases[2].ID())
+
+		require.NoError(t, os.WriteFile(filepath.Join(dir, names[0]+"-float32", "skip.txt"), nil, 0o600))
+		_, err = subprocess.Answered{Dir: dir}.Run(t.Context(), exported.Cases)
+		require.ErrorContains(t, err, "no answer to 2 of its cases")
+		require.NoError(t, exported.Close())
+
+		require.NoError(t, os.RemoveAll(filepath.Join(dir, names[1]+"-float32")))
+		_, err = subprocess.Answered{Dir: dir}.Cases()
+		assert.ErrorContains(t, err, "holds 2 of the 3 cases")
+	}
+}

@@ -65,6 +65,17 @@ func TestEveryCommandPrintsOneObjectWhenItCannotRun(t *testing.T) {
 	assert.Empty(t, commandLine(t, "review", "--no-such-flag", "--", "program", "--json").stdout)
 }
 
+func TestRepeatedSettingsAddUp(t *testing.T) {
+	together := commandLine(t, "count", "--json", "--set", "d_model=64,nhead=4,layer=decoder")
+	apart := commandLine(t, "count", "--json", "--set", "d_model=64,nhead=4", "--set", "layer=decoder")
+	assert.Equal(t, together.object(t), apart.object(t))
+	for _, cmd := range allCommands(newRootCommand(&output{})) {
+		if flag := cmd.Flags().Lookup("set"); flag != nil {
+			assert.Equal(t, "func", flag.Value.Type(), cmd.Name())
+		}
+	}
+}
+
 func TestVersion(t *testing.T) {
 	version = "v1.2.3"
 	defer func() { version = "" }()

@@ -55,6 +55,7 @@ func (g *group) narrowestDType() string {
 type stretching struct {
 	probe.Stretch
 	group  *group
+	like   *Observation // the recorded case whose weights it has, if any
 	far    *Observation
 	nearer []*Observation
 }
@@ -73,15 +74,32 @@ func (q *Inquiry) planStretches() []*stretching {
 		answered := slices.DeleteFunc(g.counted(), func(o *Observation) bool { return o.Tensors == nil })
 
 		// Making the weights of a whole recorded model again would take longer than running it.
+		var like *Observation
 		if q.Recorded && spec.Parameters(size.Config) > mostParameters {
-			recorded := answered[slices.IndexFunc(answered, func(o *Observation) bool { return o.Config.DType == size.Config.DType })]
-			maker = &probe.Maker{Settings: maker.Settings, Fixed: true, Causal: maker.Causal, Weights: recorded.Weights}
+			like = slices.MinFunc(answered, func(a, b *Observation) int {
+				return cmp.Or(cmp.Compare(a.Config.Generate, b.Config.Generate), cmp.Compare(a.Config.DType, b.Config.DType))
+			})
+			size.Config.DType = like.Config.DType
+			maker = &probe.Maker{Settings: maker.Settings, Fixed: true, Causal: maker.Causal, Weights: like.Weights}
 		}
 		for _, s := range maker.Stretches(size, casesOf(answered), len(all) > 0) {
-			all = append(all, &stretching{Stretch: s, group: g, far: q.planProbes([]probe.Probe{s.Far}, true)[0]})
+			all = append(all, &stretching{Stretch: s, group: g, like: like})
+			all[len(all)-1].far = q.planStretched(all[len(all)-1], s.Far)[0]
 		}
 	}
 	return all
+}
+
+// planStretched observes some cases of a stretch. Trained weights have single huge activations, on which PyTorch's
+// own error was measured with plain loops too, so such cases have at least that error.
+func (q *Inquiry) planStretched(s *stretching, probes ...probe.Probe) []*Observation {
+	planned := q.planProbes(probes, true)
+	for _, o := range planned {
+		if s.like != nil && len(s.like.Want) > 0 {
+			o.leastError = s.like.wantOutput().OwnError
+		}
+	}
+	return planned
 }
 
 // stretch sends the far end of each stretch. Where the block refuses that, or is first wrong there, it sends the
@@ -99,7 +117,7 @@ func (q *Inquiry) stretch() error {
 	for _, s := range stretches {
 		if s.far.Skipped || s.far.Differs && searching {
 			searching = searching && s.far.Skipped // one fault often spoils several stretches
-			s.nearer = q.planProbes(s.Nearer(), true)
+			s.nearer = q.planStretched(s, s.Nearer()...)
 			nearer = append(nearer, s.nearer...)
 		}
 	}
@@ -118,7 +136,7 @@ func (q *Inquiry) stretch() error {
 			s.group.cases = append(s.group.cases, o)
 			if size := s.Of(probe.SizeOf(o.Case)); !o.Differs {
 				right = size
-			} else if wasRight && right < size {
+			} else if wasRight && right < size && !(o.error() < patience*patience*o.Threshold()) { // a faint fault has no onset
 				q.result.Onsets[o] = Onset{s.Axis, right, size}
 			}
 		}
@@ -132,7 +150,7 @@ func (q *Inquiry) everyStretch() []*suite.Case {
 	var all []*Observation
 	seen := map[string]bool{}
 	for _, s := range q.planStretches() {
-		for _, o := range append(q.planProbes(s.Nearer(), true), s.far) {
+		for _, o := range append(q.planStretched(s, s.Nearer()...), s.far) {
 			size := probe.SizeOf(o.Case)
 			if !seen[o.ID()] && (o == s.far || size.Scores() < 5e6 && size.Work() < 2e8) {
 				seen[o.ID()], all = true, append(all, o)

@@ -39,6 +39,7 @@ type Observation struct {
 	MatchedTo, MatchedWithin float64
 
 	cost          float64 // an estimate of the spec's Work on the case
+	leastError    float64 // of the output
 	expecting     sync.Mutex
 	quickly       bool // Want is from the spec, with one measurement of its rounding
 	wrongGradient string
@@ -119,6 +120,9 @@ func (o *Observation) expect(quick bool) (err error) {
 		return err
 	}
 	o.Want, err = spec.Expect(o.model(), spec.Options{Gradients: true}, quick)
+	if err == nil && o.leastError > o.Want[0].OwnError {
+		o.Want[0].OwnError = o.leastError
+	}
 	return err
 }
 

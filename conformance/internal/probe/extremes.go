@@ -74,9 +74,9 @@ func (m *Maker) Masked(size Size) []Probe {
 		recipes = append(recipes, recipe{role: "mask-" + strings.Join(masks, "-"), masks: masks})
 	}
 	for _, masks := range [][]string{
-		{"causal-float"}, {"random"}, {"random-float"}, {"random-finite"}, {"heads"}, {"heads-finite"},
+		{"causal-float"}, {"random"}, {"random-float"}, {"random-finite"}, {"random-soft"}, {"heads"}, {"heads-finite"},
 		{"padding-float"}, {"padding-finite"}, {"holes"}, {"left"},
-		{"causal", "padding"}, {"causal", "holes"}, {"random", "padding"}, {"heads", "padding"},
+		{"causal", "padding"}, {"causal", "holes"}, {"causal", "left"}, {"random", "padding"}, {"heads", "padding"},
 		{"causal-float", "padding-float"}, {"random-finite", "padding-float"}, {"heads-finite", "padding-float"},
 		{"causal-float", "padding"}, {"causal", "padding-float"},
 	} {
@@ -97,9 +97,17 @@ func (m *Maker) makeExtremes(size Size, recipes []recipe) []Probe {
 	var probes []Probe
 	for _, r := range recipes {
 		if p, made := m.make(size, r, ExtremeGroup); made {
-			p.Tags = []string{suite.Extreme}
+			p.Tags = extremeTags(p.Case)
 			probes = append(probes, p)
 		}
 	}
 	return probes
+}
+
+// extremeTags goes by a case's name and configuration alone, so that it also serves one that was written out.
+func extremeTags(c *suite.Case) []string {
+	if c.Config.Causal && strings.Contains(c.Name, "-left-") {
+		return []string{suite.Extreme, suite.FullyMaskedRows}
+	}
+	return []string{suite.Extreme}
 }

@@ -11,9 +11,10 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-// A mask is named by its pattern, then "-float" if it holds 0 and minus infinity or "-finite" if it holds other
-// values too. "memory-" goes before those of cross-attention. An attention mask is causal, random, or heads
-// (random for each head). A padding mask is padding (at the end), left (at the start) or holes (anywhere).
+// A mask is named by its pattern, and then by its kind unless it is bool. "-float" holds 0 and minus infinity,
+// "-finite" holds other values too, and "-soft" has -1e4 in place of minus infinity, also in one whole row.
+// "memory-" goes before those of cross-attention. An attention mask is causal, random, heads (random for each
+// head) or band (near the diagonal). A padding mask is padding (at the end), left (at the start) or holes.
 
 func isCausal(mask string) bool { return strings.HasPrefix(mask, "causal") }
 
@@ -45,7 +46,7 @@ func (m *Maker) masksFor(c suite.Config, masks []string) ([]string, bool) {
 	for _, mask := range masks {
 		ownPattern := !ofMemory(mask) && !isPadding(mask)
 		switch {
-		case alwaysCausal && (ownPattern && !isCausal(mask) || mask == "left"), // left padding would empty the first rows
+		case alwaysCausal && ownPattern && !isCausal(mask),
 			isCached(c) && mask != "causal" && mask != "memory-padding",
 			c.Layer == suite.BERT && mask != "padding",
 			c.Layer == suite.GPT && mask != "causal" && mask != "padding":
@@ -86,12 +87,20 @@ func addMask(made tensorfile.Tensors, size Size, mask string) {
 }
 
 func drawFloatMask(mask string, shape []int) tensor.Tensor[float64] {
-	if _, kind := parseMask(mask); kind != "finite" {
-		return drawMask(mask, shape, spec.Hidden, nil)
+	switch _, kind := parseMask(mask); kind {
+	case "finite":
+		return drawMask(mask, shape, spec.Hidden, func(row, key int, generator *rand.Rand) float64 {
+			return float64(1-2*((row+key)%2)) * (0.5 + generator.Float64())
+		})
+	case "soft":
+		const soft = -1e4
+		values := drawMask(mask, shape, float64(soft), nil)
+		for key := range shape[len(shape)-1] {
+			values.Data[key] = soft
+		}
+		return values
 	}
-	return drawMask(mask, shape, spec.Hidden, func(row, key int, generator *rand.Rand) float64 {
-		return float64(1-2*((row+key)%2)) * (0.5 + generator.Float64())
-	})
+	return drawMask(mask, shape, spec.Hidden, nil)
 }
 
 // drawMask puts hidden where the mask hides a key, and what shown gives, if it is not nil, at every other key but the first.
@@ -108,8 +117,10 @@ func drawMask[T bool | float64](mask string, shape []int, hidden T, shown func(r
 		hides = func(row, key int) bool { return key > row }
 	case "padding":
 		hides = func(row, key int) bool { return Token{Example: row, Position: key, Length: keys}.Padded() }
+	case "band": // at a long length, this and the next hide whole tiles of keys
+		hides = func(row, key int) bool { return max(row*keys/rows-key, key-row*keys/rows) > keys/4 }
 	case "left":
-		hides = func(row, key int) bool { return Token{Example: row, Position: keys - 1 - key, Length: keys}.Padded() }
+		hides = func(row, key int) bool { return key < keys*(3-row%4)/5 }
 	case "holes":
 		hides = func(row, key int) bool { return key > 0 && key < keys-1 && (key+row)%3 == 1 }
 	}

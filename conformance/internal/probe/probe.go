@@ -29,7 +29,7 @@ func Recognise(written *suite.Case) *suite.Case {
 	c := *written
 	switch c.Group, _, _ = strings.Cut(c.Name, "-"); c.Group {
 	case ExtremeGroup:
-		c.Tags = []string{suite.Extreme}
+		c.Tags = extremeTags(&c)
 	case GeneratedGroup, ProbeGroup:
 	default:
 		return nil

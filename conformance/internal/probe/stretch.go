@@ -155,6 +155,7 @@ func (m *Maker) axes(c suite.Config, further bool) []axis {
 		grow: func(s Size, n int) []Size { return m.lengthened(s, 2, n, min(n, 70)) },
 		recipes: []recipe{
 			{masks: []string{"padding", "memory-padding"}}, {masks: []string{"causal-float", "memory-padding-float"}},
+			{masks: []string{"left", "memory-left"}}, {masks: []string{"band", "memory-band"}},
 			{masks: []string{"random-finite", "padding-float", "memory-random-finite"}}, {masks: []string{"heads", "holes", "memory-heads"}},
 			{role: "-" + HardScores, weights: sharp(300)}, {role: "-train", configure: train},
 		},
