@@ -98,11 +98,11 @@ func TestAnErrorAtAnExtremeIsALimit(t *testing.T) {
 }
 
 func TestTooLittleIsNoPass(t *testing.T) {
-	for _, takes := range []func(*suite.Case) bool{
-		func(c *suite.Case) bool { return c.Config.DModel == 1 && probe.SizeOf(c).Length < 100 },
-		func(c *suite.Case) bool { return probe.SizeOf(c).Length == 1 },
+	for set, takes := range map[string]func(*suite.Case) bool{
+		"":      func(c *suite.Case) bool { return c.Config.DModel == 1 && probe.SizeOf(c).Length < 100 },
+		"seq=1": func(*suite.Case) bool { return true },
 	} {
-		_, err := conformance.Review(t.Context(), &imitator{after: skipUnless(takes)}, options(t, "seq=1"))
+		_, err := conformance.Review(t.Context(), &imitator{after: skipUnless(takes)}, options(t, set))
 		require.ErrorContains(t, err, "too little was checked")
 	}
 

@@ -30,8 +30,11 @@ type Token struct {
 // Padded reports whether the padding masks made here hide the token. Each example has its own length.
 func (t Token) Padded() bool {
 	step := max(1, t.Length/32) // a single key would be lost among thousands
-	return t.Position >= t.Length-(t.Example+1)%min(t.Length, 4)*step
+	return t.Position >= t.Length-(turn(t.Example)+1)%min(t.Length, 4)*step
 }
+
+// turn counts examples unevenly, so that no power of two is a period of their padding.
+func turn(example int) int { return example + example/4 + example/16 + example/32 }
 
 // Last reports whether the token ends the block's own sequence.
 func (t Token) Last() bool { return !t.InMemory && t.Position == t.Length-1 }

@@ -120,7 +120,7 @@ func drawMask[T bool | float64](mask string, shape []int, hidden T, shown func(r
 	case "band": // at a long length, this and the next hide whole tiles of keys
 		hides = func(row, key int) bool { return max(row*keys/rows-key, key-row*keys/rows) > keys/4 }
 	case "left":
-		hides = func(row, key int) bool { return key < keys*(3-row%4)/5 }
+		hides = func(row, key int) bool { return key < keys*(3-turn(row)%4)/5 }
 	case "holes":
 		hides = func(row, key int) bool { return key > 0 && key < keys-1 && (key+row)%3 == 1 }
 	}
