@@ -139,7 +139,7 @@ func (a archive) storage(name string) (*storage, error) {
 		return nil, fmt.Errorf("zip entry %q runs past the end of the file", name)
 	case entry.Method != zip.Store && entry.Method != zip.Deflate:
 		return nil, fmt.Errorf("zip entry %q is compressed by method %d, and only deflate is read", name, entry.Method)
-	case entry.Method == zip.Deflate && entry.CompressedSize64 > 0 && entry.UncompressedSize64 < maxElements:
+	case entry.Method == zip.Deflate && entry.CompressedSize64 > 0 && entry.UncompressedSize64 < 1<<46:
 		s.deflated = int64(entry.CompressedSize64)
 	case entry.CompressedSize64 != entry.UncompressedSize64:
 		return nil, fmt.Errorf("the sizes of zip entry %q disagree", name)

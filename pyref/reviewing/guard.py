@@ -27,6 +27,7 @@ _STARTS = ("os.system", "subprocess.Popen", "os.exec", "os.spawn")
 
 # The files made during the import, which it may change as it likes. None when no import is under way.
 _made: set[str] | None = None
+_may_create = True
 
 
 class Stopped(Exception):
@@ -53,6 +54,17 @@ def files() -> Iterator[None]:
         _made = None
 
 
+@contextlib.contextmanager
+def creating(is_allowed: bool) -> Iterator[None]:
+    """Says whether the code inside may make a new file or add to one, which loses nothing."""
+    global _may_create
+    before, _may_create = _may_create, is_allowed
+    try:
+        yield
+    finally:
+        _may_create = before
+
+
 def _refuse_training(*args: Any, **kwargs: Any) -> None:
     raise Stopped("a review does not let the file train")
 
@@ -62,7 +74,9 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         return
     if event in _STARTS and not is_installed(_caller()):
         raise Stopped("a review does not let the file start a program")
-    if event == "open" and (not args[2] & (os.O_WRONLY | os.O_RDWR) or args[2] & os.O_APPEND):
+    if event == "open" and (
+        not args[2] & (os.O_WRONLY | os.O_RDWR) or (args[2] & os.O_APPEND and _may_create)
+    ):
         return
     if event in ("os.mkdir", *_DESTROYS):
         for position in _DESTROYS.get(event, [0]):
@@ -70,16 +84,13 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
                 _check(Path(os.fsdecode(args[position])).absolute(), event != "os.mkdir", _made)
 
 
-def _check(path: Path, destroys: bool, made: set[str]) -> None:
-    if not os.path.lexists(path):
-        made.add(str(path))
-    elif (
-        destroys
-        and str(path) not in made
-        and (path.is_file() or path.is_dir())
-        and not _is_library_at_work(path)
-    ):
+def _check(path: Path, writes: bool, made: set[str]) -> None:
+    is_new = not os.path.lexists(path)
+    is_barred = not _may_create if is_new else str(path) not in made and (path.is_file() or path.is_dir())
+    if writes and is_barred and not _is_library_at_work(path):
         raise Stopped(f"a review does not let the file change {path}")
+    if is_new:
+        made.add(str(path))
 
 
 def _is_library_at_work(path: Path) -> bool:

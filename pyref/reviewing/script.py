@@ -18,10 +18,11 @@ from reviewing.statements import Statement
 class Script:
     """One file, and what has become of its statements."""
 
-    def __init__(self, module: ModuleType, path: Path) -> None:
+    def __init__(self, module: ModuleType, path: Path, names: Collection[str]) -> None:
         self.namespace = vars(module)
         self.path = path
         self.statements = statements.read(ast.parse(path.read_bytes(), str(path)), str(path))
+        self.required = statements.needed(self.statements, names) if names else set(self.statements)
         self.tried: set[Statement] = set()
         self.failures: dict[Statement, BaseException] = {}
         self.is_optional = False  # the running statement may be catching a failed import, as a try does
@@ -34,7 +35,9 @@ class Script:
             self.tried.add(statement)
             self.is_optional = is_strict or isinstance(statement.node, ast.Try)
             try:
-                exec(statement.code, self.namespace)
+                # One that is run only in case it alters the class, as launch(Block) might, may write nothing.
+                with guard.creating(statement in self.required and bool(statement.binds)):
+                    exec(statement.code, self.namespace)
             except (Exception, SystemExit) as error:
                 if is_strict:
                     raise
@@ -117,7 +120,7 @@ class ScriptFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """Runs a file for these names or, with none, for whoever imports it."""
         # Under a try, a failure must reach the importer, which then chooses its fallback.
         is_strict = any(script.is_optional for script in self.scripts)
-        script = Script(module, path)
+        script = Script(module, path, names)
         self.scripts.append(script)
         if names:
             script.run(statements.for_class(script.statements, names))

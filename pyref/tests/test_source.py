@@ -160,3 +160,15 @@ def test_a_missing_module_that_the_class_uses_is_named(load):
     block = f"{HEAD}from .tools import plot{BLOCK}    def forward(self, x):\n        plot()"
     with pytest.raises(CannotInfer, match="needs the module no_such_plots"):
         load({**PACKAGE, "pkg/block.py": block})
+
+
+@pytest.mark.parametrize(
+    "use", ["launch(Block)", "hparams = launch(Block)", "for i in [1]:\n    Block.i = launch(i)"]
+)
+@pytest.mark.parametrize("act", ["torch.save({}, 'new.pt')", "open('runs/model.npy', 'a').write('more')"])
+def test_what_only_might_shape_the_class_writes_nothing(load, use, act):
+    files = {
+        "trainer.py": f"{HEAD}def launch(cls):\n    {act}",
+        "block.py": f"{HEAD}from trainer import launch\nWIDTH = 3{BLOCK}{use}",
+    }
+    assert load(files).Block().in_features == 3

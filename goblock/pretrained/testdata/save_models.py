@@ -76,7 +76,7 @@ MODELS = {
     ),
     "gpt2-ends": (
         hf.GPT2LMHeadModel,
-        {**SIZES, "eos_token_id": list(range(15)), "pad_token_id": 30},
+        {**SIZES, "eos_token_id": list(range(5, 30)), "pad_token_id": 30},
         pickled,
     ),
     "gpt2-untied": (hf.GPT2LMHeadModel, {**SIZES, "tie_word_embeddings": False, "n_inner": 16}, sharded),
