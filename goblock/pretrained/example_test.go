@@ -42,8 +42,8 @@ func ExampleCheckpoint_stop() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer checkpoint.Close()
 	model, err := pretrained.Load[float32](checkpoint)
+	checkpoint.Close()
 	if err != nil {
 		log.Fatal(err)
 	}

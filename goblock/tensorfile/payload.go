@@ -46,18 +46,17 @@ func bytesIn(value any) *storage {
 
 // latin1 reads bytes as protocol 2 writes them: as a string with one character for each.
 func latin1(value any) *storage {
-	var text func() (io.Reader, error)
-	var characters int64
+	var text *payload
 	switch value := value.(type) {
 	case string:
-		text, characters = func() (io.Reader, error) { return strings.NewReader(value), nil }, int64(utf8.RuneCountInString(value))
+		text = &payload{pickle: bytesIn(value), length: int64(len(value)), characters: int64(utf8.RuneCountInString(value))}
 	case *payload:
-		text, characters = value.reader, value.characters
+		text = value
 	default:
 		return nil
 	}
-	return &storage{size: characters, unpack: func() (io.Reader, error) {
-		r, err := text()
+	return &storage{size: text.characters, unpack: func() (io.Reader, error) {
+		r, err := text.reader()
 		return transform.NewReader(r, charmap.ISO8859_1.NewEncoder()), err
 	}}
 }

@@ -6,13 +6,25 @@ import ast
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from reviewing import guard, one_line, statements
 from reviewing.statements import Statement
+
+
+class _Unfinished(ModuleType):
+    """A module of which some statements failed or were left out. Asking it for a name requires that name."""
+
+    __names__: set[str]
+    __require__: Callable[[Collection[str]], None]
+
+    def __getattribute__(self, name: str) -> Any:
+        if guard.is_on() and not name.startswith("__") and name in self.__names__:
+            self.__require__([name])
+        return super().__getattribute__(name)
 
 
 class Script:
@@ -36,13 +48,29 @@ class Script:
             self.is_optional = is_strict or isinstance(statement.node, ast.Try)
             try:
                 # One that is run only in case it alters the class, as launch(Block) might, may write nothing.
-                with guard.creating(statement in self.required and bool(statement.binds)):
-                    exec(statement.code, self.namespace)
+                is_loop = isinstance(statement.node, (ast.For, ast.While))
+                with guard.creating(statement in self.required and bool(statement.binds) and not is_loop):
+                    self._execute(statement)
             except (Exception, SystemExit) as error:
                 if is_strict:
                     raise
                 self.failures[statement] = error
         self.is_optional = False
+
+    def _execute(self, statement: Statement) -> None:
+        node = statement.node
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+            module = importlib.import_module(
+                "." * node.level + (node.module or ""), self.namespace["__package__"]
+            )
+            if isinstance(module, _Unfinished):  # Python would ask it for every name, and so require them all
+                held = vars(module)
+                names = held.get("__all__", [name for name in {*held, *module.__names__} if name[0] != "_"])
+                used = {name for required in self.required for name in required.reads}
+                self.namespace.update({name: held[name] for name in names if name in held})
+                self.namespace.update({name: getattr(module, name) for name in names if name in used})
+                return
+        exec(statement.code, self.namespace)
 
     def require(self, names: Collection[str]) -> None:
         """Runs what the names need, and raises the failure of any import or definition among that."""
@@ -54,18 +82,10 @@ class Script:
 
     def offer(self, module: ModuleType) -> None:
         """Puts what is unfinished behind require, for when another module takes it by name."""
-        if len(self.tried) == len(self.statements) and not self.failures:
-            return
-        names = {name for statement in self.statements for name in statement.binds}
-        require = self.require
-
-        class Unfinished(type(module)):  # type: ignore[misc]
-            def __getattribute__(self, name: str) -> Any:
-                if name in names and guard.is_on():
-                    require([name])
-                return super().__getattribute__(name)
-
-        module.__class__ = Unfinished
+        if type(module) is ModuleType and (self.failures or len(self.tried) < len(self.statements)):
+            names = {name for statement in self.statements for name in statement.binds}
+            self.namespace.update(__names__=names, __require__=self.require)
+            module.__class__ = _Unfinished
 
     def notes(self) -> list[str]:
         notes = []

@@ -122,6 +122,7 @@ def test_a_needed_call_cannot_destroy_or_train(load, act):
         ),
         ("def options():\n    os.makedirs('runs', exist_ok=True)\n    return 5\nWIDTH = options()", ""),
         ("sys.path.append('lib')\nfrom sizes import WIDTH", ""),
+        ("sys.path.append('lib')\nfrom sizes import *", ""),
         ("try:\n    from fused import WIDTH\nexcept ImportError:\n    WIDTH = 5", ""),
         ("try:\n    import fused\n    WIDTH = 1\nexcept ImportError:\n    WIDTH = 5", ""),
     ],
@@ -154,6 +155,10 @@ def test_a_package_may_import_what_is_not_installed(load, export):
     files = {**PACKAGE, "pkg/block.py": f"{HEAD}import no_such_tables\nfrom . import plot, WIDTH{BLOCK}"}
     files["pkg/__init__.py"] += export
     assert load(files).Block().in_features == 3
+
+
+def test_a_star_import_takes_what_works(load):
+    assert load({**PACKAGE, "pkg/block.py": f"{HEAD}from .tools import *{BLOCK}"}).Block().in_features == 3
 
 
 def test_a_missing_module_that_the_class_uses_is_named(load):
