@@ -1,6 +1,7 @@
 package goblock
 
 import (
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -15,21 +16,26 @@ type Attention[T tensor.Float] struct {
 
 // NewAttention takes in_proj_weight, out_proj.weight and their biases.
 func NewAttention[T tensor.Float](w Weights[T], c Config) *Attention[T] {
-	c = w.resolve(c)
-	queries, keys := c.Heads*c.HeadDim, c.KVHeads*c.HeadDim
-	rows := []int{queries, keys, keys}
+	m := w.describe(c)
+	n := *m.Body.Blocks[0].Branch(arch.SelfAttention).Attention
+	n.Path, n.Out.Path = "", "out_proj"
+	return newAttention(w, m, &n)
+}
+
+func newAttention[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Attention) *Attention[T] {
+	own, rows := w.At(n.Path), n.Rows()
 	a := &Attention[T]{
-		settings: op.Attention[T]{Path: w.prefix, Heads: c.Heads, KVHeads: c.KVHeads, Dropout: c.Dropout},
-		weight:   w.split("in_proj_weight", xavier(c.DModel, queries+2*keys), rows, c.DModel),
+		settings: op.Attention[T]{Path: own.prefix, Heads: n.Heads, KVHeads: n.KVHeads, Dropout: m.Dropout},
+		weight:   own.split("in_proj_weight", xavier(m.Width, rows[0]+rows[1]+rows[2]), rows[:], m.Width),
 		bias:     make([]*op.Param[T], len(rows)),
 	}
-	if !c.NoBias {
-		a.bias = w.split("in_proj_bias", constant(0), rows)
+	if n.Bias {
+		a.bias = own.split("in_proj_bias", constant(0), rows[:])
 	}
-	a.out = newLinear(w.At("out_proj"), queries, c.DModel, !c.NoBias, constant(0))
-	a.out.path = w.prefix // in PyTorch, this is the attention module's own output
-	if c.RoPE != "" {
-		a.rotary = &op.Rotary{Base: c.RoPEBase, HeadWidth: c.HeadDim, Neighbours: c.RoPE == Neighbours}
+	a.out = newLinear(w, n.Out, constant(0))
+	a.out.path = own.prefix // in PyTorch, this is the attention module's own output
+	if r := n.Rotary; r != nil {
+		a.rotary = &op.Rotary{Base: r.Base, HeadWidth: n.HeadWidth, Neighbours: r.Pairing == Neighbours}
 	}
 	return a
 }

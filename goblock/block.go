@@ -1,8 +1,7 @@
 package goblock
 
 import (
-	"strconv"
-
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -15,79 +14,89 @@ type Context[T tensor.Float] struct {
 }
 
 // Block is nn.TransformerEncoderLayer or, with cross-attention, nn.TransformerDecoderLayer.
-type Block[T tensor.Float] struct {
-	self, cross                         *Attention[T]
-	feedForward                         op.Layer[T]
-	aroundSelf, aroundCross, aroundFeed *residual[T]
+type Block[T tensor.Float] struct{ steps []step[T] }
+
+// step is norm(x + its branches).
+type step[T tensor.Float] struct {
+	stage    string
+	branches []*branch[T]
+	norm     *Norm[T]
+}
+
+// branch is dropout(scale · after(body(before(x)))).
+type branch[T tensor.Float] struct {
+	part          arch.Part
+	attention     *Attention[T]
+	feedForward   op.Layer[T]
+	before, after *Norm[T]
+	scale         *op.Param[T]
+	dropout       float64
+	dropoutSite   string
 }
 
 // NewBlock returns a decoder layer if c's Kind has a decoder, and otherwise an encoder layer.
 func NewBlock[T tensor.Float](w Weights[T], c Config) *Block[T] {
-	c = w.resolve(c)
-	b := &Block[T]{self: NewAttention(w.At("self_attn"), c)}
-	if c.decodes() {
-		b.cross = NewAttention(w.At("multihead_attn"), c)
+	m := w.describe(c)
+	return newBlock(w, m, &m.Body.Blocks[0])
+}
+
+func newBlock[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Block) *Block[T] {
+	// Weights are asked for in the order of arch.Model.Params: the bodies, and then what surrounds them.
+	built := map[*arch.Branch]*branch[T]{}
+	for _, from := range n.Branches() {
+		b := &branch[T]{part: from.Part(), dropout: m.Dropout, dropoutSite: w.path(from.Dropout.Path)}
+		switch built[from] = b; {
+		case from.Attention != nil:
+			b.attention = newAttention(w, m, from.Attention)
+		case from.Mixture != nil:
+			b.feedForward = newMixture(w, m, from.Mixture)
+		default:
+			b.feedForward = newFeedForward(w, m, from.MLP)
+		}
 	}
-	if c.Experts > 0 {
-		b.feedForward = newMixture(w, c)
-	} else {
-		b.feedForward = NewFeedForward(w, c)
+	block := &Block[T]{}
+	for _, from := range n.Steps {
+		s := step[T]{stage: w.path(from.Path)}
+		for i := range from.Branches {
+			around, b := &from.Branches[i], built[&from.Branches[i]]
+			b.before, s.norm, b.after = newNorm(w, around.Before), newNorm(w, from.Norm), newNorm(w, around.After)
+			if scale := around.Scale; scale != nil {
+				start := 1e-5 // as the papers have it: this for each channel, and 0 for a scalar
+				if scale.Size == 1 {
+					start = 0
+				}
+				b.scale = w.At(scale.Path).param("weight", constant(start), scale.Size)
+			}
+			s.branches = append(s.branches, b)
+		}
+		block.steps = append(block.steps, s)
 	}
-	b.aroundSelf, b.aroundFeed = newResidual(w, c, 1), newResidual(w, c, 2)
-	if c.decodes() {
-		b.aroundCross, b.aroundFeed = b.aroundFeed, newResidual(w, c, 3)
-	}
-	return b
+	return block
 }
 
 // Apply runs the block.
 func (b *Block[T]) Apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T] {
-	x = b.aroundSelf.apply(p, x, func(x *op.Value[T]) *op.Value[T] {
-		return b.self.Self(p, x, c.Self, c.Cache.of(b.self))
-	})
-	if b.cross != nil {
-		x = b.aroundCross.apply(p, x, func(x *op.Value[T]) *op.Value[T] {
-			return b.cross.Cross(p, x, c.Memory, c.Cross, c.Cache.of(b.cross))
-		})
+	for _, s := range b.steps {
+		mark, sum := p.Mark(), x
+		for _, branch := range s.branches {
+			sum = p.Add(sum, branch.apply(p, x, c))
+		}
+		x = p.Release(mark, s.norm.Apply(p, p.Stage(s.stage, sum)))
 	}
-	return b.aroundFeed.apply(p, x, func(x *op.Value[T]) *op.Value[T] { return b.feedForward.Apply(p, x) })
+	return x
 }
 
-// residual is what surrounds a sublayer: x + f(norm(x)) if the norm is first, else norm(x + f(x)).
-type residual[T tensor.Float] struct {
-	norm               *Norm[T]
-	normFirst          bool
-	scale              *op.Param[T]
-	dropout            float64
-	dropoutSite, stage string
-}
-
-func newResidual[T tensor.Float](w Weights[T], c Config, number int) *residual[T] {
-	n := strconv.Itoa(number)
-	r := &residual[T]{
-		norm: NewNorm(w.At("norm"+n), c), normFirst: c.NormFirst,
-		dropout: c.Dropout, dropoutSite: w.path("dropout" + n), stage: w.path("residual" + n),
+func (b *branch[T]) apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T] {
+	switch x = b.before.Apply(p, x); b.part {
+	case arch.SelfAttention:
+		x = b.attention.Self(p, x, c.Self, c.Cache.of(b.attention))
+	case arch.CrossAttention:
+		x = b.attention.Cross(p, x, c.Memory, c.Cross, c.Cache.of(b.attention))
+	default:
+		x = b.feedForward.Apply(p, x)
 	}
-	switch c.LayerScale { // each starts as its paper has it
-	case PerChannel:
-		r.scale = w.At("scale"+n).param("weight", constant(1e-5), c.DModel)
-	case Scalar:
-		r.scale = w.At("scale"+n).param("weight", constant(0), 1)
+	if x = b.after.Apply(p, x); b.scale != nil {
+		x = p.Scale(x, b.scale)
 	}
-	return r
-}
-
-func (r *residual[T]) apply(p *op.Pass[T], x *op.Value[T], f func(*op.Value[T]) *op.Value[T]) *op.Value[T] {
-	mark := p.Mark()
-	if r.normFirst {
-		return p.Release(mark, r.add(p, x, f(r.norm.Apply(p, x))))
-	}
-	return p.Release(mark, r.norm.Apply(p, r.add(p, x, f(x))))
-}
-
-func (r *residual[T]) add(p *op.Pass[T], x, branch *op.Value[T]) *op.Value[T] {
-	if r.scale != nil {
-		branch = p.Scale(branch, r.scale)
-	}
-	return p.Stage(r.stage, p.Add(x, p.Dropout(r.dropoutSite, branch, r.dropout)))
+	return p.Dropout(b.dropoutSite, x, b.dropout)
 }

@@ -74,7 +74,7 @@ func (c *Cache[T]) check(m *Model[T], in *Input[T], layout op.Layout, recording 
 	switch memory := m.memory(in); {
 	case recording:
 		return errors.New("gradients cannot be taken through a cache")
-	case !in.Causal && m.config.Kind != GPT:
+	case !in.Causal && !m.arch.Body.Causal:
 		return errors.New("a cache needs Causal: otherwise new tokens would change the earlier ones")
 	case c.isCopy():
 		return errCopied

@@ -1,9 +1,9 @@
 package goblock
 
 import (
-	"math"
-	"math/rand/v2"
+	"errors"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -26,27 +26,27 @@ type Embedding[T tensor.Float] struct {
 // NewEmbedding takes embed_tokens and, as c asks, embed_positions, embed_types and BERT's embed_norm.
 // c's Kind is GPT or BERT.
 func NewEmbedding[T tensor.Float](w Weights[T], c Config) *Embedding[T] {
-	c = w.resolve(c)
-	table := func(name string, rows int) *op.Param[T] {
-		return w.At(name).param("weight", (*rand.Rand).NormFloat64, rows, c.DModel)
+	m := w.describe(c)
+	if m.Embedding == nil {
+		w.problems = append(w.problems, errors.New("config: an embedding needs a GPT or a BERT"))
+		return &Embedding[T]{}
 	}
-	e := &Embedding[T]{stage: w.path("embed"), scale: 1, pad: -1, sinusoidal: c.Positions == Sinusoidal}
-	if c.HasPadToken {
-		e.pad = c.PadToken
+	return newEmbedding(w, m)
+}
+
+func newEmbedding[T tensor.Float](w Weights[T], m *arch.Model) *Embedding[T] {
+	n := m.Embedding
+	table := func(t *arch.Table, zeroRow int) *op.Param[T] {
+		if t == nil {
+			return nil
+		}
+		return w.At(t.Path).param("weight", normalButRow(zeroRow, m.Width), t.Rows, m.Width)
 	}
-	e.tokens = w.At(tokensPath).param("weight", normalButRow(e.pad, c.DModel), c.Vocab, c.DModel)
-	if c.ScaleEmbeddings {
-		e.scale = math.Sqrt(float64(c.DModel))
+	e := &Embedding[T]{stage: w.path(n.Path), scale: n.Scale, pad: -1, sinusoidal: n.Sinusoidal}
+	if n.Pad != nil {
+		e.pad = *n.Pad
 	}
-	if c.Positions == Learned {
-		e.positions = table("embed_positions", c.Context)
-	}
-	if c.TokenTypes > 0 {
-		e.types = table("embed_types", c.TokenTypes)
-	}
-	if c.Kind == BERT {
-		e.norm = NewNorm(w.At("embed_norm"), c)
-	}
+	e.tokens, e.positions, e.types, e.norm = table(&n.Tokens, e.pad), table(n.Positions, -1), table(n.Types, -1), newNorm(w, n.Norm)
 	return e
 }
 
@@ -62,8 +62,5 @@ func (e *Embedding[T]) Apply(p *op.Pass[T], layout op.Layout, ids, types []int64
 	} else if e.sinusoidal {
 		x = p.Add(x, p.Sinusoids(layout, x.Width, first))
 	}
-	if e.norm != nil {
-		x = e.norm.Apply(p, x)
-	}
-	return p.Release(mark, p.Stage(e.stage, x))
+	return p.Release(mark, p.Stage(e.stage, e.norm.Apply(p, x)))
 }

@@ -3,11 +3,12 @@ package goblock
 import (
 	"strconv"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-var activations = map[Activation]op.Activation{ReLU: op.ReLU, GELU: op.GELU, GELUTanh: op.GELUTanh, SwiGLU: op.SiLU}
+var activations = map[arch.Function]op.Activation{"relu": op.ReLU, "gelu": op.GELU, "gelu_tanh": op.GELUTanh, "silu": op.SiLU}
 
 // FeedForward is linear2(dropout(activation(linear1(x)))).
 type FeedForward[T tensor.Float] struct {
@@ -19,16 +20,20 @@ type FeedForward[T tensor.Float] struct {
 
 // NewFeedForward takes linear1, linear2 and, for SwiGLU, linear_gate.
 func NewFeedForward[T tensor.Float](w Weights[T], c Config) *FeedForward[T] {
-	c = w.resolve(c)
+	c.Experts, c.ExpertsPerToken = 0, 0
+	m := w.describe(c)
+	return newFeedForward(w, m, m.Body.Blocks[0].Branch(arch.FeedForward).MLP)
+}
+
+func newFeedForward[T tensor.Float](w Weights[T], m *arch.Model, n *arch.MLP) *FeedForward[T] {
 	f := &FeedForward[T]{
-		activation: activations[c.Activation], activationStage: w.path("activation"),
-		dropout: c.Dropout, dropoutSite: w.path("dropout"),
+		activation: activations[n.Activation], activationStage: w.path(n.Path),
+		dropout: m.Dropout, dropoutSite: w.path(n.Dropout.Path),
 	}
-	if c.Activation == SwiGLU {
-		f.gate = NewLinear(w.At("linear_gate"), c.DModel, c.FeedForward, !c.NoBias)
+	if n.Gate != nil {
+		f.gate = newLinear(w, *n.Gate, fanIn(n.Gate.In))
 	}
-	f.linear1 = NewLinear(w.At("linear1"), c.DModel, c.FeedForward, !c.NoBias)
-	f.linear2 = NewLinear(w.At("linear2"), c.FeedForward, c.DModel, !c.NoBias)
+	f.linear1, f.linear2 = newLinear(w, n.Up, fanIn(n.Up.In)), newLinear(w, n.Down, fanIn(n.Down.In))
 	return f
 }
 
@@ -55,13 +60,13 @@ type mixture[T tensor.Float] struct {
 	perToken int
 }
 
-func newMixture[T tensor.Float](w Weights[T], c Config) *mixture[T] {
-	experts := w.At("experts")
-	m := &mixture[T]{path: experts.prefix, router: NewLinear(w.At("router"), c.DModel, c.Experts, false), perToken: c.ExpertsPerToken}
-	for i := range c.Experts {
-		m.experts = append(m.experts, NewFeedForward(experts.At(strconv.Itoa(i)), c))
+func newMixture[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Mixture) *mixture[T] {
+	experts := w.At(n.Path)
+	x := &mixture[T]{path: experts.prefix, router: newLinear(w, n.Router, fanIn(n.Router.In)), perToken: n.PerToken}
+	for i := range n.Router.Out {
+		x.experts = append(x.experts, newFeedForward(experts.At(strconv.Itoa(i)), m, &n.Expert))
 	}
-	return m
+	return x
 }
 
 func (m *mixture[T]) Apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {

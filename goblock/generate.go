@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -38,13 +39,10 @@ func (m *Model[T]) GenerateUntil(prompt tensor.Tensor[int64], count int, stop St
 
 func (m *Model[T]) generate(p *op.Pass[T], prompt tensor.Tensor[int64], count int, stop Stop) (tensor.Tensor[int64], error) {
 	var none tensor.Tensor[int64]
-	if m.config.NoHead {
-		return none, errors.New("this model has no head, so it gives no logits to generate from")
+	if m.head == nil || m.embedding == nil || !m.arch.Body.Causal {
+		return none, errors.New("only a GPT generates, and one with no head gives no logits to generate from")
 	}
-	if m.head == nil {
-		return none, fmt.Errorf("only a GPT generates, and this model is of kind %s", m.config.Kind)
-	}
-	if count < 0 || count > maxSize {
+	if count < 0 || count > arch.MaxSize {
 		return none, fmt.Errorf("cannot generate %d tokens", count)
 	}
 	in := Input[T]{Tokens: prompt, Cache: new(Cache[T])}

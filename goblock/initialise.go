@@ -73,9 +73,13 @@ func made[T tensor.Float](values func(request) ([]T, error)) Weights[T] {
 
 // Parameters describes the state dict of a configuration, without making its values.
 func Parameters(c Config) ([]Parameter, error) {
-	m, err := Build(made(func(request) ([]float32, error) { return nil, nil }), c)
+	c, err := c.Resolve()
 	if err != nil {
 		return nil, err
 	}
-	return m.weights.Parameters(), nil
+	var list []Parameter
+	for _, p := range c.Model().Params() {
+		list = append(list, Parameter{p.Path, p.Shape})
+	}
+	return list, nil
 }

@@ -51,9 +51,9 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 		return layout, memory, err
 	}
 	switch {
-	case m.config.takesTokens():
+	case m.embedding != nil:
 		layout, err = m.tokenLayout(in)
-	case m.config.decodes():
+	case m.decodes:
 		layout, err = m.layout("tgt", in.Tgt)
 	default:
 		layout, err = m.layout("src", in.Src)
@@ -65,7 +65,7 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 		return layout, memory, err
 	}
 	keys := in.Cache.Len() + layout.Length
-	if !m.config.decodes() {
+	if !m.decodes {
 		return layout, memory, m.checkMasks("src", in.SrcMask, in.SrcPadding, layout, keys)
 	}
 
@@ -81,7 +81,7 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 	}
 	if memory.Batch != layout.Batch || len(source.Shape) != len(in.Tgt.Shape) {
 		return layout, memory, fmt.Errorf("%s has shape %v and tgt has shape %v: with BatchFirst %t, their batches differ",
-			name, source.Shape, in.Tgt.Shape, m.config.BatchFirst)
+			name, source.Shape, in.Tgt.Shape, m.arch.BatchFirst)
 	}
 	return layout, memory, cmp.Or(
 		m.checkMasks("src", in.SrcMask, in.SrcPadding, memory, memory.Length),
@@ -91,36 +91,35 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 }
 
 func (m *Model[T]) checkUnused(in *Input[T]) error {
-	c := &m.config
-	encodes := !c.decodes() || c.Kind == Transformer
+	encodes, tokens := !m.decodes || m.encoder != nil, m.embedding != nil
 	for _, field := range [...]struct {
 		name          string
 		absent, taken bool
 	}{
-		{"Src", in.Src.Absent(), encodes && !c.takesTokens()},
+		{"Src", in.Src.Absent(), encodes && !tokens},
 		{"SrcMask or SrcPadding", in.SrcMask.Absent() && in.SrcPadding.Absent(), encodes},
-		{"Tgt", in.Tgt.Absent(), c.decodes()},
-		{"TgtMask or TgtPadding", in.TgtMask.Absent() && in.TgtPadding.Absent(), c.decodes()},
+		{"Tgt", in.Tgt.Absent(), m.decodes},
+		{"TgtMask or TgtPadding", in.TgtMask.Absent() && in.TgtPadding.Absent(), m.decodes},
 		{"Memory", in.Memory.Absent(), !encodes},
-		{"MemoryMask or MemoryPadding", in.MemoryMask.Absent() && in.MemoryPadding.Absent(), c.decodes()},
-		{"Tokens", in.Tokens.Absent(), c.takesTokens()},
-		{"TokenTypes", in.TokenTypes.Absent(), c.TokenTypes > 0},
+		{"MemoryMask or MemoryPadding", in.MemoryMask.Absent() && in.MemoryPadding.Absent(), m.decodes},
+		{"Tokens", in.Tokens.Absent(), tokens},
+		{"TokenTypes", in.TokenTypes.Absent(), tokens && m.embedding.types != nil},
 	} {
 		if !field.absent && !field.taken {
-			return fmt.Errorf("this model, of kind %s, takes no %s", c.Kind, field.name)
+			return fmt.Errorf("this model takes no %s", field.name)
 		}
 	}
 	return nil
 }
 
 func (m *Model[T]) layout(name string, t tensor.Tensor[T]) (op.Layout, error) {
-	l, c, rank := op.Layout{Batch: 1, BatchFirst: m.config.BatchFirst}, &m.config, len(t.Shape)
-	if rank < 2 || rank > 3 || t.Shape[rank-1] != c.DModel || slices.Min(t.Shape) < 1 {
+	l, c, rank := op.Layout{Batch: 1, BatchFirst: m.arch.BatchFirst}, m.arch, len(t.Shape)
+	if rank < 2 || rank > 3 || t.Shape[rank-1] != c.Width || slices.Min(t.Shape) < 1 {
 		order := "length, batch"
 		if c.BatchFirst {
 			order = "batch, length"
 		}
-		return l, fmt.Errorf("%s has shape %v, and the model needs [%s, %d] or [length, %[4]d], with no size 0", name, t.Shape, order, c.DModel)
+		return l, fmt.Errorf("%s has shape %v, and the model needs [%s, %d] or [length, %[4]d], with no size 0", name, t.Shape, order, c.Width)
 	}
 	if err := t.Validate(); err != nil {
 		return l, fmt.Errorf("%s: %w", name, err)
@@ -141,7 +140,7 @@ func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
 	if rank := len(ids.Shape); rank < 1 || rank > 2 || len(ids.Data) == 0 {
 		return op.Layout{}, fmt.Errorf("tokens have shape %v, and the model needs [batch, length] or [length], with no size 0", ids.Shape)
 	}
-	if err := checkIDs("tokens", ids, m.config.Vocab); err != nil {
+	if err := checkIDs("tokens", ids, m.arch.Embedding.Tokens.Rows); err != nil {
 		return op.Layout{}, err
 	}
 	length := ids.Shape[len(ids.Shape)-1]
@@ -150,7 +149,7 @@ func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
 		if !types.Shape.Equal(ids.Shape) {
 			return l, fmt.Errorf("token types have shape %v, and the tokens %v", types.Shape, ids.Shape)
 		}
-		if err := checkIDs("token types", types, m.config.TokenTypes); err != nil {
+		if err := checkIDs("token types", types, m.arch.Embedding.Types.Rows); err != nil {
 			return l, err
 		}
 	}
@@ -158,8 +157,8 @@ func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
 }
 
 func (m *Model[T]) checkContext(length int) error {
-	if m.config.Context > 0 && length > m.config.Context {
-		return fmt.Errorf("the sequence has %d tokens, and the model's context is %d", length, m.config.Context)
+	if m.arch.Embedding.Context > 0 && length > m.arch.Embedding.Context {
+		return fmt.Errorf("the sequence has %d tokens, and the model's context is %d", length, m.arch.Embedding.Context)
 	}
 	return nil
 }
@@ -177,7 +176,7 @@ func checkIDs(name string, ids tensor.Tensor[int64], limit int) error {
 }
 
 func (m *Model[T]) checkMasks(name string, mask, padding op.Mask[T], queries op.Layout, keys int) error {
-	batch, length, planes := queries.Batch, queries.Length, queries.Batch*m.config.Heads
+	batch, length, planes := queries.Batch, queries.Length, queries.Batch*m.heads
 	if !mask.Absent() && !fits(mask, length, keys) && !fits(mask, planes, length, keys) {
 		return maskError(name+"_mask", mask, tensor.Shape{length, keys}, tensor.Shape{planes, length, keys})
 	}

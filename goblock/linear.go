@@ -1,6 +1,7 @@
 package goblock
 
 import (
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -13,13 +14,14 @@ type Linear[T tensor.Float] struct {
 
 // NewLinear takes weight and, if bias is set, bias.
 func NewLinear[T tensor.Float](w Weights[T], in, out int, bias bool) *Linear[T] {
-	return newLinear(w, in, out, bias, fanIn(in))
+	return newLinear(w, arch.Linear{In: in, Out: out, Bias: bias}, fanIn(in))
 }
 
-func newLinear[T tensor.Float](w Weights[T], in, out int, bias bool, biasInit initialiser) *Linear[T] {
-	l := &Linear[T]{path: w.prefix, weight: w.param("weight", fanIn(in), out, in)}
-	if bias {
-		l.bias = w.param("bias", biasInit, out)
+func newLinear[T tensor.Float](w Weights[T], n arch.Linear, biasInit initialiser) *Linear[T] {
+	w = w.At(n.Path)
+	l := &Linear[T]{path: w.prefix, weight: w.param("weight", fanIn(n.In), n.Out, n.In)}
+	if n.Bias {
+		l.bias = w.param("bias", biasInit, n.Out)
 	}
 	return l
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -12,14 +13,19 @@ import (
 // Any number of goroutines may use it at once, except during an optimiser step.
 type Model[T tensor.Float] struct {
 	config  Config
+	arch    *arch.Model
 	weights Weights[T]
 	passes  sync.Pool
 	calls   sync.Pool
 
 	embedding *Embedding[T]
 	encoder   *Stack[T] // makes a Transformer's memory
-	body      body[T]
+	body      *Stack[T]
 	head      *Linear[T]
+
+	decodes      bool
+	heads        int // of the first layer
+	layerWeights int // in an average layer
 }
 
 var (
@@ -34,31 +40,49 @@ func New[T tensor.Float](c Config, seed uint64) (*Model[T], error) {
 
 // Build returns the model that c describes, with tensors from w.
 func Build[T tensor.Float](w Weights[T], c Config) (*Model[T], error) {
-	if w.ledger == nil {
-		return nil, errNoWeights
-	}
-	c, err := c.resolve()
+	c, err := c.Resolve()
 	if err != nil {
 		return nil, err
 	}
-	m := &Model[T]{config: c, weights: w}
-	if c.takesTokens() {
-		m.embedding = NewEmbedding(w, c)
+	return assemble(w, c.Model(), c)
+}
+
+// Assemble is Build for any description, such as one whose layers differ. It must not change afterwards.
+func Assemble[T tensor.Float](w Weights[T], description *arch.Model) (*Model[T], error) {
+	if description == nil {
+		return nil, errors.New("the description is nil")
 	}
-	switch {
-	case c.isLayer():
-		m.body = NewBlock(w, c)
-	case c.Kind == Transformer:
-		encoder, decoder := c, c
-		encoder.Kind, encoder.DecoderLayers, decoder.Layers = Encoder, c.Layers, c.DecoderLayers
-		m.encoder, m.body = NewStack(w.At("encoder"), encoder), NewStack(w.At("decoder"), decoder)
-	default:
-		m.body = NewStack(w, c)
+	if err := description.Validate(); err != nil {
+		return nil, err
 	}
-	if c.TieWeights {
-		m.head = &Linear[T]{path: w.path(headPath), weight: m.embedding.tokens}
-	} else if c.Kind == GPT && !c.NoHead {
-		m.head = NewLinear(w.At(headPath), c.DModel, c.Vocab, false)
+	return assemble(w, description, Config{})
+}
+
+func assemble[T tensor.Float](w Weights[T], n *arch.Model, c Config) (*Model[T], error) {
+	if w.ledger == nil {
+		return nil, errNoWeights
+	}
+	first := &n.Body.Blocks[0]
+	m := &Model[T]{config: c, arch: n, weights: w, decodes: first.Decodes()}
+	if n.Embedding != nil {
+		m.embedding = newEmbedding(w, n)
+	}
+	before := w.Count()
+	if n.Encoder != nil {
+		m.encoder = newStack(w, n, n.Encoder)
+	}
+	m.body = newStack(w, n, &n.Body)
+	m.layerWeights = (w.Count() - before) / len(n.Blocks())
+	if self := first.Branch(arch.SelfAttention); self != nil {
+		m.heads = self.Attention.Heads
+	}
+	if n.Head != nil {
+		head := n.Head.Linear
+		if n.Head.Tied {
+			head.Path = n.Embedding.Tokens.Path
+		}
+		m.head = newLinear(w, head, fanIn(head.In))
+		m.head.path = w.path(n.Head.Path)
 	}
 	if err := w.Err(); err != nil {
 		return nil, err
@@ -66,8 +90,12 @@ func Build[T tensor.Float](w Weights[T], c Config) (*Model[T], error) {
 	return m, nil
 }
 
-// Config returns the model's configuration, with the defaults filled in.
+// Config returns the configuration that the model was built from, with the defaults filled in. It is the zero
+// Config for a model from Assemble.
 func (m *Model[T]) Config() Config { return m.config }
+
+// Architecture returns the model's description, which must not be changed.
+func (m *Model[T]) Architecture() *arch.Model { return m.arch }
 
 // Weights returns the model's weights, to count, save or train them.
 func (m *Model[T]) Weights() Weights[T] { return m.weights }
@@ -140,19 +168,19 @@ func (m *Model[T]) hidden(p *op.Pass[T], in *Input[T]) (*op.Value[T], error) {
 	c := Context[T]{Self: source, Cache: in.Cache}
 	var x *op.Value[T]
 	switch {
-	case m.config.takesTokens():
+	case m.embedding != nil:
 		x = m.embedding.Apply(p, layout, in.Tokens.Data, in.TokenTypes.Data, in.Cache.Len())
-	case m.config.decodes():
+	case m.decodes:
 		x = p.Input("tgt", layout, in.Tgt.Data)
 		c.Self = op.Masks[T]{Attention: in.TgtMask, Padding: in.TgtPadding}
 		c.Cross = op.Masks[T]{Attention: in.MemoryMask, Padding: in.MemoryPadding}
 	default:
 		x = p.Input("src", layout, in.Src.Data)
 	}
-	c.Self.Causal = in.Causal || m.config.Kind == GPT
+	c.Self.Causal = in.Causal || m.arch.Body.Causal
 
 	switch {
-	case !m.config.decodes() || in.Cache.Len() > 0: // no memory, or the cache has it
+	case !m.decodes || in.Cache.Len() > 0: // no memory, or the cache has it
 	case m.encoder != nil:
 		c.Memory = p.Stage("encoder", m.run(m.encoder, p, p.Input("src", memoryLayout, in.Src.Data), Context[T]{Self: source}))
 	default:

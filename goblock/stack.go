@@ -1,8 +1,7 @@
 package goblock
 
 import (
-	"strconv"
-
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -16,15 +15,22 @@ type Stack[T tensor.Float] struct {
 
 // NewStack takes c.Layers blocks from layers.0 on and, with FinalNorm, norm.
 func NewStack[T tensor.Float](w Weights[T], c Config) *Stack[T] {
-	c = w.resolve(c)
+	if c.Kind == Transformer {
+		c.Kind, c.DecoderLayers = Decoder, 0
+	}
+	m := w.describe(c)
+	return newStack(w, m, &m.Body)
+}
+
+func newStack[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Stack) *Stack[T] {
 	s := &Stack[T]{}
-	for i := range c.Layers {
-		layer := w.At("layers").At(strconv.Itoa(i))
-		s.blocks, s.stages = append(s.blocks, NewBlock(layer, c)), append(s.stages, layer.prefix)
+	for i, block := range n.Blocks {
+		s.blocks = append(s.blocks, newBlock(w.At(block.Path), m, &n.Blocks[i]))
+		if s.stages = append(s.stages, ""); block.Path != "" { // a layer by itself has only its output
+			s.stages[i] = w.path(block.Path)
+		}
 	}
-	if c.FinalNorm {
-		s.norm = NewNorm(w.At("norm"), c)
-	}
+	s.norm = newNorm(w.At(n.Path), n.Norm)
 	return s
 }
 
@@ -32,10 +38,10 @@ func NewStack[T tensor.Float](w Weights[T], c Config) *Stack[T] {
 func (s *Stack[T]) Apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T] {
 	mark := p.Mark()
 	for i, block := range s.blocks {
-		x = p.Release(mark, p.Stage(s.stages[i], block.Apply(p, x, c)))
+		if x = block.Apply(p, x, c); s.stages[i] != "" {
+			p.Stage(s.stages[i], x)
+		}
+		x = p.Release(mark, x)
 	}
-	if s.norm != nil {
-		x = s.norm.Apply(p, x)
-	}
-	return x
+	return s.norm.Apply(p, x)
 }

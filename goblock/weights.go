@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -21,6 +22,7 @@ type Weights[T tensor.Float] struct {
 type ledger[T tensor.Float] struct {
 	source   source[T]
 	entries  []entry[T]
+	byName   map[string]int // the place of each entry
 	problems []error
 }
 
@@ -52,19 +54,14 @@ type source[T tensor.Float] struct {
 }
 
 func newWeights[T tensor.Float](values func(request) ([]T, error), leftOver func() []error) Weights[T] {
-	return Weights[T]{ledger: &ledger[T]{source: source[T]{values, leftOver}}}
+	return Weights[T]{ledger: &ledger[T]{source: source[T]{values, leftOver}, byName: map[string]int{}}}
 }
 
 // At returns the weights of a submodule.
 func (w Weights[T]) At(name string) Weights[T] { return Weights[T]{w.path(name), w.ledger} }
 
 // path returns the whole dotted path of a weight, stage or dropout site.
-func (w Weights[T]) path(name string) string {
-	if w.prefix == "" {
-		return name
-	}
-	return w.prefix + "." + name
-}
+func (w Weights[T]) path(name string) string { return arch.Join(w.prefix, name) }
 
 // maxProblems keeps the error about a wholly wrong file readable.
 const maxProblems = 8
@@ -78,28 +75,31 @@ func (w Weights[T]) Err() error {
 	return errors.Join(problems...)
 }
 
-// resolve fills in c's defaults. In place of a bad c it returns one that is harmless to go on with.
-func (w Weights[T]) resolve(c Config) Config {
-	c, err := c.resolve()
+// describe returns the model that c stands for. In place of a bad c it returns one that is harmless to go on with.
+func (w Weights[T]) describe(c Config) *arch.Model {
+	c, err := c.Resolve()
 	if err != nil {
 		w.problems = append(w.problems, err)
-		c, _ = Config{DModel: 1, Heads: 1, FeedForward: 1}.resolve()
+		c = Config{Kind: BERT, DModel: 1, Heads: 1, FeedForward: 1, Layers: 1, Vocab: 1, Context: 1}
 	}
-	return c
+	return c.Model()
 }
 
 func (w Weights[T]) param(name string, init initialiser, shape ...int) *op.Param[T] {
 	return w.split(name, init, shape[:1], shape[1:]...)[0]
 }
 
-// split asks for a tensor whose rows are several parameters, one above the other.
+// split asks for a tensor whose rows are several parameters, one above the other. One path is one tensor.
 func (w Weights[T]) split(name string, init initialiser, rows []int, rest ...int) []*op.Param[T] {
 	shape := append(tensor.Shape{0}, rest...)
 	for _, count := range rows {
 		shape[0] += count
 	}
 	e := entry[T]{Parameter{w.path(name), shape}, make([]*op.Param[T], len(rows))}
-	w.entries = append(w.entries, e)
+	if i, tied := w.byName[e.Name]; tied && w.entries[i].Shape.Equal(shape) && len(w.entries[i].parts) == len(rows) {
+		return w.entries[i].parts
+	}
+	w.byName[e.Name], w.entries = len(w.entries), append(w.entries, e)
 	if slices.Min(shape) < 1 {
 		w.problems = append(w.problems, fmt.Errorf("%s cannot have the shape %v", e.Name, shape))
 		return e.parts

@@ -28,7 +28,7 @@ func answer[T tensor.Float](p *op.Pass[T], c *suite.Case) conformance.Answer {
 }
 
 func (t *trial[T]) run() (err error) {
-	if t.model, err = goblock.Build(goblock.Stored[T](t.Weights), Config(t.Config)); err != nil {
+	if t.model, err = goblock.Build(goblock.Stored[T](t.Weights), t.Config.Short()); err != nil {
 		return err
 	}
 	if t.in, err = readInputs[T](t.Case); err != nil {

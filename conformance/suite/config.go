@@ -3,6 +3,9 @@ package suite
 import (
 	"cmp"
 	"encoding/json"
+	"math"
+
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // Protocol is the version of the candidate protocol that a Config belongs to.
@@ -92,6 +95,27 @@ func Default() Config {
 		Activation: "relu", LayerNormEps: 1e-5, BatchFirst: true, Bias: true, Dropout: 0.1, DType: Float32,
 	}
 }
+
+// Short returns c as goblock takes it.
+func (c Config) Short() arch.Config {
+	return arch.Config{
+		Kind: arch.Kind(c.Layer), DModel: c.DModel, Heads: c.NHead, FeedForward: c.DimFeedforward,
+		Activation: arch.Activation(c.Activation), NormFirst: c.NormFirst, BatchFirst: c.BatchFirst,
+		NoBias: !c.Bias, Dropout: c.Dropout,
+		Eps: cmp.Or(c.LayerNormEps, math.SmallestNonzeroFloat64), // there, 0 is the default
+
+		RMSNorm: c.Norm == "rms", RoPE: arch.RoPE(c.Rope), RoPEBase: c.RopeBase,
+		KVHeads: c.NumKVHeads, HeadDim: c.HeadDim, Experts: c.NumExperts, ExpertsPerToken: c.ExpertsPerToken,
+		LayerScale: arch.LayerScale(c.LayerScale),
+
+		Layers: c.NumLayers, DecoderLayers: c.NumDecoderLayers, FinalNorm: c.FinalNorm,
+		Vocab: c.VocabSize, Context: c.Context, Positions: arch.Positions(c.Positions),
+		ScaleEmbeddings: c.ScaleEmbeddings, TieWeights: c.TieWeights, TokenTypes: c.TypeVocabSize,
+	}
+}
+
+// Model returns the architecture that c stands for. Check c with Validate first.
+func (c Config) Model() *arch.Model { return c.Short().Model() }
 
 // IsLayer reports whether c is a single encoder or decoder layer, and not a stack or a model.
 func (c Config) IsLayer() bool { return c.Layer == Encoder || c.Layer == Decoder }

@@ -36,7 +36,7 @@ func within(name string, patterns ...string) bool {
 }
 
 func TestImportDirections(t *testing.T) {
-	files := []string{"goblock/tensor", "goblock/tensorfile"}
+	files := []string{"goblock/arch", "goblock/tensor", "goblock/tensorfile"}
 	arithmetic := func(name string) bool { return within(name, "goblock/...") && !within(name, files...) }
 	outside := func(name string) bool { first, _, _ := strings.Cut(name, "/"); return path.Ext(first) != "" }
 	rules := []struct {
@@ -52,6 +52,9 @@ func TestImportDirections(t *testing.T) {
 		}},
 		{"tensor depends on nothing", func(from, to string) bool {
 			return from == "goblock/tensor" && (outside(to) || within(to, "goblock/..."))
+		}},
+		{"arch is a leaf", func(from, to string) bool {
+			return from == "goblock/arch" && (outside(to) || within(to, "goblock/...") && to != "goblock/tensor")
 		}},
 		{"only tensorfile decodes files", func(from, to string) bool {
 			return within(to, "github.com/nlpodyssey/gopickle/...", "github.com/x448/float16") && from != "goblock/tensorfile"

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/tools/internal/count"
 )
@@ -137,7 +136,7 @@ func (j Job) length(example int) int {
 }
 
 func (j Job) counts(seq int) (*count.Counts, error) {
-	return count.Of(builtin.Config(j.Config), count.Load{Batch: j.Batch, Seq: seq, ValueBytes: count.ValueBytes(j.Config.DType)})
+	return count.Of(j.Config.Short(), count.Load{Batch: j.Batch, Seq: seq, ValueBytes: count.ValueBytes(j.Config.DType)})
 }
 
 // flops counts the multiplications and additions of one call's matrix products. It leaves out the scores

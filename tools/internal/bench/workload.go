@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
@@ -40,7 +39,7 @@ func randomModel[T tensor.Float](c suite.Config) (*goblock.Model[T], error) {
 			return draw[T](p.Name, 0, 0.1, p.Shape...).Data
 		}
 		return draw[T](p.Name, 1, 0.1, p.Shape...).Data
-	}), builtin.Config(c))
+	}), c.Short())
 }
 
 // workload is a job's model and inputs, ready to run through goblock's public API.

@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -34,7 +33,7 @@ func counted(t *testing.T, set string) *count.Counts {
 func build(t *testing.T, set string) *goblock.Model[float32] {
 	t.Helper()
 	zeros := goblock.Filled(func(p goblock.Parameter) []float32 { return make([]float32, p.Shape.Len()) })
-	model, err := goblock.Build(zeros, builtin.Config(parse(t, set).Apply(suite.Default())))
+	model, err := goblock.Build(zeros, parse(t, set).Apply(suite.Default()).Short())
 	require.NoError(t, err)
 	return model
 }

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/inspect"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
@@ -50,7 +49,7 @@ func ofConfig(c suite.Config, settings suite.Settings) (*Counts, error) {
 	if err := c.Validate(); err != nil {
 		return nil, fmt.Errorf("--set: %w", err)
 	}
-	config := builtin.Config(c)
+	config := c.Short()
 	return Of(config, loadOf(settings, config))
 }
 

@@ -16,7 +16,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"gonum.org/v1/gonum/floats"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -39,7 +38,7 @@ func TestShapesAreThoseOfTheRealModel(t *testing.T) {
 	} {
 		shapes, err := NewShapes(set + sizes)
 		require.NoError(t, err)
-		model, err := goblock.New[float32](builtin.Config(shapes.Config), 1)
+		model, err := goblock.New[float32](shapes.Config.Short(), 1)
 		require.NoError(t, err)
 		traced, err := model.Trace(in, nil)
 		require.NoError(t, err)

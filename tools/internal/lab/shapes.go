@@ -8,7 +8,6 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/torchparity/torchparity/conformance/builtin"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -61,7 +60,7 @@ func NewShapes(set string) (*Shapes, error) {
 		heads: {"nhead", c.NHead}, kvHeads: {"num_kv_heads", c.KVHeads()}, headWidth: {"head_dim", c.HeadWidth()},
 		vocab: {"vocab_size", c.VocabSize}, experts: {"num_experts", c.NumExperts},
 	}
-	stages, err := traceStandIn(builtin.Config(c))
+	stages, err := traceStandIn(c.Short())
 	for i := range stages {
 		for j, size := range stages[i].Shape {
 			stages[i].Shape[j], stages[i].Axes = axes[size].size, append(stages[i].Axes, axes[size].name)
