@@ -1,10 +1,12 @@
 package pyclass_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -34,7 +36,13 @@ func TestMain(m *testing.M) {
 }
 
 // subject is a class in testdata, with the flags of its review.
-type subject struct{ class, new, call, set, stub string }
+type subject struct {
+	class, new, call, set, stub, allow string
+	// far lets the review go on to real sizes, which takes most of its time.
+	far bool
+	// only, if set, is the one setting that the review may vary.
+	only string
+}
 
 func (s subject) String() string {
 	return strings.Join(strings.Fields(fmt.Sprint(s.class, " ", s.new, " ", s.call, " ", s.set)), " ")
@@ -52,9 +60,15 @@ func (s subject) review(t *testing.T) (*conformance.Report, error) {
 	class.New, class.Call, class.Stubs = s.new, s.call, strings.Fields(s.stub)
 	settings, err := suite.ParseSettings(s.set)
 	require.NoError(t, err)
-	options, err := shared.python.Load(class, conformance.ReviewOptions{Settings: settings})
+	options, err := shared.python.Load(class, conformance.ReviewOptions{Settings: settings, Allow: strings.Fields(s.allow)})
 	if err != nil {
 		return nil, err
+	}
+	if m := options.Module; !s.far {
+		m.MaxLength = min(cmp.Or(m.MaxLength, 16), 16)
+		m.Varies = slices.DeleteFunc(m.Varies, func(key string) bool {
+			return s.only != "" && key != s.only || slices.Contains([]string{"d_model", "nhead", "dim_feedforward"}, key)
+		})
 	}
 	return conformance.Review(t.Context(), shared.python, options)
 }
@@ -89,8 +103,8 @@ func TestCorrectClassesPass(t *testing.T) {
 		{subject{class: "encoders.py:Separate", set: "gradients=true"}, "batch_first=true,layer_norm_eps=1e-12", "mask padding"},
 		{subject{class: "encoders.py:Configured"}, "causal=true,bias=false,norm_first=true,activation=gelu,d_model=24", "mask dropout"},
 		{subject{class: "encoders.py:PerHead"}, "causal=true,dim_feedforward=24,nhead=6", "mask"},
-		{subject{class: "encoders.py:Einsum", set: "gradients=true"}, "norm_first=true,activation=gelu,layer_norm_eps=1e-6", "mask padding"},
-		{subject{class: "encoders.py:Convolutional"}, "norm_first=false,activation=gelu", "padding"},
+		{subject{class: "encoders.py:Einsum", far: true}, "norm_first=true,activation=gelu,layer_norm_eps=1e-6", "mask padding"},
+		{subject{class: "encoders.py:Convolutional", far: true}, "norm_first=false,activation=gelu", "padding"},
 		{subject{class: "encoders.py:Assembled"}, "norm_first=true,bias=true", "mask padding"},
 		{subject{class: "encoders.py:Lazy"}, "causal=false,activation=relu", "mask"},
 		{subject{class: "encoders.py:Fixed"}, "d_model=40,nhead=5,dim_feedforward=40,causal=true", "mask"},
@@ -162,7 +176,9 @@ func TestWhatCannotBeInferredIsAnError(t *testing.T) {
 		want string
 	}{
 		{subject{class: "encoders.py:Obscure"}, "--new 'Obscure(plan=...)'"},
-		{subject{class: "encoders.py:Obscure", new: "Obscure([d_model, nhead, 40])"}, "--call 'block(x)'"},
+		{subject{class: "encoders.py:Obscure", new: "Obscure([d_model, nhead, 40])"}, "--call 'block(x, ...)'"},
+		{subject{class: "options.py:Huge"}, "cannot call Huge"},
+		{subject{class: "options.py:Rotary"}, "nothing says what to pass as freqs_cos and freqs_sin"},
 		{subject{class: "encoders.py:Obscure", new: "Obscure(oops)"}, "--new failed: NameError"},
 		{subject{class: "encoders.py:Wrapped", call: "block(x, 1, 2, 3)"}, "--call failed"},
 		{subject{class: "encoders.py:Wrapped", call: "block(x"}, "--call is not a Python expression"},

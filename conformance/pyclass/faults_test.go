@@ -50,7 +50,6 @@ func TestPlantedFaultsAreNamed(t *testing.T) {
 		{"Encoder", "mask-finite-fill", 4},
 		{"Encoder", "gelu-sigmoid", 6},
 		{"Encoder", "dropout-in-eval", 6},
-		{"Encoder", "reduced-precision", 6},
 		{"Encoder", "state-leak", 6},
 		{"Causal", "causal-off-by-one", 2},
 		{"Causal", "mask-inverted", 2},

@@ -18,13 +18,15 @@ from reviewing.inferring import Inference
 from reviewing.instance import Instance
 from reviewing.masking import Masker, Wanted
 from reviewing.masks import Unsupported
-from reviewing.rebuilding import LARGE, rebuild
+from reviewing.rebuilding import rebuild
 
 # Keys of config.json that ask for more than one call of the class in eval mode.
 _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimiser"}
 
 # Above this many attention scores, a case is put to the class in one way only.
 _MANY_SCORES = 1 << 22
+# Above this many, a build is kept only until the next is needed.
+_MANY_PARAMETERS = 500_000
 
 
 class _Build:
@@ -194,8 +196,8 @@ class Answerer:
 
 
 def _is_large(found: Inference, changes: Mapping[str, Any]) -> bool:
-    """Whether a build holds too much memory to keep. At a large size that --set pins, all would."""
-    return "context" in changes or found.trial.instance.size() > LARGE
+    """Whether a build holds too much memory to keep. One for long sequences may hold a square mask."""
+    return "context" in changes or found.trial.instance.size() > _MANY_PARAMETERS
 
 
 def _hidden(wanted: Wanted, batch: int, length: int, time: int) -> Tensor:

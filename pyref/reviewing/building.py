@@ -108,6 +108,7 @@ class Recipe:
         if self.new is None:
             return self._spell(self._made[-1][0])
         used = [f"{name}={self.offered[name]!r}" for name in _names(self.new) if name in self.offered]
+        used += [f"{k}={self._spell(v)}" for _, _, added in self._made for k, v in added.items()]
         return self.new + (f" with {', '.join(used)}" if used else "")
 
     def _spell(self, value: Any) -> str:
@@ -143,15 +144,16 @@ class Recipe:
 
         def construct(*args: Any, **kwargs: Any) -> Any:
             parameters = _parameters(cls)
-            given = {**dict(zip(parameters, args)), **kwargs}
+            given, added = {**dict(zip(parameters, args)), **kwargs}, {}
             for name, parameter in parameters.items():
                 meaning = vocabulary.meaning(name, parameters)
                 if name in given and meaning:
                     self._claim(name, meaning, given[name], is_field=False, is_fixed=True)
                 elif name not in given and options.setting(meaning) in _OPTIONS:
                     value = self.value(name, meaning, parameter.default, is_field=False)
-                    kwargs.update({} if value is parameter.default else {name: value})
-            return cls(*args, **kwargs)
+                    added.update({} if value is parameter.default else {name: value})
+            self._made.append((cls(*args, **kwargs, **added), self.name, added))
+            return self._made[-1][0]
 
         call.func = ast.copy_location(ast.Name("__construct__", ast.Load()), call.func)
         return eval(compile(ast.Expression(call), "--new", "eval"), {**scope, "__construct__": construct})

@@ -36,14 +36,27 @@ def enlarge(weights: WeightMap, small: Shapes, large: Shapes, factor: int) -> We
         start += math.prod(large[name])
 
     landing, roles = torch.cat(origins), {}
+    # The feed-forward network may keep its width. Its first matrix then grows along one axis only.
+    first = next(labels for name, labels in weights.roles.items() if name.endswith("linear1.weight"))
+    owner = weights.owner(first)
+    keeps_hidden = math.prod(large[owner]) < math.prod(small[owner]) * factor**2
     for name, labels in weights.roles.items():
-        is_table = name.startswith(("embed_", "head."))  # its rows are tokens or positions
-        axes = [axis for axis in range(is_table, labels.dim()) if labels.shape[axis] > 1]
+        kept = _kept_axis(name, keeps_hidden)
+        axes = [axis for axis, size in enumerate(labels.shape) if size > 1 and axis != kept]
         spread = _spread(landing[labels], axes, factor, strides)
         if spread is None:
             return None
         roles[name] = spread
     return weights.with_roles(roles, torch.cat(blanks))
+
+
+def _kept_axis(name: str, keeps_hidden: bool) -> int | None:
+    """The axis of one of PyTorch's weights that counts something other than features which grow."""
+    if name.startswith(("embed_", "head.")) or (
+        keeps_hidden and ("linear1." in name or "linear_gate." in name)
+    ):
+        return 0
+    return 1 if keeps_hidden and name.endswith("linear2.weight") else None
 
 
 def _spread(origins: Tensor, axes: list[int], factor: int, strides: set[int]) -> Tensor | None:

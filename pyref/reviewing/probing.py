@@ -45,6 +45,8 @@ class _Probe:
         by_example = "B" in shape or "*" in shape
         bias = torch.zeros(sizes[0] if by_example else 1, 1, 1, sizes[3])
         bias[1:, ..., 2], bias[0, ..., 1] = fill, fill
+        if encoding == LENGTHS:
+            bias[..., 2:] = fill
         return masks.encode(bias, shape, encoding, sizes, torch.float32)
 
     def output(self, shape: str, encoding: str, fill: float = -torch.inf) -> Tensor | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,8 +19,8 @@ REFUSALS = (NotImplementedError, AssertionError, ValueError, KeyError)
 # With the same parameters, only these settings can give one another role.
 _REWIRING = {"norm_first", "final_norm", "nhead"}
 
-# Tracing takes over half a second for each million parameters.
-LARGE = 500_000
+# The head width at which a wide build is traced.
+_NARROW = 4
 
 
 def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Inference:
@@ -52,7 +51,7 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
                 raise
     if is_alike and not (runs and _REWIRING & changes.keys()):
         return rebuilt
-    if instance.size() > LARGE and (enlarged := _from_smaller(found, rebuilt, changes)):
+    if enlarged := _from_narrower(found, rebuilt, changes):
         return enlarged
     try:
         traced = inferring.match(recipe, trial, found.settings)
@@ -63,18 +62,24 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
     return dataclasses.replace(rebuilt, anatomy=traced.anatomy, weights=traced.weights)
 
 
-def _from_smaller(found: Inference, large: Inference, changes: Mapping[str, Any]) -> Inference | None:
-    """Traces the class with the same heads and smaller widths, and enlarges what that shows."""
-    widths = {key: large.recipe.offered[key] for key in ("d_model", "dim_feedforward")}
-    common = math.gcd(large.recipe.offered["head_dim"], widths["dim_feedforward"])
-    factor = next((n for n in range(common // 4, 1, -1) if common % (2 * n) == 0), None)
-    if factor is None:
+def _from_narrower(found: Inference, wide: Inference, changes: Mapping[str, Any]) -> Inference | None:
+    """Traces the class with as many heads but narrow ones, and enlarges what that shows.
+
+    That is far quicker, and a fault that only wide heads have cannot then get into the map.
+    """
+    sizes = wide.recipe.offered
+    width, hidden = sizes["head_dim"], sizes["dim_feedforward"]
+    factor = next((n for n in range(width // _NARROW, 2, -1) if width % (2 * n) == 0), None)
+    if factor is None or not {"d_model", "nhead"} <= {*wide.recipe.claims} or "head_dim" in found.settings:
         return None
+    narrowed = {
+        "d_model": sizes["d_model"] // factor,
+        "dim_feedforward": hidden if hidden % (2 * factor) else hidden // factor,
+    }
     try:
-        small = rebuild(found, {**changes, **{key: width // factor for key, width in widths.items()}})
-    except Unsupported:
+        narrow = rebuild(found, {**changes, **narrowed})
+    except Exception:
         return None
-    weights = enlarging.enlarge(
-        small.weights, small.trial.instance.shapes(), large.trial.instance.shapes(), factor
-    )
-    return dataclasses.replace(large, anatomy=small.anatomy, weights=weights) if weights else None
+    shapes = narrow.trial.instance.shapes(), wide.trial.instance.shapes()
+    weights = enlarging.enlarge(narrow.weights, *shapes, factor)
+    return dataclasses.replace(wide, anatomy=narrow.anatomy, weights=weights) if weights else None

@@ -58,6 +58,12 @@ class WeightMap:
         wider._places = {name: _place(labels) for name, labels in roles.items()}
         return wider
 
+    def owner(self, labels: Tensor) -> str:
+        """The name of the last parameter that the labels belong to."""
+        node = self._graph.latest(labels)
+        assert isinstance(node, Parameter)
+        return node.name
+
     def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
         for name, labels in self.roles.items():
             if name in weights and weights[name].shape != labels.shape:

@@ -61,7 +61,7 @@ class ModelConfig:
 
 
 class Configured(nn.Module):
-    """A dataclass, no biases, and causality built in, which leaves its mask argument nothing to do."""
+    """A dataclass, no biases, and causality built in."""
 
     def __init__(self, config):
         super().__init__()
@@ -73,7 +73,7 @@ class Configured(nn.Module):
         )
         self.mlp = mlp(width, 4 * width, bias=config.bias)
 
-    def forward(self, x, mask=None):
+    def forward(self, x):
         q, k, v = self.c_attn(self.ln_1(x)).unflatten(-1, (3, self.config.n_head, -1)).permute(2, 0, 3, 1, 4)
         rate = self.config.dropout if self.training else 0
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
@@ -286,7 +286,7 @@ class Looping(Wrapped):
     def __init__(self, args):
         super().__init__(args.d_model, args.num_heads, args.d_ff)
 
-    def forward(self, x, mask=None, valid_lens=None):
+    def forward(self, x, mask=None):
         mask = None if mask is None else mask[: x.shape[1], : x.shape[1]]
         return torch.stack([Wrapped.forward(self, example, mask)[1] for example in x])
 

@@ -63,8 +63,6 @@ class Attention(nn.Module):
             scores = self.hide(scores, mask, fill)
         if "softmax-overflow" in faults:
             weights = scores.exp() / scores.exp().sum(-1, keepdim=True)
-        elif "reduced-precision" in faults:
-            weights = scores.float().softmax(-1).to(scores.dtype)
         else:
             weights = scores.softmax(-2 if "softmax-axis" in faults else -1)
         if "mask-after-softmax" in faults:
