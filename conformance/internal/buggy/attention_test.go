@@ -37,13 +37,20 @@ func (c *call[T]) qkv(name string, part int, x seqs[T]) seqs[T] {
 	return c.project(x, rows, offsets)
 }
 
-// head returns one head's features at one position.
-func (c *call[T]) head(x seqs[T], n, h, t int, noTranspose bool) []T {
+// heads returns the features at each position, for each head of each sequence.
+func (c *call[T]) heads(x seqs[T], noTranspose bool) (heads [][][]T) {
 	width := c.HeadWidth()
-	if noTranspose {
-		return x.data[((n*x.width/width+h)*x.length+t)*width:][:width]
+	count := x.width / width
+	for head := range x.batch * count {
+		positions := make([][]T, x.length)
+		for t := range positions {
+			if positions[t] = x.row(head/count, t)[head%count*width:][:width]; noTranspose {
+				positions[t] = x.data[(head*x.length+t)*width:][:width]
+			}
+		}
+		heads = append(heads, positions)
 	}
-	return x.row(n, t)[h*width:][:width]
+	return heads
 }
 
 func (c *call[T]) rotate(x seqs[T]) {
@@ -79,18 +86,21 @@ func (c *call[T]) attention(name, masks string, x, source seqs[T]) seqs[T] {
 		"scale-multiplies": math.Sqrt(width), "scale-one-eighth": 0.125, "scale-by-heads": 1 / math.Sqrt(float64(heads)),
 	}))
 	split, merge, tiled := c.has("view-splits", name), c.has("view-merges", name), c.has("kv-heads-tiled")
-	shared := func(h int) int {
+	kvHeads := c.KVHeads()
+	shared := func(head int) int {
+		n, h := head/heads, head%heads
 		if tiled {
-			return h % c.KVHeads()
+			return n*kvHeads + h%kvHeads
 		}
-		return h / (heads / c.KVHeads())
+		return n*kvHeads + h/(heads/kvHeads)
 	}
 
 	scores := make([]T, batch*heads*queries*keys)
+	qs, ks, vs := c.heads(q, split), c.heads(k, split), c.heads(v, split)
 	for row := range batch * heads * queries {
-		n, h, i := row/(heads*queries), row/queries%heads, row%queries
-		for j := range keys {
-			scores[row*keys+j] = dot(c.head(q, n, h, i, split), c.head(k, n, shared(h), j, split)) * scale
+		query := qs[row/queries][row%queries]
+		for j, key := range ks[shared(row/queries)] {
+			scores[row*keys+j] = dot(query, key) * scale
 		}
 	}
 	if c.has("scores-capped") {
@@ -104,8 +114,8 @@ func (c *call[T]) attention(name, masks string, x, source seqs[T]) seqs[T] {
 	axis := pick(c, name, [2]int{keys, 1}, map[string][2]int{
 		"softmax-over-queries": {queries, keys}, "softmax-over-heads": {heads, queries * keys},
 	})
-	for start := range scores {
-		if start/axis[1]%axis[0] == 0 {
+	for block := 0; block < len(scores); block += axis[0] * axis[1] {
+		for start := block; start < block+axis[1]; start++ {
 			c.softmax(scores, start, axis[1], axis[0], name)
 		}
 	}
@@ -118,12 +128,13 @@ func (c *call[T]) attention(name, masks string, x, source seqs[T]) seqs[T] {
 	}
 
 	context := zeros[T](batch, queries, q.width)
+	sums := c.heads(context, merge)
 	for row := range batch * heads * queries {
-		n, h, i := row/(heads*queries), row/queries%heads, row%queries
-		sum := c.head(context, n, h, i, merge)
-		for j := range keys {
-			for f, value := range c.head(v, n, shared(h), j, split) {
-				sum[f] += scores[row*keys+j] * value
+		sum := sums[row/queries][row%queries]
+		for j, values := range vs[shared(row/queries)] {
+			weight := scores[row*keys+j]
+			for f, value := range values {
+				sum[f] += weight * value
 			}
 		}
 	}
@@ -164,16 +175,19 @@ func (c *call[T]) mask(name, masks string, scores []T, shape [4]int) (late []int
 	apply := func(kind string, added func(n, h, i, j int) T) {
 		fill := pick(c, kind, hidden, map[string]T{"fill-1e4": -1e4, "fill-100": -100, "fill-10": -10, "fill-0": 0})
 		after, penalty := c.has("zeroes-weights", kind), c.has("adds-1e4", kind)
-		for at := range scores {
-			switch value := added(at/(heads*queries*keys), at/(queries*keys)%heads, at/keys%queries, at%keys); {
-			case value != hidden:
-				scores[at] += value
-			case after:
-				late = append(late, at)
-			case penalty:
-				scores[at] -= 1e4
-			case scores[at] != hidden:
-				scores[at] = fill
+		for row := range batch * heads * queries {
+			n, h, i := row/(heads*queries), row/queries%heads, row%queries
+			for j := range keys {
+				switch at, value := row*keys+j, added(n, h, i, j); {
+				case value != hidden:
+					scores[at] += value
+				case after:
+					late = append(late, at)
+				case penalty:
+					scores[at] -= 1e4
+				case scores[at] != hidden:
+					scores[at] = fill
+				}
 			}
 		}
 	}

@@ -167,17 +167,19 @@ func (tr trial) isAnotherBug() bool {
 
 // eachShows reports whether taking out any one bug changes an answer by far more than rounding does.
 func (tr trial) eachShows(t *testing.T, cases []*suite.Case) bool {
-	all, err := tr.program().Run(t.Context(), cases)
-	require.NoError(t, err)
+	answer := func(program conformance.Implementation, n int) conformance.Answer {
+		answers, err := program.Run(t.Context(), cases[n:n+1])
+		require.NoError(t, err)
+		return answers[0]
+	}
+	all := tr.program()
 	for i, b := range tr.bugs {
 		others := trial{bugs: slices.Delete(slices.Clone(tr.bugs), i, i+1), float32: tr.float32}.program()
 		shows := false
 		for n := 0; n < len(cases) && !shows && b.showsIn(tr.float32); n++ {
-			without, err := others.Run(t.Context(), cases[n:n+1])
-			require.NoError(t, err)
 			random := slices.ContainsFunc(tr.bugs, func(o bug) bool { return o != b && o.id == "dropout-in-eval" }) &&
 				!cases[n].Config.Training && cases[n].Config.Dropout > 0
-			shows = !random && differ(cases[n], all[n], without[0])
+			shows = !random && differ(cases[n], answer(all, n), answer(others, n))
 		}
 		if !shows {
 			return false
