@@ -10,6 +10,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -246,7 +247,7 @@ func (r *review) checkParameters() mark {
 func checkWeights(report *Report) mark {
 	m := mark{status: CheckPassed}
 	var parts []string
-	for _, dtype := range []string{suite.Float32, suite.Float64} {
+	for _, dtype := range tolerance.Names() {
 		passed, failed := 0, 0
 		for _, group := range report.Groups {
 			if group.DType == dtype {

@@ -10,6 +10,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -187,17 +188,12 @@ func (r *review) proof() string {
 	return proof + "."
 }
 
-// usualThreshold bounds the thresholds of cases whose values are near 1.
-func usualThreshold(dtype string) float64 {
-	if dtype == suite.Float64 {
-		return 2e-13
-	}
-	return 1e-4
-}
+// usualThreshold bounds the thresholds of cases whose values are near 1. It is about 1e-4 in float32.
+func usualThreshold(dtype string) float64 { return 1800 * tolerance.Of(dtype).Roundoff }
 
 func byDType(figures map[string]float64) string {
 	var parts []string
-	for _, dtype := range []string{suite.Float64, suite.Float32} {
+	for _, dtype := range tolerance.FinestFirst() {
 		if figure, measured := figures[dtype]; measured {
 			parts = append(parts, fmt.Sprintf("%.0e in %s", figure, dtype))
 		}

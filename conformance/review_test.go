@@ -179,7 +179,7 @@ func TestFormsAreNamed(t *testing.T) {
 		t.Run(form.What, func(t *testing.T) {
 			t.Parallel()
 			block := &imitator{change: func(site spec.Site, steps *spec.Steps) {
-				if form.AppliesAt(site) && (form != fault.CopiedHead || site.Has(spec.Head)) {
+				if form.AppliesAt(site) && (form.Sign != fault.ByGradients || site.Has(spec.Head)) {
 					form.Change(steps, value)
 				}
 			}}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -59,10 +60,12 @@ func named(part string) func(*suite.Case) bool {
 var (
 	hasMask, hasPadding = hasInput("_mask", nil), hasInput("_key_padding_mask", nil)
 
-	dtypes = []kind{
-		{suite.Float32, func(c *suite.Case) bool { return c.Config.DType == suite.Float32 }},
-		{suite.Float64, func(c *suite.Case) bool { return c.Config.DType == suite.Float64 }},
-	}
+	dtypes = func() (kinds []kind) {
+		for _, dtype := range tolerance.Names() {
+			kinds = append(kinds, kind{dtype, func(c *suite.Case) bool { return c.Config.DType == dtype }})
+		}
+		return kinds
+	}()
 	modes = []kind{
 		{"eval", func(c *suite.Case) bool { return !c.Config.DropsOut() }},
 		{"train", func(c *suite.Case) bool { return c.Config.DropsOut() }},

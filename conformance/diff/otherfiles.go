@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -70,7 +71,7 @@ func ownErrorOf(tensors tensorfile.Tensors, name string) (float64, error) {
 	dtype := strings.TrimPrefix(path.Ext(name), ".")
 	stem := strings.TrimSuffix(name, dtype)
 	single, double := tensors[stem+suite.Float32], tensors[stem+suite.Float64]
-	if dtype != suite.Float32 && dtype != suite.Float64 || single == nil || double == nil || !single.Shape.Equal(double.Shape) {
+	if !slices.Contains(tolerance.Names(), dtype) || single == nil || double == nil || !single.Shape.Equal(double.Shape) {
 		return 0, nil
 	}
 	rounded, errSingle := tensorfile.Values[float64](single)

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -66,7 +67,7 @@ func knownCases() []*suite.Case {
 	type inputs = tensorfile.Tensors
 
 	var cases []*suite.Case
-	for _, dtype := range []string{suite.Float32, suite.Float64} {
+	for _, dtype := range tolerance.Names() {
 		add := func(group, name string, length int, given inputs, changes ...settings) {
 			cases = append(cases, knownCase(group, name, dtype, length, given, changes))
 		}

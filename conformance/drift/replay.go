@@ -113,7 +113,7 @@ func answeredOutcome(answer conformance.Answer, dtype string) *outcome {
 	for _, name := range names {
 		v := value{name: name, Tensor: answer.Tensors[name], wide: answer.Tensors["wide/"+name]}
 		v.ulp = tolerance.OwnError(dtype, v.Data, 0)
-		v.ownError, v.widening = v.ulp, v.ulp/tolerance.OwnError(suite.Float64, v.Data, 0)
+		v.ownError, v.widening = v.ulp, tolerance.Of(suite.Float64).FinerThan(dtype)
 		if gaps := answer.Tensors["gaps/"+name].Data; len(gaps) > 0 {
 			v.ownError = tolerance.OwnError(dtype, v.Data, gaps[0], gaps[1:]...)
 		}

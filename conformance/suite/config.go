@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"math"
 
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -22,10 +23,10 @@ const (
 	BERT         = "bert"          // an encoder with token, position and type embeddings
 )
 
-// The values of Config.DType.
+// The values of Config.DType: "float32" and "float64".
 const (
-	Float32 = "float32"
-	Float64 = "float64"
+	Float32 = tolerance.Float32
+	Float64 = tolerance.Float64
 )
 
 // Config is a case's config.json. The first block of keys is always written, under the names of

@@ -41,6 +41,11 @@ func (e Expected) Share(offset int) float64 {
 	return e.Shares[offset/(len(e.Value.Data)/len(e.Shares))]
 }
 
+// Threshold returns the largest difference that rounding explains in the element at an offset.
+func (e Expected) Threshold(offset int) float64 {
+	return tolerance.Threshold(e.OwnError) * e.Share(offset)
+}
+
 // Worst returns the element of an answer that comes nearest to its threshold, or goes furthest past it. The first
 // NaN beats all. The answer passes if diff <= threshold. It must have as many values as are expected.
 func (e Expected) Worst(got []float64) (offset int, diff, threshold float64) {
@@ -52,5 +57,5 @@ func (e Expected) Worst(got []float64) (offset int, diff, threshold float64) {
 			}
 		}
 	}
-	return offset, diff, tolerance.Threshold(e.OwnError) * e.Share(offset)
+	return offset, diff, e.Threshold(offset)
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
 // basicKeys is how many of Config's fields, from the first, every config.json holds.
@@ -27,7 +29,7 @@ var keys = func() []string {
 var choices = map[string][]string{
 	"layer":       {Encoder, Decoder, EncoderStack, DecoderStack, Transformer, GPT, BERT},
 	"activation":  {"relu", "gelu", "gelu_tanh", "swiglu"},
-	"dtype":       {Float32, Float64},
+	"dtype":       tolerance.Names(),
 	"positions":   {"learned", "sinusoidal", "none"},
 	"norm":        {"layer", "rms"},
 	"rope":        {"none", "halves", "neighbours"},

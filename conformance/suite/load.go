@@ -73,7 +73,7 @@ func (s *Suite) choose(filters []Filter) map[*Case]*Entry {
 	entries := map[*Case]*Entry{}
 	for i := range s.Manifest.Cases {
 		entry := &s.Manifest.Cases[i]
-		for _, dtype := range []string{Float32, Float64} {
+		for _, dtype := range tolerance.Names() {
 			c := &Case{Name: entry.Name, Group: entry.Group, Config: entry.Config, Tags: entry.Tags}
 			c.Config.DType = dtype
 			if !slices.ContainsFunc(filters, func(keep Filter) bool { return !keep(c) }) {
@@ -184,8 +184,7 @@ func tighten(e *Expected, dtype string, stored tensorfile.Tensors, caseName stri
 	if e.Tighten(dtype); e.Shares == nil {
 		return nil
 	}
-	otherType := map[string]string{Float32: Float64, Float64: Float32}[dtype]
-	other, err := readFinite(stored, caseName+"."+otherType+"."+e.Name)
+	other, err := readFinite(stored, caseName+"."+tolerance.Of(dtype).Other+"."+e.Name)
 	if e.Shares = nil; err == nil && other.Shape.Equal(e.Value.Shape) {
 		e.Tighten(dtype, other.Data)
 	}

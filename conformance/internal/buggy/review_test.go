@@ -129,6 +129,7 @@ func TestEachBugIsNamed(t *testing.T) {
 func TestPairsAndTriplesAreNamed(t *testing.T) {
 	cases, err := conformance.ReviewCases(conformance.ReviewOptions{})
 	require.NoError(t, err)
+	cases = slices.DeleteFunc(cases, func(c *suite.Case) bool { return len(c.Expected) == 0 }) // eachShows needs a threshold
 	// A leak changes every answer in a way that nothing can model, so it hides whatever comes with it.
 	pool := slices.DeleteFunc(slices.Clone(families), func(members []bug) bool {
 		return members[0].set != "" || members[0].id == "state-leak" || members[0].id == conformance.Unexplained

@@ -243,11 +243,14 @@ func (g *group) settleGradients(o *Observation) error {
 	if wrong == "" || err != nil {
 		return err
 	}
-	for _, site := range o.visit(o.Changes) {
-		if copied := (fault.Change{Form: fault.CopiedHead, Site: site}); copied.Form.AppliesAt(site) {
-			if still, err := o.wrongUnder(o.Changes.With(copied)); still == "" && err == nil {
-				o.Changes, g.sets[o.Config.DType] = o.Changes.With(copied), g.sets[o.Config.DType].With(copied)
-				return nil
+	sites := o.visit(o.Changes)
+	for _, form := range fault.Forms {
+		for _, site := range sites {
+			if c := (fault.Change{Form: form, Site: site}); form.Sign == fault.ByGradients && form.AppliesAt(site) {
+				if still, err := o.wrongUnder(o.Changes.With(c)); still == "" && err == nil {
+					o.Changes, g.sets[o.Config.DType] = o.Changes.With(c), g.sets[o.Config.DType].With(c)
+					return nil
+				}
 			}
 		}
 	}
@@ -319,7 +322,7 @@ func rankAsExample(o *Observation) int {
 
 // effectOf returns how far some changes move the output. It is NaN if they end in NaN or a misfit.
 func (o *Observation) effectOf(set fault.Set) float64 {
-	if set[0].Form.Sign == fault.ByNoise || set[0].Form.Sign == fault.ByNaN || set[0].Form == fault.CopiedHead {
+	if sign := set[0].Form.Sign; sign != fault.ByNumbers && sign != fault.ByRows {
 		if t, _ := o.try(o.Changes.Without(set.Holds), false); len(o.Changes) == 0 || t.excess > 1 {
 			return t.worst
 		}

@@ -26,7 +26,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 			continue
 		}
 		seen = append(seen, like)
-		changes := s.changesLike(like, sites, root, s.admissible)
+		changes := changesLike(like, sites, root, s.admissible)
 		for _, group := range siteGroups(changes) {
 			moves = append(moves, move{changes: group})
 		}
@@ -41,7 +41,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 // newMoves tries forms at the sites, within a scope, that the filter lets through. It may be nil.
 func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, scope string, filter func(fault.Change) bool) []move {
 	sites := slices.DeleteFunc(o.visit(root), o.Silences)
-	withExtraNorm := sitesWithExtraNorm(o, root, sites)
+	more := withAddedSites(o, root, forms, sites)
 	var moves []move
 	for _, form := range forms {
 		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
@@ -51,14 +51,15 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		if form.Fitted() {
 			like.Value = form.Guesses[0] // to be admissible at
 		}
-		for _, changes := range siteGroups(s.changesLike(like, sites, root, filter)) {
+		here := changesLike(like, sites, root, filter)
+		for _, changes := range siteGroups(here) {
 			moves = append(moves, move{changes, form.Fitted()})
 		}
-		if changes := s.changesLike(like, withExtraNorm, root, filter); form.At == spec.AtNorm && len(changes) > 0 {
+		if changes := changesLike(like, more, root, filter); len(changes) > len(here) {
 			moves = append(moves, move{changes, form.Fitted()})
 		}
 		if form.Partner != nil && slices.Contains(forms, form.Partner) {
-			for _, changes := range siteGroups(s.changesLike(like, sites, root, nil)) {
+			for _, changes := range siteGroups(changesLike(like, sites, root, nil)) {
 				moves = append(moves, move{changes: changes.With(recast(changes, form, fault.Change{Form: form.Partner})...)})
 			}
 		}
@@ -66,13 +67,12 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 	return moves
 }
 
-// sitesWithExtraNorm returns the sites that there would be if root had an extra final norm. Only the
-// skeleton's probes need them, as such a norm shows there at once.
-func sitesWithExtraNorm(o *Observation, root fault.Set, sites []spec.Site) []spec.Site {
-	for _, site := range sites {
-		extra := fault.Change{Form: fault.ExtraNorm, Site: site}
-		if o.Part == probe.Skeleton && extra.Form.AppliesAt(site) && !root.Clashes(extra) {
-			return o.visit(root.With(extra))
+// withAddedSites returns the sites that there would be if root had a form that adds one. Only the
+// skeleton's probes need them, because such a form shows there at once.
+func withAddedSites(o *Observation, root fault.Set, forms []*fault.Form, sites []spec.Site) []spec.Site {
+	for _, form := range forms {
+		if adding := changesLike(fault.Change{Form: form}, sites, root, nil); form.AddsSite && o.Part == probe.Skeleton && len(adding) > 0 {
+			return o.visit(root.With(adding[0]))
 		}
 	}
 	return nil
@@ -83,7 +83,7 @@ func (s *search) allMoves(o *Observation, root fault.Set, scope string) []move {
 }
 
 // changesLike returns a change at each site where its form applies and root lacks its family.
-func (s *search) changesLike(like fault.Change, sites []spec.Site, root fault.Set, filter func(fault.Change) bool) fault.Set {
+func changesLike(like fault.Change, sites []spec.Site, root fault.Set, filter func(fault.Change) bool) fault.Set {
 	var changes fault.Set
 	for _, site := range sites {
 		if !like.Form.AppliesAt(site) || !strings.HasPrefix(site.Scope, like.Site.Scope) {

@@ -114,7 +114,7 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	}
 	threshold := o.Threshold() * max(1, largest(p.Data)/max(largest(o.wantOutput().Value.Data), math.SmallestNonzeroFloat64))
 	if o.narrow {
-		threshold *= tolerance.Float32Over64
+		threshold *= tolerance.Of(o.Config.DType).FinerThan(suite.Float32)
 	}
 	t = o.compare(p, threshold, o.shares(p))
 	t.ownThreshold = key == "" || p.Absent()
@@ -176,10 +176,7 @@ func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64
 	}
 	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
 	const saturated = 0.05
-	scale := 1.0
-	if o.Config.DType == suite.Float64 && !o.narrow {
-		scale = tolerance.Float32Over64
-	}
+	scale := tolerance.Of(o.model().Config.DType).FinerThan(suite.Float32)
 	rough, err := spec.Run(o.model(), spec.Options{Change: set.Apply, Rounding: 1})
 	if err != nil || expected[0].OwnError*scale < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
 		return threshold, whole, false

@@ -209,7 +209,7 @@ func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) (shownBy *
 				uneven = max(uneven, math.Abs(third))
 			}
 		}
-		if uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Float32Over64 {
+		if uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Of(o.Config.DType).FinerThan(suite.Float32) {
 			return o, uneven
 		}
 	}

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
-	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
 var attention = []*Family{
@@ -187,10 +187,7 @@ func flooredAt(words string, floor float64) *Form {
 
 // safeExponent is how far from 0 the argument of exp may go, with room to spare for a sum.
 func safeExponent(p *spec.Pass) float64 {
-	if p.Config.DType == suite.Float32 {
-		return 0.85 * math.Log(math.MaxFloat32)
-	}
-	return 0.85 * math.Log(math.MaxFloat64)
+	return 0.85 * math.Log(tolerance.Of(p.Config.DType).Largest)
 }
 
 func splitByReshape(p *spec.Pass, x *spec.Array, heads int) *spec.Array {

@@ -43,6 +43,8 @@ type Form struct {
 	// Partner, if set, is a form that can undo this one on the early probes. Neither would then be
 	// let in alone, so the two are also tried together.
 	Partner *Form
+	// AddsSite is set when the form brings in a site of its own, where the block's other faults may act too.
+	AddsSite bool
 
 	rank int // the place in the catalogue, which breaks ties and orders the changes at one site
 }
@@ -60,6 +62,8 @@ const (
 	ByRows
 	// ByNoise holds when, at a large mean only, the block differs by no more than the form's own rounding.
 	ByNoise
+	// ByGradients holds when the output is right, and the form reproduces gradients that are not.
+	ByGradients
 )
 
 // Catalogue lists every family.

@@ -13,12 +13,6 @@ var otherNormOrder = &Form{
 	Change: func(s *spec.Steps, _ float64) { s.NormFirst = !s.NormFirst },
 }
 
-// ExtraNorm brings in a site of its own, where the block's other faults in norms may act too.
-var ExtraNorm = &Form{
-	What: "the output is normalised once more", At: spec.AtFinalNorm,
-	Change: func(s *spec.Steps, _ float64) { s.Finish = s.Finish.Then((*spec.Pass).PlainNorm) },
-}
-
 var norms = []*Family{
 	{
 		ID: "norm-placement", Area: "Norm",
@@ -146,7 +140,10 @@ var norms = []*Family{
 		Explanation: "Without final_norm the output is that of the last layer, as it is.",
 		Fix:         "Apply a norm after the last layer only when final_norm is true.",
 		Forms: []*Form{
-			ExtraNorm,
+			{
+				What: "the output is normalised once more", At: spec.AtFinalNorm, AddsSite: true,
+				Change: func(s *spec.Steps, _ float64) { s.Finish = s.Finish.Then((*spec.Pass).PlainNorm) },
+			},
 			{
 				What: "the last norm is applied again to the output", At: spec.AtFinalNorm,
 				Change: func(s *spec.Steps, _ float64) { s.Finish = s.Finish.Then((*spec.Pass).NormAgain) },

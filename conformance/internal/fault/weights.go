@@ -71,15 +71,12 @@ var Untied = &Family{
 			},
 			Needs: spec.Head,
 		},
-		CopiedHead,
-	},
-}
-
-// CopiedHead is the one form that shows only in the gradients.
-var CopiedHead = &Form{
-	What: "one use of the tied matrix is a copy, and adds nothing to its gradient", At: spec.AtTiedWeight,
-	Change: func(s *spec.Steps, _ float64) {
-		s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
+		{
+			What: "one use of the tied matrix is a copy, and adds nothing to its gradient", At: spec.AtTiedWeight, Sign: ByGradients,
+			Change: func(s *spec.Steps, _ float64) {
+				s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
+			},
+		},
 	},
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -43,7 +44,7 @@ func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 		for turn := range share {
 			r := recipes[(index*share+turn)%len(recipes)]
 			r.dense = !size.Large() || r.role == "plain" || size.Work()*float64(share*len(configs)) < 2e9
-			for _, size.Config.DType = range []string{suite.Float32, suite.Float64} {
+			for _, size.Config.DType = range tolerance.Names() {
 				if p, made := m.make(size, r, GeneratedGroup); made {
 					cases = append(cases, p.Case)
 				}

@@ -11,20 +11,13 @@ import (
 // Both sides round, in different orders, and the comparison takes the worst of many elements.
 const Margin = 32
 
-// Float32Over64 is how many times coarser float32's rounding is than float64's.
-const Float32Over64 = 1 / float64Scale
-
-const (
-	// float64Scale turns a float32 rounding error into the float64 one: 29 more bits of mantissa.
-	float64Scale = 0x1p-29
-	// smallestNormal is float32's. Kernels may flush anything below it to zero.
-	smallestNormal = 0x1p-126
-)
+// smallestNormal is float32's. Kernels may flush anything below it to zero.
+const smallestNormal = 0x1p-126
 
 // Threshold returns the largest difference that rounding explains.
 func Threshold(ownError float64) float64 { return Margin * ownError }
 
-// OwnError returns the reference's rounding error on a tensor, in dtype ("float32" or "float64").
+// OwnError returns the reference's rounding error on a tensor, in dtype.
 //
 // gap is the largest difference between the reference's float32 and float64 results. It can be small
 // by luck, so it is raised to one float32 ulp of the largest value, and to the mean of nearbyGaps:
@@ -34,11 +27,7 @@ func OwnError(dtype string, values []float64, gap float64, nearbyGaps ...float64
 	for _, nearby := range nearbyGaps {
 		typical += nearby / float64(len(nearbyGaps))
 	}
-	ownError := max(gap, typical, ulp32(largestFinite(values)))
-	if dtype == "float64" {
-		return ownError * float64Scale
-	}
-	return ownError
+	return Of(dtype).Rule(max(gap, typical, ulp32(largestFinite(values))))
 }
 
 // Gap returns the largest difference between two results of equal length, where both are finite.
@@ -78,9 +67,7 @@ func ulp32(size float64) float64 {
 // together, since one token's gap can be small by luck. others are the reference's results in its other precision.
 func Shares(dtype string, ownError float64, values []float64, width int, others ...[]float64) []float64 {
 	const huge, fewestValues, smallestShare = 8, 64, 1.0 / 256
-	if dtype == "float64" {
-		ownError /= float64Scale
-	}
+	ownError /= Of(dtype).Rule(1) // on the scale of the gaps
 	largest, share := largestFinite(values), smallestShare
 	var ordinary []int
 	for start := 0; start < len(values); start += width {

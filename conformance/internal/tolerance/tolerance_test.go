@@ -35,3 +35,10 @@ func TestMarginIsAtMost32(t *testing.T) {
 func TestGapSkipsWhatIsNotFinite(t *testing.T) {
 	assert.Equal(t, 0.5, Gap([]float64{math.NaN(), 1, math.Inf(1), 2}, []float64{0, 1.5, 0, 2.25}))
 }
+
+func TestPrecisionsAreThoseOfTheMachine(t *testing.T) {
+	assert.Equal(t, float64(math.Nextafter32(1, 2)-1)/2, Of(Float32).Roundoff)
+	assert.Equal(t, (math.Nextafter(1, 2)-1)/2, Of(Float64).Roundoff)
+	assert.Equal(t, 1/Of(Float64).Rule(1), Of(Float64).FinerThan(Float32))
+	assert.Equal(t, []string{Float64, Float32}, FinestFirst())
+}
