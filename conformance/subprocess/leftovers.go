@@ -29,11 +29,9 @@ func readDirAfterKill(dir string) ([]fs.DirEntry, error) {
 	return nil, nil
 }
 
-var caseName = regexp.MustCompile(`^\d+-`)
-
 func isUntouchedCase(dir string) bool {
 	files, _ := os.ReadDir(dir)
-	return len(files) > 0 && caseName.MatchString(filepath.Base(dir)) && !slices.ContainsFunc(files, func(file fs.DirEntry) bool {
+	return len(files) > 0 && folderName.MatchString(filepath.Base(dir)) && !slices.ContainsFunc(files, func(file fs.DirEntry) bool {
 		return !slices.Contains([]string{configFile, weightsFile, inputsFile}, file.Name())
 	})
 }
