@@ -9,7 +9,6 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -238,7 +237,7 @@ func (r *review) checkDropout() mark {
 
 func (r *review) checkParameters() mark {
 	if r.Module != nil {
-		formula := spec.Parameters(r.moduleConfig())
+		formula := r.moduleConfig().Parameters()
 		return markf(r.Module.Parameters == formula, "%d, and the formula gives %d", r.Module.Parameters, formula)
 	}
 	return mark{NotChecked, "only a PyTorch class can be counted"}

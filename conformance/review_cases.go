@@ -110,7 +110,7 @@ func (r *review) chooseCases(maker *probe.Maker) error {
 	const enough = 40
 	s := r.Settings
 	stored, err := suite.Load(fixtures.FS, func(c *suite.Case) bool {
-		return !s.Has("batch") && !s.Has("seq") && s.Match(c.Config) && askedFor(s, c.Config)
+		return !s.Has("batch") && !s.Has("seq") && s.Match(c.Config) && s.Cover(c.Config)
 	})
 	if err != nil {
 		return err
@@ -132,25 +132,6 @@ func (r *review) chooseCases(maker *probe.Maker) error {
 	}
 	r.cases = append(r.cases, made...)
 	return nil
-}
-
-// brings lists the keys that a block must know once it is asked for another.
-var brings = map[string][]string{
-	"layer":       {"num_layers", "num_decoder_layers", "final_norm", "vocab_size", "context", "tie_weights", "type_vocab_size"},
-	"num_layers":  {"layer", "final_norm"},
-	"final_norm":  {"layer", "num_layers"},
-	"rope":        {"rope_base"},
-	"num_experts": {"experts_per_token"},
-	"loss":        {"label_smoothing", "ignore_index"},
-	"optimizer": {"layer", "num_layers", "final_norm", "vocab_size", "context", "tie_weights", "loss", "label_smoothing",
-		"lr", "beta1", "beta2", "adam_eps", "weight_decay", "warmup", "schedule", "steps"},
-}
-
-// askedFor reports whether a case needs only keys that every adapter knows, or that the settings name.
-func askedFor(s suite.Settings, c suite.Config) bool {
-	return !slices.ContainsFunc(c.Extensions(), func(key string) bool {
-		return !slices.ContainsFunc(s.Keys(), func(given string) bool { return given == key || slices.Contains(brings[given], key) })
-	})
 }
 
 // thinned drops from the grid of layers, activations, masks and modes each case that brings no new pair of

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
 // moduleFindings returns what only the class itself shows: its parameters, and the lines that it measured.
@@ -22,7 +21,7 @@ func (r *review) moduleFindings(report *Report) []Finding {
 		}
 	}
 	c := r.moduleConfig()
-	untied := c.TieWeights && r.Module.Parameters == spec.Parameters(c)+c.VocabSize*c.DModel
+	untied := c.TieWeights && r.Module.Parameters == c.Parameters()+c.VocabSize*c.DModel
 	if untied && !slices.ContainsFunc(report.Findings, func(f Finding) bool { return f.ID == fault.Untied.ID }) {
 		f := findingOf(fault.Untied)
 		f.Stage, f.Summary = "head", fmt.Sprintf("the head has %d parameters of its own", c.VocabSize*c.DModel)

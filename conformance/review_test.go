@@ -42,12 +42,13 @@ func (m *imitator) Run(_ context.Context, cases []*suite.Case) ([]conformance.An
 	var loader spec.Loader
 	answers := make([]conformance.Answer, len(cases))
 	for i, c := range cases {
-		loaded, err := loader.Load(c)
+		computed := *c
+		if m.before != nil {
+			m.before(&computed.Config)
+		}
+		loaded, err := loader.Load(&computed)
 		if err != nil {
 			return nil, err
-		}
-		if m.before != nil {
-			m.before(&loaded.Config)
 		}
 		options := spec.Options{Gradients: true, Stages: m.stages, Change: func(site spec.Site, usual *spec.Steps) *spec.Steps {
 			steps := *usual

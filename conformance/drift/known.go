@@ -4,7 +4,6 @@ import (
 	"maps"
 	"math"
 	"math/rand/v2"
-	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -112,29 +111,14 @@ func knownCase(group, name, dtype string, length int, given tensorfile.Tensors, 
 		return tensorfile.From(values).As(tensorfile.DType(dtype))
 	}
 	c := &suite.Case{Name: group + "-" + name, Group: group, Config: config, Weights: tensorfile.Tensors{}, Inputs: tensorfile.Tensors{}}
-	prefix := strings.Repeat("layers.0.", config.NumLayers)
-	affine := func(stem string, shape ...int) {
-		c.Weights[prefix+stem+"weight"] = draw(0.7, shape...)
-		if config.Bias {
-			c.Weights[prefix+stem+"bias"] = draw(0.5, shape[0])
-		}
-	}
-	attentions, norms := []string{"self_attn"}, []string{"norm1", "norm2"}
 	if config.HasCrossAttention() {
-		attentions, norms = append(attentions, "multihead_attn"), append(norms, "norm3")
 		c.Inputs["tgt"], c.Inputs["memory"] = draw(2, knownBatch, length, knownWidth), draw(2, knownBatch, knownMemory, knownWidth)
 	} else {
 		c.Inputs["src"] = draw(2, knownBatch, length, knownWidth)
 	}
-	for _, attention := range attentions {
-		affine(attention+".in_proj_", 3*knownWidth, knownWidth)
-		affine(attention+".out_proj.", knownWidth, knownWidth)
+	for _, p := range config.Model().Params() {
+		c.Weights[p.Path] = draw(0.6, p.Shape...)
 	}
-	for _, norm := range norms {
-		affine(norm+".", knownWidth)
-	}
-	affine("linear1.", knownHidden, knownWidth)
-	affine("linear2.", knownWidth, knownHidden)
 	maps.Copy(c.Inputs, given)
 	return c
 }

@@ -92,18 +92,26 @@ func (a Answered) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if !slices.ContainsFunc(dirs, hasAnswer) {
 		return nil, fmt.Errorf("no case in %s has an answer: run your program with that folder as its last argument", a.Dir)
 	}
-	byID := map[string][]string{}
+	byName := map[string][]string{}
 	for _, dir := range dirs {
 		_, id, _ := strings.Cut(filepath.Base(dir), "-")
-		byID[id] = append(byID[id], dir)
+		byName[likeName(id)] = append(byName[likeName(id)], dir)
 	}
 	found := make([]string, len(cases))
 	var unanswered []string
 	for i, c := range cases {
-		if dirs := byID[c.ID()]; len(dirs) > 0 { // a case may be sent twice, to see whether its answer changes
-			if found[i], byID[c.ID()] = dirs[0], dirs[1:]; !hasAnswer(found[i]) && !c.HasTag(suite.Extreme) {
-				unanswered = append(unanswered, filepath.Base(found[i]))
-			}
+		name := likeName(c.ID())
+		index, err := findExport(byName[name], c)
+		if err != nil {
+			return nil, err
+		}
+		if index < 0 {
+			continue
+		}
+		// A case may be sent twice, to see whether its answer changes.
+		found[i] = byName[name][index]
+		if byName[name] = slices.Delete(byName[name], index, index+1); !hasAnswer(found[i]) && !c.HasTag(suite.Extreme) {
+			unanswered = append(unanswered, filepath.Base(found[i]))
 		}
 	}
 	if len(unanswered) > 0 {
@@ -113,29 +121,41 @@ func (a Answered) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 
 	answers := make([]conformance.Answer, len(cases))
 	return answers, forEach(ctx, len(cases), func(i int) error {
-		same, err := isExportOf(found[i], cases[i])
-		switch {
-		case same:
+		if answers[i].Skip = "not among the exported cases"; found[i] != "" {
 			answers[i] = ReadAnswer(found[i], cases[i])
-		case err == nil && found[i] != "" && len(cases[i].Expected) > 0:
-			return fmt.Errorf("%s is not the case that this review asks: judge with the fixtures that exported it", found[i])
-		default:
-			answers[i].Skip = "not among the exported cases"
 		}
-		return err
+		return nil
 	})
+}
+
+// sizeDigest ends the name of a case that was made. It may differ between releases for one and the same case.
+var sizeDigest = regexp.MustCompile(`-[0-9a-f]{6}(-[a-z]+\d+)$`)
+
+func likeName(id string) string { return sizeDigest.ReplaceAllString(id, "$1") }
+
+// findExport returns which of some folders holds c, or -1.
+func findExport(dirs []string, c *suite.Case) (int, error) {
+	for index, dir := range dirs {
+		if same, err := isExportOf(dir, c); same || err != nil {
+			return index, err
+		}
+	}
+	if len(dirs) > 0 && len(c.Expected) > 0 {
+		return 0, fmt.Errorf("%s is not the case that this review asks: judge with the fixtures that exported it", dirs[0])
+	}
+	return -1, nil
 }
 
 // isExportOf reports whether the case in dir is c, and not another of the same name.
 func isExportOf(dir string, c *suite.Case) (bool, error) {
-	if dir == "" {
-		return false, nil
-	}
 	stored, err := ReadCases(dir)
 	if err != nil {
 		return false, err
 	}
 	defer stored.Close()
+	if stored.Cases[0].Config.Differences(c.Config) != nil {
+		return false, nil
+	}
 	got, err := digest(stored.Cases[0])
 	if err != nil {
 		return false, fmt.Errorf("%s: %w", dir, err)

@@ -31,62 +31,63 @@ const (
 
 // Config is a case's config.json. The first block of keys is always written, under the names of
 // PyTorch's constructor. The others are left out at their zero value, which stands for the default;
-// where that default is not zero, a method of Config resolves it.
+// where that default is not zero, a method of Config resolves it. The tags are all that is
+// known of a key; see [Keys].
 type Config struct {
 	Protocol       int     `json:"protocol"`
-	Layer          string  `json:"layer"`
-	DModel         int     `json:"d_model"`
-	NHead          int     `json:"nhead"`
-	DimFeedforward int     `json:"dim_feedforward"`
-	Activation     string  `json:"activation"` // relu, gelu, gelu_tanh or swiglu
-	LayerNormEps   float64 `json:"layer_norm_eps"`
-	NormFirst      bool    `json:"norm_first"`
-	BatchFirst     bool    `json:"batch_first"`
-	Bias           bool    `json:"bias"`
+	Layer          string  `json:"layer" is:"design" oneof:"encoder decoder encoder_stack decoder_stack transformer gpt bert" with:"num_layers final_norm optimizer"`
+	DModel         int     `json:"d_model" is:"size"`
+	NHead          int     `json:"nhead" is:"size"`
+	DimFeedforward int     `json:"dim_feedforward" is:"size"`
+	Activation     string  `json:"activation" is:"design" oneof:"relu gelu gelu_tanh swiglu"`
+	LayerNormEps   float64 `json:"layer_norm_eps" is:"size"`
+	NormFirst      bool    `json:"norm_first" is:"design"`
+	BatchFirst     bool    `json:"batch_first" is:"size"`
+	Bias           bool    `json:"bias" is:"size"`
 	Dropout        float64 `json:"dropout"`
 	Training       bool    `json:"training"`
 	Causal         bool    `json:"causal"`
 	DType          string  `json:"dtype"`
 
 	// Stacks and models.
-	NumLayers        int    `json:"num_layers,omitempty"`
-	NumDecoderLayers int    `json:"num_decoder_layers,omitempty"` // see DecoderLayers
-	FinalNorm        bool   `json:"final_norm,omitempty"`         // always written for stacks and models
-	VocabSize        int    `json:"vocab_size,omitempty"`
-	Context          int    `json:"context,omitempty"`
-	TieWeights       bool   `json:"tie_weights,omitempty"`
-	Positions        string `json:"positions,omitempty"` // "" (learned), sinusoidal or none
-	ScaleEmbeddings  bool   `json:"scale_embeddings,omitempty"`
-	TypeVocabSize    int    `json:"type_vocab_size,omitempty"`
+	NumLayers        int    `json:"num_layers,omitempty" is:"size positive" with:"layer final_norm optimizer"`
+	NumDecoderLayers int    `json:"num_decoder_layers,omitempty" is:"size positive" with:"layer"`       // see DecoderLayers
+	FinalNorm        bool   `json:"final_norm,omitempty" is:"design" with:"layer num_layers optimizer"` // always written for stacks and models
+	VocabSize        int    `json:"vocab_size,omitempty" is:"size model" with:"layer optimizer"`
+	Context          int    `json:"context,omitempty" is:"size model" with:"layer optimizer"`
+	TieWeights       bool   `json:"tie_weights,omitempty" is:"design model" with:"layer optimizer"`
+	Positions        string `json:"positions,omitempty" is:"design model" oneof:"learned sinusoidal none"`
+	ScaleEmbeddings  bool   `json:"scale_embeddings,omitempty" is:"design model"`
+	TypeVocabSize    int    `json:"type_vocab_size,omitempty" is:"size" with:"layer"`
 
 	// Variants of the block.
-	Norm            string  `json:"norm,omitempty"`         // "" (LayerNorm) or rms
-	Rope            string  `json:"rope,omitempty"`         // "", halves or neighbours
-	RopeBase        float64 `json:"rope_base,omitempty"`    // see RotaryBase
-	NumKVHeads      int     `json:"num_kv_heads,omitempty"` // see KVHeads
-	HeadDim         int     `json:"head_dim,omitempty"`     // see HeadWidth
-	NumExperts      int     `json:"num_experts,omitempty"`
-	ExpertsPerToken int     `json:"experts_per_token,omitempty"`
-	LayerScale      string  `json:"layer_scale,omitempty"` // "", channel or scalar
+	Norm            string  `json:"norm,omitempty" is:"design" oneof:"layer rms"`
+	Rope            string  `json:"rope,omitempty" is:"design" oneof:"none halves neighbours"`
+	RopeBase        float64 `json:"rope_base,omitempty" is:"size positive" with:"rope"` // see RotaryBase
+	NumKVHeads      int     `json:"num_kv_heads,omitempty" is:"design positive"`        // see KVHeads
+	HeadDim         int     `json:"head_dim,omitempty" is:"size positive"`              // see HeadWidth
+	NumExperts      int     `json:"num_experts,omitempty" is:"design"`
+	ExpertsPerToken int     `json:"experts_per_token,omitempty" is:"size" with:"num_experts"`
+	LayerScale      string  `json:"layer_scale,omitempty" is:"design" oneof:"none channel scalar"`
 
 	// Decoding through a key-value cache.
 	Chunks   []int `json:"chunks,omitempty"`
-	Generate int   `json:"generate,omitempty"`
+	Generate int   `json:"generate,omitempty" is:"model"`
 
 	// Gradients and training.
 	Gradients      bool    `json:"gradients,omitempty"`
-	Loss           string  `json:"loss,omitempty"` // "" or cross_entropy
-	LabelSmoothing float64 `json:"label_smoothing,omitempty"`
-	IgnoreIndex    *int64  `json:"ignore_index,omitempty"` // see IgnoredTarget
-	Optimizer      string  `json:"optimizer,omitempty"`    // "", adam or adamw
-	LR             float64 `json:"lr,omitempty"`           // see Adam, as for the next three
-	Beta1          float64 `json:"beta1,omitempty"`
-	Beta2          float64 `json:"beta2,omitempty"`
-	AdamEps        float64 `json:"adam_eps,omitempty"`
-	WeightDecay    float64 `json:"weight_decay,omitempty"`
-	Warmup         int     `json:"warmup,omitempty"`
-	Schedule       string  `json:"schedule,omitempty"` // "" (constant) or inverse_sqrt
-	Steps          int     `json:"steps,omitempty"`
+	Loss           string  `json:"loss,omitempty" is:"model" oneof:"none cross_entropy" with:"optimizer"`
+	LabelSmoothing float64 `json:"label_smoothing,omitempty" with:"loss optimizer"`
+	IgnoreIndex    *int64  `json:"ignore_index,omitempty" with:"loss"` // see IgnoredTarget
+	Optimizer      string  `json:"optimizer,omitempty" oneof:"none adam adamw"`
+	LR             float64 `json:"lr,omitempty" is:"positive" with:"optimizer"` // see Adam, as for the next three
+	Beta1          float64 `json:"beta1,omitempty" is:"positive" with:"optimizer"`
+	Beta2          float64 `json:"beta2,omitempty" is:"positive" with:"optimizer"`
+	AdamEps        float64 `json:"adam_eps,omitempty" is:"positive" with:"optimizer"`
+	WeightDecay    float64 `json:"weight_decay,omitempty" with:"optimizer"`
+	Warmup         int     `json:"warmup,omitempty" with:"optimizer"`
+	Schedule       string  `json:"schedule,omitempty" oneof:"constant inverse_sqrt" with:"optimizer"`
+	Steps          int     `json:"steps,omitempty" with:"optimizer"`
 }
 
 // Default returns nn.TransformerEncoderLayer(512, 8) in eval mode, but batch first.
@@ -117,6 +118,9 @@ func (c Config) Short() arch.Config {
 
 // Model returns the architecture that c stands for. Check c with Validate first.
 func (c Config) Model() *arch.Model { return c.Short().Model() }
+
+// Parameters counts the learned values.
+func (c Config) Parameters() int { return c.Model().Count() }
 
 // IsLayer reports whether c is a single encoder or decoder layer, and not a stack or a model.
 func (c Config) IsLayer() bool { return c.Layer == Encoder || c.Layer == Decoder }

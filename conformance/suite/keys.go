@@ -12,64 +12,98 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
-// basicKeys is how many of Config's fields, from the first, every config.json holds.
-const basicKeys = 14
+// Kind is a fact about a key of config.json.
+type Kind string
 
-// keys lists the keys of config.json, in the order of Config's fields.
-var keys = func() []string {
-	var names []string
-	for field := range reflect.TypeFor[Config]().Fields() {
-		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		names = append(names, name)
-	}
-	return names
-}()
+// The kinds. A key that is neither Design nor Size says how a model is run.
+const (
+	Design   Kind = "design"   // it changes the architecture, so that a block runs other lines for it
+	Size     Kind = "size"     // it changes the architecture, and the same lines serve
+	OfModel  Kind = "model"    // only a model of tokens has it
+	positive Kind = "positive" // 0 would silently mean the default
+)
 
-// choices lists the values of each key that takes a word.
-var choices = map[string][]string{
-	"layer":       {Encoder, Decoder, EncoderStack, DecoderStack, Transformer, GPT, BERT},
-	"activation":  {"relu", "gelu", "gelu_tanh", "swiglu"},
-	"dtype":       tolerance.Names(),
-	"positions":   {"learned", "sinusoidal", "none"},
-	"norm":        {"layer", "rms"},
-	"rope":        {"none", "halves", "neighbours"},
-	"layer_scale": {"none", "channel", "scalar"},
-	"loss":        {"none", "cross_entropy"},
-	"optimizer":   {"none", "adam", "adamw"},
-	"schedule":    {"constant", "inverse_sqrt"},
+// key is one field of Config, as its tags describe it.
+type key struct {
+	name  string
+	index []int
+	kinds []string
+	// optional is set for a key that is left out at its default, which is the first of any choices.
+	optional bool
+	choices  []string
+	// with lists the keys that bring this one along: a block that is asked for one of those must know it.
+	with []string
 }
 
-// positive lists the keys for which 0 would silently mean the default.
-var positive = []string{
-	"num_layers", "num_decoder_layers", "rope_base", "num_kv_heads", "head_dim", "lr", "beta1", "beta2", "adam_eps",
+// keys lists the keys of config.json, in the order of Config's fields.
+var keys = func() (all []key) {
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[Config]()) {
+		if name, options, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" {
+			words := func(tag string) []string { return strings.Fields(field.Tag.Get(tag)) }
+			all = append(all, key{name, field.Index, words("is"), options != "", words("oneof"), words("with")})
+			if name == "dtype" {
+				all[len(all)-1].choices = tolerance.Names()
+			}
+		}
+	}
+	return all
+}()
+
+func findKey(name string) (key, bool) {
+	index := slices.IndexFunc(keys, func(k key) bool { return k.name == name })
+	return keys[max(index, 0)], index >= 0
+}
+
+func (k key) is(kind Kind) bool { return slices.Contains(k.kinds, string(kind)) }
+
+func (k key) of(c *Config) reflect.Value { return reflect.ValueOf(c).Elem().FieldByIndex(k.index) }
+
+func keysWhere(keep func(key) bool) (names []string) {
+	for _, k := range keys {
+		if keep(k) {
+			names = append(names, k.name)
+		}
+	}
+	return names
+}
+
+// Keys returns the keys of config.json that are of any of these kinds or, with none, all that can be set.
+func Keys(kinds ...Kind) []string {
+	return keysWhere(func(k key) bool { return k.name != "protocol" && (kinds == nil || slices.ContainsFunc(kinds, k.is)) })
 }
 
 // Set changes one key of config.json, given as text. The lengths of chunks are joined by "+".
-func (c *Config) Set(key, value string) error {
-	index := slices.Index(keys, key)
-	if index < 0 {
-		return fmt.Errorf("unknown setting %q; the keys are %s", key, strings.Join(keys[1:], ", "))
+func (c *Config) Set(name, value string) error {
+	k, known := findKey(name)
+	if !known {
+		return fmt.Errorf("unknown setting %q; the keys are %s", name, strings.Join(Keys(), ", "))
 	}
-	parsed, err := parseValue(key, value, reflect.ValueOf(c).Elem().Field(index).Interface())
-	if err == nil && slices.Contains(positive, key) && reflect.ValueOf(parsed).IsZero() {
+	field := k.of(c)
+	parsed, err := parseValue(k.choices, value, field.Interface())
+	if err == nil && k.is(positive) && reflect.ValueOf(parsed).IsZero() {
 		err = errors.New("must be above 0")
 	}
 	if err != nil {
-		return fmt.Errorf("%s=%q: %w", key, value, err)
+		return fmt.Errorf("%s=%q: %w", name, value, err)
 	}
-	if _, isWord := parsed.(string); isWord && index >= basicKeys && value == choices[key][0] {
-		parsed = "" // an optional key's first choice is its default
+	if field.Set(reflect.ValueOf(parsed)); k.optional && len(k.choices) > 0 && value == k.choices[0] {
+		field.SetZero()
 	}
-	reflect.ValueOf(c).Elem().Field(index).Set(reflect.ValueOf(parsed))
 	return nil
 }
 
+// Value returns the value that config.json holds for a key, or its zero value if it is left out.
+func (c Config) Value(name string) any {
+	k, _ := findKey(name)
+	return k.of(&c).Interface()
+}
+
 // parseValue reads text as a value of the same type as like.
-func parseValue(key, text string, like any) (any, error) {
+func parseValue(choices []string, text string, like any) (any, error) {
 	switch like.(type) {
 	case string:
-		if !slices.Contains(choices[key], text) {
-			return nil, fmt.Errorf("must be one of %s", strings.Join(choices[key], ", "))
+		if len(choices) > 0 && !slices.Contains(choices, text) {
+			return nil, fmt.Errorf("must be one of %s", strings.Join(choices, ", "))
 		}
 		return text, nil
 	case bool:
@@ -115,39 +149,33 @@ func parseCount(text string) (int, error) {
 
 // Extensions returns the keys at which c goes beyond a single torch.nn layer with ReLU or GELU, run forward.
 func (c Config) Extensions() []string {
-	var used []string
-	if !c.IsLayer() {
-		used = append(used, "layer")
-	}
-	if c.Activation != "relu" && c.Activation != "gelu" {
-		used = append(used, "activation")
-	}
-	fields := reflect.ValueOf(c)
-	for index := basicKeys; index < len(keys); index++ {
-		if !fields.Field(index).IsZero() {
-			used = append(used, keys[index])
-		}
-	}
-	return used
+	return keysWhere(func(k key) bool {
+		return k.optional && !k.of(&c).IsZero() || k.name == "layer" && !c.IsLayer() ||
+			k.name == "activation" && c.Activation != "relu" && c.Activation != "gelu"
+	})
 }
 
-// get returns the value in force for a key, with defaults resolved.
-func (c Config) get(key string) any {
-	ignored := c.IgnoredTarget()
-	c.NumKVHeads, c.HeadDim, c.RopeBase = c.KVHeads(), c.HeadWidth(), c.RotaryBase()
-	c.NumDecoderLayers, c.IgnoreIndex = c.DecoderLayers(), &ignored
-	c.LR, c.Beta1, c.Beta2, c.AdamEps = c.Adam()
-	return reflect.ValueOf(c).Field(slices.Index(keys, key)).Interface()
+// Design is equal for configurations that a block is likely to run through the same lines.
+func (c Config) Design() string {
+	design := fmt.Sprint(c.Layer, c.NormFirst)
+	for _, name := range c.Extensions() {
+		if k, _ := findKey(name); k.is(Design) {
+			word, _ := c.Value(name).(string)
+			design += " " + name + word
+		}
+	}
+	return design
 }
 
 // Differences returns the keys at which two configurations differ.
 func (c Config) Differences(other Config) []string {
-	mine, theirs := reflect.ValueOf(c), reflect.ValueOf(other)
-	var different []string
-	for index, key := range keys {
-		if !reflect.DeepEqual(mine.Field(index).Interface(), theirs.Field(index).Interface()) {
-			different = append(different, key)
-		}
-	}
-	return different
+	return keysWhere(func(k key) bool { return !reflect.DeepEqual(k.of(&c).Interface(), k.of(&other).Interface()) })
+}
+
+// resolved returns c with the values in force where keys are left out.
+func (c Config) resolved() Config {
+	c.NumKVHeads, c.HeadDim, c.RopeBase = c.KVHeads(), c.HeadWidth(), c.RotaryBase()
+	c.NumDecoderLayers, c.IgnoreIndex = c.DecoderLayers(), new(c.IgnoredTarget())
+	c.LR, c.Beta1, c.Beta2, c.AdamEps = c.Adam()
+	return c
 }

@@ -3,7 +3,7 @@ package suite
 import (
 	"cmp"
 	"fmt"
-	"reflect"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -47,13 +47,36 @@ func checkSetting(key, value string, extra []string) error {
 			return fmt.Errorf("%s=%q: must be a whole number, 1 or more", key, value)
 		}
 		return nil
-	case slices.Contains(keys, key):
+	case isKey(key):
 		return new(Config).Set(key, value)
 	case slices.Contains(extra, key):
 		return nil
 	}
-	known := slices.Concat(keys[1:], []string{"batch", "seq"}, extra)
+	known := slices.Concat(Keys(), []string{"batch", "seq"}, extra)
 	return fmt.Errorf("unknown key %q; the keys are %s", key, strings.Join(known, ", "))
+}
+
+// With returns the settings with one more, unless its key was given already. The value must suit the key.
+func (s Settings) With(key string, value any) Settings {
+	if s.Has(key) {
+		return s
+	}
+	more := Settings{append(slices.Clone(s.given), key), map[string]string{key: fmt.Sprint(value)}}
+	maps.Copy(more.values, s.values)
+	return more
+}
+
+// Values returns the settings as JSON values, for a program that is not written in Go.
+func (s Settings) Values() map[string]any {
+	c, values := s.Apply(Default()), map[string]any{}
+	for _, key := range s.given {
+		if isKey(key) {
+			values[key] = c.Value(key)
+		} else if count, err := parseCount(s.values[key]); err == nil {
+			values[key] = count
+		}
+	}
+	return values
 }
 
 // Keys returns the keys that were given, in their order.
@@ -94,7 +117,7 @@ func (s Settings) Float(key string, fallback float64) (float64, error) {
 	if !s.Has(key) {
 		return fallback, nil
 	}
-	number, err := parseValue(key, s.values[key], fallback)
+	number, err := parseValue(nil, s.values[key], fallback)
 	if err != nil {
 		return 0, fmt.Errorf("--set: %s=%q: %w", key, s.values[key], err)
 	}
@@ -123,7 +146,7 @@ func (s Settings) Apply(base Config) Config {
 		c = c.as(layer)
 	}
 	for _, key := range s.given {
-		if key != "layer" && slices.Contains(keys, key) {
+		if key != "layer" && isKey(key) {
 			_ = c.Set(key, s.values[key]) // checked when parsed
 		}
 	}
@@ -142,9 +165,20 @@ func (s Settings) Match(c Config) bool {
 	if want.Layer != c.Layer {
 		return false
 	}
-	return !slices.ContainsFunc(s.given, func(key string) bool {
-		return slices.Contains(keys, key) && !reflect.DeepEqual(want.get(key), c.get(key))
+	return !slices.ContainsFunc(want.resolved().Differences(c.resolved()), s.Has)
+}
+
+// Cover reports whether c needs only keys that every adapter knows, or that the settings name or bring along.
+func (s Settings) Cover(c Config) bool {
+	return !slices.ContainsFunc(c.Extensions(), func(name string) bool {
+		k, _ := findKey(name)
+		return !s.Has(name) && !slices.ContainsFunc(k.with, s.Has)
 	})
+}
+
+func isKey(name string) bool {
+	_, known := findKey(name)
+	return known
 }
 
 func stackOf(layer string) string {

@@ -3,7 +3,6 @@ package suite
 import (
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"strings"
 )
@@ -54,21 +53,18 @@ func (c Config) Validate() error {
 
 // validateValues checks each key by itself.
 func (c Config) validateValues() error {
-	fields := reflect.ValueOf(c)
-	for index, key := range keys {
-		switch field := fields.Field(index); field.Kind() {
-		case reflect.String:
-			allowed := choices[key]
-			if index >= basicKeys {
+	for _, k := range keys {
+		switch field := k.of(&c); {
+		case len(k.choices) > 0:
+			allowed := k.choices
+			if k.optional {
 				allowed = allowed[1:] // the default is spelled by leaving the key out
 			}
-			if word := field.String(); !slices.Contains(allowed, word) && (index < basicKeys || word != "") {
-				return fmt.Errorf("%s is %q, and must be one of %s", key, word, strings.Join(allowed, ", "))
+			if word := field.String(); !slices.Contains(allowed, word) && (!k.optional || word != "") {
+				return fmt.Errorf("%s is %q, and must be one of %s", k.name, word, strings.Join(allowed, ", "))
 			}
-		case reflect.Int, reflect.Float64:
-			if field.CanInt() && field.Int() < 0 || field.CanFloat() && !(field.Float() >= 0) {
-				return fmt.Errorf("%s is %v, and must be 0 or more", key, field)
-			}
+		case field.CanInt() && field.Int() < 0 || field.CanFloat() && !(field.Float() >= 0):
+			return fmt.Errorf("%s is %v, and must be 0 or more", k.name, field)
 		}
 	}
 	return nil

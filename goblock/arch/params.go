@@ -28,6 +28,9 @@ const (
 	Logits        Role = "head"
 )
 
+// IsTable reports whether a weight's rows are looked up.
+func (r Role) IsTable() bool { return r == TokenTable || r == PositionTable || r == TypeTable }
+
 // Part says what a branch's body is.
 type Part string
 

@@ -173,7 +173,7 @@ func (q *Inquiry) planChecks() []*Observation {
 	checked := map[string]bool{}
 	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
 		size := g.ownSize(q.Maker)
-		parameters := spec.Parameters(size.Config)
+		parameters := size.Config.Parameters()
 		slow := size.Large() && (checked[size.Config.Layer] || parameters > mostParameters*10 || q.Recorded && parameters > mostParameters)
 		if slow || g.template.Config.Generate > 0 || g.template.Group == probe.ProbeGroup || g.template.Group == probe.ExtremeGroup {
 			continue
@@ -224,7 +224,7 @@ func (q *Inquiry) planSecondLadders() []*Observation {
 }
 
 func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
-	if spec.Parameters(size.Config) > mostParameters {
+	if size.Config.Parameters() > mostParameters {
 		return nil
 	}
 	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)

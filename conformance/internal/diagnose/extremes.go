@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -75,7 +74,7 @@ func (q *Inquiry) planStretches() []*stretching {
 
 		// Making the weights of a whole recorded model again would take longer than running it.
 		var like *Observation
-		if q.Recorded && spec.Parameters(size.Config) > mostParameters {
+		if q.Recorded && size.Config.Parameters() > mostParameters {
 			like = slices.MinFunc(answered, func(a, b *Observation) int {
 				return cmp.Or(cmp.Compare(a.Config.Generate, b.Config.Generate), cmp.Compare(a.Config.DType, b.Config.DType))
 			})

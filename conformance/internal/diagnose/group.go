@@ -7,8 +7,8 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // group is the cases that a block is likely to run through the same lines: one kind of layer, with one
@@ -24,8 +24,7 @@ type group struct {
 }
 
 func groupKey(c suite.Config) string {
-	return fmt.Sprint(c.Layer, c.NormFirst, c.FinalNorm, c.TieWeights, c.Positions, c.ScaleEmbeddings, c.Norm, c.Rope,
-		c.Activation == "swiglu", c.NumKVHeads > 0, c.NumExperts > 0, c.LayerScale, c.Chunks != nil || c.Generate > 0)
+	return fmt.Sprint(c.Design(), c.Chunks != nil || c.Generate > 0)
 }
 
 func groupsOf(observations []*Observation) []*group {
@@ -161,4 +160,4 @@ func (q *Inquiry) smallSize(g *group) probe.Size {
 	return size
 }
 
-func (g *group) layers() []spec.Layer { return spec.Layers(g.template.Config) }
+func (g *group) layers() []*arch.Block { return g.template.Config.Model().Blocks() }

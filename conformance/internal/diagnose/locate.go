@@ -143,13 +143,13 @@ func (g *group) isolate(isWrong func(*Observation) bool) place {
 		at.Stage = cmp.Or(at.Stage, o.Part)
 	}
 	if len(layers) == 1 || len(wrong) == 0 {
-		return at.within(layers[0].Scope)
+		return at.within(layers[0].Scope())
 	}
 
 	// In a stack, the layer is known only if those before it are right alone, and it is not.
 	for _, layer := range layers {
 		if is(probe.Only(layer), !right) {
-			return cmp.Or(at.within(layer.Scope), place{Stage: strings.TrimSuffix(layer.Scope, ".")})
+			return cmp.Or(at.within(layer.Scope()), place{Stage: strings.TrimSuffix(layer.Scope(), ".")})
 		} else if !is(probe.Only(layer), right) {
 			break
 		}

@@ -1,12 +1,14 @@
 package diagnose
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // move is some changes, usually of one form. If fit is set, its value is yet to be found.
@@ -118,13 +120,12 @@ func siteGroups(changes fault.Set) []fault.Set {
 	return groups
 }
 
+// sortOf names the sites that one helper function might serve.
 func sortOf(site spec.Site) string {
-	for _, sort := range []string{"padding", "in_proj_weight[", "in_proj", "out_proj", "linear", "norm", "dropout"} {
-		if strings.Contains(site.Name, sort) {
-			return sort
-		}
+	if site.Role == arch.Gate || site.Role == arch.Up {
+		site.Role = arch.Down
 	}
-	return ""
+	return fmt.Sprint(site.Role, site.Traits&(spec.Padding|spec.Slice|spec.Weights))
 }
 
 // repairs returns sets that differ from the current one in a choice that was open, and that account for

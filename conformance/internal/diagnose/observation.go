@@ -206,7 +206,7 @@ func (o *Observation) load() (err error) {
 // model returns the case as the spec takes it. A slow case is large too, so it is read again each time.
 func (o *Observation) model() *spec.Case {
 	if err := o.load(); err != nil {
-		return &spec.Case{Config: o.Config} // its file has gone since, and the spec will say what it lacks
+		return &spec.Case{Config: o.Config, Model: o.Config.Model()} // its file has gone since, and the spec will say what it lacks
 	}
 	loaded := o.loaded
 	if o.isSlow() {
@@ -265,7 +265,7 @@ func (o *Observation) key(set fault.Set) string {
 	var key []byte
 	for _, c := range set {
 		if o.reachedBy(c) {
-			key = binary.AppendUvarint(key, uint64(c.Form.Rank())<<16|uint64(c.Site.Traits))
+			key = binary.AppendUvarint(key, uint64(c.Form.Rank())<<32|uint64(c.Site.Traits))
 			key = binary.AppendUvarint(key, math.Float64bits(c.Value))
 			key = append(append(append(append(key, c.Site.Scope...), c.Site.Stage...), c.Site.Name...), 0)
 		}

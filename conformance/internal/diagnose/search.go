@@ -8,6 +8,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // patience is how far past its threshold a case may be and still be passed over on the way up the ladder.
@@ -296,21 +297,21 @@ func (s *search) fresh(c fault.Change) bool {
 }
 
 // suspectScopes returns the layers of a stack in which a fault might sit alone.
-func suspectScopes(layers []spec.Layer, observations []*Observation) []string {
+func suspectScopes(layers []*arch.Block, observations []*Observation) []string {
 	const few = 4
 	var scopes []string
 	for _, layer := range layers {
 		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) }) {
-			scopes = append(scopes, layer.Scope)
+			scopes = append(scopes, layer.Scope())
 		}
 	}
 	if len(scopes) == 0 && len(layers) > 1 {
 		for _, layer := range layers {
-			scopes = append(scopes, layer.Scope)
+			scopes = append(scopes, layer.Scope())
 		}
 	}
 	scopes = scopes[:min(len(scopes), few)]
-	if strings.HasPrefix(layers[0].Scope, "encoder.") {
+	if strings.HasPrefix(layers[0].Scope(), "encoder.") {
 		scopes = append([]string{"encoder.", "decoder."}, scopes...)
 	}
 	return scopes

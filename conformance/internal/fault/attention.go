@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"fmt"
 	"math"
 	"slices"
 
@@ -66,7 +67,7 @@ var attention = []*Family{
 				What: "heads are split by a reshape, from the input's layout, with no transpose", At: spec.AtProjection,
 				Change: func(s *spec.Steps, _ float64) {
 					s.Split = func(p *spec.Pass, x *spec.Array, heads int) *spec.Array {
-						if !p.Config.BatchFirst {
+						if !p.Model.BatchFirst {
 							x = p.Reshape(p.Permute(x, 1, 0, 2), x.Shape...)
 						}
 						return splitByReshape(p, x, heads)
@@ -88,7 +89,7 @@ var attention = []*Family{
 				What: "heads are merged by a reshape, to the input's layout, with no transpose", At: spec.AtAttention,
 				Change: func(s *spec.Steps, _ float64) {
 					s.Merge = func(p *spec.Pass, x *spec.Array) *spec.Array {
-						if p.Config.BatchFirst {
+						if p.Model.BatchFirst {
 							return mergeByReshape(p, x)
 						}
 						return p.Permute(p.Reshape(x, x.Shape[2], x.Shape[0], x.Shape[1]*x.Shape[3]), 1, 0, 2)
@@ -138,7 +139,7 @@ var crossAttention = []*Family{
 		Explanation: "A decoder layer normalises only its own stream. Memory arrives as the encoder left it.",
 		Fix:         "Pass memory to cross-attention unchanged.",
 		Forms: []*Form{
-			memoryThrough("norm2"), memoryThrough("norm1"), memoryThrough("norm3"),
+			memoryThrough(2), memoryThrough(1), memoryThrough(3),
 			normedMemory("memory is normalised, with no weight or bias", (*spec.Pass).PlainNorm),
 		},
 	},
@@ -206,8 +207,8 @@ func normedMemory(what string, norm spec.Transform) *Form {
 	return &Form{What: what, At: spec.AtAttention, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.Read = norm }}
 }
 
-func memoryThrough(norm string) *Form {
-	return normedMemory("memory goes through "+norm, func(p *spec.Pass, memory *spec.Array) *spec.Array { return p.Norm(norm, memory) })
+func memoryThrough(norm int) *Form {
+	return normedMemory(fmt.Sprint("memory goes through norm", norm), func(p *spec.Pass, memory *spec.Array) *spec.Array { return p.Norm(norm, memory) })
 }
 
 func ownMask(what string, needs, never spec.Trait, mask func(*spec.Pass, spec.Dims) *spec.Array) *Form {

@@ -18,7 +18,7 @@ var (
 		Forms: []*Form{
 			dropping("kept values are not divided by 1 - p", 0, spec.Eval, (*spec.Pass).Mul),
 			dropping("values are multiplied by 1 - p in eval", spec.Eval, 0, func(p *spec.Pass, x, _ *spec.Array) *spec.Array {
-				return p.Scale(x, 1-p.Config.Dropout)
+				return p.Scale(x, 1-p.Model.Dropout)
 			}),
 		},
 	}

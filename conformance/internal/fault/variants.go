@@ -1,6 +1,9 @@
 package fault
 
-import "github.com/torchparity/torchparity/conformance/internal/spec"
+import (
+	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/goblock/arch"
+)
 
 var variants = []*Family{
 	{
@@ -10,11 +13,7 @@ var variants = []*Family{
 		Forms: []*Form{{
 			What: "RoPE pairs the features the other way", At: spec.AtProjection, Needs: spec.Rotary,
 			Change: func(s *spec.Steps, _ float64) {
-				if s.Rope == "halves" {
-					s.Rope = "neighbours"
-				} else {
-					s.Rope = "halves"
-				}
+				s.Rotary.Pairing = map[arch.RoPE]arch.RoPE{arch.Halves: arch.Neighbours, arch.Neighbours: arch.Halves}[s.Rotary.Pairing]
 			},
 		}},
 	},
@@ -25,11 +24,11 @@ var variants = []*Family{
 		Forms: []*Form{
 			{
 				What: "RoPE's base is {}", At: spec.AtProjection, Needs: spec.Rotary, Guesses: decades(1, 0, 8),
-				Change: func(s *spec.Steps, base float64) { s.RopeBase = base },
+				Change: func(s *spec.Steps, base float64) { s.Rotary.Base = base },
 			},
 			{
 				What: "RoPE's base is {} times rope_base", At: spec.AtProjection, Needs: spec.Rotary, Guesses: decades(1, -3, 3),
-				Change: func(s *spec.Steps, factor float64) { s.RopeBase *= factor },
+				Change: func(s *spec.Steps, factor float64) { s.Rotary.Base *= factor },
 			},
 		},
 	},

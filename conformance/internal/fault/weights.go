@@ -101,8 +101,8 @@ func qkvOrders() []*Form {
 // head and its value head), and then unpacks it as before.
 func headByHead(unpack func(*spec.Pass, *spec.Array, int) *spec.Array) func(*spec.Pass, *spec.Array, int) *spec.Array {
 	return func(p *spec.Pass, fused *spec.Array, part int) *spec.Array {
-		width, groups := p.Config.HeadWidth(), p.Config.KVHeads()
-		queries := p.Config.NHead / groups * width
+		width, groups := p.Attention.HeadWidth, p.Attention.KVHeads
+		queries := p.Attention.Heads / groups * width
 		return unpack(p, p.Move(fused, fused.Shape[0], func(row, column int) (int, int) {
 			group, within := row/(queries+2*width), row%(queries+2*width)
 			if within < queries {

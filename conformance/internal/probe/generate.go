@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -131,7 +130,7 @@ func (m *Maker) configurations(fixed suite.Config) []suite.Config {
 func (m *Maker) usual() suite.Config {
 	s, base := m.Settings, suite.Default()
 	base.Dropout, base.Activation, base.NormFirst = 0, "gelu", true
-	if !s.Has("layer") && slices.ContainsFunc([]string{"vocab_size", "context", "tie_weights", "positions", "scale_embeddings", "generate", "loss"}, s.Has) {
+	if !s.Has("layer") && slices.ContainsFunc(suite.Keys(suite.OfModel), s.Has) {
 		base.Layer, base.NumLayers, base.FinalNorm, base.Causal = suite.GPT, 1, true, true
 	}
 	return s.Apply(base)
@@ -206,7 +205,7 @@ func (s Size) validate() error {
 	switch {
 	case max(c.NumLayers, c.NumDecoderLayers, c.NumExperts, c.Generate) > mostLayers:
 		return fmt.Errorf("cases are made with at most %d layers, experts or generated tokens", mostLayers)
-	case parameters > mostParameters || float64(spec.Parameters(c)) > mostParameters:
+	case parameters > mostParameters || float64(c.Parameters()) > mostParameters:
 		return fmt.Errorf("cases are made with at most %.0f million parameters; record larger ones with dump", mostParameters/1e6)
 	case tokens*widest > mostElements:
 		return fmt.Errorf("cases are made with at most %d values in one tensor; lower batch or seq", mostElements)

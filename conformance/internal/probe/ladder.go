@@ -4,20 +4,19 @@ import (
 	"cmp"
 	"fmt"
 	"math"
-	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // The parts that a probe can leave acting alone, in the order computed.
 const (
 	Skeleton       = "skeleton" // the skips and norms, with every branch at zero
-	SelfAttention  = "self_attn"
-	CrossAttention = "multihead_attn"
-	FeedForward    = "linear1"
+	SelfAttention  = string(arch.SelfAttention)
+	CrossAttention = string(arch.CrossAttention)
+	FeedForward    = string(arch.FeedForward)
 )
 
 // Roles in the ladder that a diagnosis looks for.
@@ -45,13 +44,13 @@ var (
 // Ladder returns probes in which each brings in little that those before it have not already tested.
 func (m *Maker) Ladder(size Size) []Probe {
 	c := size.Config
-	recipes := slices.Concat(skeletonRungs(c), feedForwardRungs(c), attentionRungs(c, SelfAttention))
+	recipes := slices.Concat(skeletonProbes(c), feedForwardProbes(c), attentionProbes(c, SelfAttention))
 	if c.HasCrossAttention() {
-		recipes = append(recipes, attentionRungs(c, CrossAttention)...)
+		recipes = append(recipes, attentionProbes(c, CrossAttention)...)
 	}
-	recipes = slices.Concat(recipes, []recipe{{role: Whole}}, maskRungs(size), settingRungs(c))
+	recipes = slices.Concat(recipes, []recipe{{role: Whole}}, maskProbes(size), settingProbes(c))
 	if !size.Large() {
-		recipes = slices.Concat(recipes, largeMeanRungs(c), layerRungs(c))
+		recipes = slices.Concat(recipes, largeMeanProbes(c), layerProbes(c))
 	}
 	if !c.HasCrossAttention() {
 		recipes = slices.DeleteFunc(recipes, func(r recipe) bool { return r.part == CrossAttention })
@@ -73,7 +72,7 @@ func nearEps(c suite.Config) (inputs, []rule) {
 	return inputs{small: size}, []rule{{embeddings, drawn(size)}}
 }
 
-func skeletonRungs(c suite.Config) []recipe {
+func skeletonProbes(c suite.Config) []recipe {
 	small, smallEmbeddings := nearEps(c)
 	return []recipe{
 		{
@@ -84,13 +83,13 @@ func skeletonRungs(c suite.Config) []recipe {
 	}
 }
 
-func feedForwardRungs(c suite.Config) []recipe {
+func feedForwardProbes(c suite.Config) []recipe {
 	small, smallEmbeddings := nearEps(c)
-	rung := func(role string, in inputs, rules ...[]rule) recipe {
+	probe := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{role: role, part: FeedForward, special: true, inputs: in, weights: slices.Concat(append(rules, ffnAlone)...)}
 	}
 	activated := firstLinears
-	if c.Activation == "swiglu" {
+	if slices.ContainsFunc(c.Model().Params(), gateWeights) {
 		activated = gateWeights
 	}
 	noGains := []rule{{layerGains, look{}}}
@@ -99,40 +98,40 @@ func feedForwardRungs(c suite.Config) []recipe {
 	}
 	return []recipe{
 		// At this steepness every activation is ReLU.
-		rung("ffn-ramp", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {activated, diagonal(1 / faint)}, {secondLinears, diagonal(faint)}}),
-		rung("ffn-identity", inputs{}, plain, []rule{{linears, diagonal(1)}, {gateWeights, diagonal(2)}}),
-		rung("ffn-matrices", inputs{}, plain),
-		rung("ffn-biases", inputs{}, plainNorms),
+		probe("ffn-ramp", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {activated, diagonal(1 / faint)}, {secondLinears, diagonal(faint)}}),
+		probe("ffn-identity", inputs{}, plain, []rule{{linears, diagonal(1)}, {gateWeights, diagonal(2)}}),
+		probe("ffn-matrices", inputs{}, plain),
+		probe("ffn-biases", inputs{}, plainNorms),
 		{role: FeedForward, part: FeedForward, weights: ffnAlone},
-		rung(LinearRegime, inputs{}, noGains, []rule{{hiddenBiases, constant(40)}}),
-		rung(ConstantInput, inputs{}, noGains),
-		rung(LinearNormed, inputs{}, []rule{{hiddenBiases, constant(40)}}),
+		probe(LinearRegime, inputs{}, noGains, []rule{{hiddenBiases, constant(40)}}),
+		probe(ConstantInput, inputs{}, noGains),
+		probe(LinearNormed, inputs{}, []rule{{hiddenBiases, constant(40)}}),
 	}
 }
 
 // alone returns the rule that silences every branch but one.
 func alone(part string) []rule {
-	others := map[string]*regexp.Regexp{SelfAttention: allButSelf, CrossAttention: allButCross, FeedForward: attentions}
-	return []rule{{others[part], look{}}}
+	others := slices.DeleteFunc([]arch.Part{arch.SelfAttention, arch.CrossAttention, arch.FeedForward}, func(other arch.Part) bool { return string(other) == part })
+	return []rule{{bodiesOf(others...), look{}}}
 }
 
-func attentionRungs(c suite.Config, attention string) []recipe {
+func attentionProbes(c suite.Config, attention string) []recipe {
 	small, smallEmbeddings := nearEps(c)
-	rung := func(role string, in inputs, rules ...[]rule) recipe {
+	probe := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{
 			role: attention + role, part: attention, special: true, inputs: in,
 			weights: slices.Concat(append(rules, alone(attention))...),
 		}
 	}
 	recipes := []recipe{
-		rung("-average", small, plain, smallEmbeddings, []rule{{inWeights, diagonal(faint)}, {outWeights, diagonal(1 / faint)}}),
-		rung(Values, inputs{}, uniform, plain),
-		rung("-biases", inputs{}, uniform),
-		rung("-scores", inputs{}, plain, []rule{{inWeights, diagonal(0.8)}, {outWeights, diagonal(1)}}),
+		probe("-average", small, plain, smallEmbeddings, []rule{{inWeights, diagonal(faint)}, {outWeights, diagonal(1 / faint)}}),
+		probe(Values, inputs{}, uniform, plain),
+		probe("-biases", inputs{}, uniform),
+		probe("-scores", inputs{}, plain, []rule{{inWeights, diagonal(0.8)}, {outWeights, diagonal(1)}}),
 		{role: attention, part: attention, weights: alone(attention)},
 	}
 	if c.NormFirst {
-		recipes = append(recipes, rung(NoNorm, inputs{}, []rule{{layerGains, look{}}}))
+		recipes = append(recipes, probe(NoNorm, inputs{}, []rule{{layerGains, look{}}}))
 	}
 	return recipes
 }
@@ -142,15 +141,15 @@ func sharp(scores float64) []rule {
 	return []rule{{inProjection, drawn(math.Sqrt(scores))}, {outWeights, drawn(1 / math.Sqrt(scores))}}
 }
 
-func maskRungs(size Size) []recipe {
-	rung := func(attention string, masks ...string) recipe {
+func maskProbes(size Size) []recipe {
+	probe := func(attention string, masks ...string) recipe {
 		return recipe{role: attention + "-" + strings.Join(masks, "-"), part: attention, masks: masks, weights: alone(attention)}
 	}
-	recipes := []recipe{rung(SelfAttention, "causal"), rung(CrossAttention, "causal")}
+	recipes := []recipe{probe(SelfAttention, "causal"), probe(CrossAttention, "causal")}
 	for _, mask := range []string{"random", "padding", "random-float", "random-finite", "heads"} {
-		recipes = append(recipes, rung(SelfAttention, mask), rung(CrossAttention, "memory-"+mask))
+		recipes = append(recipes, probe(SelfAttention, mask), probe(CrossAttention, "memory-"+mask))
 	}
-	recipes = append(recipes, rung(SelfAttention, "causal", "padding"))
+	recipes = append(recipes, probe(SelfAttention, "causal", "padding"))
 	// Without its skips a block hides one branch behind the next, so some masks come with every weight too:
 	// each alone first, since one probe can bring in only so many faults.
 	singles := []string{"causal", "padding"}
@@ -168,8 +167,8 @@ func maskRungs(size Size) []recipe {
 	if size.Large() {
 		scores = []float64{300, 1e5}
 	} else {
-		recipes = append(recipes, rung(SelfAttention, "causal-float"), rung(SelfAttention, "padding-float"),
-			rung(SelfAttention, "heads-finite"), rung(CrossAttention, "memory-padding-float"))
+		recipes = append(recipes, probe(SelfAttention, "causal-float"), probe(SelfAttention, "padding-float"),
+			probe(SelfAttention, "heads-finite"), probe(CrossAttention, "memory-padding-float"))
 	}
 	for _, attention := range []string{SelfAttention, CrossAttention} {
 		recipes = append(recipes, recipe{role: attention + "-sharp", part: attention, weights: slices.Concat(sharp(1e5), alone(attention))})
@@ -195,8 +194,8 @@ func otherActivation(c *suite.Config) {
 	}
 }
 
-// settingRungs change one setting each.
-func settingRungs(c suite.Config) []recipe {
+// settingProbes change one setting each.
+func settingProbes(c suite.Config) []recipe {
 	small, smallEmbeddings := nearEps(c)
 	return []recipe{
 		{role: "other-activation", part: FeedForward, weights: ffnAlone, configure: otherActivation},
@@ -223,8 +222,8 @@ func largeMean(c suite.Config) recipe {
 	}
 }
 
-// largeMeanRungs give the large mean to one norm at a time.
-func largeMeanRungs(c suite.Config) []recipe {
+// largeMeanProbes give the large mean to one norm at a time.
+func largeMeanProbes(c suite.Config) []recipe {
 	const mean = 1000
 	parts := []string{SelfAttention, CrossAttention, FeedForward}
 	if !c.HasCrossAttention() {
@@ -245,19 +244,19 @@ func largeMeanRungs(c suite.Config) []recipe {
 }
 
 // Only returns the role of the probe in which only this layer's branches act.
-func Only(layer spec.Layer) string {
-	return "only-" + strings.ReplaceAll(strings.TrimSuffix(layer.Scope, "."), ".", "-")
+func Only(layer *arch.Block) string {
+	return "only-" + strings.ReplaceAll(layer.Path, ".", "-")
 }
 
-// layerRungs let the branches of one layer of a stack act, and no others.
-func layerRungs(c suite.Config) []recipe {
-	layers := spec.Layers(c)
+// layerProbes let the branches of one layer of a stack act, and no others.
+func layerProbes(c suite.Config) []recipe {
+	layers := c.Model().Blocks()
 	if len(layers) == 1 {
 		return nil
 	}
 	var recipes []recipe
 	for _, layer := range layers {
-		own := regexp.MustCompile("^" + regexp.QuoteMeta(layer.Scope))
+		own := func(p arch.Param) bool { return p.Block != nil && p.Block.Path == layer.Path }
 		recipes = append(recipes, recipe{
 			role:    Only(layer),
 			weights: slices.Concat(noBranches, []rule{{own, drawn(1)}}),

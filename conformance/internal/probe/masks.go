@@ -138,27 +138,27 @@ func drawMask[T bool | float64](mask string, shape []int, hidden T, shown func(r
 
 func addKeepMasks(made tensorfile.Tensors, size Size) {
 	c := size.Config
-	for _, layer := range spec.Layers(c) {
-		keep := func(site string, shape ...int) {
-			made["keep."+layer.Scope+site] = onDemand(shape, func() tensor.Tensor[bool] {
-				mask, generator := tensor.New[bool](shape...), random(layer.Scope+site)
-				for i := range mask.Data {
-					mask.Data[i] = generator.Float64() >= c.Dropout
+	m := c.Model()
+	for _, stack := range m.Stacks() {
+		for i := range stack.Blocks {
+			keep := func(site string, shape ...int) {
+				site = stack.Blocks[i].Scope() + site
+				made["keep."+site] = onDemand(shape, func() tensor.Tensor[bool] {
+					mask, generator := tensor.New[bool](shape...), random(site)
+					for i := range mask.Data {
+						mask.Data[i] = generator.Float64() >= c.Dropout
+					}
+					return mask
+				})
+			}
+			for _, branch := range stack.Blocks[i].Branches() {
+				length, keys := size.lengths(stack == m.Encoder, branch.Attention)
+				if keep(branch.Dropout.Path, size.laidOut(length, m.Width)...); branch.Attention != nil {
+					keep(branch.Attention.Path, size.Batch, branch.Attention.Heads, length, keys)
+				} else {
+					keep(branch.MLP.Dropout.Path, size.laidOut(length, branch.MLP.Up.Out)...)
 				}
-				return mask
-			})
-		}
-		length := size.Length
-		if c.Layer == suite.Transformer && !layer.Decoder {
-			length = size.Memory
-		}
-		keep("self_attn", size.Batch, c.NHead, length, length)
-		keep("dropout", size.laidOut(length, c.DimFeedforward)...)
-		keep("dropout1", size.laidOut(length, c.DModel)...)
-		keep("dropout2", size.laidOut(length, c.DModel)...)
-		if layer.Decoder {
-			keep("multihead_attn", size.Batch, c.NHead, length, size.Memory)
-			keep("dropout3", size.laidOut(length, c.DModel)...)
+			}
 		}
 	}
 }

@@ -1,6 +1,12 @@
-// Package probe makes cases: ordinary ones at any size, the pairs that the checklist compares, and a
-// ladder of cases whose chosen weights let only one part of a block act. It computes no expected values,
-// and the same request always gives the same tensors.
+// Package probe makes cases. It computes no expected values, and the same request always gives the same tensors.
+//
+// A recipe says how a case differs from a plain random one, and its role is its name. Four kinds of case are made:
+//
+//   - Generated cases are ordinary ones, at any size and settings.
+//   - Checks are the pairs that the checklist compares, such as a sequence with and without its last token changed.
+//   - Extremes have hard values, rare masks or the sizes of real models.
+//   - The ladder is a series of tiny cases for a block that has failed. Their weights switch off all but one part
+//     of the block, and each lets one more thing act than those before it, so a fault shows by itself.
 package probe
 
 import (
@@ -12,6 +18,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -95,28 +102,39 @@ func SizeOf(c *suite.Case) Size {
 
 // Work estimates the multiply-adds of a forward pass.
 func (s Size) Work() float64 {
-	tokens, c := float64(s.Batch)*float64(max(s.Length, s.Memory)), s.Config
-	return tokens * (float64(spec.Parameters(c)) + 2*float64(len(spec.Layers(c)))*float64(s.Length)*float64(c.DModel))
+	tokens := float64(s.Batch) * float64(max(s.Length, s.Memory))
+	return tokens*float64(s.Config.Parameters()) + 2*s.Scores()*float64(s.Config.HeadWidth())
 }
 
 // Scores counts the attention scores of a forward pass.
-func (s Size) Scores() float64 {
-	own, memory, perHead := float64(s.Length), float64(s.Memory), 0.0
-	for _, layer := range spec.Layers(s.Config) {
-		switch {
-		case layer.Decoder:
-			perHead += own * (own + memory)
-		case s.Config.HasCrossAttention():
-			perHead += memory * memory
-		default:
-			perHead += own * own
+func (s Size) Scores() (scores float64) {
+	m := s.Config.Model()
+	for _, stack := range m.Stacks() {
+		for i := range stack.Blocks {
+			for _, branch := range stack.Blocks[i].Branches() {
+				if a := branch.Attention; a != nil {
+					queries, keys := s.lengths(stack == m.Encoder, a)
+					scores += float64(s.Batch) * float64(a.Heads) * float64(queries) * float64(keys)
+				}
+			}
 		}
 	}
-	return perHead * float64(s.Batch) * float64(s.Config.NHead)
+	return scores
+}
+
+// lengths returns how many tokens go through a branch, and how many its attention, which may be nil, looks at.
+func (s Size) lengths(inEncoder bool, a *arch.Attention) (queries, keys int) {
+	switch {
+	case inEncoder:
+		return s.Memory, s.Memory
+	case a != nil && a.Cross:
+		return s.Length, s.Memory
+	}
+	return s.Length, s.Length
 }
 
 // Large reports whether cases of this size are slow enough to be worth sending few of.
-func (s Size) Large() bool { return s.Work() > 2e7 || spec.Parameters(s.Config) > 3e5 }
+func (s Size) Large() bool { return s.Work() > 2e7 || s.Config.Parameters() > 3e5 }
 
 // Maker makes cases for one review. Its cases share equal weights. It is not safe for concurrent use.
 type Maker struct {

@@ -7,7 +7,6 @@ import (
 	"sort"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -190,7 +189,7 @@ func (m *Maker) grown(from Size, a axis) []Size {
 			}
 			if c.Validate() == nil {
 				share := cmp.Or(a.share, 1)
-				return s, s.Work() <= share*mostWork && s.Scores() <= share*mostScores && spec.Parameters(*c) <= max(spec.Parameters(from.Config), 3e7)
+				return s, s.Work() <= share*mostWork && s.Scores() <= share*mostScores && c.Parameters() <= max(from.Config.Parameters(), 3e7)
 			}
 		}
 		return from, false

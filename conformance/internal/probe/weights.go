@@ -2,12 +2,10 @@ package probe
 
 import (
 	"math"
-	"regexp"
 	"slices"
-	"strings"
 
-	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -36,35 +34,47 @@ func drawn(scale float64) look    { return look{scale: scale} }
 func diagonal(scale float64) look { return look{pattern: identity, scale: scale} }
 func constant(value float64) look { return look{shift: value} }
 
-// rule gives a look to the weights whose names match. Of a recipe's rules, the last to match counts, and
-// a weight that none matches is drawn.
+// rule gives a look to the weights that it selects. Of a recipe's rules, the last to select a weight counts, and
+// one that none selects is drawn.
 type rule struct {
-	names *regexp.Regexp
-	look  look
+	selects selector
+	look    look
+}
+
+type selector func(arch.Param) bool
+
+func matricesOf(roles ...arch.Role) selector {
+	return func(p arch.Param) bool { return !p.Bias && slices.Contains(roles, p.Role) }
+}
+
+func biasesOf(roles ...arch.Role) selector {
+	return func(p arch.Param) bool { return p.Bias && slices.Contains(roles, p.Role) }
+}
+
+// bodiesOf selects the weights that set a branch's size. With those at zero, the branch adds nothing.
+func bodiesOf(parts ...arch.Part) selector {
+	return func(p arch.Param) bool { return slices.Contains(parts, p.Part) && p.Role != arch.Router }
 }
 
 var (
-	gains         = regexp.MustCompile(`norm\d?\.weight$`)
-	offsets       = regexp.MustCompile(`norm\d?\.bias$`)
-	layerGains    = regexp.MustCompile(`norm\d\.weight$`)
-	embeddings    = regexp.MustCompile(`^embed_(tokens|positions|types)`)
-	tokenTable    = regexp.MustCompile(`^embed_tokens`)
-	attentions    = regexp.MustCompile(`_attn\.`)
-	inProjection  = regexp.MustCompile(`in_proj_`)
-	inWeights     = regexp.MustCompile(`in_proj_weight`)
-	inBiases      = regexp.MustCompile(`in_proj_bias`)
-	outWeights    = regexp.MustCompile(`out_proj\.weight`)
-	perceptrons   = regexp.MustCompile(`linear`)
-	linears       = regexp.MustCompile(`linear.*weight`)
-	firstLinears  = regexp.MustCompile(`linear1\.weight`)
-	secondLinears = regexp.MustCompile(`linear2\.weight`)
-	gateWeights   = regexp.MustCompile(`linear_gate\.weight`)
-	hiddenBiases  = regexp.MustCompile(`linear(1|_gate)\.bias`)
-	branchBiases  = regexp.MustCompile(`(_attn|linear).*bias`)
-	lastBiases    = regexp.MustCompile(`(out_proj|linear2)\.bias`)
-	allButSelf    = regexp.MustCompile(`multihead_attn|linear`)
-	allButCross   = regexp.MustCompile(`self_attn|linear`)
+	gains, offsets      = matricesOf(arch.Normaliser), biasesOf(arch.Normaliser)
+	tokenTable          = matricesOf(arch.TokenTable)
+	embeddings          = matricesOf(arch.TokenTable, arch.PositionTable, arch.TypeTable)
+	attentions          = bodiesOf(arch.SelfAttention, arch.CrossAttention)
+	inWeights, inBiases = matricesOf(arch.InProjection), biasesOf(arch.InProjection)
+	outWeights          = matricesOf(arch.OutProjection)
+	perceptrons         = bodiesOf(arch.FeedForward)
+	linears             = matricesOf(arch.Gate, arch.Up, arch.Down)
+	firstLinears        = matricesOf(arch.Up)
+	secondLinears       = matricesOf(arch.Down)
+	gateWeights         = matricesOf(arch.Gate)
+	hiddenBiases        = biasesOf(arch.Gate, arch.Up)
+	lastBiases          = biasesOf(arch.OutProjection, arch.Down)
 )
+
+func layerGains(p arch.Param) bool   { return gains(p) && p.Block != nil }
+func inProjection(p arch.Param) bool { return p.Role == arch.InProjection }
+func branchBiases(p arch.Param) bool { return p.Bias && p.Part != "" }
 
 // silentParts returns the branches that a recipe ends by setting to zero.
 func (r recipe) silentParts() []string {
@@ -74,7 +84,7 @@ func (r recipe) silentParts() []string {
 			if rule.look != (look{}) {
 				break
 			}
-			if rule.names.MatchString(part+".") && !slices.Contains(parts, part) {
+			if rule.selects(arch.Param{Part: arch.Part(part)}) && !slices.Contains(parts, part) {
 				parts = append(parts, part)
 			}
 		}
@@ -102,38 +112,39 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		rules = append([]rule{{hiddenBiases, look{pattern: farFrom0, scale: 8}}}, rules...)
 	}
 	weights := tensorfile.Tensors{}
-	for name, shape := range spec.Shapes(c) {
-		key := weightKey{name: name, shape: shape.String(), look: drawn(1), dtype: suite.Float64}
+	for _, p := range c.Model().Params() {
+		key := weightKey{name: p.Path, shape: p.Shape.String(), look: drawn(1), dtype: suite.Float64}
 		for _, rule := range rules {
-			if rule.names.MatchString(name) {
+			if rule.selects(p) {
 				key.look = rule.look
 			}
 		}
 		if key.look.scale == 0 {
 			key.name = "" // constants of one shape are all the same tensor
 		}
-		key.dense = r.dense || len(shape) == 1 || shape[1] < 40 || embeddings.MatchString(name)
+		key.dense = r.dense || len(p.Shape) == 1 || p.Shape[1] < 40 || p.Role.IsTable()
 		if m.weights[key] == nil {
-			m.weights[key] = key.tensor(shape, c)
+			m.weights[key] = key.tensor(p)
 		}
 		wide := m.weights[key]
 		if key.dtype = c.DType; m.weights[key] == nil {
 			m.weights[key] = wide.As(tensorfile.DType(c.DType))
 		}
-		weights[name] = m.weights[key]
+		weights[p.Path] = m.weights[key]
 	}
 	return weights
 }
 
 // tensor returns the weight. Only one that is slow to draw is kept in memory.
-func (k weightKey) tensor(shape tensor.Shape, c suite.Config) *tensorfile.Tensor {
+func (k weightKey) tensor(p arch.Param) *tensorfile.Tensor {
 	if k.dense && k.look.scale != 0 && k.look.pattern == noise {
-		return tensorfile.From(k.fill(shape, c))
+		return tensorfile.From(k.fill(p))
 	}
-	return onDemand(shape, func() tensor.Tensor[float64] { return k.fill(shape, c) })
+	return onDemand(p.Shape, func() tensor.Tensor[float64] { return k.fill(p) })
 }
 
-func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float64] {
+func (k weightKey) fill(p arch.Param) tensor.Tensor[float64] {
+	shape := p.Shape
 	w, generator, width := tensor.New[float64](shape...), random(k.name), shape[len(shape)-1]
 	draw := func(mean, deviation float64) {
 		for i := range w.Data {
@@ -145,7 +156,7 @@ func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float6
 		return w
 	case k.look.scale == 0:
 	case k.look.pattern == few && len(shape) == 1:
-		for _, first := range k.blocks(c) {
+		for _, first := range blocksOf(p) {
 			for i := first; i < min(first+3, width); i++ {
 				w.Data[i] = 1
 			}
@@ -155,15 +166,15 @@ func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float6
 			w.Data[i] = float64(2*generator.IntN(2) - 1)
 		}
 	case k.look.pattern == identity:
-		blocks := append(k.blocks(c), shape[0])
+		blocks := append(blocksOf(p), shape[0])
 		for b, first := range blocks[:len(blocks)-1] {
 			for i := range min(blocks[b+1]-first, width) {
 				w.Data[(first+i)*width+i] = 1
 			}
 		}
-	case embeddings.MatchString(k.name):
+	case p.Role.IsTable():
 		draw(0.2, 0.7)
-	case len(shape) == 1 && strings.HasSuffix(k.name, "weight"):
+	case len(shape) == 1 && !p.Bias:
 		draw(1, 0.3)
 	case len(shape) == 1:
 		draw(0, 0.3)
@@ -175,7 +186,7 @@ func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float6
 			w.Data[i/perRow*width+generator.IntN(width)] = generator.NormFloat64() / math.Sqrt(perRow)
 		}
 	}
-	blocks, rowSize := k.blocks(c), len(w.Data)/shape[0]
+	blocks, rowSize := blocksOf(p), len(w.Data)/shape[0]
 	for i, value := range w.Data {
 		by := affine{k.look.scale, k.look.shift}
 		if k.look.keyed && i < blocks[2]*rowSize {
@@ -190,10 +201,11 @@ func (k weightKey) fill(shape tensor.Shape, c suite.Config) tensor.Tensor[float6
 	return w
 }
 
-// blocks returns the first row of each matrix that a weight stacks.
-func (k weightKey) blocks(c suite.Config) []int {
-	if !inProjection.MatchString(k.name) {
+// blocksOf returns the first row of each matrix that a weight stacks.
+func blocksOf(p arch.Param) []int {
+	if p.Role != arch.InProjection {
 		return []int{0}
 	}
-	return []int{0, c.NHead * c.HeadWidth(), (c.NHead + c.KVHeads()) * c.HeadWidth()}
+	rows := p.Branch.Attention.Rows()
+	return []int{0, rows[0], rows[0] + rows[1]}
 }

@@ -2,23 +2,18 @@ package spec
 
 import (
 	"math"
+
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 var parts = [3]string{"q", "k", "v"}
 
-// attention is the multi-head attention of that name. Its masks are the inputs that start with source.
-func (p *Pass) attention(name string, x, memory *Array, source string) *Array {
-	var traits Trait
-	if source == "memory" {
-		traits |= Cross
-	} else if p.Config.Rope != "" {
-		traits |= Rotary
-	}
-	if p.Config.KVHeads() != p.Config.NHead {
-		traits |= Grouped
-	}
+// attention runs one attention. Its masks are the inputs that start with source.
+func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Array {
+	p.Attention = a
+	name, traits := a.Path, traitIf(a.Cross, Cross)|traitIf(a.Rotary != nil, Rotary)|traitIf(a.KVHeads != a.Heads, Grouped)
 	s := p.steps(Site{Kind: AtAttention, Stage: name, Name: name, Traits: traits})
-	q, k, v := p.project(name, traits, s, s.Sources(x, s.Read(p, memory)))
+	q, k, v := p.project(a, traits, s, s.Sources(x, s.Read(p, memory)))
 
 	d := Dims{Batch: q.Shape[0], Heads: q.Shape[1], Queries: q.Shape[2], Keys: k.Shape[2], Width: q.Shape[3]}
 	if keyHeads := k.Shape[1]; keyHeads != d.Heads {
@@ -47,31 +42,32 @@ func (p *Pass) attention(name string, x, memory *Array, source string) *Array {
 		return p.product(drop(p, weights), v)
 	}))
 
-	weight, bias := name+".out_proj.weight", name+".out_proj.bias"
-	return p.sequenceStage(name,
-		p.Linear(s.Merge(p, context), p.matrix(name, weight, p.weight(weight)), p.bias(name, bias, p.optional(bias))))
+	return p.sequenceStage(name, p.linear(name, "", &a.Out, arch.OutProjection, s.Merge(p, context)))
 }
 
 // project returns the queries, keys and values, split into heads.
-func (p *Pass) project(name string, traits Trait, s *Steps, sources [3]*Array) (q, k, v *Array) {
-	weightName, biasName := name+".in_proj_weight", name+".in_proj_bias"
-	weights := p.matrix(name, weightName, p.weight(weightName))
+func (p *Pass) project(a *arch.Attention, traits Trait, s *Steps, sources [3]*Array) (q, k, v *Array) {
+	name, weightName, biasName := a.Path, a.Path+".in_proj_weight", a.Path+".in_proj_bias"
+	weights := p.matrix(Site{Stage: name, Name: weightName, Role: arch.InProjection}, p.weight(weightName))
 	biases := p.optional(biasName)
 	var heads [3]*Array
 	for part, letter := range parts {
-		weight := p.matrix(name, weightName+"["+letter+"]", s.UnpackWeight(p, weights, part))
+		weight := p.matrix(Site{Stage: name, Name: weightName + "[" + letter + "]", Role: arch.InProjection, Traits: Slice}, s.UnpackWeight(p, weights, part))
 		var bias *Array
 		if biases != nil {
-			bias = p.bias(name, biasName+"["+letter+"]", s.UnpackBias(p, biases, part))
+			bias = p.bias(Site{Stage: name, Name: biasName + "[" + letter + "]", Role: arch.InProjection}, s.UnpackBias(p, biases, part))
 		}
 		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits}
 		if letter == "v" {
 			site.Traits &^= Rotary
 		}
-		projection := p.steps(site)
-		y := projection.Split(p, p.Linear(sources[part], weight, bias), p.Heads(part))
 		if site.Has(Rotary) {
-			y = p.rotate(y, projection, p.positions(name, site.Name, y.Shape[2]))
+			p.usual.Rotary = *a.Rotary
+		}
+		projection := p.steps(site)
+		y := projection.Split(p, p.Linear(sources[part], weight, bias), a.Rows()[part]/a.HeadWidth)
+		if site.Has(Rotary) {
+			y = p.rotate(y, projection.Rotary, p.positions(name, site.Name, y.Shape[2]))
 		}
 		heads[part] = p.stage(site.Name, y)
 	}
@@ -79,16 +75,16 @@ func (p *Pass) project(name string, traits Trait, s *Steps, sources [3]*Array) (
 }
 
 // rotate applies RoPE: each pair of features turns by the position times the pair's frequency.
-func (p *Pass) rotate(x *Array, s *Steps, positions []int) *Array {
+func (p *Pass) rotate(x *Array, r arch.Rotary, positions []int) *Array {
 	width := x.width()
 	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), make([]int, width)
 	for pair := range width / 2 {
 		first, second := pair, pair+width/2
-		if s.Rope == "neighbours" {
+		if r.Pairing == arch.Neighbours {
 			first, second = 2*pair, 2*pair+1
 		}
 		partner[first], partner[second] = second, first
-		frequency := math.Pow(s.RopeBase, -2*float64(pair)/float64(width))
+		frequency := math.Pow(r.Base, -2*float64(pair)/float64(width))
 		for t, position := range positions {
 			sine, cosine := math.Sincos(p.angle(position, frequency))
 			cos.Data[t*width+first], cos.Data[t*width+second] = cosine, cosine

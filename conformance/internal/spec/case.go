@@ -2,17 +2,18 @@ package spec
 
 import (
 	"fmt"
-	"strings"
 	"sync"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // Case is a case with its tensors in memory.
 type Case struct {
 	Config          suite.Config
+	Model           *arch.Model
 	Weights, Inputs map[string]*Array
 }
 
@@ -26,10 +27,14 @@ type arrayKey struct {
 
 // Load reads a case's weights and inputs.
 func (l *Loader) Load(c *suite.Case) (_ *Case, err error) {
-	loaded := &Case{Config: c.Config, Weights: map[string]*Array{}, Inputs: map[string]*Array{}}
+	loaded := &Case{Config: c.Config, Model: c.Config.Model(), Weights: map[string]*Array{}, Inputs: map[string]*Array{}}
 	differentiated := c.Config.Gradients || c.Config.Optimizer != ""
+	tables := map[string]bool{}
+	for _, p := range loaded.Model.Params() {
+		tables[p.Path] = p.Role.IsTable()
+	}
 	for name, stored := range c.Weights {
-		key := arrayKey{stored, !differentiated && !strings.HasPrefix(name, "embed_")}
+		key := arrayKey{stored, !differentiated && !tables[name]}
 		load, _ := l.weights.LoadOrStore(key, sync.OnceValues(key.load))
 		if loaded.Weights[name], err = load.(func() (*Array, error))(); err != nil {
 			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)

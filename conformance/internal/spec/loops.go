@@ -23,7 +23,7 @@ func generate(c *Case, options Options) *Result {
 	for made := range c.Config.Generate {
 		forward := answer(&step, options)
 		result.Work += forward.Work
-		logits, vocabulary := forward.Tensors[suite.Output].Data, c.Config.VocabSize
+		logits, vocabulary := forward.Tensors[suite.Output].Data, c.Model.Head.Out
 		ids := &Array{Shape: tensor.Shape{batch, length + made + 1}}
 		for example := range batch {
 			last := logits[((example+1)*(length+made)-1)*vocabulary:][:vocabulary]

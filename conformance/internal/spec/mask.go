@@ -3,8 +3,6 @@ package spec
 import (
 	"math"
 	"slices"
-
-	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // Hidden is the value of a mask where it hides a key.
@@ -66,10 +64,10 @@ func (p *Pass) masks(stage, source string, d Dims) []mask {
 
 	name, paddingName := source+"_mask", source+"_key_padding_mask"
 	own := Site{Kind: AtOwnMask, Stage: stage, Name: stage}
-	if p.Config.Causal && (source != "src" || p.Config.Layer != suite.Transformer) {
+	if p.Config.Causal && p.stack != p.Model.Encoder {
 		own.Traits = Causal
 	}
-	traits, builtIn := own.Traits, p.Config.Layer == suite.GPT
+	traits, builtIn := own.Traits, p.stack.Causal && source != "memory"
 	if source == "memory" {
 		own.Traits, traits = own.Traits|Cross, Cross
 	}

@@ -1,35 +1,33 @@
 package spec
 
 import (
+	"cmp"
 	"math"
 	"strconv"
 
-	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
-// model computes the output of whatever the configuration describes.
+// model computes the model's output.
 func (p *Pass) model() *Array {
-	c := p.Config
-	if c.IsModel() {
+	m := p.Model
+	if m.Embedding != nil {
 		p.layout = &p.usual
-		x := p.stack(p.embed(), nil, "src", c.NumLayers)
-		if c.Layer == suite.BERT {
-			return x
-		}
-		return p.Linear(x, p.matrix("head", "head.weight", p.tokenWeight("head", Head)), nil)
+		return p.head(p.blocks(&m.Body, p.embed(), nil, "src"))
 	}
 
-	setting := "batch_first=" + strconv.FormatBool(c.BatchFirst)
+	setting := "batch_first=" + strconv.FormatBool(m.BatchFirst)
 	p.layout = p.steps(Site{Kind: AtLayout, Stage: "self_attn", Name: setting})
-	switch c.Layer {
-	case suite.Encoder, suite.EncoderStack:
-		return p.leave(p.stack(p.sequence("src"), nil, "src", c.NumLayers))
-	case suite.Decoder, suite.DecoderStack:
-		memory := p.enter(p.steps(Site{Kind: AtLayout, Stage: "multihead_attn", Name: "memory with " + setting}), p.input("memory"))
-		return p.leave(p.stack(p.sequence("tgt"), memory, "tgt", c.NumLayers))
+	var memory *Array
+	switch {
+	case m.Encoder != nil:
+		memory = p.blocks(m.Encoder, p.sequence("src"), nil, "src")
+	case m.Body.Blocks[0].Decodes():
+		memory = p.enter(p.steps(Site{Kind: AtLayout, Stage: "multihead_attn", Name: "memory with " + setting}), p.input("memory"))
+	default:
+		return p.leave(p.blocks(&m.Body, p.sequence("src"), nil, "src"))
 	}
-	memory := p.within("encoder", func() *Array { return p.stack(p.sequence("src"), nil, "src", c.NumLayers) })
-	return p.leave(p.within("decoder", func() *Array { return p.stack(p.sequence("tgt"), memory, "tgt", c.DecoderLayers()) }))
+	return p.leave(p.blocks(&m.Body, p.sequence("tgt"), memory, "tgt"))
 }
 
 func (p *Pass) sequence(name string) *Array {
@@ -39,7 +37,7 @@ func (p *Pass) sequence(name string) *Array {
 
 // memoryLeaf returns the input whose gradient comes through cross-attention.
 func (p *Pass) memoryLeaf() string {
-	if p.Config.Layer == suite.Transformer {
+	if p.Model.Encoder != nil {
 		return "src"
 	}
 	return "memory"
@@ -60,70 +58,65 @@ func (p *Pass) leave(x *Array) *Array {
 	return p.layout.Leave(p, x)
 }
 
-// within runs a submodule, and records its output as a stage.
-func (p *Pass) within(name string, run func() *Array) *Array {
+// within runs the submodule at a path, and records its output as a stage unless the path is empty.
+func (p *Pass) within(path string, run func() *Array) *Array {
+	if path == "" {
+		return run()
+	}
 	outer := p.scope
-	p.scope += name + "."
+	p.scope = path + "."
 	y := run()
+	p.scope = ""
+	p.sequenceStage(path, y)
 	p.scope = outer
-	return p.sequenceStage(name, y)
+	return y
 }
 
-// stack runs that many layers, or with 0 a layer by itself, and then any final norm.
-func (p *Pass) stack(x, memory *Array, own string, layers int) *Array {
-	if layers == 0 {
-		x = p.layer(x, memory, own)
-	}
-	for index := range layers {
-		x = p.within("layers."+strconv.Itoa(index), func() *Array { return p.layer(x, memory, own) })
-	}
-	site := Site{Kind: AtFinalNorm, Stage: "norm", Name: "norm"}
-	if p.Config.FinalNorm {
-		site.Traits = Present
-	}
-	return p.steps(site).Finish(p, x)
+// blocks runs a stack's blocks, and then any final norm.
+func (p *Pass) blocks(stack *arch.Stack, x, memory *Array, own string) *Array {
+	p.stack = stack
+	return p.within(stack.Path, func() *Array {
+		for i := range stack.Blocks {
+			x = p.within(stack.Blocks[i].Path, func() *Array { return p.layer(&stack.Blocks[i], x, memory, own) })
+		}
+		return p.steps(Site{Kind: AtFinalNorm, Stage: "norm", Name: "norm", Traits: traitIf(stack.Norm != nil, Present)}).Finish(p, x)
+	})
 }
 
-func (p *Pass) finalNorm(x *Array) *Array {
-	if !p.Config.FinalNorm {
-		return x
-	}
-	return p.sequenceStage("norm", p.Norm("norm", x))
-}
-
-// tokenWeight returns the matrix of "embed_tokens" or "head", which may be one and the same.
+// tokenWeight returns the matrix of the table of tokens or of the head, which may be one and the same.
 func (p *Pass) tokenWeight(user string, traits Trait) *Array {
-	if !p.Config.TieWeights {
+	if p.Model.Head == nil || !p.Model.Head.Tied {
 		return p.weight(user + ".weight")
 	}
-	return p.steps(Site{Kind: AtTiedWeight, Stage: user, Name: user, Traits: traits}).Read(p, p.weight("embed_tokens.weight"))
+	return p.steps(Site{Kind: AtTiedWeight, Stage: user, Name: user, Traits: traits}).Read(p, p.weight(p.Model.Embedding.Tokens.Path+".weight"))
+}
+
+func (p *Pass) head(x *Array) *Array {
+	h := p.Model.Head
+	if h == nil {
+		return x
+	}
+	return p.Linear(x, p.matrix(Site{Stage: h.Path, Name: h.Path + ".weight", Role: arch.Logits}, p.tokenWeight(h.Path, Head)), nil)
 }
 
 func (p *Pass) embed() *Array {
-	c, ids := p.Config, p.input("input_ids")
+	e, ids := p.Model.Embedding, p.input("input_ids")
 	p.require(len(ids.Shape) == 2 && len(ids.Data) > 0, "input_ids has two axes, none of them empty", ids.Shape, nil)
-	x := p.lookUp(p.tokenWeight("embed_tokens", 0), ids)
-	if c.ScaleEmbeddings {
-		x = p.Scale(x, math.Sqrt(float64(c.DModel)))
+	x := p.Scale(p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids), e.Scale)
+	if e.Types != nil {
+		x = p.Add(x, p.lookUp(p.weight(e.Types.Path+".weight"), cmp.Or(p.c.Inputs["token_type_ids"], p.Zeros(ids.Shape...))))
 	}
-	if types := p.c.Inputs["token_type_ids"]; c.Layer == suite.BERT {
-		if types == nil {
-			types = p.Zeros(ids.Shape...)
-		}
-		x = p.Add(x, p.lookUp(p.weight("embed_types.weight"), types))
-	}
-	if c.Positions != "none" {
-		positions := p.positions("embed_positions", "embed_positions", ids.width())
-		if c.Positions == "sinusoidal" {
+	if e.Sinusoidal || e.Positions != nil {
+		if positions := p.positions("embed_positions", "embed_positions", ids.width()); e.Sinusoidal {
 			x = p.Add(x, p.sinusoids(positions))
 		} else {
-			x = p.Add(x, p.Take(p.weight("embed_positions.weight"), 0, positions))
+			x = p.Add(x, p.Take(p.weight(e.Positions.Path+".weight"), 0, positions))
 		}
 	}
-	if c.Layer == suite.BERT {
-		x = p.Norm("embed_norm", x)
+	if e.Norm != nil {
+		x = p.norm(e.Norm.Path, e.Norm, x)
 	}
-	return p.stage("embed", x)
+	return p.stage(e.Path, x)
 }
 
 func (p *Pass) lookUp(table, ids *Array) *Array {
@@ -135,7 +128,7 @@ func (p *Pass) lookUp(table, ids *Array) *Array {
 }
 
 func (p *Pass) sinusoids(positions []int) *Array {
-	width := p.Config.DModel
+	width := p.Model.Width
 	table := p.Zeros(len(positions), width)
 	for i := range table.Data {
 		feature := i % width

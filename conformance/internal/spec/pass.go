@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -43,9 +44,12 @@ type Result struct {
 
 // Pass is one run through the model.
 type Pass struct {
+	// Config says how the model is run.
 	Config suite.Config
-	// Scores describes the scores in hand, while an attention runs.
-	Scores Dims
+	Model  *arch.Model
+	// Attention is the attention that is running, and Scores describes its scores in hand.
+	Attention *arch.Attention
+	Scores    Dims
 
 	c       *Case
 	options Options
@@ -54,8 +58,10 @@ type Pass struct {
 
 	scope  string // the prefix of the layer being run
 	layout *Steps
-	// lastNorm is the full name of the latest norm to have run.
-	lastNorm string
+	stack  *arch.Stack
+	block  *arch.Block
+	// lastNorm is the latest norm to have run, with its whole path.
+	lastNorm arch.Norm
 	memory   *memory
 	buffers  [3][]float32
 
@@ -90,7 +96,7 @@ func Run(c *Case, options Options) (result *Result, err error) {
 
 func answer(c *Case, options Options) *Result {
 	p := &Pass{
-		Config: c.Config, c: c, options: options, usual: usualSteps(c.Config),
+		Config: c.Config, Model: c.Model, c: c, options: options, usual: usualSteps(c.Model),
 		result: &Result{Tensors: map[string]tensor.Tensor[float64]{}},
 		taping: options.Gradients && c.Config.Gradients,
 		memory: memories.Get().(*memory),

@@ -51,7 +51,12 @@ func TestShapesAreThoseOfEveryFixture(t *testing.T) {
 		for name, w := range c.Weights {
 			want[name] = w.Shape
 		}
-		require.Equal(t, want, spec.Shapes(c.Config), c.ID())
+		got := map[string]tensor.Shape{}
+		for _, p := range c.Config.Model().Params() {
+			got[p.Path] = p.Shape
+		}
+		require.Equal(t, want, got, c.ID())
+		require.NoError(t, c.Config.Model().Validate(), c.ID())
 	}
 }
 

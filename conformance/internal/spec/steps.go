@@ -3,7 +3,7 @@ package spec
 import (
 	"math"
 
-	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -15,6 +15,8 @@ type Site struct {
 	// Stage is the PyTorch submodule that the site belongs to, and Name tells it from the others there.
 	Stage, Name string
 	Traits      Trait
+	// Role is that of the weight or bias read there.
+	Role arch.Role
 }
 
 // Kind says which of the Steps a site uses.
@@ -43,7 +45,7 @@ const (
 
 // Trait is a set of facts about a site. Sites that differ in a trait are different sites, since programs
 // branch on these.
-type Trait uint16
+type Trait uint32
 
 // The traits.
 const (
@@ -61,7 +63,16 @@ const (
 	Smooth                     // the activation is not ReLU
 	Head                       // the head's use of a tied weight
 	Grouped                    // there are fewer key and value heads than query heads
+	Slice                      // a matrix that is part of in_proj_weight
+	Weights                    // dropout on the attention weights
 )
+
+func traitIf(holds bool, trait Trait) Trait {
+	if holds {
+		return trait
+	}
+	return 0
+}
 
 // Has reports whether the site has all of these traits.
 func (s Site) Has(traits Trait) bool { return s.Traits&traits == traits }
@@ -115,9 +126,8 @@ type Steps struct {
 	Merge                    Transform
 
 	// AtProjection.
-	Split    func(p *Pass, x *Array, heads int) *Array
-	Rope     string
-	RopeBase float64
+	Split  func(p *Pass, x *Array, heads int) *Array
+	Rotary arch.Rotary
 
 	// AtMask. Hide acts on the scores, and After on the weights.
 	Hide, After func(p *Pass, x, mask *Array) *Array
@@ -162,24 +172,21 @@ func (p *Pass) steps(site Site) *Steps {
 	return p.options.Change(site, &p.usual)
 }
 
-var activations = map[string]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "swiglu": siLU}
+var activations = map[arch.Function]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "silu": siLU}
 
-// usualSteps returns what PyTorch does.
-func usualSteps(c suite.Config) Steps {
+// usualSteps returns what PyTorch does. What depends on a node is filled in as the pass comes to it.
+func usualSteps(m *arch.Model) Steps {
 	exchange := func(p *Pass, x *Array) *Array { return p.Permute(x, 1, 0, 2) }
 	unpack := Unpack([3]int{0, 1, 2})
 	index := func(index int, _ Chunk) int { return index }
-	s := Steps{
-		BatchFirst: c.BatchFirst, Enter: exchange, Leave: exchange,
+	return Steps{
+		BatchFirst: m.BatchFirst, Enter: exchange, Leave: exchange,
 		NormOrder: [3]int{1, 2, 3},
 
-		NormFirst: c.NormFirst,
-		Skip:      func(x, _ *Array) *Array { return x },
-		Join:      func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
+		Skip: func(x, _ *Array) *Array { return x },
+		Join: func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
 
-		Centre:   (*Pass).Centre,
 		Variance: func(p *Pass, _, centred *Array) *Array { return p.MeanSquare(centred) },
-		Eps:      c.LayerNormEps,
 		Spread:   func(p *Pass, variance *Array, eps float64) *Array { return p.Apply(Sqrt, p.Shift(variance, eps)) },
 		Gain:     true, Offset: true,
 
@@ -198,49 +205,35 @@ func usualSteps(c suite.Config) Steps {
 		Split: func(p *Pass, x *Array, heads int) *Array {
 			return p.Permute(p.Reshape(x, x.Shape[0], x.Shape[1], heads, x.Shape[2]/heads), 0, 2, 1, 3)
 		},
-		Rope: c.Rope, RopeBase: c.RotaryBase(),
 
 		Hide:  (*Pass).Add,
 		After: func(_ *Pass, weights, _ *Array) *Array { return weights },
 
-		Activation:  activations[c.Activation],
 		Gate:        func(gate, hidden *Array) (*Array, *Array) { return gate, hidden },
 		Renormalise: true,
 		Drop:        drop,
 		LastVisible: index, Position: index,
-		Finish: (*Pass).finalNorm,
+		Finish: func(p *Pass, x *Array) *Array { return p.normStage(p.stack.Norm, x) },
 	}
-	if c.Norm == "rms" {
-		s.Centre = Identity
-	}
-	return s
 }
 
 func drop(p *Pass, x, keep *Array) *Array {
 	switch {
 	case keep == nil:
 		return x
-	case p.Config.Dropout == 1:
+	case p.Model.Dropout == 1:
 		return p.Scale(x, 0)
 	}
-	return p.Scale(p.Mul(x, keep), 1/(1-p.Config.Dropout))
+	return p.Scale(p.Mul(x, keep), 1/(1-p.Model.Dropout))
 }
 
 // Unpack returns the step that takes in_proj for queries (0), keys (1) and values (2), stacked in this order.
 func Unpack(order [3]int) func(p *Pass, fused *Array, part int) *Array {
 	return func(p *Pass, fused *Array, part int) *Array {
-		first := 0
+		first, rows := 0, p.Attention.Rows()
 		for i := 0; order[i] != part; i++ {
-			first += p.Heads(order[i]) * p.Config.HeadWidth()
+			first += rows[order[i]]
 		}
-		return p.Rows(fused, first, p.Heads(part)*p.Config.HeadWidth())
+		return p.Rows(fused, first, rows[part])
 	}
-}
-
-// Heads returns how many heads the queries (0), keys (1) or values (2) have.
-func (p *Pass) Heads(part int) int {
-	if part == 0 {
-		return p.Config.NHead
-	}
-	return p.Config.KVHeads()
 }
