@@ -61,11 +61,11 @@ func TestASignalLeavesNoChildAndNoFile(t *testing.T) {
 func TestAfterAKillChildrenEndAndTheNextRunClearsUp(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("TMPDIR", dir)
-	// The grandchild holds the pipe open for as long as it lives.
+	// The grandchild holds the pipe open for as long as it lives. It first lets its parent be put under watch.
 	pipe := filepath.Join(t.TempDir(), "pipe")
 	require.NoError(t, syscall.Mkfifo(pipe, 0o600))
 	cmd := exec.Command(os.Args[0], "-test.run=^TestAsTheBinary$")
-	args := []string{"review", "--case", "textbook*", "--", "sh", "-c", `{ echo started; sleep 60; echo survived; } >"$0" & wait`, pipe}
+	args := []string{"review", "--case", "textbook*", "--", "sh", "-c", `{ sleep 1; echo started; sleep 60; echo survived; } >"$0" & wait`, pipe}
 	cmd.Env = append(cmd.Environ(), "TORCHPARITY_TEST_ARGS="+strings.Join(args, "\n"))
 	require.NoError(t, cmd.Start())
 	held, err := os.Open(pipe)
