@@ -3,8 +3,12 @@ package conformance
 import (
 	"encoding/json"
 	"math"
+	"reflect"
 	"slices"
 	"time"
+
+	jsonv2 "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Verdict is the outcome of a whole check.
@@ -65,11 +69,47 @@ type Report struct {
 	Cases   []CaseResult `json:"cases"`
 	Notes   []string     `json:"notes,omitempty"`
 
-	// Findings are the causes that a review names. Each section below is nil unless its command ran.
+	// Findings are the causes that a review names. Each section below is empty unless its command ran.
 	Findings []Finding `json:"findings"`
-	*Diagnosis
-	*Drift
-	*Diff
+	Diagnosis
+	Drift
+	Diff
+}
+
+// HasDiagnosis reports whether r is a review's.
+func (r *Report) HasDiagnosis() bool { return filled(r.Diagnosis) != nil }
+
+// HasDrift reports whether r compares versions of PyTorch.
+func (r *Report) HasDrift() bool { return filled(r.Drift) != nil }
+
+// HasDiff reports whether r compares files.
+func (r *Report) HasDiff() bool { return filled(r.Diff) != nil }
+
+// filled returns nil for an empty section.
+func filled[Section any](section Section) *Section {
+	if reflect.ValueOf(section).IsZero() {
+		return nil
+	}
+	return &section
+}
+
+// MarshalJSON implements json.Marshaler. It leaves out the keys of empty sections.
+func (r Report) MarshalJSON() ([]byte, error) { return json.Marshal(r.encoded()) }
+
+// MarshalJSONTo is MarshalJSON under the encoder's own options.
+func (r Report) MarshalJSONTo(encoder *jsontext.Encoder) error {
+	return jsonv2.MarshalEncode(encoder, r.encoded())
+}
+
+// encoded hides each section behind a pointer to it, which adds no keys when it is nil.
+func (r Report) encoded() any {
+	type fields Report
+	return struct {
+		fields
+		*Diagnosis
+		*Drift
+		*Diff
+	}{fields(r), filled(r.Diagnosis), filled(r.Drift), filled(r.Diff)}
 }
 
 // Group sums up the cases of one group in one dtype.

@@ -77,14 +77,14 @@ func (r *review) inquire(ctx context.Context, impl Implementation) (err error) {
 }
 
 func (r *review) report() (*Report, error) {
-	report := &Report{Reference: r.reference, Findings: r.findings(), Diagnosis: &Diagnosis{Proof: r.proof()}}
+	report := &Report{Reference: r.reference, Findings: r.findings(), Diagnosis: Diagnosis{Proof: r.proof()}}
 	for _, o := range r.Counted {
 		report.Cases = append(report.Cases, r.caseResult(o))
 	}
 	report.Skips = skipsOf(report.Cases)
 	if report.Tally(); report.Verdict == VerdictError {
 		return nil, fmt.Errorf("the block skipped every case, so nothing was checked (the commonest reason: %s); "+
-			"if it is built for one size or setting, name that with --set", report.Skips[0].Reason)
+			"if it is built for one size or setting, name that in the %w", report.Skips[0].Reason, suite.ErrSettings)
 	}
 
 	report.Scope, report.Checklist = r.scope(), r.checklist(report)

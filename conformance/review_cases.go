@@ -125,7 +125,7 @@ func (r *review) chooseCases(maker *probe.Maker) error {
 	}
 	made, err := maker.Generate(suite.Config{})
 	if err != nil {
-		return fmt.Errorf("--set %s: %w", s, err)
+		return fmt.Errorf("%w %s: %w", suite.ErrSettings, s, err)
 	}
 	if r.reference = specReference; len(r.cases) > 0 {
 		r.reference = fmt.Sprintf("the Go spec, and for %d cases %s", len(r.cases), recorded)

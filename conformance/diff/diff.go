@@ -38,7 +38,7 @@ func Tensors(ctx context.Context, a, b tensorfile.Tensors, progress func(bytes i
 	if err != nil {
 		return nil, err
 	}
-	report := &conformance.Report{Diff: &conformance.Diff{}}
+	report := &conformance.Report{}
 	mapped := 0
 	for _, d := range diffs {
 		result := caseOf(d)

@@ -45,7 +45,7 @@ type folderComparison struct {
 // Either may be nil.
 func Fixtures(ctx context.Context, a, b fs.FS, only suite.Filter, progress func(bytes int64)) (*conformance.Report, error) {
 	c := folderComparison{
-		meter: newMeter(progress), report: &conformance.Report{Diff: &conformance.Diff{}}, weightSets: map[[3]string]string{},
+		meter: newMeter(progress), report: &conformance.Report{}, weightSets: map[[3]string]string{},
 	}
 	if only == nil {
 		only = func(*suite.Case) bool { return true }

@@ -12,7 +12,7 @@ import (
 )
 
 func (b *bisection) report(ctx context.Context, s *search, spans []span) (*conformance.Report, error) {
-	drift := &conformance.Drift{Boundaries: []conformance.Boundary{}}
+	drift := conformance.Drift{Boundaries: []conformance.Boundary{}}
 	for _, cause := range s.causes(spans, b.subjects) {
 		boundary, err := b.boundary(ctx, cause)
 		if err != nil {
@@ -29,7 +29,7 @@ func (b *bisection) report(ctx context.Context, s *search, spans []span) (*confo
 
 	oldest, newest := b.sides[0].name(), b.sides[len(b.sides)-1].name()
 	report := &conformance.Report{
-		Subject: "PyTorch " + newest, Reference: "PyTorch " + oldest, Drift: drift, Notes: b.notes(s),
+		Subject: "PyTorch " + newest, Reference: "PyTorch " + oldest, Notes: b.notes(s),
 	}
 	undecided := b.tally(report, s, spans)
 	switch {
@@ -57,6 +57,7 @@ func (b *bisection) report(ctx context.Context, s *search, spans []span) (*confo
 	if report.Error != "" {
 		drift.Conclusion = "Cannot tell: " + report.Error + "."
 	}
+	report.Drift = drift
 	return report, nil
 }
 

@@ -80,7 +80,7 @@ func failures(cases []conformance.CaseResult, limit int, findings ...conformance
 		s.Cards = append(s.Cards, card)
 	}
 	if left > 0 {
-		s.More = "and " + count(left, "more failing case") + ", which --json lists"
+		s.More = "and " + count(left, "more failing case") + ", which the JSON report lists"
 	}
 	return s
 }

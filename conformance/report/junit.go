@@ -59,27 +59,23 @@ func JUnit(w io.Writer, r *conformance.Report) error {
 		}
 		f.add("findings", found.ID, status, finding(found))
 	}
-	if r.Diagnosis != nil {
-		for _, line := range r.Checklist {
-			status := conformance.Status(line.Status)
-			if status == conformance.Failed && r.Verdict == conformance.VerdictPass {
-				status = conformance.Skipped // its cause is allowed
-			}
-			f.add("checklist", line.Claim, status, card{Lead: line.Measurement})
+	for _, line := range r.Checklist {
+		status := conformance.Status(line.Status)
+		if status == conformance.Failed && r.Verdict == conformance.VerdictPass {
+			status = conformance.Skipped // its cause is allowed
 		}
+		f.add("checklist", line.Claim, status, card{Lead: line.Measurement})
 	}
 	for _, c := range r.Cases {
 		f.add(cmp.Or(c.Group, "cases"), c.Name+"-"+c.DType, c.Status, failure(c))
 	}
-	if r.Drift != nil {
-		for i, b := range r.Boundaries {
-			c := boundary(b, pageRoom)
-			f.add("boundaries", fmt.Sprintf("%d: %s", i+1, c.Title), conformance.Failed, c)
-		}
-		for _, v := range r.Versions {
-			if v.Skipped != "" {
-				f.add("versions", v.Version, conformance.Skipped, card{Lead: v.Skipped})
-			}
+	for i, b := range r.Boundaries {
+		c := boundary(b, pageRoom)
+		f.add("boundaries", fmt.Sprintf("%d: %s", i+1, c.Title), conformance.Failed, c)
+	}
+	for _, v := range r.Versions {
+		if v.Skipped != "" {
+			f.add("versions", v.Version, conformance.Skipped, card{Lead: v.Skipped})
 		}
 	}
 	if f.Failures == 0 && (r.Verdict != conformance.VerdictPass || f.Tests == f.skipped) || r.Verdict == conformance.VerdictError {

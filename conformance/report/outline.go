@@ -88,12 +88,12 @@ func outlineOf(r *conformance.Report, room room) outline {
 	about := fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference})
 	var sections []section
 	switch {
-	case r.Diff != nil:
+	case r.HasDiff():
 		o.Headline, sections = r.Summary, diffSections(r, room)
 		about = fields(field{Label: "A", Text: r.Reference}, field{Label: "B", Text: r.Subject})
-	case r.Drift != nil:
-		o.Headline, sections = r.Conclusion, driftSections(r.Drift, room)
-	case r.Diagnosis != nil:
+	case r.HasDrift():
+		o.Headline, sections = r.Conclusion, driftSections(&r.Drift, room)
+	case r.HasDiagnosis():
 		o.Headline, sections = reviewHeadline(r), reviewSections(r, room)
 	default:
 		o.Headline = tally(r)
@@ -107,7 +107,7 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Facts = append(o.Facts, field{Label: "Scope", Text: r.Scope.String()})
 	}
 	var notes section
-	if r.Diagnosis != nil && !room.detail { // the causes come straight after the verdict
+	if r.HasDiagnosis() && !room.detail { // the causes come straight after the verdict
 		notes.Fields = about
 	} else {
 		o.Facts = append(o.Facts, about...)
@@ -163,7 +163,7 @@ func clip[T any](all []T, limit int, noun string) (shown []T, more string) {
 	if len(all) <= limit {
 		return all, ""
 	}
-	return all[:limit], "and " + count(len(all)-limit, "more "+noun) + ", which --json lists"
+	return all[:limit], "and " + count(len(all)-limit, "more "+noun) + ", which the JSON report lists"
 }
 
 func count(n int, noun string) string {

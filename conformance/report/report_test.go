@@ -202,7 +202,7 @@ func TestJUnitFailsExactlyWhenTheVerdictDoes(t *testing.T) {
 	allowed.Cases, allowed.Findings[0].Allowed, allowed.Verdict = allowed.Cases[:1], true, conformance.VerdictPass
 	assert.Zero(t, parseJUnit(t, allowed).Failures)
 	assert.Equal(t, 1, parseJUnit(t, &conformance.Report{Verdict: conformance.VerdictFail}).Failures)
-	noDrift := parseJUnit(t, &conformance.Report{Verdict: conformance.VerdictPass, Drift: &conformance.Drift{}})
+	noDrift := parseJUnit(t, &conformance.Report{Verdict: conformance.VerdictPass, Drift: conformance.Drift{}})
 	assert.Equal(t, [2]int{1, 0}, [2]int{noDrift.Tests, noDrift.Failures})
 }
 
@@ -224,5 +224,28 @@ func TestJSONHasNoNullListAndNoInfiniteNumber(t *testing.T) {
 		require.NoError(t, json.Unmarshal([]byte(encoded.String()), &fields), name)
 		assert.IsType(t, []any{}, fields["cases"], name)
 		assert.IsType(t, []any{}, fields["findings"], name)
+	}
+}
+
+func TestAnEmptySectionCanBeReadAndHasNoKeys(t *testing.T) {
+	var empty conformance.Report
+	assert.Empty(t, empty.Checklist)
+	assert.Empty(t, empty.Conclusion+empty.Summary)
+
+	for key, r := range map[string]conformance.Report{
+		"":          empty,
+		"checklist": {Diagnosis: conformance.Diagnosis{Proof: "exact"}},
+		"last_good": {Drift: conformance.Drift{Conclusion: "no change"}},
+		"tensors":   {Diff: conformance.Diff{Summary: "the same"}},
+	} {
+		var ours strings.Builder
+		require.NoError(t, report.JSON(&ours, &r))
+		assert.NotContains(t, ours.String(), "null")
+		standard, err := json.Marshal(r)
+		require.NoError(t, err)
+		for _, other := range []string{"checklist", "last_good", "tensors"} {
+			assert.Equal(t, other == key, strings.Contains(ours.String(), other), "%s in %s", other, &ours)
+			assert.Equal(t, other == key, strings.Contains(string(standard), other), "%s in %s", other, standard)
+		}
 	}
 }

@@ -52,7 +52,7 @@ func sampleReview(text string) *conformance.Report {
 		ID: "gelu-tanh", Stage: "activation" + text, Summary: "GELU is the tanh form" + text, Explanation: "PyTorch uses erf.",
 		Fix: "Use erf." + text, Kind: conformance.KindDesignChoice, Size: 4.7e-4,
 	}}
-	r.Diagnosis = &conformance.Diagnosis{
+	r.Diagnosis = conformance.Diagnosis{
 		Proof: "PyTorch with this change matches you to 2e-15.",
 		Checklist: []conformance.ChecklistLine{
 			{Claim: "padding does not leak", Status: conformance.CheckPassed, Measurement: "moved by 0" + text},
@@ -70,7 +70,7 @@ func sampleDiff(text string) *conformance.Report {
 	side := func(value float64) *conformance.DiffSide {
 		return &conformance.DiffSide{DType: "float32", Shape: tensor.Shape{2, 3}, Value: value}
 	}
-	r := &conformance.Report{Reference: "a.pt" + text, Subject: "b.pt", Diff: &conformance.Diff{Summary: "2 tensors differ", Tensors: []conformance.TensorDiff{
+	r := &conformance.Report{Reference: "a.pt" + text, Subject: "b.pt", Diff: conformance.Diff{Summary: "2 tensors differ", Tensors: []conformance.TensorDiff{
 		{Name: "w" + text, Status: conformance.Failed, Kind: conformance.OtherValues, A: side(1), B: side(1.5), Differing: 2, NaNMismatches: 1, MaxAbs: 0.5, MaxRel: 0.33, MaxULP: 12, Index: []int{1, 2}},
 		{Name: "extra", Status: conformance.Failed, Kind: conformance.OnlyInB, B: side(0), MaxAbs: math.NaN()},
 	}}}
@@ -82,7 +82,7 @@ func sampleDiff(text string) *conformance.Report {
 func sampleDrift(text string) *conformance.Report {
 	fine := conformance.DriftCell{Status: conformance.DriftSame, Text: "ok"}
 	same, moved := conformance.DriftCell{Status: conformance.DriftSame, Text: "NaN"}, conformance.DriftCell{Status: conformance.DriftBehaviour, Text: "ok"}
-	return &conformance.Report{Verdict: conformance.VerdictFail, Drift: &conformance.Drift{
+	return &conformance.Report{Verdict: conformance.VerdictFail, Drift: conformance.Drift{
 		Conclusion: "One change" + text,
 		Boundaries: []conformance.Boundary{{
 			LastGood: "2.4.1", FirstBad: "2.5.1" + text, Kind: conformance.DriftBehaviour, Stage: "self_attn", Summary: "NaN became a number" + text,

@@ -2,51 +2,53 @@ package report
 
 import (
 	"io"
-	"os"
 	"slices"
 	"strings"
-
-	"charm.land/lipgloss/v2"
-	"golang.org/x/term"
+	"unicode/utf8"
 
 	"github.com/torchparity/torchparity/conformance"
 )
 
-// minWrap is the narrowest column that text is wrapped into.
-const minWrap = 30
+// Text writes the report for a person to read, as plain text.
+func Text(w io.Writer, r *conformance.Report) error { return Terminal{}.Text(w, r) }
 
-// Text writes the report for a person to read. On a terminal it is wrapped to the window and, unless
-// NO_COLOR is set, coloured.
-func Text(w io.Writer, r *conformance.Report) error {
-	var s screen
-	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		s.width, _, _ = term.GetSize(int(file.Fd()))
-		s.colour = os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
-		lipgloss.EnableLegacyWindowsANSI(file)
-	}
+// Terminal says how text is fitted to a screen. Its caller brings that knowledge, so that a program which only
+// wants plain text depends on no library for terminals.
+type Terminal struct {
+	Colour bool
+	// Width counts the columns that a line takes, without its colour codes. If it is nil, a character takes one.
+	Width func(line string) int
+	// Wrap, if not nil, breaks text into lines that fit after an indent.
+	Wrap func(text string, indent int) string
+}
+
+// Text writes the report for a person to read.
+func (t Terminal) Text(w io.Writer, r *conformance.Report) error {
+	s := screen{Terminal: t}
 	_, err := io.WriteString(w, s.draw(outlineOf(r, screenRoom)))
 	return err
 }
 
-// screen draws an outline as lines of text.
-type screen struct {
-	width  int // 0 leaves long lines whole
-	colour bool
-	lines  []string
+func (t Terminal) width(line string) int {
+	if t.Width == nil {
+		return utf8.RuneCountInString(line)
+	}
+	return t.Width(line)
 }
 
-var (
-	strong = lipgloss.NewStyle().Bold(true)
-	styles = map[tone]lipgloss.Style{
-		good:  lipgloss.NewStyle().Foreground(lipgloss.Green),
-		bad:   lipgloss.NewStyle().Foreground(lipgloss.Red),
-		warn:  lipgloss.NewStyle().Foreground(lipgloss.Yellow),
-		quiet: lipgloss.NewStyle().Faint(true),
-	}
-)
+// screen draws an outline as lines of text.
+type screen struct {
+	Terminal
+	lines []string
+}
+
+// A style is a run of ANSI codes.
+const strong, unstyled = "\x1b[1m", "\x1b[m"
+
+var styles = map[tone]string{good: "\x1b[32m", bad: "\x1b[31m", warn: "\x1b[33m", quiet: "\x1b[2m"}
 
 func (s *screen) draw(o outline) string {
-	s.hang(s.paint(o.Verdict, styles[o.Tone].Bold(true))+"  ", o.Headline, strong)
+	s.hang(s.paint(o.Verdict, styles[o.Tone]+strong)+"  ", o.Headline, strong)
 	s.fields("", o.Facts)
 	for _, section := range o.Sections {
 		s.lines = append(s.lines, "")
@@ -54,7 +56,7 @@ func (s *screen) draw(o outline) string {
 			s.hang("", section.Title, strong)
 		}
 		for _, card := range section.Cards {
-			s.hang("  "+s.paint(card.Title, styles[card.Tone].Bold(true))+"  ", strings.Join(card.Tags, ", "), styles[quiet])
+			s.hang("  "+s.paint(card.Title, styles[card.Tone]+strong)+"  ", strings.Join(card.Tags, ", "), styles[quiet])
 			s.hang("    ", card.Lead, styles[plain])
 			s.fields("    ", card.Fields)
 		}
@@ -102,13 +104,13 @@ func (s *screen) table(indent string, t *table) {
 	widths := make([]int, len(t.Columns))
 	for _, row := range rows {
 		for i, c := range row {
-			widths[i] = max(widths[i], lipgloss.Width(oneLine(c.Text)))
+			widths[i] = max(widths[i], s.width(oneLine(c.Text)))
 		}
 	}
 	for _, row := range rows {
 		line := indent
 		for i, c := range row {
-			gap := strings.Repeat(" ", widths[i]-lipgloss.Width(oneLine(c.Text)))
+			gap := strings.Repeat(" ", widths[i]-s.width(oneLine(c.Text)))
 			if t.Columns[i].Number {
 				line, gap = line+gap, ""
 			}
@@ -125,14 +127,14 @@ func (s *screen) table(indent string, t *table) {
 }
 
 // hang writes text after a prefix, with any further lines indented to match. It writes nothing for no text.
-func (s *screen) hang(prefix, text string, style lipgloss.Style) {
+func (s *screen) hang(prefix, text, style string) {
 	if text == "" {
 		return
 	}
-	indent := lipgloss.Width(prefix)
+	indent := s.width(prefix)
 	text = Printable(text)
-	if s.width-indent >= minWrap {
-		text = lipgloss.Wrap(text, s.width-indent, "")
+	if s.Wrap != nil {
+		text = s.Wrap(text, indent)
 	}
 	for line := range strings.SplitSeq(text, "\n") {
 		s.lines = append(s.lines, prefix+s.paint(line, style))
@@ -140,11 +142,11 @@ func (s *screen) hang(prefix, text string, style lipgloss.Style) {
 	}
 }
 
-func (s *screen) paint(text string, style lipgloss.Style) string {
-	if !s.colour {
+func (s *screen) paint(text, style string) string {
+	if !s.Colour || style == "" {
 		return oneLine(text)
 	}
-	return style.Render(oneLine(text))
+	return style + oneLine(text) + unstyled
 }
 
 // oneLine makes any text safe for a title or a cell.

@@ -2,13 +2,17 @@ package suite
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 )
 
-// Settings is a parsed --set flag: some keys of config.json, batch, seq, and whatever keys the
+// ErrSettings is in every error that other settings would mend, so that a caller can say where its users give them.
+var ErrSettings = errors.New("settings")
+
+// Settings are some keys of config.json, batch, seq, and whatever keys the
 // command adds. The zero Settings sets nothing.
 type Settings struct {
 	given  []string // keys, in the order given
@@ -25,14 +29,14 @@ func ParseSettings(text string, extra ...string) (Settings, error) {
 		}
 		key, value, found := strings.Cut(pair, "=")
 		if !found {
-			return Settings{}, fmt.Errorf("--set: %q is not key=value", pair)
+			return Settings{}, fmt.Errorf("%w: %q is not key=value", ErrSettings, pair)
 		}
 		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
 		if s.Has(key) {
-			return Settings{}, fmt.Errorf("--set: %s is given twice", key)
+			return Settings{}, fmt.Errorf("%w: %s is given twice", ErrSettings, key)
 		}
 		if err := checkSetting(key, value, extra); err != nil {
-			return Settings{}, fmt.Errorf("--set: %w", err)
+			return Settings{}, fmt.Errorf("%w: %w", ErrSettings, err)
 		}
 		s.given = append(s.given, key)
 		s.values[key] = value
@@ -107,7 +111,7 @@ func (s Settings) Int(key string, fallback int) (int, error) {
 	}
 	count, err := parseCount(s.values[key])
 	if err != nil {
-		return 0, fmt.Errorf("--set: %s=%q: %w", key, s.values[key], err)
+		return 0, fmt.Errorf("%w: %s=%q: %w", ErrSettings, key, s.values[key], err)
 	}
 	return count, nil
 }
@@ -119,12 +123,12 @@ func (s Settings) Float(key string, fallback float64) (float64, error) {
 	}
 	number, err := parseValue(nil, s.values[key], fallback)
 	if err != nil {
-		return 0, fmt.Errorf("--set: %s=%q: %w", key, s.values[key], err)
+		return 0, fmt.Errorf("%w: %s=%q: %w", ErrSettings, key, s.values[key], err)
 	}
 	return number.(float64), nil
 }
 
-// String returns the settings as --set takes them.
+// String returns the settings as ParseSettings takes them.
 func (s Settings) String() string {
 	pairs := make([]string, len(s.given))
 	for i, key := range s.given {

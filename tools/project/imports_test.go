@@ -1,6 +1,9 @@
 package project
 
 import (
+	"go/ast"
+	"go/parser"
+	"go/token"
 	"os/exec"
 	"path"
 	"slices"
@@ -79,6 +82,34 @@ func TestImportDirections(t *testing.T) {
 		for _, to := range names[1:] {
 			for _, rule := range rules {
 				assert.False(t, rule.broken(names[0], to), "%s imports %s, but %s", names[0], to, rule.reason)
+			}
+		}
+	}
+}
+
+// Each of these lands in the go.mod of whoever tests a block.
+func TestConformancetestImportsAtMostSevenModules(t *testing.T) {
+	for _, system := range []string{"linux", "darwin", "windows"} {
+		t.Setenv("GOOS", system)
+		listing := goCommand(t, "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}{{end}}{{end}}", "./conformance/conformancetest")
+		assert.Subset(t, []string{
+			"github.com/go-json-experiment/json", "github.com/nlpodyssey/gopickle", "github.com/x448/float16",
+			"golang.org/x/sync", "golang.org/x/sys", "golang.org/x/text", "gonum.org/v1/gonum",
+		}, strings.Fields(listing))
+	}
+}
+
+// Whoever calls a library has no command line. The literals are read, since few errors can be provoked from here.
+func TestLibrariesNameNoFlags(t *testing.T) {
+	listing := goCommand(t, "list", "-deps", "-f", `{{if and .Module .Module.Main}}{{range .GoFiles}}{{$.Dir}}/{{.}}{{"\n"}}{{end}}{{end}}`,
+		"./conformance/conformancetest", "./goblock/...")
+	require.Contains(t, listing, "settings.go")
+	for name := range strings.Lines(listing) {
+		file, err := parser.ParseFile(token.NewFileSet(), strings.TrimSpace(name), nil, 0)
+		require.NoError(t, err)
+		for node := range ast.Preorder(file) {
+			if literal, ok := node.(*ast.BasicLit); ok && strings.Contains(literal.Value, "--") {
+				assert.NotRegexp(t, `\B--[a-z]`, literal.Value, name)
 			}
 		}
 	}

@@ -76,6 +76,10 @@ func TestRepeatedSettingsAddUp(t *testing.T) {
 	}
 }
 
+func TestAnErrorInTheSettingsNamesTheFlag(t *testing.T) {
+	assert.Contains(t, commandLine(t, "count", "--set", "nhead").stderr, `settings: "nhead" is not key=value (see --set)`)
+}
+
 func TestVersion(t *testing.T) {
 	version = "v1.2.3"
 	defer func() { version = "" }()

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // output is where a command writes, and in which form.
@@ -48,6 +50,9 @@ func (o *output) field(name, value, text string) error {
 // couldNotRun says why a command stopped, in every form that was asked for: a report file left by an
 // earlier run must not stand for this one.
 func (o *output) couldNotRun(ctx context.Context, cmd *cobra.Command, cause error) {
+	if errors.Is(cause, suite.ErrSettings) {
+		cause = fmt.Errorf("%w (see --set)", cause)
+	}
 	fmt.Fprintln(o.stderr, "torchparity:", report.Printable(cause.Error()))
 	if o.printed {
 		return

@@ -48,7 +48,7 @@ func (o *output) report(cmd *cobra.Command, r *conformance.Report) error {
 	err := o.saveReports(cmd, r)
 	switch {
 	case !o.json:
-		err = errors.Join(err, report.Text(o.stdout, r))
+		err = errors.Join(err, terminalOf(o.stdout).Text(o.stdout, r))
 	case err != nil:
 		o.printed = false // the one object must agree with the exit status
 	default:

@@ -1,6 +1,6 @@
 //go:build unix
 
-package report_test
+package main
 
 import (
 	"io"
@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/torchparity/torchparity/conformance/report"
+	"github.com/torchparity/torchparity/conformance"
 )
 
 func onTerminal(t *testing.T, columns uint16) string {
@@ -20,10 +20,9 @@ func onTerminal(t *testing.T, columns uint16) string {
 	require.NoError(t, err)
 	defer reader.Close()
 	require.NoError(t, pty.Setsize(terminal, &pty.Winsize{Rows: 40, Cols: columns}))
-	r := sampleReview("")
-	r.Findings[0].Explanation = strings.Repeat("many words ", 30)
+	r := &conformance.Report{Verdict: conformance.VerdictFail, Notes: []string{strings.Repeat("many words ", 30)}}
 	go func() {
-		assert.NoError(t, report.Text(terminal, r))
+		assert.NoError(t, terminalOf(terminal).Text(terminal, r))
 		terminal.Close()
 	}()
 	shown, _ := io.ReadAll(reader) // a terminal's end is an error on Linux
