@@ -55,7 +55,10 @@ func TestAClassIsHeldToItsConstructor(t *testing.T) {
 		t.Run(test.slip, func(t *testing.T) { requireFindings(t, s, test.want) })
 	}
 	t.Run("a config's field", func(t *testing.T) { requireFindings(t, subject{class: "options.py:Misconfigured"}, "norm-placement") })
-	t.Run("key heads", func(t *testing.T) { requireFindings(t, subject{class: "options.py:Grouped"}, "argument-ignored") })
+	for slip, want := range map[string]string{"groups-ignored": "argument-ignored", "ratio-ignored": "argument-ignored", "tiled": "gqa-head-order"} {
+		s := subject{class: "options.py:Grouped", new: fmt.Sprintf("Grouped(d_model, nhead, slip=%q)", slip), only: "num_kv_heads"}
+		t.Run(slip, func(t *testing.T) { requireFindings(t, s, want) })
+	}
 	t.Run("a value in --new", func(t *testing.T) {
 		requireFindings(t, subject{class: "options.py:Block", new: "Block(24, 4, 40, post_norm=True, slip='order-ignored')"}, "norm-placement")
 	})
@@ -77,6 +80,8 @@ func TestAClassThatKeepsToItsConstructorPasses(t *testing.T) {
 		assert.Regexp(t, "pre-norm.*post-norm", checklistLine(report, conformance.CheckNormOrder).Measurement)
 		assert.Contains(t, report.Scope.Modes, "train")
 	}
+	assert.True(t, requirePass(t, subject{class: "options.py:Grouped"}).Config.Causal)
+	assert.Contains(t, requirePass(t, subject{class: "options.py:Skipping"}).Scope.Untried, "train")
 	assert.Equal(t, 64, requirePass(t, subject{class: "options.py:Wide"}).Config.DModel)
 }
 

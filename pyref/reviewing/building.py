@@ -25,8 +25,10 @@ _MODEL = {"num_layers": 2, "vocab_size": 37, "context": 160}
 # Other settings whose values advice spells out.
 _SHOWN = (*_MODEL, "dropout", "device", "head_dim", "layer_norm_eps")
 
-# The settings that are no sizes.
+# The settings that are passed on where --new leaves them out.
 _OPTIONS = (
+    "num_kv_heads",
+    "ratio",
     "activation",
     "batch_first",
     "bias",
@@ -80,7 +82,7 @@ class Recipe:
     # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
     defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
-    left_alone: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
+    left_alone: list[str] = dataclasses.field(init=False, default_factory=list)
     _made: list[tuple[Any, str, dict[str, Any]]] = dataclasses.field(init=False, default_factory=list)
 
     def changed(self, settings: Mapping[str, Any], **named: Any) -> Recipe:
@@ -97,7 +99,7 @@ class Recipe:
         )
 
     def build(self) -> nn.Module:
-        self.claims, self.left_alone, self._made = {}, {}, []
+        self.claims, self.left_alone, self._made = {}, [], []
         module = self.construct(self.namespace[self.name]) if self.new is None else self._evaluate(self.new)
         if not isinstance(module, nn.Module):
             raise CannotInfer(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
@@ -188,8 +190,8 @@ class Recipe:
 
     def value(self, name: str, meaning: str | None, default: Any, is_field: bool) -> Any:
         """What to pass for an argument with this meaning and this default."""
-        # A cache needs to be told which layer is calling.
-        is_needed = default is EMPTY or (default is None and meaning == "layer_index")
+        # A cache needs to be told which layer is calling, and the reference needs to know RoPE's base.
+        is_needed = default is EMPTY or (default is None and meaning in ("layer_index", "rope_base"))
         setting, values = options.setting(meaning), self.offered if is_needed else self.imposed
         is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
         if setting and type(default) is int:
@@ -203,8 +205,8 @@ class Recipe:
         value = default if value is EMPTY else value
         if meaning and is_derived:
             self._claim(name, meaning, self.offered[meaning], is_field)
-        elif not (meaning and self._claim(name, meaning, value, is_field)) and not is_field:
-            self.left_alone.update({name: value} if value is default else {})
+        elif meaning in (None, "drop_path") or not self._claim(name, str(meaning), value, is_field):
+            self.left_alone += [name] if value is default and not is_field else []
         return value
 
     def _claim(self, name: str, meaning: str, argument: Any, is_field: bool, is_fixed: bool = False) -> bool:

@@ -153,6 +153,8 @@ class _Decoder:
             if output.shape[:2] != (len(x), size):
                 raise Unsupported("the output is not one row for each position")
             caches = custom.pick(_beside_output(result)) if custom.pick else caches
+            if len(caches) < len(self._holders[:1]):
+                raise Unsupported("no cache was returned")
             outputs.append(output.detach())
             start += size
         return torch.cat(outputs, 1), caches

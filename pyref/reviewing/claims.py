@@ -6,7 +6,6 @@ is a claim only if the class changes with it.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -15,7 +14,6 @@ import torch
 from reviewing import inferring, vocabulary
 from reviewing.building import Claim
 from reviewing.inferring import Inference
-from reviewing.masks import Unsupported
 from reviewing.rebuilding import rebuild
 
 OPTIONS = (
@@ -45,9 +43,8 @@ def read(found: Inference) -> Claims:
             _read_option(found, claims, key)
     _read_heads(found, claims)
     _read_widths(found, claims)
-    with contextlib.suppress(Unsupported):
-        if "dropout" in found.recipe.claims and rebuild(found, {"dropout": 0.0}):
-            claims.varies.append("dropout")
+    if "dropout" in found.recipe.claims and _build(found, {"dropout": 0.0}):
+        claims.varies.append("dropout")
     if (longest := found.lengths[1]) and not found.lengths[0] and "context" not in found.settings:
         longer = _try(found, {"context": longest + 1})
         if longer and dataclasses.replace(longer.trial, batch=1).takes(longest + 1):
@@ -79,11 +76,17 @@ def _another(key: str, value: Any) -> Any:
     return not value if isinstance(value, bool) else 0.25 if key == "layer_norm_eps" else 2.0 * value
 
 
+def _build(found: Inference, changes: dict[str, Any]) -> Inference | None:
+    try:
+        return rebuild(found, changes)
+    except Exception:
+        return None
+
+
 def _try(found: Inference, changes: dict[str, Any]) -> Inference | None:
     """The class rebuilt, if its constructor can be given these settings and takes them."""
-    try:
-        other = rebuild(found, changes)
-    except Exception:
+    other = _build(found, changes)
+    if other is None:
         return None
     made = other.recipe.claims
     return (
@@ -146,42 +149,47 @@ def _count(claims: Claims, made: list[Claim], more: Inference, fewer: Inference)
 
 
 def _read_heads(found: Inference, claims: Claims) -> None:
-    made, config = found.recipe.claims.get("nhead", []), found.anatomy.config
-    given = _agreed(made)
-    if given is None or (
-        given != config["nhead"] and given in (config["d_model"], config["dim_feedforward"])
-    ):
-        return  # a name such as h can be a width
+    config, made = found.anatomy.config, found.recipe.claims.get("nhead", [])
+    width, heads, given = config["d_model"], config["nhead"], _agreed(made)
     groups = config.get("num_kv_heads", 1)
-    heads = next(n * groups for n in (4, 2, 3) if n * groups not in (given, config["nhead"]))
-    sizes = {"nhead": heads, "d_model": 10 * heads}
-    other = None if {"nhead", "d_model"} & found.settings.keys() else _try(found, sizes)
-    if other and other.anatomy.config["d_model"] != sizes["d_model"]:
-        other = None
-    claims.fixed_feedforward = (
-        other is not None and other.anatomy.config["dim_feedforward"] == config["dim_feedforward"]
-    )
-    seen = [(given, config["nhead"]), *([(heads, other.anatomy.config["nhead"])] if other else [])]
-    if all(claim.is_field for claim in made) and len({count for _, count in seen}) == 1:
-        claims.varies += ["d_model"] if other else []
-        return
-    claims.heads = [{"given": given, "found": count} for given, count in seen]
-    if other and all(given == count for given, count in seen):
-        claims.varies += sizes
+    counts = [n * groups for n in (4, 2, 3, 8) if n * groups not in (given, heads)]
+    if "d_model" in found.settings:
+        options = [{"nhead": count} for count in counts if width % (2 * count) == 0][:1]
+    else:
+        options = [{"nhead": counts[0], "d_model": 10 * counts[0]}, {"d_model": 10 * heads}]
+    seen = [(given, heads)]
+    for sizes in options:
+        other = None if sizes.keys() & found.settings.keys() else _build(found, sizes)
+        if other is None or other.anatomy.config["d_model"] != sizes.get("d_model", width):
+            continue
+        now = other.anatomy.config
+        seen.append((_agreed(other.recipe.claims.get("nhead", [])), now["nhead"]))
+        if now["nhead"] == sizes.get("nhead", heads) and given in (None, heads):
+            claims.varies += sizes
+            claims.fixed_feedforward = now["dim_feedforward"] == config["dim_feedforward"]
+            break
+    is_used = not all(claim.is_field for claim in made) or len({count for _, count in seen}) > 1
+    is_width = given != heads and given in (width, config["dim_feedforward"])  # as a name such as h can be
+    if is_used and not is_width:
+        claims.heads = [{"given": asked, "found": count} for asked, count in seen if asked]
 
 
 def _read_widths(found: Inference, claims: Claims) -> None:
-    config = found.anatomy.config
-    groups = config.get("num_kv_heads", config["nhead"])
-    for key, now, value in (
-        ("dim_feedforward", config["dim_feedforward"], 2 * found.recipe.offered["dim_feedforward"]),
-        ("num_kv_heads", groups, 1 if groups > 1 else config["nhead"]),
-    ):
-        made = found.recipe.claims.get(key, [])
-        other = _try(found, {key: value}) if made and key not in found.settings and value != now else None
+    config, made = found.anatomy.config, found.recipe.claims
+    now = {"num_kv_heads": config["nhead"], **config}
+    # Far wider, since a class may round its width up to a multiple of some hundreds.
+    others = {"dim_feedforward": config["dim_feedforward"] + 1024}
+    others["num_kv_heads"] = 1 if now["num_kv_heads"] > 1 else config["nhead"]
+    if "dim_feedforward" not in made and (ratio := _agreed(made.get("ratio", []))):
+        others["ratio"] = ratio + 1 + 1024 // config["d_model"]
+    for key, value in others.items():
+        given = _agreed(made.get(key, []))
+        other = (
+            _try(found, {key: value}) if given not in (None, value) and key not in found.settings else None
+        )
         if other is None:
             continue
-        if other.anatomy.config.get(key, config["nhead"]) == value and _agreed(made) == now:
+        if given == now.get(key) and other.anatomy.config.get(key, config["nhead"]) == value:
             claims.varies.append(key)
-        if not all(claim.is_field for claim in made) and vocabulary.is_plain(made[0].name):
-            _count(claims, made, *((other, found) if value > _agreed(made[:1]) else (found, other)))
+        if not all(claim.is_field for claim in made[key]) and vocabulary.is_plain(made[key][0].name):
+            _count(claims, made[key], *((other, found) if value > given else (found, other)))

@@ -66,5 +66,5 @@ def _untried(found: Inference, has_cache: bool) -> list[str]:
     ]
     if masker.flag and not masker.flag_acts_alone:
         untried.append(f"{masker.flag} with no mask")
-    fixed = [name for name in found.recipe.left_alone if name not in ("device", "dtype")]
+    fixed = [name for name in dict.fromkeys(found.recipe.left_alone) if name not in ("device", "dtype")]
     return untried + [f"the constructor's {name}" for name in fixed]

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import pickle
+import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,16 +37,19 @@ class _Unfamiliar(BaseException):
 class _Drop:
     """One place where random zeros met the data."""
 
+    index: int
     rate: float
+    average: float  # of what the data is multiplied by
+    draws: int
     shape: torch.Size
     is_signed: bool
     is_first: bool  # no product came before it
 
 
 class _Averaging(Watcher):  # type: ignore[no-untyped-call]
-    """Multiplies by `factor(index, average)` where the class would multiply by a random mask."""
+    """Multiplies by `factor(drop)` where the class would multiply by a random mask."""
 
-    def __init__(self, factor: Callable[[int, float], float] = lambda _, average: average) -> None:
+    def __init__(self, factor: Callable[[_Drop], float] = lambda drop: drop.average) -> None:
         super().__init__()
         self.drops: list[_Drop] = []
         self._factor = factor
@@ -58,17 +64,19 @@ class _Averaging(Watcher):  # type: ignore[no-untyped-call]
         if name.startswith(("rand", "normal", "native_dropout", "rrelu", "multinomial", "exponential")):
             raise _Unfamiliar(name)
         tensors = flatten([*args, *kwargs.values()])
-        random = [t for t in tensors if t.numel() and address(t) in self._random]
-        if not random or func.is_view:
+        drawn = [t for t in tensors if t.numel() and address(t) in self._random]
+        if not drawn or func.is_view:
             return func(*args, **kwargs)
-        if name == "local_scalar_dense":
-            raise _Unfamiliar("a random branch")
-        chances = set().union(*(self._random[address(t)][1] for t in random))
+        chances = set().union(*(self._random[address(t)][1] for t in drawn))
+        if name == "local_scalar_dense" and (chances or drawn[0].dtype is not torch.bool):
+            raise _Unfamiliar("a random branch")  # unless it is one with no chance, as at a rate of 0
         data = [
             t for t in tensors if t.is_floating_point() and t.numel() > 1 and address(t) not in self._random
         ]
         if data:
-            return self._drop(func, args, kwargs, max(data, key=lambda t: float(t.abs().max())), chances)
+            return self._drop(
+                func, args, kwargs, max(data, key=lambda t: float(t.abs().max())), chances, drawn[0].numel()
+            )
         numbers = [v for v in args if isinstance(v, float) or (isinstance(v, Tensor) and v.dim() == 0)]
         result = func(*args, **kwargs)
         for tensor in flatten(result):
@@ -86,7 +94,7 @@ class _Averaging(Watcher):  # type: ignore[no-untyped-call]
         self._random[address(result)] = result, chances
         return result.copy_(even)
 
-    def _drop(self, func: Any, args: Any, kwargs: Any, data: Tensor, chances: set[float]) -> Any:
+    def _drop(self, func: Any, args: Any, kwargs: Any, data: Tensor, chances: set[float], draws: int) -> Any:
         def applied_to(value: float) -> Tensor:
             copies = [torch.full_like(a, value) if a is data else _copy(a) for a in args]
             result: Tensor = func(*copies, **kwargs)
@@ -97,8 +105,18 @@ class _Averaging(Watcher):  # type: ignore[no-untyped-call]
             raise _Unfamiliar("noise")
         seen = float((factors != 0).float().mean())
         kept = min((*chances, *(1 - c for c in chances)), key=lambda c: abs(c - seen), default=seen)
-        values = data * self._factor(len(self.drops), kept * float(factors.max()))
-        self.drops.append(_Drop(1 - kept, data.shape, bool((data < 0).any()), not self._has_multiplied))
+        average = kept * float(factors.max())
+        drop = _Drop(
+            len(self.drops),
+            1 - kept,
+            average,
+            draws,
+            data.shape,
+            bool((data < 0).any()),
+            not self._has_multiplied,
+        )
+        self.drops.append(drop)
+        values = data * self._factor(drop)
         result = func(*args, **kwargs)
         self._random.pop(address(result), None)
         return result.copy_(values)
@@ -124,9 +142,17 @@ def measure(found: Inference, others: list[Inference]) -> dict[str, Any]:
 
 def _run(trial: Trial, mode: _Averaging, extra: dict[str, Any] | None = None) -> Tensor:
     trial.restart()
-    inputs = trial.inputs()
+    inputs, before = trial.inputs(), _other_generators()
     with mode:
-        return trial.resume(extra, inputs)[0].detach()
+        output = trial.resume(extra, inputs)[0].detach()
+    if _other_generators() != before:
+        raise _Unfamiliar("numbers from outside PyTorch")
+    return output
+
+
+def _other_generators() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
 
 
 def _in_training(found: Inference) -> Trial:
@@ -172,11 +198,19 @@ def _calls(found: Inference) -> Iterator[dict[str, Any]]:
             if trial.attempt(extra) is None:
                 continue
             expected = _run(trial, _Averaging(), extra)
-            averaged, undropped = (_run(training, m, extra) for m in (_Averaging(), _Averaging(lambda *_: 1)))
+            averaged, shallow, undropped = (
+                rounding.compare(_run(training, _Averaging(factor), extra), expected)
+                for factor in (
+                    lambda drop: drop.average,
+                    # Stochastic depth, with one draw for each example, is also in use without a scale.
+                    lambda drop: drop.average if drop.draws > trial.batch else 1,
+                    lambda _: 1,
+                )
+            )
             yield {
                 "given": name,
-                "averaged": rounding.compare(averaged, expected),
-                "undropped": rounding.compare(undropped, expected),
+                "averaged": min(averaged, shallow, key=lambda comparison: comparison["gap"]),
+                "undropped": undropped,
                 "sees_future": [_sees_future(t, extra) for t in (trial, training)],
             }
 
@@ -205,7 +239,7 @@ def _drops(found: Inference) -> list[dict[str, Any]]:
     trial.instance.load(silenced)
     try:
         outputs = [
-            _run(trial, _Averaging(lambda index, _, off=off: index != off)).nan_to_num()  # type: ignore[misc]
+            _run(trial, _Averaging(lambda drop, off=off: drop.index != off)).nan_to_num()  # type: ignore[misc]
             for off in range(-1, len(mode.drops))
         ]
     finally:

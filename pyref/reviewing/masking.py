@@ -95,7 +95,7 @@ class Masker:
         """Under PyTorch's names, is_causal only says what the mask is, unless it is seen to do more."""
         trial = self._found.trial
         plain, flagged = trial.attempt(), trial.attempt({flag: True})
-        is_pytorchs = any(argument.name in ("src_mask", "tgt_mask") for argument in self._own)
+        is_pytorchs = any(probing.PYTORCH_MASK.fullmatch(argument.name) for argument in self._own)
         return flagged is None or (is_pytorchs and plain is not None and torch.equal(plain, flagged))
 
     def _is_causal_with(self, argument: masks.MaskArgument) -> bool:

@@ -21,7 +21,7 @@ from reviewing.graph import Graph
 from reviewing.masks import ADDED, LENGTHS, ONE_HIDES, ONE_KEEPS, TRUE_HIDES, TRUE_KEEPS, Form, MaskArgument
 from reviewing.trial import Trial, is_of_memory, nudge
 
-_PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
+PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
 _MEMORY = re.compile(r"mem|cross|enc|context")
 _SELF = re.compile(r"tgt|trg|target|self|dec|causal|look|future|subsequent", re.IGNORECASE)
 
@@ -167,7 +167,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
     names = [argument.name for argument in candidates]
     # A signature copied from PyTorch's layers, or spelled in --call, promises PyTorch's meaning.
     is_pytorchs = trial.call.expression is not None or any(
-        "padding" in name and _PYTORCH_MASK.fullmatch(name) for name in names
+        "padding" in name and PYTORCH_MASK.fullmatch(name) for name in names
     )
     for argument in candidates:
         probe, forms, state = _examine(trial, anatomy, argument, found)
@@ -180,7 +180,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
         others = [other for other in found if other.is_cross == probe.is_cross and other.state == "works"]
         if argument.role == "maybe_mask" and any(probe.replaces(forms[0], other) for other in others):
             continue
-        is_promised = is_pytorchs and bool(_PYTORCH_MASK.fullmatch(argument.name))
+        is_promised = is_pytorchs and bool(PYTORCH_MASK.fullmatch(argument.name))
         if not forms and is_promised and trial.call.expression is None:  # the cases will show the error
             forms = [Form("BS" if "padding" in argument.name else "TS", TRUE_HIDES, takes_floats=False)]
         if not forms:

@@ -68,9 +68,9 @@ def _from_narrower(found: Inference, wide: Inference, changes: Mapping[str, Any]
     That is far quicker, and a fault that only wide heads have cannot then get into the map.
     """
     sizes = wide.recipe.offered
-    width, hidden = sizes["head_dim"], sizes["dim_feedforward"]
+    width, hidden = sizes["d_model"] // wide.trial.heads, sizes["dim_feedforward"]
     factor = next((n for n in range(width // _NARROW, 2, -1) if width % (2 * n) == 0), None)
-    if factor is None or not {"d_model", "nhead"} <= {*wide.recipe.claims} or "head_dim" in found.settings:
+    if factor is None or "d_model" not in wide.recipe.claims or "head_dim" in found.settings:
         return None
     narrowed = {
         "d_model": sizes["d_model"] // factor,

@@ -79,6 +79,9 @@ func (m *Maker) ordinary(c suite.Config) []recipe {
 	if c.Rope != "" {
 		recipes = append(recipes, recipe{role: "rope-base", configure: func(c *suite.Config) { c.RopeBase = 500 }})
 	}
+	if m.Fixed && c.NumKVHeads == 0 && c.NHead%2 == 0 {
+		recipes = append(recipes, recipe{role: "key-heads", configure: func(c *suite.Config) { c.NumKVHeads = c.NHead / 2 }})
+	}
 	if m.Fixed { // a program is asked for gradients only when the settings say so
 		differentiate := func(c *suite.Config) { c.Gradients = true }
 		recipes = append(recipes, recipe{role: "gradients", configure: differentiate},

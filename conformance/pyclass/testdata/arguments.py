@@ -119,7 +119,7 @@ class Mutated(Base):
 
 class Unmasked(Mutated):
     def forward(self, x, cache=None):
-        return super().forward(x, None, cache)
+        return (super().forward(x, None, cache),)
 
 
 class Positioned(Base):

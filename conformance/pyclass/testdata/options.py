@@ -1,6 +1,7 @@
 """Blocks that take options, each right unless `slip` names a way to get one wrong."""
 
 import math
+import random
 from dataclasses import dataclass
 
 import torch
@@ -126,9 +127,35 @@ class Deep(Block):
         return x.div(0.8) * (0.8 + torch.rand(len(x), 1, 1)).floor_() if self.training else x
 
 
-class Grouped(nn.TransformerEncoderLayer):
-    def __init__(self, d_model, nhead, num_kv_heads=None):
-        super().__init__(d_model, nhead, 40, batch_first=True)
+class Grouped(Block):
+    """Causal unless told otherwise, with heads that may share their keys and values."""
+
+    def __init__(self, d_model, nhead, num_kv_heads=None, mlp_ratio=2, causal=True, slip=""):
+        d_ff = d_model * (4 if slip == "ratio-ignored" else mlp_ratio)
+        super().__init__(d_model, nhead, d_ff, causal=causal, slip=slip)
+        self.groups = nhead if slip == "groups-ignored" else num_kv_heads or nhead
+        self.qkv = nn.Linear(d_model, (nhead + 2 * self.groups) * (d_model // nhead))
+
+    def attend(self, x):
+        counts, share = [self.heads, self.groups, self.groups], self.heads // self.groups
+        q, k, v = self.qkv(x).unflatten(-1, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
+        k, v = (
+            t.repeat(1, share, 1, 1) if self.slip == "tiled" else t.repeat_interleave(share, 1)
+            for t in (k, v)
+        )
+        return self.out(
+            F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
+        )
+
+
+class Skipping(Block):
+    """Leaves out a whole branch now and then, by Python's own generator."""
+
+    def __init__(self, d_model, nhead):
+        super().__init__(d_model, nhead, 40)
+
+    def drop(self, x):
+        return x * (random.random() > 0.3) / 0.7 if self.training else x
 
 
 class Huge(nn.Module):
