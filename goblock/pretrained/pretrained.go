@@ -1,12 +1,13 @@
 // Package pretrained loads a Hugging Face model folder into a goblock.Model, with no Python.
 //
-// It knows the model types gpt2, bert, llama, mistral and mixtral. The folder holds config.json beside
+// Package family has the model types that it knows. The folder holds config.json beside
 // safetensors or pytorch_model.bin, whole or in shards. A setting that goblock does not implement, or a weight
 // that it has no use for, is an error that names it. The exceptions are a pooler or a task head on top
 // of the model, which [Checkpoint.Unused] lists, and the dropout rates: a loaded model has no dropout.
 package pretrained
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/pretrained/family"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -42,10 +44,12 @@ type Checkpoint struct {
 	// Stop holds the model's end tokens, for [goblock.Model.GenerateUntil].
 	Stop goblock.Stop
 
-	described description
+	described *family.Description
 	dir       string
 	file      *tensorfile.File
-	pieces    map[string]piece // by goblock's names
+	pieces    map[string][]piece // by goblock's names
+	// tied are the head and the table of tokens, if both are stored and are to be one.
+	tied [2]*tensorfile.Tensor
 }
 
 // Read opens a folder and checks it, without reading the values of any weight.
@@ -86,24 +90,32 @@ func describeFolder(fsys fs.FS, dir, shown string) (*Checkpoint, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", shown, err)
 	}
-	d, err := describe(text)
+	d, err := family.Describe(text)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", shown, err)
 	}
-	c := &Checkpoint{Config: d.Config, Stop: d.stop, dir: shown, described: d}
+	c := &Checkpoint{Config: d.Config, Stop: goblock.Stop(d.Stop), dir: shown, described: d}
 	// As in the transformers library, this file replaces what config.json says of decoding, if it can be read.
 	if text, err := readConfig(fsys, path.Join(dir, "generation_config.json")); err == nil {
-		if s, err := parseSettings(text); err == nil {
-			c.Stop = s.stop()
+		if stop, err := family.ParseStop(text); err == nil {
+			c.Stop = goblock.Stop(stop)
 		}
 	}
-	parameters, err := goblock.Parameters(d.Config)
-	for _, p := range parameters {
-		if name := parseName(p.Name); name.kind == "bias" && slices.Contains(d.unbiased, name.module) {
-			c.Zeros = append(c.Zeros, p.Name)
+	for _, w := range d.Weights() {
+		if w.Places == nil {
+			c.Zeros = append(c.Zeros, w.Path)
 		}
 	}
-	return c, err
+	return c, nil
+}
+
+// ParseConfig translates the text of a config.json.
+func ParseConfig(text []byte) (goblock.Config, error) {
+	d, err := family.Describe(text)
+	if err != nil {
+		return goblock.Config{}, err
+	}
+	return d.Config, nil
 }
 
 func (c *Checkpoint) withWeights(file *tensorfile.File, err error) (*Checkpoint, error) {
@@ -111,7 +123,7 @@ func (c *Checkpoint) withWeights(file *tensorfile.File, err error) (*Checkpoint,
 		return nil, err
 	}
 	c.file = file
-	if err := c.match(c.described); err != nil {
+	if err := c.match(); err != nil {
 		return nil, errors.Join(fmt.Errorf("%s: %w", c.dir, err), file.Close())
 	}
 	return c, nil
@@ -145,27 +157,48 @@ func Load[T tensor.Float](c *Checkpoint) (*goblock.Model[T], error) {
 	if c == nil || c.file == nil {
 		return nil, errors.New("the checkpoint has no weights: open one with Read")
 	}
-	tensors, split := tensorfile.Tensors{}, map[*tensorfile.Tensor][]T{}
-	for name, p := range c.pieces {
-		switch {
-		case p.stored == nil:
-			tensors[name] = tensorfile.From(tensor.New[T](p.shape...))
-		case p.stored.Shape.Equal(p.shape):
-			tensors[name] = p.stored
-		default:
-			if split[p.stored] == nil {
-				whole, err := tensorfile.Values[T](p.stored)
-				if err != nil {
-					return nil, fmt.Errorf("%s: %w", c.dir, err)
-				}
-				split[p.stored] = whole.Data
-			}
-			tensors[name] = tensorfile.From(tensor.Of(split[p.stored][p.index*p.shape.Len():][:p.shape.Len()], p.shape...))
-		}
+	r := &reader[T]{}
+	if head, tokens := c.tied[0], c.tied[1]; head != nil && !tensorfile.SameStorage(head, tokens) && !slices.Equal(r.read(head), r.read(tokens)) {
+		r.err = cmp.Or(r.err, errors.New("the weights are to be tied, and the head differs from the table of tokens"))
 	}
-	model, err := goblock.Load[T](tensors, c.Config)
-	if err != nil {
+	model, err := goblock.Build(goblock.Filled(func(p goblock.Parameter) []T { return r.join(c.pieces[p.Name], p.Shape) }), c.Config)
+	if err = cmp.Or(r.err, err); err != nil {
 		return nil, fmt.Errorf("%s: %w", c.dir, err)
 	}
 	return model, nil
+}
+
+// reader remembers its first error, and the last two tensors read, which may hold all of a layer's experts.
+type reader[T tensor.Float] struct {
+	err    error
+	stored [2]*tensorfile.Tensor
+	values [2][]T
+}
+
+func (r *reader[T]) read(stored *tensorfile.Tensor) []T {
+	if i := slices.Index(r.stored[:], stored); i >= 0 {
+		return r.values[i]
+	}
+	values, err := tensorfile.Values[T](stored)
+	r.err, r.stored, r.values = cmp.Or(r.err, err), [2]*tensorfile.Tensor{stored, r.stored[0]}, [2][]T{values.Data, r.values[0]}
+	return values.Data
+}
+
+// join returns the pieces one above the other, or zeros if there are none.
+func (r *reader[T]) join(pieces []piece, shape tensor.Shape) (data []T) {
+	if pieces == nil {
+		return make([]T, shape.Len())
+	}
+	width := shape.Len() / shape[0]
+	for _, p := range pieces {
+		if p.Transposed {
+			p.stored = p.stored.Transposed()
+		}
+		values := r.read(p.stored)
+		if r.err != nil || len(values) == shape.Len() && len(pieces) == 1 {
+			return values
+		}
+		data = append(data, values[p.From*width:][:p.Rows*width]...)
+	}
+	return data
 }

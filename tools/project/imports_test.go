@@ -39,7 +39,7 @@ func within(name string, patterns ...string) bool {
 }
 
 func TestImportDirections(t *testing.T) {
-	files := []string{"goblock/arch", "goblock/tensor", "goblock/tensorfile"}
+	files := []string{"goblock/arch", "goblock/pretrained/family", "goblock/tensor", "goblock/tensorfile"}
 	arithmetic := func(name string) bool { return within(name, "goblock/...") && !within(name, files...) }
 	outside := func(name string) bool { first, _, _ := strings.Cut(name, "/"); return path.Ext(first) != "" }
 	rules := []struct {

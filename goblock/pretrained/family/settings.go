@@ -1,4 +1,4 @@
-package pretrained
+package family
 
 import (
 	"bytes"
@@ -43,6 +43,16 @@ func get[V any](s settings, fallback V, keys ...string) V {
 		}
 	}
 	return fallback
+}
+
+// nullable returns a size for which null means none, whatever absence means.
+func nullable(s settings, fallback int, key string) int {
+	if !s.has(key) {
+		return fallback
+	} else if s.isOff(key) {
+		return 0
+	}
+	return s.size(0, key)
 }
 
 func (s settings) size(fallback int, keys ...string) int {

@@ -1,0 +1,117 @@
+// Package family states each family of Hugging Face models once: what its config.json means, and where it keeps
+// each weight. The loader, inspect, count and the recorder all read it from here. A family is one file.
+package family
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+
+	"github.com/torchparity/torchparity/goblock/arch"
+)
+
+// Family is one design, with one way of naming its settings and weights.
+type Family struct {
+	Name string
+	// Types are the values of model_type. A family that has none is known by its weights alone.
+	Types []string
+	// Design is what no config.json can change.
+	Design arch.Config
+	Names  Names
+	// Tiny holds the config.json of each tiny test model, by the model's name.
+	Tiny map[string]string
+
+	// read completes the design. The defaults of absent keys are the transformers library's.
+	read func(settings, *Description)
+}
+
+// All lists the families. One that borrows from another comes after it.
+var All []*Family
+
+func register(f Family) *Family {
+	All = append(All, &f)
+	return &f
+}
+
+// Description is what a config.json says.
+type Description struct {
+	arch.Config
+	Family *Family
+	// Longest is the longest sequence that the model is meant for. Only a Context is a limit.
+	Longest int
+	// Classes are what architectures names.
+	Classes []string
+	Stop    Stop
+	// unbiased are the parts that have no biases although others do.
+	unbiased []arch.Part
+}
+
+// Stop is where decoding ends.
+type Stop struct {
+	Tokens []int64
+	Pad    int64
+}
+
+const maxExperts = 1 << 16
+
+var hasHead = regexp.MustCompile(`ForCausalLM|LMHead|DoubleHeads`)
+
+// Describe translates the text of a config.json. A setting that changes the computation, and that the description
+// cannot hold, is an error.
+func Describe(text []byte) (*Description, error) {
+	s, err := parseSettings(text)
+	if err != nil {
+		return nil, err
+	}
+	byType := map[string]*Family{}
+	for _, f := range All {
+		for _, name := range f.Types {
+			byType[name] = f
+		}
+	}
+	f := byType[get(s, "", "model_type")]
+	if f == nil {
+		s.refuse("model_type", fmt.Sprintf("it must be one of %q", slices.Sorted(maps.Keys(byType))))
+		return nil, *s.problem
+	}
+	s.without("quantization_config", "quantised weights")
+	s.without("auto_map", "a model's own Python code")
+	s.without("pruned_heads", "pruned heads")
+	s.without("add_cross_attention", "cross-attention in this kind of model")
+	s.without("is_encoder_decoder", "cross-attention in this kind of model")
+	d := &Description{Config: f.Design, Family: f, Classes: get[[]string](s, nil, "architectures")}
+	f.read(s, d)
+	d.NoHead = d.Kind == arch.GPT && !d.TieWeights && len(d.Classes) > 0 && !slices.ContainsFunc(d.Classes, hasHead.MatchString)
+	only(s, "is_causal", d.Kind == arch.GPT)
+	if slices.ContainsFunc(get[[]string](s, nil, "layer_types"), func(kind string) bool { return kind != "full_attention" }) {
+		s.refuse("layer_types", `goblock implements only "full_attention"`)
+	}
+	if float64(d.Experts)*float64(d.Layers) > maxExperts {
+		s.refuse("num_local_experts", fmt.Sprintf("the limit is %d experts in all layers together", maxExperts))
+	}
+	if *s.problem != nil {
+		return nil, *s.problem
+	}
+	if _, err := d.Resolve(); err != nil {
+		return nil, fmt.Errorf("config.json: %w", err)
+	}
+	return d, nil
+}
+
+// ParseStop reads the text of a generation_config.json.
+func ParseStop(text []byte) (Stop, error) {
+	s, err := parseSettings(text)
+	return s.stop(), err
+}
+
+// Weights lists the model's weights, each with its places. A bias that the family lacks has none.
+func (d *Description) Weights() []Weight {
+	weights := d.Family.Names.Weights(d.Model())
+	for i, w := range weights {
+		if w.Bias && slices.Contains(d.unbiased, w.Part) {
+			weights[i].Places = nil
+		}
+	}
+	return weights
+}
