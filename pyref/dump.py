@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import json
 import signal
 import sys
 import warnings
@@ -22,18 +23,33 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     source.add_argument(
         "--checkpoint", type=Path, metavar="FILE", help="weights of torch.nn Transformer layers"
     )
-    source.add_argument(
-        "--hf", metavar="MODEL", help="a GPT-2, BERT or Llama family model: hub name or folder"
-    )
-    parser.add_argument("--set", default="", metavar="KEY=VALUE,...", help="what the weights cannot tell")
+    source.add_argument("--hf", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--print-config", action="store_true", help="only print the config.json of --hf")
+    parser.add_argument("--given", type=Path, metavar="FILE", help="the values of --set, and models' recipes")
     arguments = parser.parse_args(argv)
-    if arguments.set and arguments.checkpoint is None and arguments.hf is None:
-        parser.error("--set needs --checkpoint or --hf")
+    if arguments.hf and not (arguments.given or arguments.print_config):
+        parser.error("--hf needs the model's recipe: run `torchparity dump --hf`")
     return arguments
+
+
+def print_config(name: str) -> int:
+    """Imports neither torch nor transformers, so that a model which cannot be recorded is refused at once."""
+    try:
+        from huggingface_hub import hf_hub_download
+
+        path = Path(name, "config.json") if Path(name).is_dir() else hf_hub_download(name, "config.json")
+        sys.stdout.buffer.write(Path(path).read_bytes())
+    except Exception as error:  # the hub's client has many of its own
+        print(f"dump: error: cannot load {name}: {error}", file=sys.stderr)
+        return 2
+    return 0
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
+    if arguments.print_config:
+        return print_config(arguments.hf)
+    given = json.loads(arguments.given.read_bytes()) if arguments.given else {"settings": {}, "recipes": []}
     try:
         # Late, so that --help is quick and a missing package gets a plain message.
         from safetensors import SafetensorError
@@ -46,11 +62,11 @@ def main(argv: list[str] | None = None) -> int:
     try:
         store.files_owned(arguments.out)  # refuse before the work, not after it
         if arguments.checkpoint is not None:
-            dump = checkpoint.record(arguments.checkpoint, arguments.seed, arguments.set)
+            dump = checkpoint.record(arguments.checkpoint, arguments.seed, given["settings"])
         elif arguments.hf is not None:
-            dump = hub.record(arguments.hf, arguments.seed, arguments.set)
+            dump = hub.record(arguments.hf, arguments.seed, given["settings"], *given["recipes"])
         else:
-            dump = builtin.record(arguments.seed, arguments.case)
+            dump = builtin.record(arguments.seed, arguments.case, given["recipes"])
         for reason, count in collections.Counter(dump.skipped.values()).items():
             print(f"dump: skipped {count}: {reason}", file=sys.stderr)
         if not dump.records:

@@ -176,3 +176,30 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		FinalNorm bool `json:"final_norm"`
 	}{fields(c), c.FinalNorm})
 }
+
+// ConfigOf is the inverse of Short. It leaves out the keys that have their defaults.
+func ConfigOf(a arch.Config) Config {
+	c := Default()
+	c.Layer, c.DModel, c.NHead, c.DimFeedforward = string(cmp.Or(a.Kind, arch.EncoderLayer)), a.DModel, a.Heads, a.FeedForward
+	c.Activation, c.LayerNormEps = string(cmp.Or(a.Activation, arch.ReLU)), unless(cmp.Or(a.Eps, c.LayerNormEps), math.SmallestNonzeroFloat64)
+	c.NormFirst, c.BatchFirst, c.Bias, c.Dropout, c.Causal = a.NormFirst, a.BatchFirst || c.IsModel(), !a.NoBias, a.Dropout, a.Kind == arch.GPT
+	if a.RMSNorm {
+		c.Norm = "rms"
+	}
+	c.Rope, c.RopeBase, c.NumKVHeads = string(a.RoPE), unless(a.RoPEBase, c.RotaryBase()), unless(a.KVHeads, a.Heads)
+	if a.HeadDim*a.Heads != a.DModel {
+		c.HeadDim = a.HeadDim
+	}
+	c.NumExperts, c.ExpertsPerToken, c.LayerScale = a.Experts, a.ExpertsPerToken, string(a.LayerScale)
+	c.NumLayers, c.NumDecoderLayers, c.FinalNorm = a.Layers, unless(a.DecoderLayers, a.Layers), a.FinalNorm
+	c.VocabSize, c.Context, c.Positions = a.Vocab, a.Context, string(unless(a.Positions, arch.Learned))
+	c.ScaleEmbeddings, c.TieWeights, c.TypeVocabSize = a.ScaleEmbeddings, a.TieWeights, a.TokenTypes
+	return c
+}
+
+func unless[V comparable](value, usual V) (zero V) {
+	if value == usual {
+		return zero
+	}
+	return value
+}

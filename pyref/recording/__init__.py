@@ -8,6 +8,8 @@ import torch
 
 # A case's config.json. A key that is absent has its default.
 Config = dict[str, Any]
+# How to record one Hugging Face model, from Go's package recipe.
+Recipe = dict[str, Any]
 # Tensors by PyTorch's dotted names, in the order computed.
 Tensors = dict[str, torch.Tensor]
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import torch
 
-from . import CannotRecord, layer_cases, model_cases, tiny_models
+from . import CannotRecord, Recipe, layer_cases, model_cases, tiny_models
 from .plan import Planner
 from .store import Dump
 
 
-def record(seed: int, pattern: str) -> Dump:
+def record(seed: int, pattern: str, recipes: list[Recipe]) -> Dump:
     """Records the cases whose name or group matches. One that cannot run here is listed as skipped."""
 
     def chosen(*names: str) -> bool:
@@ -26,11 +26,11 @@ def record(seed: int, pattern: str) -> Dump:
         if chosen(plan.name, plan.group):
             with _skipping(dump, plan.name):
                 dump.records.append(planner.record(plan))
-    for family in tiny_models.SETTINGS:
-        name = f"{tiny_models.GROUP}-{family}"
+    for recipe in recipes:
+        name = f"{tiny_models.GROUP}-{recipe['name']}"
         if chosen(name, tiny_models.GROUP):
             with _skipping(dump, name):
-                tiny_models.record(dump, family, seed)
+                tiny_models.record(dump, recipe, seed)
     return dump
 
 

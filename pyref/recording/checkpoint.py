@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from . import CannotRecord, Config, Tensors, cast, execute, settings, under
+from . import CannotRecord, Config, Tensors, cast, execute, under
 from .layer_cases import CAUSAL, case
 from .measure import Random, Record, measure
 from .modules import build
@@ -23,8 +23,7 @@ _ASSUMED: Config = {"activation": "relu", "norm_first": False, "layer_norm_eps":
 _STACK_KEYS = ("num_layers", "num_decoder_layers", "final_norm")
 
 
-def record(path: Path, seed: int, given: str) -> Dump:
-    known = settings.parse(given)
+def record(path: Path, seed: int, known: Config) -> Dump:
     sizes = {"batch": known.pop("batch", 2), "length": known.pop("seq", 12)}
     sizes["memory"] = sizes["length"] + 3
     tensors = _read(path)
@@ -128,7 +127,7 @@ def _describe(name: str, layer: str, weights: Tensors, known: Config, notes: lis
     bias = any(key.endswith("linear1.bias") for key in weights)
     config = {**assumed, **known, "d_model": width, "dim_feedforward": hidden, "bias": bias}
     config.pop("num_layers", None)
-    if width % config["nhead"]:
+    if not config["nhead"] or width % config["nhead"]:
         raise CannotRecord(f"{name}: d_model {width} is not divisible by nhead {config['nhead']}")
     if guesses := [f"{key}={str(value).lower()}" for key, value in assumed.items() if key not in known]:
         notes.append(f"{name}: weights do not tell these, so they were assumed: --set {','.join(guesses)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,30 +12,19 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from . import CannotRecord, Config, Tensors, borrowed, families, masks, settings
+from . import CannotRecord, Config, Recipe, Tensors, borrowed, masks
 from .measure import Measurement, Random, Record, measure
 from .modules import causal_mask
 from .plan import CLEARANCE, MAX_DRAWS, lead
 from .stages import Recorder
 from .store import Dump
 
-_MODEL_KEYS = (
-    "num_layers",
-    "final_norm",
-    "vocab_size",
-    "context",
-    "tie_weights",
-    "positions",
-    "type_vocab_size",
-)
 _GREEDY_TOKENS = 50
 _PROMPT_TOKENS = 12
 
 
-def record(name: str, seed: int, given: str) -> Dump:
-    sizes = settings.parse(given, ("batch", "seq"))
-    loaded = load(name)
-    model = Model(loaded)
+def record(name: str, seed: int, sizes: Config, recipe: Recipe) -> Dump:
+    model = Model(name, recipe)
     length = sizes.get("seq", min(10, model.config["context"]))
     if length > model.config["context"]:
         raise CannotRecord(
@@ -47,17 +35,22 @@ def record(name: str, seed: int, given: str) -> Dump:
     random = Random(seed, "inputs")
     inputs = model.draw_inputs(random, sizes.get("batch", 2), length)
     dump.records += model.record_layers("layers", "layers", "model", inputs)
-    if getattr(loaded, "lacks_head", False):
+    if model.narrow.lacks_head:
         del dump.weights["model.head.weight"]  # the library drew it at random
         dump.notes.append("The model has no lm_head, so only its layers are recorded.")
         return dump
     dump.records.append(model.record_whole("model", "model", "model", inputs))
-    if model.config["layer"] == "gpt" and model.config["context"] > 1:
+    if model.decodes and model.config["context"] > 1:
         dump.records.append(model.record_greedy("greedy", "model", "model", random))
     return dump
 
 
-def load(name: str) -> Any:
+def auto_class(recipe: Recipe) -> Any:
+    is_gpt = recipe["whole"]["config"]["layer"] == "gpt"
+    return borrowed.library().AutoModelForCausalLM if is_gpt else borrowed.library().AutoModel
+
+
+def load(name: str, recipe: Recipe) -> Any:
     """Loads a model in float32. No code that comes with it is run."""
     transformers = borrowed.library()
     if int(transformers.__version__.split(".")[0]) < 5:
@@ -65,11 +58,7 @@ def load(name: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        is_gpt = families.family_of(described).describe(described)["layer"] == "gpt"
-        model, report = (
-            transformers.AutoModelForCausalLM if is_gpt else transformers.AutoModel
-        ).from_pretrained(
+        model, report = auto_class(recipe).from_pretrained(
             name,
             dtype=torch.float32,
             attn_implementation="eager",
@@ -77,8 +66,6 @@ def load(name: str) -> Any:
             output_loading_info=True,
             trust_remote_code=False,
         )
-    except CannotRecord:
-        raise
     except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
         raise CannotRecord(f"cannot load {name}: {error}") from error
     model.lacks_head = set(report["missing_keys"]) == {"lm_head.weight"}
@@ -97,12 +84,29 @@ def _narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
+def _gather(state: Tensors, shape: list[int], places: list[Any] | None) -> Tensor:
+    """Returns one of our weights from its place in a model's state dict, or zeros if it has none."""
+    rows = [torch.zeros(0 if places else shape[0], *shape[1:])]
+    for piece in places[0] if places else ():
+        stored = state[piece["name"]].T if piece["transposed"] else state[piece["name"]]
+        rows.append(stored.reshape(-1, *shape[1:]).narrow(0, piece["from"], piece["rows"]))
+    return rows[1] if len(rows) == 2 else torch.cat(rows)
+
+
 class Model:
     """A transformers model in both dtypes."""
 
-    def __init__(self, model: Any) -> None:
-        self.family = families.family_of(model.config)
-        self.config, self.weights = families.translate(model)
+    def __init__(self, name: str, recipe: Recipe) -> None:
+        model = load(name, recipe)
+        self.whole, self.layers = recipe["whole"], recipe["layers"]
+        for part in (self.whole, *self.layers):
+            del part["config"]["dtype"]
+        self.config, self.decodes = self.whole["config"], model.can_generate()
+        state = {**model.state_dict(), **model.base_model.state_dict()}
+        self.weights = {w["path"]: _gather(state, w["shape"], w["places"]) for w in recipe["weights"]}
+        if self.decodes and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+            self.config["tie_weights"] = True
+            del self.weights["head.weight"]
         self.narrow = model.eval().requires_grad_(False)
         self.wide = copy.deepcopy(model).double()
         if rotary := getattr(self.wide.base_model, "rotary_emb", None):
@@ -130,13 +134,7 @@ class Model:
 
     def record_whole(self, name: str, group: str, weights: str, inputs: Tensors) -> Record:
         def run(model: Any, arguments: Tensors) -> Tensors:
-            layers = model.get_submodule(self.family.layers)
-            with Recorder() as recorder:
-                recorder.input_of(layers[0], "embed")
-                for index, layer in enumerate(layers):
-                    recorder.output_of(layer, f"layers.{index}")
-                if "norm" in self.family.parts:
-                    recorder.output_of(model.get_submodule(self.family.parts["norm"]), "norm")
+            with _watching(model, self.whole) as recorder:
                 output = self.call(model, arguments)[0]
             return {**recorder.stages, "output": output}
 
@@ -144,25 +142,26 @@ class Model:
 
     def record_layers(self, name: str, group: str, weights: str, inputs: Tensors) -> Iterator[Record]:
         """Records each layer alone, on the input that it has in the float32 model."""
-        config = {key: value for key, value in self.config.items() if key not in _MODEL_KEYS}
-        config["layer"] = "encoder"
         layer_masks = {key: value for key, value in inputs.items() if key.endswith("mask")}
-        if config["causal"]:
+        if self.config["causal"]:
             layer_masks["src_mask"] = causal_mask(inputs["input_ids"].shape[1])
         calls = {**self._layer_calls(self.narrow, inputs), **self._layer_calls(self.wide, inputs)}
 
-        def run(layer: Any, arguments: Tensors) -> Tensors:
-            args, kwargs = calls[layer]
-            with self._watching(layer) as recorder, borrowed.precision(arguments["src"].dtype):
-                output = layer(arguments["src"], *args[1:], **kwargs)
-            return {**recorder.stages, "output": output}
+        for index, part in enumerate(self.layers):
+            twins = {m.base_model.get_submodule(part["module"]): m for m in (self.narrow, self.wide)}
 
-        twins = zip(*(model.get_submodule(self.family.layers) for model in (self.narrow, self.wide)))
-        for index, (narrow, wide) in enumerate(twins):
+            def run(layer: Any, arguments: Tensors, part: Any = part, twins: Any = twins) -> Tensors:
+                args, kwargs = calls[layer]
+                with _watching(twins[layer], part) as recorder, borrowed.precision(arguments["src"].dtype):
+                    _spy_on_attention(recorder, layer)
+                    output = layer(arguments["src"], *args[1:], **kwargs)
+                return {**recorder.stages, "output": output}
+
+            narrow, wide = twins
             arguments = {"src": calls[narrow][0][0], **layer_masks}
-            measurement = measure(narrow, wide, run, arguments)
+            measured = measure(narrow, wide, run, arguments)
             yield Record(
-                f"{name}-{index}", group, config, f"{weights}.layers.{index}", arguments, measurement
+                f"{name}-{index}", group, part["config"], f"{weights}.{part['path']}", arguments, measured
             )
 
     def record_greedy(self, name: str, group: str, weights: str, random: Random) -> Record:
@@ -216,33 +215,31 @@ class Model:
             calls[layer] = args, kwargs
 
         with Recorder() as hooks:
-            for layer in model.get_submodule(self.family.layers):
+            for part in self.layers:
+                layer = model.base_model.get_submodule(part["module"])
                 hooks.callback(layer.register_forward_pre_hook(note, with_kwargs=True).remove)
             self.call(model, inputs)
         return calls
 
-    def _watching(self, layer: Any) -> Recorder:
-        recorder = Recorder()
-        parts = {name: layer.get_submodule(path) for name, path in self.family.layer_parts.items()}
-        for name, module in parts.items():
-            recorder.output_of(module, name.removesuffix(".out_proj"))
-        if "linear2" in parts:
-            recorder.input_of(parts["linear2"], "activation")
-        if self.config["norm_first"]:
-            recorder.input_of(parts["norm2"], "residual1")
-            recorder.output_of(layer, "residual2")
-        else:
-            recorder.input_of(parts["norm1"], "residual1")
-            recorder.input_of(parts["norm2"], "residual2")
-        source = sys.modules[type(layer).__module__]
-        spy = functools.partial(_spy_on_attention, recorder, source.eager_attention_forward)
-        recorder.enter_context(mock.patch.object(source, "eager_attention_forward", spy))
-        return recorder
+
+def _watching(model: Any, part: Any) -> Recorder:
+    recorder = Recorder()
+    for name, path in part["inputs"].items():
+        recorder.input_of(model.base_model.get_submodule(path), name)
+    for name, path in part["outputs"].items():
+        recorder.output_of(model.base_model.get_submodule(path), name)
+    return recorder
 
 
-def _spy_on_attention(recorder: Recorder, attend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    context, weights = attend(module, *args, **kwargs)
-    values = (*args[:3], weights, context.transpose(1, 2))
-    for name, value in zip(("q", "k", "v", "weights", "context"), values):
-        recorder.put(f"self_attn.{name}", value)
-    return context, weights
+def _spy_on_attention(recorder: Recorder, layer: Any) -> None:
+    source = sys.modules[type(layer).__module__]
+    attend = source.eager_attention_forward
+
+    def spy(module: Any, *args: Any, **kwargs: Any) -> Any:
+        context, weights = attend(module, *args, **kwargs)
+        values = (*args[:3], weights, context.transpose(1, 2))
+        for name, value in zip(("q", "k", "v", "weights", "context"), values):
+            recorder.put(f"self_attn.{name}", value)
+        return context, weights
+
+    recorder.enter_context(mock.patch.object(source, "eager_attention_forward", spy))

@@ -1,14 +1,13 @@
-"""Tiny random GPT-2, BERT, Llama and Mixtral models: as cases, and as folders for testing a direct loader."""
+"""Tiny random models of each family: as cases, and as folders for testing a direct loader."""
 
 from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save
 
-from . import CannotRecord, borrowed, hub
+from . import CannotRecord, Recipe, borrowed, hub
 from .measure import Random
 from .plan import MAX_DRAWS, random_parameter
 from .store import Dump
@@ -16,41 +15,31 @@ from .store import Dump
 GROUP = "transformers"
 _GREEDY_TOKENS = 8
 
-_SIZES = {"vocab_size": 29, "hidden_size": 12, "num_hidden_layers": 2, "max_position_embeddings": 16}
-_LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "intermediate_size": 20}
-SETTINGS: dict[str, dict[str, Any]] = {
-    "gpt2": {"num_attention_heads": 3, "bos_token_id": 1, "eos_token_id": 2},
-    "bert": {"num_attention_heads": 3, "intermediate_size": 20},
-    "llama": {**_LLAMA, "rope_theta": 500.0},
-    "mixtral": {**_LLAMA, "intermediate_size": 9, "num_local_experts": 4, "num_experts_per_tok": 2},
-}
 
-
-def save_random(family: str, seed: int, folder: Path, **settings: Any) -> None:
+def save_random(recipe: Recipe, seed: int, folder: Path) -> None:
     """Writes a model with every parameter random, as save_pretrained does."""
     transformers = borrowed.library()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(family, **{**_SIZES, **SETTINGS[family], **settings})
-    model = (transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM).from_config(
-        config
-    )
+    family = recipe["name"]
+    model = hub.auto_class(recipe).from_config(transformers.AutoConfig.for_model(**recipe["settings"]))
     for name, parameter in model.named_parameters():
         parameter.data.copy_(random_parameter(Random(seed, family + name), name, tuple(parameter.shape)))
     model.save_pretrained(folder)
 
 
-def record(dump: Dump, family: str, seed: int) -> None:
-    """Adds the family's cases and its checkpoint folder to dump."""
+def record(dump: Dump, recipe: Recipe, seed: int) -> None:
+    """Adds the model's cases and its checkpoint folder to dump."""
+    family = recipe["name"]
     with tempfile.TemporaryDirectory() as folder:
-        save_random(family, seed, Path(folder))
+        save_random(recipe, seed, Path(folder))
         files = {name: (Path(folder) / name).read_bytes() for name in ("config.json", "model.safetensors")}
-        model = hub.Model(hub.load(folder))
+        model = hub.Model(folder, recipe)
 
     random = Random(seed, family)
     for _ in range(MAX_DRAWS):
         inputs = model.draw_inputs(random, batch=2, length=5, padded=False)
-        greedy = None if family == "bert" else model.decode_clearly(inputs["input_ids"], _GREEDY_TOKENS)
-        if family == "bert" or greedy is not None:
+        greedy = model.decode_clearly(inputs["input_ids"], _GREEDY_TOKENS) if model.decodes else None
+        if not model.decodes or greedy is not None:
             break
     else:
         raise CannotRecord("every prompt drawn leads to a tie between two tokens")

@@ -6,6 +6,7 @@ torch.nn's layers and to whole Llama and Mixtral models.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import Any, Callable
@@ -16,8 +17,6 @@ from torch.nn import functional
 
 from . import Config, borrowed
 
-_KEYS = ("norm", "rope", "num_kv_heads", "head_dim", "num_experts", "layer_scale")
-
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -25,14 +24,30 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A config's variants, as the layers below read them. The defaults make torch.nn's layer."""
+
+    norm: str = "layer"
+    rope: str = ""
+    num_kv_heads: int = 0
+    head_dim: int = 0
+    num_experts: int = 0
+    layer_scale: str = ""
+
+    @classmethod
+    def of(cls, config: Config) -> Options:
+        return cls(**{key: config[key] for key in config.keys() & vars(cls())})
+
+
 def needed(config: Config) -> bool:
     """Whether the config goes beyond what torch.nn's layers can be asked for."""
-    return config["activation"] == "swiglu" or any(key in config for key in _KEYS)
+    return config["activation"] == "swiglu" or Options.of(config) != Options()
 
 
 def norm(config: Config) -> nn.Module:
     """LayerNorm or RMSNorm."""
-    if config.get("norm") == "rms":
+    if Options.of(config).norm == "rms":
         return borrowed.rms_norm(config)
     options: dict[str, Any] = {} if config["bias"] else {"bias": False}
     return nn.LayerNorm(config["d_model"], config["layer_norm_eps"], **options)
@@ -70,9 +85,9 @@ class Attention(nn.Module):
     def __init__(self, config: Config, rotary: bool) -> None:
         super().__init__()
         self.config, self.rotary, self.batch_first = config, rotary, config["batch_first"]
-        self.heads = config["nhead"]
-        self.width = config.get("head_dim", config["d_model"] // self.heads)
-        kv_heads = config.get("num_kv_heads", self.heads)
+        self.heads, options = config["nhead"], Options.of(config)
+        self.width = options.head_dim or config["d_model"] // self.heads
+        kv_heads = options.num_kv_heads or self.heads
         self.rows = [self.heads * self.width, kv_heads * self.width, kv_heads * self.width]
         self.in_proj_weight = nn.Parameter(torch.zeros(sum(self.rows), config["d_model"]))
         self.in_proj_bias = nn.Parameter(torch.zeros(sum(self.rows))) if config["bias"] else None
@@ -147,18 +162,19 @@ class Layer(FeedForward):
     """What both layers share. The feed-forward weights sit on the layer itself, as they do in torch.nn."""
 
     def __init__(self, config: Config, branches: int) -> None:
-        if "num_experts" in config:
+        options = Options.of(config)
+        if options.num_experts:
             nn.Module.__init__(self)
             self.router = borrowed.router(config)
-            self.experts = Experts(FeedForward(config) for _ in range(config["num_experts"]))
+            self.experts = Experts(FeedForward(config) for _ in range(options.num_experts))
         else:
             super().__init__(config)
         self.config, self.norm_first = config, config["norm_first"]
-        self.self_attn = Attention(config, rotary="rope" in config)
+        self.self_attn = Attention(config, rotary=bool(options.rope))
         for site in range(1, branches + 1):
             self.add_module(f"norm{site}", norm(config))
             self.add_module(f"dropout{site}", nn.Dropout(config["dropout"]))
-            size = {"channel": config["d_model"], "scalar": 1}.get(config.get("layer_scale", ""))
+            size = {"channel": config["d_model"], "scalar": 1}.get(options.layer_scale)
             self.add_module(f"scale{site}", Scale(size) if size else nn.Identity())
 
     def feed_forward(self, x: Tensor) -> Tensor:

@@ -10,14 +10,18 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import dump
-from recording import store, tiny_models
+from recording import store
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
 FEW = ("--case", "options-encoder-pre-dropout-*")
 
 
-def run(out, *flags):
+def run(out, *flags, **settings):
+    if settings:
+        given = out.with_name("given.json")
+        given.write_text(json.dumps({"settings": settings}))
+        flags = (*flags, "--given", given)
     return dump.main(["--out", str(out), *map(str, flags)])
 
 
@@ -97,7 +101,7 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
 def test_a_full_disk_is_a_plain_error(source, tmp_path, capsys):
     resource = pytest.importorskip("resource")
     save_file(nn.TransformerEncoderLayer(16, 2, 32).state_dict(), tmp_path / "layer.safetensors")
-    flags = FEW if source == "--case" else [source, tmp_path / "layer.safetensors", "--set", "nhead=2"]
+    flags = FEW if source == "--case" else [source, tmp_path / "layer.safetensors"]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
@@ -127,10 +131,7 @@ def test_a_checkpoint_is_recorded_layer_by_layer(tmp_path, capsys):
     state = {"model": {"core": model.state_dict(), "head.weight": torch.ones(3, 8)}, "epoch": 3}
     torch.save(state, tmp_path / "last.pt")
     out = tmp_path / "out"
-    assert (
-        run(out, "--checkpoint", tmp_path / "last.pt", "--set", "nhead=2,activation=gelu,norm_first=true")
-        == 0
-    )
+    assert run(out, "--checkpoint", tmp_path / "last.pt", nhead=2, activation="gelu", norm_first=True) == 0
     printed = capsys.readouterr().out
     assert "assumed: --set layer_norm_eps=1e-05" in printed
     assert "model.head.weight" in printed
@@ -155,7 +156,7 @@ def test_a_checkpoint_may_hold_bare_layers_and_lists(tmp_path):
     )
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     out = tmp_path / "out"
-    assert run(out, "--checkpoint", tmp_path / "model.safetensors", "--set", "nhead=2,seq=3") == 0
+    assert run(out, "--checkpoint", tmp_path / "model.safetensors", nhead=2, seq=3) == 0
     found = cases(out)
     assert [found["blocks"]["config"][key] for key in ("num_layers", "bias", "final_norm")] == [
         11,
@@ -184,57 +185,15 @@ def test_a_checkpoint_is_never_executed(tmp_path):
 @pytest.mark.parametrize(
     ("dropped", "settings", "message"),
     [
-        ("self_attn.in_proj_weight", "", "holds no torch.nn Transformer layer"),
-        ("norm2.bias", "", "norm2.bias"),
-        ("", "nhead=3", "not divisible by nhead 3"),
-        ("", "nhead=two", "whole number"),
-        ("", "d_model=16", "the weights say 8"),
-        ("", "rope=halves", "is not one of"),
+        ("self_attn.in_proj_weight", {}, "holds no torch.nn Transformer layer"),
+        ("norm2.bias", {}, "norm2.bias"),
+        ("", {"nhead": 3}, "not divisible by nhead 3"),
+        ("", {"d_model": 16}, "the weights say 8"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_explained(dropped, settings, message, tmp_path, capsys):
     state = nn.TransformerEncoderLayer(8, 2, 10).state_dict()
     state.pop(dropped, None)
     save_file(state, tmp_path / "layer.safetensors")
-    assert run(tmp_path / "out", "--checkpoint", tmp_path / "layer.safetensors", "--set", settings) == 2
-    assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_a_hugging_face_folder_is_recorded_with_its_weights_once(family, tmp_path):
-    tiny_models.save_random(family, 0, tmp_path / "model")
-    out = tmp_path / "out"
-    assert run(out, "--hf", tmp_path / "model", "--set", "seq=7") == 0
-    assert list(cases(out)) == ["layers-0", "layers-1", "model", "greedy"]
-    assert not (out / "weights.pt").exists()
-    whole, alone = load_file(out / "model.safetensors"), load_file(out / "layers.safetensors")
-    assert torch.equal(alone["layers-1.inputs.src"], whole["model.float32.layers.0"])
-    assert torch.equal(alone["layers-1.float32.output"], whole["model.float32.layers.1"])
-
-
-def test_a_model_with_no_head_is_recorded_by_its_layers(tmp_path):
-    tiny_models.save_random("llama", 0, tmp_path / "model", num_local_experts=4)
-    weights = tmp_path / "model" / "model.safetensors"
-    save_file({k: v.clone() for k, v in load_file(weights).items() if "lm_head" not in k}, weights)
-    assert run(tmp_path / "out", "--hf", tmp_path / "model") == 0
-    assert list(cases(tmp_path / "out")) == ["layers-0", "layers-1"]
-
-
-@pytest.mark.parametrize(
-    ("family", "change", "message"),
-    [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", {"activation_function": "mish"}, "mish"),
-        ("gpt2", {"n_layer": 3}, "lacks"),
-        ("gpt2", {"is_causal": False}, "is_causal"),
-        ("llama", {"is_causal": False}, "is_causal"),
-        ("bert", {"model_type": "roberta"}, "roberta"),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
-    ],
-)
-def test_a_setting_that_cannot_be_recorded_is_never_ignored(family, change, message, tmp_path, capsys):
-    tiny_models.save_random(family, 0, tmp_path / "model")
-    config = tmp_path / "model" / "config.json"
-    config.write_text(json.dumps({**json.loads(config.read_text()), **change}))
-    assert run(tmp_path / "out", "--hf", tmp_path / "model") == 2
+    assert run(tmp_path / "out", "--checkpoint", tmp_path / "layer.safetensors", **settings) == 2
     assert message in capsys.readouterr().err

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+import json
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from recording import cast, execute, hub, layer_cases, model_cases, tiny_models, under, variants
+from recording import cast, execute, layer_cases, model_cases, under, variants
 from recording.measure import Random, measure
 from recording.modules import build
 from recording.plan import CLEARANCE, Planner, lead
@@ -15,6 +18,10 @@ from recording.plan import CLEARANCE, Planner, lead
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
 PLANS = {plan.name: plan for plan in (*layer_cases.plans(), *model_cases.plans())}
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+TINY = [
+    c for c in json.loads((FIXTURES / "manifest.json").read_text())["cases"] if c["group"] == "transformers"
+]
 
 
 def record(name, seed=0, **changes):
@@ -87,21 +94,13 @@ def test_the_variant_wiring_with_no_variant_is_torch_nn(name, monkeypatch):
     torch.testing.assert_close(ours, recorded.measurement.float64, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        *((family, {}) for family in tiny_models.SETTINGS),
-        ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
-        ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
-    ],
-)
-def test_our_models_are_the_transformers_library_s(family, settings, tmp_path):
-    tiny_models.save_random(family, 0, tmp_path, **settings)
-    model = hub.Model(hub.load(str(tmp_path)))
-    inputs = model.draw_inputs(Random(0, "test"), batch=2, length=9)
-    theirs = model.record_whole("whole", "group", "", inputs).measurement.float64["output"]
-    ours = execute.forward(build({**model.config, "dtype": "float64"}, model.weights), model.config, inputs)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-13)
+@pytest.mark.parametrize("case", TINY, ids=lambda case: case["name"])
+def test_our_models_are_the_transformers_library_s(case):
+    stored = under(load_file(FIXTURES / "transformers.safetensors"), case["name"])
+    weights = under(load_file(FIXTURES / "weights.safetensors"), case["weights"])
+    model = build({**case["config"], "dtype": "float64"}, weights)
+    ours = execute.answer(model, case["config"], cast(under(stored, "inputs"), torch.float64))["output"]
+    torch.testing.assert_close(ours, stored["float64.output"], rtol=0, atol=1e-13)
 
 
 def test_float64_is_not_lowered_to_float32_inside_borrowed_parts():

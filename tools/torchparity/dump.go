@@ -1,13 +1,17 @@
 package main
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -18,9 +22,10 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/pyref"
+	"github.com/torchparity/torchparity/tools/internal/recipe"
 )
 
-// dumpRequest holds dump's flags. All but python go on to dump.py.
+// dumpRequest holds dump's flags.
 type dumpRequest struct {
 	out, python, checkpoint, hf, set, pattern string
 	seed                                      int64
@@ -64,7 +69,7 @@ func newDumpCommand(out *output) *cobra.Command {
 	flags.StringVar(&request.python, "python", "", "use the interpreter at `PATH` (default: one that has PyTorch, installed if need be)")
 	flags.StringVar(&request.pattern, "case", "", "record only the built-in cases whose name or group matches `GLOB`")
 	flags.StringVar(&request.checkpoint, "checkpoint", "", "record the torch.nn Transformer weights in `FILE`")
-	flags.StringVar(&request.hf, "hf", "", "record a GPT-2, BERT or Llama family `MODEL`: a hub name or a folder")
+	flags.StringVar(&request.hf, "hf", "", "record a Hugging Face `MODEL`: a hub name or a folder")
 	settingsFlag(cmd, &request.set, "`key=value,...` for what weights cannot tell: nhead, activation, norm_first, layer_norm_eps, batch_first; also batch, seq")
 	_ = cmd.MarkFlagRequired("out")
 	cmd.MarkFlagsMutuallyExclusive("case", "checkpoint", "hf")
@@ -78,7 +83,8 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	case r.set != "" && r.checkpoint == "" && r.hf == "":
 		return errors.New("--set needs --checkpoint or --hf")
 	}
-	if err := r.checkInputsSurvive(); err != nil {
+	settings, err := r.settings()
+	if err = cmp.Or(err, r.checkInputsSurvive()); err != nil {
 		return err
 	}
 	if r.checkpoint != "" {
@@ -105,7 +111,7 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	}
 	defer remove()
 	args = append(args, "--out="+r.out, "--seed="+strconv.FormatInt(r.seed, 10))
-	for flag, value := range map[string]string{"case": r.pattern, "checkpoint": r.checkpoint, "hf": r.hf, "set": r.set} {
+	for flag, value := range map[string]string{"case": r.pattern, "checkpoint": r.checkpoint, "hf": r.hf} {
 		if value != "" {
 			args = append(args, "--"+flag+"="+value)
 		}
@@ -113,7 +119,47 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 
 	spinner := out.progress("recording", -1)
 	defer spinner.Close()
-	log, err := subprocess.Process{Args: args}.Run(ctx)
+	recipes, err := r.recipes(ctx, args)
+	if err != nil {
+		return err
+	}
+	given, err := json.Marshal(map[string]any{"settings": settings.Values(), "recipes": recipes})
+	path := filepath.Join(filepath.Dir(args[1]), "given.json") // beside dump.py, and removed with it
+	if err = cmp.Or(err, os.WriteFile(path, given, 0o600)); err != nil {
+		return err
+	}
+	return runDump(ctx, append(args, "--given="+path), nil)
+}
+
+func (r dumpRequest) settings() (suite.Settings, error) {
+	allowed := []string{"batch", "seq"}
+	if r.checkpoint != "" {
+		allowed = append(allowed, "nhead", "d_model", "dim_feedforward", "num_layers", "bias", "activation", "layer_norm_eps", "norm_first", "batch_first")
+	}
+	settings, err := suite.ParseSettings(r.set)
+	for _, key := range settings.Keys() {
+		if !slices.Contains(allowed, key) {
+			return settings, fmt.Errorf("--set: %q is not one of %s; the model tells the rest", key, strings.Join(allowed, ", "))
+		}
+	}
+	return settings, err
+}
+
+// recipes describes the Hugging Face models to record. Only Python can fetch a config.json from the hub.
+func (r dumpRequest) recipes(ctx context.Context, args []string) ([]*recipe.Recipe, error) {
+	if r.hf == "" {
+		return recipe.Tiny()
+	}
+	var config bytes.Buffer
+	if err := runDump(ctx, append(args, "--print-config"), &config); err != nil {
+		return nil, err
+	}
+	one, err := recipe.Of(config.Bytes())
+	return []*recipe.Recipe{one}, err
+}
+
+func runDump(ctx context.Context, args []string, stdout io.Writer) error {
+	log, err := subprocess.Process{Args: args, Stdout: stdout}.Run(ctx)
 	if _, refusal, refused := strings.Cut("\n"+log, "\ndump: error: "); err != nil && refused {
 		return errors.New(strings.TrimSpace(refusal))
 	} else if err != nil {

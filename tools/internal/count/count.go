@@ -1,5 +1,5 @@
 // Package count works out the parameters, multiply-accumulates (MACs) and memory of a model.
-// Every figure is read off the shapes of goblock's own state dict, so no formula can drift from the model.
+// Every figure is read off the description that goblock builds from, so no formula can drift from the model.
 package count
 
 import (
@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -56,24 +56,19 @@ type Memory struct {
 	Adam float64 `json:"adam"`
 }
 
-// The names of parts, in the order shown.
+// The names of parts. Any other has the name of its role.
 const (
-	TokenEmbeddings    = "token embeddings"
-	PositionEmbeddings = "position embeddings"
-	TypeEmbeddings     = "type embeddings"
-	Attention          = "attention"
-	CrossAttention     = "cross-attention"
-	Scores             = "scores and mixing" // q·kᵀ and weights·v, which have MACs and no parameters
-	Router             = "router"
-	MLP                = "MLP"
-	Norms              = "norms"
-	LayerScales        = "layer scales"
-	Head               = "head"
-	Other              = "others in the file" // such as BERT's pooler
+	Attention      = "attention"
+	CrossAttention = "cross-attention"
+	Scores         = "scores and mixing" // q·kᵀ and weights·v, which have MACs and no parameters
+	MLP            = "MLP"
+	Norms          = "norms"
+	Head           = string(arch.Logits)
+	Other          = "others in the file" // such as BERT's pooler
 )
 
-var partOrder = []string{
-	TokenEmbeddings, PositionEmbeddings, TypeEmbeddings, Attention, CrossAttention, Scores, Router, MLP, Norms, LayerScales, Head,
+var partOrder = []arch.Role{
+	arch.TokenTable, arch.PositionTable, arch.TypeTable, Attention, CrossAttention, Scores, arch.Router, MLP, Norms, arch.BranchFactor, arch.Logits,
 }
 
 const (
@@ -84,18 +79,22 @@ const (
 )
 
 // Of counts a model, without the tensors named as absent. Attention is counted in full, as if no mask hid any key.
-func Of(c goblock.Config, load Load, absent ...string) (*Counts, error) {
+func Of(c arch.Config, load Load, absent ...string) (*Counts, error) {
 	if float64(max(c.Layers, c.DecoderLayers))*float64(c.Experts) > maxNetworks {
 		return nil, fmt.Errorf("the limit is %d experts in all layers together", maxNetworks)
 	}
-	parameters, err := goblock.Parameters(c)
-	if err != nil {
+	if _, err := c.Resolve(); err != nil {
 		return nil, err
 	}
-	t := tally{config: c, seq: float64(load.Seq), parameters: sums{}, macs: sums{}}
-	for _, parameter := range parameters {
-		if !slices.Contains(absent, parameter.Name) {
-			t.add(parameter)
+	m, t := c.Model(), tally{parameters: sums{}, macs: sums{}}
+	for _, p := range m.Params() {
+		if !slices.Contains(absent, p.Path) {
+			t.addWeight(p, m)
+		}
+	}
+	for _, s := range m.Stacks() {
+		for i := range s.Blocks {
+			t.addBlock(&s.Blocks[i], float64(m.Width), float64(load.Seq), s == &m.Body && c.Kind != arch.BERT)
 		}
 	}
 	if max(t.parameters.total(), t.macs.total()) > maxExact {
@@ -153,7 +152,7 @@ func (s sums) parts() (parts []Part) {
 		parts = append(parts, Part{name, int64(count), count / s.total()})
 	}
 	slices.SortFunc(parts, func(a, b Part) int {
-		return cmp.Compare(slices.Index(partOrder, a.Name), slices.Index(partOrder, b.Name))
+		return cmp.Compare(slices.Index(partOrder, arch.Role(a.Name)), slices.Index(partOrder, arch.Role(b.Name)))
 	})
 	return parts
 }

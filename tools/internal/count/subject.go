@@ -7,8 +7,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/torchparity/torchparity/conformance/inspect"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -30,10 +28,8 @@ func loadOf(settings suite.Settings, c goblock.Config) Load {
 // OfSettings counts the model that --set describes. What it leaves out is as in nn.TransformerEncoderLayer(512, 8).
 // A vocabulary with no layer named means a GPT.
 func OfSettings(settings suite.Settings) (counts *Counts, err error) {
-	if settings.Has("vocab_size") && !settings.Has("layer") {
-		if settings, err = suite.ParseSettings("layer=gpt," + settings.String()); err != nil {
-			return nil, err
-		}
+	if settings.Has("vocab_size") {
+		settings = settings.With("layer", suite.GPT)
 	}
 	c := settings.Apply(suite.Default())
 	if counts, err = ofConfig(c, settings); err == nil && !settings.Has("dim_feedforward") && c.DimFeedforward != 4*c.DModel {
@@ -105,16 +101,12 @@ func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error
 		return nil, fmt.Errorf("it holds %d models, under %q and %q: choose one with --prefix", len(found), found[0].Prefix, found[1].Prefix)
 	}
 	found := summary.Architectures[0]
-	pairs := strings.Split(found.Settings, ",")
-	for _, pair := range pairs {
-		if key, value, _ := strings.Cut(pair, "="); given.Has(key) && given.Value(key) != value {
-			return nil, fmt.Errorf("--set gives %s=%s, and the weights say %s", key, given.Value(key), value)
+	settings := given
+	for _, key := range found.Known.Keys() {
+		told := found.Known.Value(key)
+		if settings = settings.With(key, told); settings.Value(key) != told {
+			return nil, fmt.Errorf("--set gives %s=%s, and the weights say %s", key, given.Value(key), told)
 		}
-	}
-	pairs = slices.DeleteFunc(pairs, func(pair string) bool { key, _, _ := strings.Cut(pair, "="); return given.Has(key) })
-	settings, err := suite.ParseSettings(strings.Join(append(pairs, given.String()), ","))
-	if err != nil {
-		return nil, err
 	}
 	base := suite.Default()
 	base.NHead = 1
@@ -126,7 +118,7 @@ func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error
 	if err != nil {
 		return nil, err
 	}
-	if counts.MACs(Attention)+counts.MACs(CrossAttention) != attentionMatrices(summary, found.Prefix) {
+	if counts.MACs(Attention)+counts.MACs(CrossAttention) != found.AttentionValues {
 		return nil, errors.New("its attention has shapes that the weights alone do not explain: give nhead, num_kv_heads and head_dim with --set")
 	}
 	if counts.Parameters > summary.Parameters {
@@ -141,15 +133,4 @@ func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error
 		counts.Notes = append(counts.Notes, fmt.Sprintf("Weights do not tell experts_per_token, which is taken as %d.", c.ExpertsPerToken))
 	}
 	return counts, nil
-}
-
-// attentionMatrices counts the values in all attention projections under a prefix, in any family's names.
-func attentionMatrices(summary *inspect.Summary, prefix string) (count int64) {
-	for _, t := range summary.Tensors {
-		name, under := strings.CutPrefix(t.Name, prefix)
-		if under && t.Role == inspect.Parameter && len(t.Shape) == 2 && (strings.Contains(name, "attn.") || strings.Contains(name, "attention.")) {
-			count += int64(t.Shape.Len())
-		}
-	}
-	return count
 }

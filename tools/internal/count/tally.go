@@ -1,93 +1,73 @@
 package count
 
-import (
-	"strconv"
-	"strings"
+import "github.com/torchparity/torchparity/goblock/arch"
 
-	"github.com/torchparity/torchparity/goblock"
-)
-
-// tally adds up a state dict, tensor by tensor.
+// tally adds up a model.
 type tally struct {
-	config goblock.Config
-	seq    float64
-
 	parameters, macs sums
 	active, tied     float64
 	// These count values for each token.
 	activations, attentionWeights, cached float64
 }
 
-// partOf tells a tensor's part by the last module on its path that stands here.
-var partOf = map[string]string{
-	"embed_tokens": TokenEmbeddings, "embed_positions": PositionEmbeddings, "embed_types": TypeEmbeddings,
-	"self_attn": Attention, "multihead_attn": CrossAttention,
-	"router": Router, "linear_gate": MLP, "linear1": MLP, "linear2": MLP,
-	"norm": Norms, "norm1": Norms, "norm2": Norms, "norm3": Norms, "embed_norm": Norms,
-	"scale1": LayerScales, "scale2": LayerScales, "scale3": LayerScales,
-	"head": Head,
+func partOf(p arch.Param) string {
+	switch {
+	case p.Part == arch.SelfAttention:
+		return Attention
+	case p.Part == arch.CrossAttention:
+		return CrossAttention
+	case p.Role == arch.Normaliser:
+		return Norms
+	case p.Part == arch.FeedForward && p.Role != arch.Router:
+		return MLP
+	}
+	return string(p.Role)
 }
 
-func (t *tally) add(p goblock.Parameter) {
-	part, expert := "", -1
-	path := strings.Split(p.Name, ".")
-	for i, module := range path {
-		if module == "experts" {
-			expert, _ = strconv.Atoi(path[i+1])
-		} else if found, ok := partOf[module]; ok {
-			part = found
-		}
+func (t *tally) addWeight(p arch.Param, m *arch.Model) {
+	part, rows, size := partOf(p), float64(p.Shape[0]), 1.0
+	for _, length := range p.Shape {
+		size *= float64(length)
 	}
-	rows, cols := float64(p.Shape[0]), 1.0
-	if len(p.Shape) == 2 {
-		cols = float64(p.Shape[1])
-	}
-	t.parameters[part] += rows * cols
-	if expert >= t.config.ExpertsPerToken { // all experts are alike, so the first few stand for those chosen
+	t.parameters[part] += size
+	if p.Expert > 0 && p.Expert > p.Branch.Mixture.PerToken { // all experts are alike, so the first few stand for those chosen
 		return
 	}
-	t.active += rows * cols
+	t.active += size
 
-	switch {
-	case strings.HasSuffix(p.Name, "bias"), part == PositionEmbeddings, part == TypeEmbeddings, part == LayerScales:
-	case part == Norms:
-		t.activations += rows
-	case part == TokenEmbeddings:
-		t.activations += cols
-		if t.config.TieWeights {
-			t.tied = rows * cols
-			t.addProduct(Head, rows, cols)
+	switch p.Role {
+	case arch.TokenTable:
+		if t.activations += float64(m.Width); m.Head != nil && m.Head.Tied {
+			t.tied, t.macs[Head], t.activations = size, size, t.activations+rows
 		}
-	default:
-		t.addProduct(part, rows, cols)
-		t.addSurroundings(p.Name, rows, cols, expert)
+	case arch.Normaliser:
+		if !p.Bias {
+			t.activations += rows
+		}
+	case arch.InProjection, arch.OutProjection, arch.Gate, arch.Up, arch.Down, arch.Router, arch.Logits:
+		if !p.Bias {
+			t.macs[part] += size
+			t.activations += rows
+		}
 	}
 }
 
-func (t *tally) addProduct(part string, outputs, inputs float64) {
-	t.macs[part] += outputs * inputs
-	t.activations += outputs
-}
-
-// addSurroundings counts what has no weights of its own, at the matrix that it comes with.
-func (t *tally) addSurroundings(name string, rows, cols float64, expert int) {
-	cached := t.config.Kind != goblock.BERT && !strings.HasPrefix(name, "encoder.")
-	switch {
-	case strings.HasSuffix(name, "in_proj_weight") && cached:
-		t.cached += rows // q, k and v; out_proj takes q off again
-	case strings.HasSuffix(name, "out_proj.weight"):
-		t.macs[Scores] += 2 * t.seq * cols
-		t.attentionWeights += t.seq * float64(t.config.Heads)
-		t.activations += cols + rows // the context, and the residual sum
-		if cached {
-			t.cached -= cols
+// addBlock counts what has no weights of its own.
+func (t *tally) addBlock(b *arch.Block, width, seq float64, caches bool) {
+	t.activations += width * float64(len(b.Steps)) // the residual sums
+	for _, branch := range b.Branches() {
+		switch a, mixture := branch.Attention, branch.Mixture; {
+		case a != nil:
+			t.macs[Scores] += 2 * seq * float64(a.Out.In)
+			t.attentionWeights += seq * float64(a.Heads)
+			t.activations += float64(a.Out.In) // the context
+			if caches {
+				t.cached += 2 * float64(a.Rows()[1])
+			}
+		case mixture != nil:
+			t.activations += float64(mixture.PerToken)*float64(mixture.Expert.Down.In) + width // and their mixed answer
+		default:
+			t.activations += float64(branch.MLP.Down.In)
 		}
-	case strings.HasSuffix(name, "linear2.weight"):
-		t.activations += cols // the activation
-		if expert < 0 {
-			t.activations += rows // the residual sum
-		}
-	case strings.HasSuffix(name, "router.weight"):
-		t.activations += 2 * cols // the experts' mixed answer, and the residual sum
 	}
 }
