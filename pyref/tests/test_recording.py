@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from recording import cast, execute, layer_cases, model_cases, under, variants
-from recording.measure import Random, measure
+from recording.measure import measure
 from recording.modules import build
 from recording.plan import CLEARANCE, Planner, lead
 
