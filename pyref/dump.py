@@ -6,7 +6,6 @@ Needs torch (1.13 or later), numpy and safetensors. Variant cases and --hf also 
 from __future__ import annotations
 
 import argparse
-import collections
 import json
 import signal
 import sys
@@ -20,9 +19,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="seeds every weight, input and dropout mask")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--case", default="*", metavar="GLOB", help="record only these built-in cases")
-    source.add_argument(
-        "--checkpoint", type=Path, metavar="FILE", help="weights of torch.nn Transformer layers"
-    )
+    source.add_argument("--checkpoint", type=Path, metavar="FILE", help="torch.nn layers, as safetensors")
     source.add_argument("--hf", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument("--print-config", action="store_true", help="only print the config.json of --hf")
     parser.add_argument("--given", type=Path, metavar="FILE", help="the values of --set, and models' recipes")
@@ -67,19 +64,13 @@ def main(argv: list[str] | None = None) -> int:
             dump = hub.record(arguments.hf, arguments.seed, given["settings"], *given["recipes"])
         else:
             dump = builtin.record(arguments.seed, arguments.case, given["recipes"])
-        for reason, count in collections.Counter(dump.skipped.values()).items():
-            print(f"dump: skipped {count}: {reason}", file=sys.stderr)
         if not dump.records:
-            raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}")
+            reasons = "".join(f"\n{reason}" for reason in dict.fromkeys(dump.skipped.values()))
+            raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}{reasons}")
         store.write(dump, arguments.out, arguments.seed)
     except (CannotRecord, OSError, SafetensorError) as error:
         print(f"dump: error: {error}", file=sys.stderr)
         return 2
-    for note in dump.notes:
-        print(note)
-    print(
-        f"Recorded {len(dump.records)} cases in both dtypes to {arguments.out}; skipped {len(dump.skipped)}."
-    )
     return 0
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from . import CannotRecord, Config, Tensors, cast, execute, under
@@ -26,7 +25,7 @@ _STACK_KEYS = ("num_layers", "num_decoder_layers", "final_norm")
 def record(path: Path, seed: int, known: Config) -> Dump:
     sizes = {"batch": known.pop("batch", 2), "length": known.pop("seq", 12)}
     sizes["memory"] = sizes["length"] + 3
-    tensors = _read(path)
+    tensors = load_file(str(path))  # Go converts any other format, so that Python unpickles nothing
     dump = Dump(path.name, both_formats=False)
     used: set[str] = set()
     for name, layer, sources in _find_models(tensors):
@@ -46,32 +45,6 @@ def record(path: Path, seed: int, known: Config) -> Dump:
         dump.notes.append(f"Left out {len(rest)} tensors that belong to no Transformer layer: {shown}")
     dump.records.sort(key=lambda record: record.group != "layers")
     return dump
-
-
-def _read(path: Path) -> Tensors:
-    """Reads tensors, and never runs the file."""
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    advice = f"`torchparity dump --checkpoint` reads more kinds of file than dump.py alone: {path}"
-    if is_safetensors:
-        try:
-            return load_file(str(path))
-        except SafetensorError as error:
-            raise CannotRecord(f"{path}: {error}") from error
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
-        raise CannotRecord(f"before PyTorch 2.10 even weights_only can be made to run a file. {advice}")
-    try:
-        return dict(_flattened(torch.load(path, map_location="cpu", weights_only=True), ""))
-    except Exception as error:  # torch.load has no one error for a file that it refuses
-        raise CannotRecord(f"not a plain state dict ({type(error).__name__}). {advice}") from error
-
-
-def _flattened(value: object, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield prefix.removesuffix("."), value.detach()
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flattened(item, f"{prefix}{key}.")
 
 
 def _find_models(tensors: Tensors) -> Iterator[tuple[str, str, dict[str, str]]]:

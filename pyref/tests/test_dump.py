@@ -1,7 +1,6 @@
 """dump.py as its users run it."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -126,13 +125,14 @@ def test_a_pattern_that_matches_nothing_is_an_error(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_checkpoint_is_recorded_layer_by_layer(tmp_path, capsys):
+def test_a_checkpoint_is_recorded_layer_by_layer(tmp_path):
     model = nn.Transformer(8, 2, 1, 2, 10, activation="gelu", norm_first=True, batch_first=True).eval()
-    state = {"model": {"core": model.state_dict(), "head.weight": torch.ones(3, 8)}, "epoch": 3}
-    torch.save(state, tmp_path / "last.pt")
+    save_file(
+        {**model.state_dict(prefix="model.core."), "model.head.weight": torch.ones(3, 8)}, tmp_path / "last"
+    )
     out = tmp_path / "out"
-    assert run(out, "--checkpoint", tmp_path / "last.pt", nhead=2, activation="gelu", norm_first=True) == 0
-    printed = capsys.readouterr().out
+    assert run(out, "--checkpoint", tmp_path / "last", nhead=2, activation="gelu", norm_first=True) == 0
+    printed = " ".join(manifest(out)["notes"])
     assert "assumed: --set layer_norm_eps=1e-05" in printed
     assert "model.head.weight" in printed
 
@@ -166,20 +166,6 @@ def test_a_checkpoint_may_hold_bare_layers_and_lists(tmp_path):
     assert found["reader"]["config"]["layer"] == "decoder"
     weights = load_file(out / "weights.safetensors")
     assert torch.equal(weights["blocks.layers.10.linear1.weight"], model["blocks"][10].linear1.weight)
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
-def test_a_checkpoint_is_never_executed(tmp_path):
-    torch.save({"hook": MakesAFolder(str(tmp_path / "ran"))}, tmp_path / "model.pt")
-    assert run(tmp_path / "out", "--checkpoint", tmp_path / "model.pt") == 2
-    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"maps"
 	"os"
 	"path/filepath"
 	"testing"
@@ -15,13 +14,13 @@ import (
 )
 
 // editedModel copies one of the tiny models, with changes to its config.json and without some of its weights.
-func editedModel(t *testing.T, name string, changes map[string]any, dropped ...string) string {
+func editedModel(t *testing.T, name string, changes string, dropped ...string) string {
 	t.Helper()
-	source, dir, config := "../../fixtures/checkpoints/"+name, t.TempDir(), map[string]any{}
+	source, dir, config := "../../fixtures/checkpoints/"+name, t.TempDir(), map[string]json.RawMessage{}
 	text, err := os.ReadFile(source + "/config.json")
 	require.NoError(t, err)
 	require.NoError(t, json.Unmarshal(text, &config))
-	maps.Copy(config, changes)
+	require.NoError(t, json.Unmarshal([]byte("{"+changes+"}"), &config))
 	text, err = json.Marshal(config)
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), text, 0o600))
@@ -38,8 +37,8 @@ func editedModel(t *testing.T, name string, changes map[string]any, dropped ...s
 
 func TestRunPassesADumpOfAHuggingFaceFolder(t *testing.T) {
 	for model, want := range map[string][]string{
-		editedModel(t, "mixtral", nil):                 {"layers-0", "layers-1", "model", "greedy"},
-		editedModel(t, "llama", nil, "lm_head.weight"): {"layers-0", "layers-1"},
+		editedModel(t, "mixtral", ""):                 {"layers-0", "layers-1", "model", "greedy"},
+		editedModel(t, "llama", "", "lm_head.weight"): {"layers-0", "layers-1"},
 	} {
 		folder := t.TempDir()
 		status, printed := dumpTo(t, folder, "--hf", model, "--set", "seq=7")
@@ -58,8 +57,8 @@ func TestRunPassesADumpOfAHuggingFaceFolder(t *testing.T) {
 
 func TestWhatCannotBeRecordedIsNeverIgnored(t *testing.T) {
 	for problem, flags := range map[string][]string{
-		"mish":          {"--hf", editedModel(t, "gpt2", map[string]any{"activation_function": "mish"})},
-		"lacks":         {"--hf", editedModel(t, "gpt2", map[string]any{"n_layer": 3})},
+		"mish":          {"--hf", editedModel(t, "gpt2", `"activation_function": "mish"`)},
+		"lacks":         {"--hf", editedModel(t, "gpt2", `"n_layer": 3`)},
 		"config.json":   {"--hf", t.TempDir()},
 		"whole number":  {"--checkpoint", "model.pt", "--set", "nhead=two"},
 		"is not one of": {"--checkpoint", "model.pt", "--set", "rope=halves"},
