@@ -1,7 +1,6 @@
 package pyenv
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"regexp"
@@ -78,10 +77,8 @@ func (s Spec) condaPackages() (packages, wheels []string) {
 		packages = append(packages, fmt.Sprintf("pytorch=%s=%s", s.Torch, build))
 	}
 	for _, requirement := range s.Packages {
-		switch name, version, _ := strings.Cut(requirement, "=="); name {
-		case "onnxruntime": // its newest build may be for CUDA
-			packages = append(packages, name+"="+cmp.Or(version, "*")+"=*cpu")
-		case "onnx", "onnxscript": // conda-forge's need another protobuf than its PyTorch does
+		switch name, _, _ := strings.Cut(requirement, "=="); name {
+		case "onnx", "onnxscript", "onnxruntime": // conda-forge's lag, and need another protobuf than its PyTorch does
 			packages = append(packages, "pip")
 			wheels = append(wheels, requirement)
 		default:

@@ -84,13 +84,16 @@ def _narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
+def pieces(state: Tensors, shape: list[int], places: list[Any]) -> list[Tensor]:
+    """Returns views of the rows in a model's state dict that make one of our weights."""
+    stored = ((p, state[p["name"]].T if p["transposed"] else state[p["name"]]) for p in places[0])
+    return [value.reshape(-1, *shape[1:]).narrow(0, p["from"], p["rows"]) for p, value in stored]
+
+
 def _gather(state: Tensors, shape: list[int], places: list[Any] | None) -> Tensor:
-    """Returns one of our weights from its place in a model's state dict, or zeros if it has none."""
-    rows = [torch.zeros(0 if places else shape[0], *shape[1:])]
-    for piece in places[0] if places else ():
-        stored = state[piece["name"]].T if piece["transposed"] else state[piece["name"]]
-        rows.append(stored.reshape(-1, *shape[1:]).narrow(0, piece["from"], piece["rows"]))
-    return rows[1] if len(rows) == 2 else torch.cat(rows)
+    """Returns one of our weights, or zeros if it has no place."""
+    rows = pieces(state, shape, places) if places else [torch.zeros(shape)]
+    return rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
 class Model:

@@ -17,6 +17,8 @@ from safetensors.numpy import load_file, save_file
 Config = dict[str, Any]
 # NumPy arrays by PyTorch's dotted names.
 Arrays = dict[str, Any]
+# The file in a case's folder that PyTorch exports, for every engine that runs ONNX.
+EXPORT = "model.onnx"
 
 
 class Refusal(Exception):
@@ -46,15 +48,13 @@ class Engine(abc.ABC):
     def version(self) -> str: ...
 
     @abc.abstractmethod
-    def paths(self, config: Config, weights: Arrays, inputs: Arrays) -> Iterator[tuple[str, Runner]]: ...
+    def paths(self, case: Path) -> Iterator[tuple[str, Runner]]: ...
 
     def prepare(self, folder: str) -> list[str]:
         """Loads a case, leaves each path's answer beside it to be checked, and returns the paths' names."""
         case = Path(folder)
-        config = json.loads((case / "config.json").read_text())
-        weights, inputs = (load_file(case / f"{name}.safetensors") for name in ("weights", "inputs"))
-        self.runners, self.training = {}, config["training"]
-        for name, runner in self.paths(config, weights, inputs):
+        self.runners, self.training = {}, read_case(case)[0]["training"]
+        for name, runner in self.paths(case):
             with runner.mode(False):
                 answer = runner.named(runner.call())
             save_file({key: array.copy() for key, array in answer.items()}, case / f"{name}.safetensors")
@@ -72,6 +72,12 @@ class Engine(abc.ABC):
                 call()
                 times.append(now() - start)
         return times
+
+
+def read_case(case: Path) -> tuple[Config, Arrays, Arrays]:
+    """Returns the config, the weights and the inputs."""
+    weights, inputs = (load_file(case / f"{name}.safetensors") for name in ("weights", "inputs"))
+    return json.loads((case / "config.json").read_text()), weights, inputs
 
 
 def first_line(error: Exception) -> str:

@@ -1,28 +1,29 @@
-"""PyTorch, eager and compiled."""
+"""PyTorch: eager, compiled, and exported for other engines."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
+import json
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from recording import Tensors, modules, variants
+from recording import CannotRecord, Tensors, borrowed, modules, variants
 
-from . import Arrays, Config, Engine, Refusal, Runner, first_line, sorting
-from .functional import Functional, additive
+from . import EXPORT, Arrays, Config, Engine, Refusal, Runner, first_line, published, read_case, sorting
 
-# The fused path stores every score, twice.
-_MOST_FUSED_SCORES = 1 << 29
+# The fused path and the ONNX export store every score, twice.
+_MOST_STORED_SCORES = 1 << 29
 
 
 class PyTorch(Engine):
-    """torch.nn's modules on both of their paths. What torch.nn has no class for is written functionally."""
+    """What PyTorch's users run: torch.nn's modules on both of their paths, and transformers' models."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -32,19 +33,35 @@ class PyTorch(Engine):
     def version(self) -> str:
         return f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
 
-    def paths(self, config: Config, weights: Arrays, inputs: Arrays) -> Iterator[tuple[str, Runner]]:
-        state, given = _tensors(weights), _tensors(inputs)
-        is_model = "input_ids" in given
-        if is_model or variants.needed(config):
-            yield "functional", _functional(config, state, given)
-        if variants.needed(config) or "generate" in config:
-            return
-        module = modules.build(config, state)
-        if not is_model:
-            yield "plain", _module(module, config, given, fused=False)
-        trains = config.get("gradients") or config["training"]
-        if not trains and _scores(config, given) <= _MOST_FUSED_SCORES:
-            yield "fused", _module(module, config, given, fused=True)
+    def paths(self, case: Path) -> Iterator[tuple[str, Runner]]:
+        config, weights, inputs = read_case(case)
+        for name, module in _modules(case, config, weights):
+            yield name, _runner(module, config, _tensors(inputs))
+            trains = config.get("gradients") or config["training"]
+            if name == "plain" and not trains and _scores(config, inputs) <= _MOST_STORED_SCORES:
+                yield "fused", _runner(module, config, _tensors(inputs), fused=True)
+
+    def export(self, folder: str) -> None:
+        """Leaves the case's module beside it at fixed shapes, in ONNX's standard operators."""
+        config, weights, inputs = read_case(case := Path(folder))
+        if config.get("gradients") or (config["training"] and config["dropout"]) or "generate" in config:
+            raise Refusal("the ONNX export has no gradients, dropout or cache")
+        if _scores(config, inputs) > _MOST_STORED_SCORES:
+            raise Refusal("the ONNX export's attention scores would take too much memory")
+        module, given = next(_modules(case, config, weights))[1].eval(), _tensors(inputs)
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with _precision(module, config):
+                torch.onnx.export(
+                    _Bound(module, _causal_arguments(config, inputs)).eval(),
+                    f=case / EXPORT,
+                    kwargs=given,
+                    input_names=list(given),
+                    output_names=["output"],
+                    opset_version=20,  # from 23, ONNX Runtime refuses the exported padding masks
+                )
+        except Exception as error:
+            raise Refusal(f"the ONNX export failed: {first_line(error)}") from error
 
     def train_sorter(self, folder: str, settings: Config, betas: tuple[float, float]) -> dict[str, Any]:
         sorting.train(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
@@ -52,15 +69,18 @@ class PyTorch(Engine):
 
 
 class Compiled(PyTorch):
-    """torch.compile of the functional form, at fixed shapes, with weights frozen and packed for inference."""
+    """torch.compile of the same module, at fixed shapes, with weights frozen and packed for inference."""
 
-    def paths(self, config: Config, weights: Arrays, inputs: Arrays) -> Iterator[tuple[str, Runner]]:
+    def paths(self, case: Path) -> Iterator[tuple[str, Runner]]:
+        config, weights, inputs = read_case(case)
         if "generate" in config or "num_experts" in config:
             raise Refusal("the shapes change from call to call, with the cache or the routing")
         torch.compiler.reset()
         settings: Any = importlib.import_module("torch._inductor.config")
         settings.freezing = not config.get("gradients")
-        runner = _functional(config, _tensors(weights), _tensors(inputs), compiled=True)
+        module = next(_modules(case, config, weights))[1]
+        module.compile(dynamic=False)
+        runner = _runner(module, config, _tensors(inputs))
         try:
             for dropout in {config["training"], False}:
                 with runner.mode(dropout):
@@ -75,78 +95,93 @@ def _tensors(arrays: Arrays) -> Tensors:
     return {name: torch.from_numpy(array).clone() for name, array in arrays.items()}
 
 
-def _batch_and_length(config: Config, inputs: Tensors) -> tuple[int, int]:
+def _batch_and_length(config: Config, inputs: Arrays) -> tuple[int, int]:
     first, second = next(inputs[name] for name in ("input_ids", "tgt", "src") if name in inputs).shape[:2]
     return (first, second) if config["batch_first"] else (second, first)
 
 
-def _scores(config: Config, inputs: Tensors) -> int:
+def _scores(config: Config, inputs: Arrays) -> int:
     batch, length = _batch_and_length(config, inputs)
     return int(batch * config["nhead"] * length * length)
 
 
-def _module(module: torch.nn.Module, config: Config, inputs: Tensors, fused: bool) -> Runner:
-    arguments: dict[str, Any] = {name: value for name, value in inputs.items() if name != "grad_output"}
-    if config["causal"] and "input_ids" not in inputs:
-        mask, hint = {"encoder": ("src_mask", "is_causal"), "encoder_stack": ("mask", "is_causal")}.get(
-            config["layer"], ("tgt_mask", "tgt_is_causal")
+def _modules(case: Path, config: Config, weights: Arrays) -> Iterator[tuple[str, nn.Module]]:
+    """Each module that computes the case, under its path's name. The one that users would pick is first."""
+    state, recipe = _tensors(weights), case / "published.json"
+    has_model = recipe.exists() and importlib.util.find_spec("transformers")
+    try:
+        if has_model:
+            yield "transformers", published.Published(json.loads(recipe.read_text()), config, state)
+        if "generate" not in config and not (has_model and variants.needed(config)):
+            yield "recorder" if variants.needed(config) else "plain", modules.build(config, state)
+        elif not has_model:
+            raise Refusal("it decodes only what the transformers package, if installed, has a model for")
+    except CannotRecord as error:
+        raise Refusal(str(error)) from error
+
+
+def _causal_arguments(config: Config, inputs: Arrays) -> dict[str, Any]:
+    if not config["causal"] or "input_ids" in inputs:
+        return {}
+    mask, hint = {"encoder": ("src_mask", "is_causal"), "encoder_stack": ("mask", "is_causal")}.get(
+        config["layer"], ("tgt_mask", "tgt_is_causal")
+    )
+    return {mask: modules.causal_mask(_batch_and_length(config, inputs)[1]), hint: True}
+
+
+class _Bound(nn.Module):
+    """A module with some of its arguments fixed, which an export then holds as constants."""
+
+    def __init__(self, module: nn.Module, fixed: dict[str, Any]) -> None:
+        super().__init__()
+        self.module, self.fixed = module, fixed
+
+    def forward(self, **inputs: Tensor) -> Any:
+        return self.module(**inputs, **self.fixed)
+
+
+def _precision(module: nn.Module, config: Config) -> contextlib.AbstractContextManager[Any]:
+    """Only the transformers library's parts need holding to float64, and doing so leaves the fused path."""
+    borrows = isinstance(module, published.Published) or variants.needed(config)
+    return borrowed.precision(getattr(torch, config["dtype"])) if borrows else contextlib.nullcontext()
+
+
+def _runner(module: nn.Module, config: Config, inputs: Tensors, fused: bool = False) -> Runner:
+    arguments = {**inputs, **_causal_arguments(config, inputs)}
+    grad_output = arguments.pop("grad_output", None)
+    if not fused and "input_ids" not in inputs:  # PyTorch would otherwise make float masks on every call
+        zero = torch.zeros((), dtype=getattr(torch, config["dtype"]))
+        arguments.update(
+            {name: zero.masked_fill(m, -math.inf) for name, m in arguments.items() if name.endswith("mask")}
         )
-        arguments.update({mask: modules.causal_mask(_batch_and_length(config, inputs)[1]), hint: True})
-    if not fused:  # which float masks would switch off
-        dtype = getattr(torch, config["dtype"])
-        arguments.update({name: additive(m, dtype) for name, m in arguments.items() if name.endswith("mask")})
-
-    def switch(dropout: bool) -> None:
-        torch.backends.mha.set_fastpath_enabled(fused)
-        module.train(dropout)
-
-    return _runner(config, lambda: module(**arguments), dict(module.named_parameters()), inputs, switch)
-
-
-def _functional(config: Config, state: Tensors, inputs: Tensors, compiled: bool = False) -> Runner:
-    weights: Tensors = {name: torch.nn.Parameter(value) for name, value in state.items()}
-    model = Functional(config, weights, inputs)
-    run: Callable[[Tensors], Tensor] = model.generate if "generate" in config else model.forward
-    if compiled:
-        run = torch.compile(run, dynamic=False)
-
-    def switch(dropout: bool) -> None:
-        model.dropout = config["dropout"] if dropout else 0.0
-
-    return _runner(config, lambda: run(inputs), weights, inputs, switch)
-
-
-def _runner(
-    config: Config,
-    forward: Callable[[], Tensor],
-    weights: Tensors,
-    inputs: Tensors,
-    switch: Callable[[bool], None],
-) -> Runner:
-    gradients = config.get("gradients", False)
 
     @contextlib.contextmanager
     def mode(dropout: bool) -> Iterator[None]:
-        switch(dropout)
-        with torch.inference_mode(not gradients):
+        torch.backends.mha.set_fastpath_enabled(fused)
+        module.train(dropout)
+        with torch.inference_mode(grad_output is None), _precision(module, config):
             yield
 
-    if not gradients:
-        return Runner(forward, lambda output: {"output": output.numpy()}, mode)
+    if grad_output is None:
+        return Runner(lambda: module(**arguments), lambda output: {"output": output.numpy()}, mode)
     sources = {name: inputs[name].requires_grad_() for name in ("src", "tgt", "memory") if name in inputs}
-    leaves = {**weights, **sources}
+    leaves = {**dict(module.named_parameters()), **sources}
     targets = list(leaves.values())
 
-    def forward_and_backward() -> tuple[Tensor | None, ...]:
-        output = forward()
-        return output, *torch.autograd.grad(output, targets, inputs["grad_output"], allow_unused=True)
+    def forward_and_backward() -> tuple[Tensor, ...]:
+        output = module(**arguments)
+        return output, *torch.autograd.grad(output, targets, grad_output)
 
-    def named(results: tuple[Tensor | None, ...]) -> Arrays:
+    def named(results: tuple[Tensor, ...]) -> Arrays:
         output, *found = results
-        assert output is not None
-        answer = {"output": output}
-        for (name, leaf), gradient in zip(leaves.items(), found):  # an expert may have had no token
-            answer[f"grad.{name}"] = torch.zeros_like(leaf) if gradient is None else gradient
-        return {name: value.detach().numpy() for name, value in answer.items()}
+        gradients = (
+            module.under_our_names(found)
+            if isinstance(module, published.Published)
+            else dict(zip(leaves, found))
+        )
+        return {
+            "output": output.detach().numpy(),
+            **{f"grad.{name}": g.numpy() for name, g in gradients.items()},
+        }
 
     return Runner(forward_and_backward, named, mode)

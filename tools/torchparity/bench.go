@@ -52,7 +52,7 @@ and each peer's with goblock's. The exit status is 1 if one differs.`,
 	flags.IntVar(&f.Rounds, "rounds", 5, "turns of each engine at each shape")
 	flags.DurationVar(&f.Turn, "turn", 100*time.Millisecond, "length of a turn, which is at least one call")
 	flags.StringVar(&f.Python, "python", "", "`path` of a Python that has PyTorch")
-	flags.StringVar(&f.ONNXPython, "onnx-python", "", "`path` of a Python that has onnxruntime, onnx and safetensors")
+	flags.StringVar(&f.ONNXPython, "onnx-python", "", "`path` of a Python that has onnxruntime and safetensors")
 	return cmd
 }
 

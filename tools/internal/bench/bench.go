@@ -43,8 +43,9 @@ type Options struct {
 // session is one run of the benchmarks.
 type session struct {
 	Options
-	peers  []*peer.Peer
-	report *Report
+	peers    []*peer.Peer
+	exporter *peer.Peer // writes the model for the peers that run ONNX
+	report   *Report
 }
 
 // Run times the jobs, which differ only in size. Its error is a *Mismatch if an answer is wrong.
@@ -146,12 +147,11 @@ func (s *session) prepare(job Job, c *suite.Case, want tensorfile.Tensors) (cont
 		return nil, err
 	}
 	defer remove()
-	if err := subprocess.WriteCase(dir, c); err != nil {
+	if err := errors.Join(subprocess.WriteCase(dir, c), writePublished(dir, job.Config)); err != nil {
 		return nil, err
 	}
 	for _, p := range s.peers {
-		var paths []string
-		err := p.Call("prepare", map[string]any{"folder": dir}, &paths)
+		paths, err := s.load(p, dir)
 		if refusal, refused := errors.AsType[peer.Refusal](err); refused {
 			s.report.cannotRun(p.Engine, refusal.Error())
 		} else if err != nil {

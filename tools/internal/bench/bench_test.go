@@ -43,6 +43,7 @@ func TestPeersComputeWhatGoblockDoes(t *testing.T) {
 	defer s.closePeers()
 	require.NoError(t, s.startPeers(t.Context()))
 
+	const llama = "layer=gpt,rope=halves,positions=none,norm=rms,activation=swiglu,"
 	for set, paths := range map[string]string{
 		"":                                "plain fused",
 		"causal=true,norm_first=false":    "plain fused",
@@ -52,14 +53,16 @@ func TestPeersComputeWhatGoblockDoes(t *testing.T) {
 		"num_layers=2,norm_first=false,activation=relu":                                     "plain fused",
 		"layer=transformer,num_layers=2,num_decoder_layers=1,causal=true,batch_first=false": "plain fused",
 		"layer=decoder,num_layers=2,gradients=true,causal=true":                             "plain",
-		"layer=bert,num_layers=2":                                                           "functional fused",
-		"layer=gpt,activation=gelu_tanh,positions=sinusoidal,scale_embeddings=true":         "functional fused",
-		"layer=gpt,tie_weights=true,gradients=true,training=true":                           "functional",
-		"layer=gpt,num_layers=2,generate=7":                                                 "functional",
-		"layer=gpt,generate=7,rope=halves,positions=none,num_kv_heads=2,norm=rms":           "functional",
-		"layer=decoder,rope=neighbours,head_dim=10,num_kv_heads=1,bias=false":               "functional",
-		"layer=decoder,activation=swiglu,norm=rms,layer_scale=channel,head_dim=10":          "functional",
-		"num_experts=5,gradients=true,layer_scale=scalar,dtype=float64":                     "functional",
+		"layer=bert,num_layers=2,norm_first=false,final_norm=false":                         "transformers plain fused",
+		"layer=gpt,activation=gelu_tanh,positions=sinusoidal,scale_embeddings=true":         "plain fused",
+		"layer=gpt,tie_weights=true,gradients=true,training=true":                           "transformers plain",
+		"layer=gpt,num_layers=2,generate=7":                                                 "transformers",
+		llama + "generate=7,num_kv_heads=2":                                                 "transformers",
+		llama + "num_experts=5,bias=false":                                                  "transformers",
+		llama + "gradients=true,dtype=float64":                                              "transformers",
+		"layer=decoder,rope=neighbours,head_dim=10,num_kv_heads=1,bias=false":               "recorder",
+		"layer=decoder,activation=swiglu,norm=rms,layer_scale=channel,head_dim=10":          "recorder",
+		"num_experts=5,gradients=true,layer_scale=scalar,dtype=float64":                     "recorder",
 	} {
 		for _, padded := range []bool{false, true} {
 			if padded && strings.Contains(set, "generate") {

@@ -8,8 +8,12 @@ import (
 	"github.com/torchparity/torchparity/tools/internal/peer"
 )
 
-// onnxPackages get an environment of their own: installing ONNX Runtime beside PyTorch can downgrade it.
-var onnxPackages = []string{"onnxruntime", "onnx", "safetensors"}
+var (
+	// onnxPackages get an environment of their own: installing ONNX Runtime beside PyTorch can downgrade it.
+	onnxPackages = []string{"onnxruntime", "safetensors"}
+	// exportPackages are what PyTorch needs to export any job.
+	exportPackages = []string{"transformers", "onnx", "onnxscript"}
+)
 
 // startPeers fails if PyTorch cannot start. An ONNX Runtime that cannot is reported, and the rest goes on.
 func (s *session) startPeers(ctx context.Context) error {
@@ -32,6 +36,11 @@ func (s *session) startPeers(ctx context.Context) error {
 }
 
 func (s *session) startPeer(ctx context.Context, engine string) (*peer.Peer, error) {
+	if engine == peer.ONNXRuntime {
+		if err := s.startExporter(ctx); err != nil {
+			return nil, err
+		}
+	}
 	python, err := s.interpreter(ctx, engine)
 	if err != nil {
 		return nil, err
@@ -39,10 +48,36 @@ func (s *session) startPeer(ctx context.Context, engine string) (*peer.Peer, err
 	return peer.Start(ctx, peer.Options{Engine: engine, Python: python, Threads: s.Threads, AVX2: s.Kernels == "avx2"})
 }
 
+// startExporter starts a PyTorch that can export to ONNX: the one that is timed, or else one that is installed.
+func (s *session) startExporter(ctx context.Context) error {
+	python, err := s.interpreter(ctx, peer.PyTorch)
+	if err == nil && !pyenv.Has(ctx, python, exportPackages...) {
+		var env pyenv.Environment
+		env, err = s.Cache.Ensure(ctx, pyenv.Spec{Torch: pyenv.Pinned, Packages: exportPackages})
+		python = env.Python
+	}
+	if err == nil {
+		s.exporter, err = peer.Start(ctx, peer.Options{Engine: peer.PyTorch, Python: python, Threads: s.Threads})
+	}
+	return err
+}
+
+// load has a peer read the case in dir, and returns its paths.
+func (s *session) load(p *peer.Peer, dir string) (paths []string, err error) {
+	folder := map[string]any{"folder": dir}
+	if p.Engine == peer.ONNXRuntime {
+		if err := s.exporter.Call("export", folder, nil); err != nil {
+			return nil, err
+		}
+	}
+	err = p.Call("prepare", folder, &paths)
+	return paths, err
+}
+
 func (s *session) interpreter(ctx context.Context, engine string) (string, error) {
 	switch {
 	case engine != peer.ONNXRuntime:
-		return s.Cache.Resolve(ctx, s.Python)
+		return s.Cache.Resolve(ctx, s.Python, "transformers>=5")
 	case s.ONNXPython != "":
 		return pyenv.Locate(s.ONNXPython)
 	}
@@ -53,5 +88,8 @@ func (s *session) interpreter(ctx context.Context, engine string) (string, error
 func (s *session) closePeers() {
 	for _, p := range s.peers {
 		p.Close()
+	}
+	if s.exporter != nil {
+		s.exporter.Close()
 	}
 }
