@@ -77,7 +77,12 @@ class _Averaging(Watcher):  # type: ignore[no-untyped-call]
             return self._drop(
                 func, args, kwargs, max(data, key=lambda t: float(t.abs().max())), chances, drawn[0].numel()
             )
-        numbers = [v for v in args if isinstance(v, float) or (isinstance(v, Tensor) and v.dim() == 0)]
+        numbers = [
+            v
+            for v in args
+            if isinstance(v, float)
+            or (isinstance(v, Tensor) and v.dim() == 0 and address(v) not in self._random)
+        ]
         result = func(*args, **kwargs)
         for tensor in flatten(result):
             self._random[address(tensor)] = tensor, chances | {float(n) for n in numbers if 0 < n < 1}
@@ -133,8 +138,8 @@ def measure(found: Inference, others: list[Inference]) -> dict[str, Any]:
         measured["asked"] = list(_asked(found))
         for build in (found, *others):
             with contextlib.suppress(Exception):  # the cases, or the checklist, show what it raises
-                measured["calls"] += _calls(build)
                 measured["drops"] += _drops(build)
+                measured["calls"] += _calls(build)
     except _Unfamiliar as what:
         return {"unfamiliar": str(what)}
     return measured
@@ -195,7 +200,7 @@ def _calls(found: Inference) -> Iterator[dict[str, Any]]:
         except Unsupported:
             continue
         for extra in ways:
-            if trial.attempt(extra) is None:
+            if trial.attempt(extra) is None or training.attempt(extra) is None:
                 continue
             expected = _run(trial, _Averaging(), extra)
             averaged, shallow, undropped = (

@@ -70,7 +70,7 @@ def squeeze(name: str) -> str:
 
 @functools.cache
 def _meaning(name: str) -> str | None:
-    return _lookup(_MEANINGS, name)
+    return None if name.startswith("_") else _lookup(_MEANINGS, name)
 
 
 def _lookup(table: list[tuple[str, str]], name: str) -> str | None:
