@@ -281,8 +281,10 @@ func reproducedCauses(groups []*group) []Cause {
 	var causes []Cause
 	for _, found := range fault.Set(nil).With(allChanges(groups)...).Causes() {
 		cause := Cause{Cause: found, Size: math.NaN()}
-		cause.illustrate(groups)
-		causes = append(causes, cause)
+		// A change that reaches no failing case only keeps another from showing where the block is right.
+		if cause.illustrate(groups); cause.Case != nil {
+			causes = append(causes, cause)
+		}
 	}
 	return causes
 }
