@@ -2,6 +2,7 @@ package report_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/base64"
 	"html"
 	"image/color"
@@ -20,7 +21,6 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
-	"github.com/torchparity/torchparity/conformance/subprocess"
 )
 
 var tagName = regexp.MustCompile(`<[/!]?[a-zA-Z]+`)
@@ -95,7 +95,11 @@ func TestInABrowserTheFilterWorksAndNoOtherScriptRuns(t *testing.T) {
 		args = append(args, "--no-sandbox") // Chromium will not start as root otherwise
 	}
 	var dom strings.Builder
-	_, err = subprocess.Process{Args: args, Stdout: &dom, Timeout: 2 * time.Minute}.Run(t.Context())
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	browse := exec.CommandContext(ctx, args[0], args[1:]...)
+	browse.Stdout, browse.WaitDelay = &dom, time.Minute
+	err = browse.Run()
 	require.NoError(t, err)
 	assert.Contains(t, dom.String(), ">2 of 5</output>")
 	assert.Equal(t, 3, strings.Count(dom.String(), ` hidden=""`))

@@ -65,7 +65,8 @@ func TestImportDirections(t *testing.T) {
 		{"gopickle's own loader misreads files", func(_, to string) bool { return to == "github.com/nlpodyssey/gopickle/pytorch" }},
 		{"only op calls the kernels", func(from, to string) bool { return to == "goblock/internal/kernel" && from != "goblock/op" }},
 		{"the judge shares no arithmetic with goblock", func(from, to string) bool {
-			return within(from, "conformance/...") && from != "conformance/builtin" && (arithmetic(to) || to == "conformance/builtin")
+			return within(from, "conformance/...", "tools/internal/diff", "tools/internal/drift", "tools/internal/pyclass") &&
+				from != "conformance/builtin" && (arithmetic(to) || to == "conformance/builtin")
 		}},
 		{"renderers decide nothing", func(from, to string) bool {
 			return from == "conformance/report" && within(to, "conformance/internal/...")
@@ -113,6 +114,16 @@ func TestLibrariesNameNoFlags(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestOnlyTheDocumentedPackagesArePublic(t *testing.T) {
+	listing := goCommand(t, "list", "-f", `{{if ne .Name "main"}}{{.ImportPath}}{{end}}`, "./...")
+	public := slices.DeleteFunc(strings.Fields(strings.ReplaceAll(listing, module, "")), func(name string) bool {
+		return strings.Contains(name, "/internal/") || within(name, "goblock/...", "tools/project", "tools/testenv")
+	})
+	assert.Equal(t, []string{
+		"conformance", "conformance/builtin", "conformance/conformancetest", "conformance/report", "conformance/suite", "fixtures", "pyref",
+	}, public)
 }
 
 func TestGoblockBuildsFor32Bits(t *testing.T) {

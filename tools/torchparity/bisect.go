@@ -10,11 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/drift"
-	"github.com/torchparity/torchparity/conformance/pyenv"
-	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
+	"github.com/torchparity/torchparity/tools/internal/drift"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // bisectFlags are those that drift.Options does not take as they are.

@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/torchparity/torchparity/conformance/drift"
-	"github.com/torchparity/torchparity/conformance/subprocess"
+	"github.com/torchparity/torchparity/tools/internal/drift"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 	"github.com/torchparity/torchparity/tools/testenv"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/diff"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/diff"
 )
 
 func newDiffCommand(out *output) *cobra.Command {

@@ -17,12 +17,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/scratch"
-	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
-	"github.com/torchparity/torchparity/pyref"
 	"github.com/torchparity/torchparity/tools/internal/recipe"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // dumpRequest holds dump's flags.
@@ -105,7 +104,7 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 	if err != nil {
 		return err
 	}
-	args, remove, err := pyref.Command(python, "dump.py")
+	args, remove, err := subprocess.Python(python, "dump.py")
 	if err != nil {
 		return err
 	}

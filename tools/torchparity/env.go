@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/pyenv"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
 )
 
 // cache is the user's cache of environments, which shows its progress.

@@ -12,7 +12,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
-	"github.com/torchparity/torchparity/conformance/inspect"
+	"github.com/torchparity/torchparity/tools/internal/inspect"
 )
 
 // quickReadBytes of data take no noticeable time to read, so inspect checks them for damage unasked.

@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/pyclass"
-	"github.com/torchparity/torchparity/conformance/pyenv"
-	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/pyclass"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // review holds the flags of the review command.

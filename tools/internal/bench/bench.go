@@ -11,14 +11,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/torchparity/torchparity/conformance/pyenv"
-	"github.com/torchparity/torchparity/conformance/scratch"
-	"github.com/torchparity/torchparity/conformance/subprocess"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/peer"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // Goblock is the name of our own engine.

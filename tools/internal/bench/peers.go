@@ -3,9 +3,9 @@ package bench
 import (
 	"context"
 
-	"github.com/torchparity/torchparity/conformance/pyenv"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/tools/internal/peer"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
 )
 
 var (

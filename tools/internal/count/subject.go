@@ -8,11 +8,11 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/torchparity/torchparity/conformance/inspect"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/pretrained"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/inspect"
 )
 
 // defaultSeq is the length counted for a model that has no context to say otherwise.

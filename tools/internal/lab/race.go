@@ -10,11 +10,11 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/torchparity/torchparity/conformance/scratch"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/peer"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
 	"github.com/torchparity/torchparity/tools/internal/table"
 )
 

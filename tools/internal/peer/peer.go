@@ -6,8 +6,7 @@ import (
 	"fmt"
 	"strconv"
 
-	"github.com/torchparity/torchparity/conformance/subprocess"
-	"github.com/torchparity/torchparity/pyref"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // The engines.
@@ -40,7 +39,7 @@ func (r Refusal) Error() string { return string(r) }
 
 // Start returns once the engine is loaded and idle.
 func Start(ctx context.Context, o Options) (*Peer, error) {
-	args, remove, err := pyref.Command(o.Python, "peer.py")
+	args, remove, err := subprocess.Python(o.Python, "peer.py")
 	if err != nil {
 		return nil, err
 	}

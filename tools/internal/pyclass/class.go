@@ -1,0 +1,109 @@
+// Package pyclass puts a PyTorch class under review with no adapter.
+//
+// Python imports the user's file, which runs it, and finds out how to build and call the class and what each
+// parameter does. It then answers cases like any other implementation. It only observes: every verdict is
+// reached in Go.
+package pyclass
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
+)
+
+// Class says where a class is, and whatever cannot be inferred about it.
+type Class struct {
+	File, Name string
+	// New and Call are Python expressions that build the class and call it. Empty ones are inferred.
+	New, Call string
+	// Stubs are modules that the file imports and the class does not need.
+	Stubs []string
+}
+
+// ParseClass reads "FILE.py:Class".
+func ParseClass(text string) (Class, error) {
+	colon := strings.LastIndex(text, ":")
+	if colon < 0 || !strings.HasSuffix(text[:colon], ".py") || colon == len(text)-1 {
+		return Class{}, fmt.Errorf("%q is not FILE.py:Class, such as model.py:Block; a command goes after --", text)
+	}
+	class := Class{File: text[:colon], Name: text[colon+1:]}
+	_, err := os.Stat(class.File)
+	return class, err
+}
+
+// Python is an interpreter with PyTorch loaded, which holds one class at a time.
+type Python struct {
+	session *session
+}
+
+// Start starts the interpreter. It may go for timeout without answering, and log, if set, gets what it prints.
+func Start(ctx context.Context, python string, timeout time.Duration, log io.Writer) (*Python, error) {
+	s, err := startSession(ctx, python, cmp.Or(timeout, subprocess.DefaultTimeout), log)
+	if err != nil {
+		return nil, err
+	}
+	return &Python{session: s}, nil
+}
+
+// Close ends the interpreter, and whatever the user's code started.
+func (p *Python) Close() { p.session.Close() }
+
+// Load runs the class's file and examines the class. It returns the options for a review of p as that class.
+func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
+	options, err := forOneBuild(options)
+	if err != nil {
+		return options, err
+	}
+	settings, err := typed(options.Settings)
+	if err != nil {
+		return options, err
+	}
+	request := map[string]any{
+		"file": class.File, "class": class.Name, "new": class.New, "call": class.Call,
+		"stubs": class.Stubs, "settings": settings,
+	}
+	found := description{Config: suite.Default()}
+	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {
+		return options, err
+	}
+	return found.reviewOptions(class.Name, options)
+}
+
+// Run implements conformance.Implementation for the class that was loaded last.
+func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
+	root, remove, err := scratch.New()
+	if err != nil {
+		return nil, err
+	}
+	defer remove()
+	if err := subprocess.Export(ctx, root, cases); err != nil {
+		return nil, err
+	}
+	folders, err := os.ReadDir(root) // sorted, which is the order of the cases
+	if err != nil {
+		return nil, err
+	}
+	if len(folders) != len(cases) {
+		return nil, errors.New("the case folders changed while they were written")
+	}
+	answers := make([]conformance.Answer, len(cases))
+	for i, c := range cases {
+		dir := filepath.Join(root, folders[i].Name())
+		if err := p.session.ask("answering "+c.ID(), map[string]any{"case": dir, "first": i == 0}, &struct{}{}); err != nil {
+			return nil, err
+		}
+		answers[i] = subprocess.ReadAnswer(dir, c)
+	}
+	return answers, nil
+}

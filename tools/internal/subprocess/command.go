@@ -1,0 +1,247 @@
+package subprocess
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+)
+
+// DefaultTimeout is how long a program may go without answering a further case.
+const DefaultTimeout = time.Minute
+
+const (
+	// A program that crashes is started again on the cases that are left, for at most restartBudget.
+	restartBudget = 10 * time.Second
+	// One that has crashed this often without a single answer is taken not to start at all.
+	maxBlankCrashes = 4
+)
+
+var errHung = errors.New("hung")
+
+// Command is a program under test. It is run with a folder of cases as its last argument.
+type Command struct {
+	Args []string
+	Dir  string   // the working directory; empty for the caller's
+	Env  []string // KEY=value entries, added to the caller's environment
+	// Timeout is how long the program may go without answering a further case. Zero means DefaultTimeout.
+	Timeout time.Duration
+	Log     io.Writer // if set, gets a copy of all that the program prints
+
+	works atomic.Bool // it has answered before, so silence is about the cases and not about the program
+}
+
+// Run implements conformance.Implementation. A crash fails the case that caused it, and the program is started
+// again for the others. A hang is an error, unless only extreme cases are left, and so is a program that answers nothing.
+func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
+	if len(c.Args) == 0 {
+		return nil, errors.New("no command to run")
+	}
+	root, remove, err := scratch.New()
+	if err != nil {
+		return nil, err
+	}
+	defer remove()
+	r := &run{command: c, cases: cases, root: root, answers: make([]conformance.Answer, len(cases))}
+	defer r.remove()
+	if err := r.answerAll(ctx); err != nil {
+		return nil, err
+	}
+	return r.answers, nil
+}
+
+// run is one call of Command.Run. It refers to a case by its index.
+type run struct {
+	command *Command
+	cases   []*suite.Case
+	answers []conformance.Answer
+	root    string
+	dirs    []string // where each case lies now
+}
+
+// outcome is how one start of the program went.
+type outcome struct {
+	left  []int // the cases that it did not answer
+	crash error // why it ended, if not by exiting with status 0
+	tail  string
+}
+
+func (r *run) answerAll(ctx context.Context) error {
+	names, err := writeCases(ctx, filepath.Join(r.root, "cases"), r.cases)
+	if err != nil {
+		return err
+	}
+	all := make([]int, len(names))
+	for i, name := range names {
+		all[i], r.dirs = i, append(r.dirs, filepath.Join(r.root, "cases", name))
+	}
+	first, err := r.start(ctx, filepath.Join(r.root, "cases"), all)
+	if err != nil {
+		return err
+	}
+	if first.crash != nil && len(first.left) > 0 {
+		if err := r.restart(ctx, first); err != nil {
+			return err
+		}
+	}
+
+	someFailed := slices.ContainsFunc(r.answers, func(a conformance.Answer) bool { return a.Err != nil })
+	switch {
+	case len(first.left) > 0 && !r.command.works.Load():
+		return r.failure(first, fmt.Errorf("answered none of %d cases, of which the first is %s (%w)",
+			len(all), r.cases[0].ID(), cmp.Or(first.crash, errors.New("exit status 0; it is given their folder as its last argument"))))
+	case first.crash == nil || someFailed || len(first.left) > 0 && r.onlyExtreme(first.left):
+		return nil
+	case len(first.left) == 0:
+		return r.failure(first, fmt.Errorf("answered every case, and then failed (%w)", first.crash))
+	}
+	// Every case went well on a second try, which must not hide the crash.
+	r.answers[first.left[0]] = conformance.Answer{Log: first.tail,
+		Err: fmt.Errorf("the program crashed (%w) before it answered this case, though not when started again", first.crash)}
+	return nil
+}
+
+// restart runs what a crash left unanswered. Programs take cases in any order, so a case is blamed only for
+// a crash in which it ran alone.
+func (r *run) restart(ctx context.Context, last outcome) error {
+	deadline := time.Now().Add(restartBudget)
+	for crashes := 1; last.crash != nil && len(last.left) > 0; crashes++ {
+		if time.Now().After(deadline) || crashes > maxBlankCrashes && !r.command.works.Load() {
+			return nil
+		}
+		suspect, others := last.left[0], last.left[1:]
+		alone, err := r.startAgain(ctx, []int{suspect})
+		if err != nil {
+			return err
+		}
+		if alone.crash != nil && len(alone.left) > 0 {
+			r.answers[suspect].Err = fmt.Errorf("the program crashed on this case (%w)", alone.crash)
+		}
+		if len(others) == 0 {
+			return nil
+		}
+		if last, err = r.startAgain(ctx, others); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// startAgain moves some cases into a folder of their own, and starts the program on that.
+func (r *run) startAgain(ctx context.Context, some []int) (outcome, error) {
+	folder, err := os.MkdirTemp(r.root, "again-")
+	if err != nil {
+		return outcome{}, err
+	}
+	for _, i := range some {
+		moved := filepath.Join(folder, filepath.Base(r.dirs[i]))
+		if err := os.Rename(r.dirs[i], moved); err != nil {
+			return outcome{}, err
+		}
+		r.dirs[i] = moved
+	}
+	return r.start(ctx, folder, some)
+}
+
+// start runs the program once on a folder that holds the given cases, and reads their answers.
+func (r *run) start(ctx context.Context, folder string, given []int) (o outcome, err error) {
+	c, timeout := r.command, cmp.Or(r.command.Timeout, DefaultTimeout)
+	running, stop := context.WithCancelCause(ctx)
+	watched := make(chan struct{})
+	go func() {
+		defer close(watched)
+		r.watch(running, given, timeout, stop)
+	}()
+	o.tail, err = Process{Args: append(slices.Clip(c.Args), folder), Dir: c.Dir, Env: c.Env, Log: c.Log}.Run(running)
+	stop(nil)
+	<-watched
+
+	o.left = r.unanswered(given)
+	failure, started := errors.AsType[*Failure](err)
+	switch {
+	case ctx.Err() != nil:
+		return o, context.Cause(ctx)
+	case errors.Is(err, errHung) && len(o.left) > 0 && r.onlyExtreme(o.left):
+		for _, i := range o.left {
+			r.answers[i] = conformance.Answer{Err: fmt.Errorf("no answer within %v", timeout)}
+		}
+		given, o.left = slices.DeleteFunc(slices.Clone(given), func(i int) bool { return slices.Contains(o.left, i) }), nil
+	case errors.Is(err, errHung):
+		waiting := "without exiting"
+		if len(o.left) > 0 {
+			waiting = "with " + r.cases[o.left[0]].ID() + " the first still to answer"
+		}
+		return o, r.failure(o, fmt.Errorf("timed out: it answered %d of %d cases, then went %v %s (--timeout allows longer)",
+			len(given)-len(o.left), len(given), timeout, waiting))
+	case started:
+		o.crash = failure.Reason
+	case err != nil:
+		return o, err
+	}
+	if len(o.left) < len(given) {
+		c.works.Store(true)
+	}
+	return o, forEach(ctx, len(given), func(n int) error {
+		i := given[n]
+		r.answers[i] = ReadAnswer(r.dirs[i], r.cases[i])
+		r.answers[i].Log = o.tail
+		if o.crash != nil && errors.Is(r.answers[i].Err, errNoAnswer) {
+			r.answers[i].Err = fmt.Errorf("no answer: the program crashed first (%w)", o.crash)
+		}
+		return nil
+	})
+}
+
+// watch stops the program once it has gone for the timeout without a further answer.
+func (r *run) watch(ctx context.Context, left []int, timeout time.Duration, stop context.CancelCauseFunc) {
+	ticker := time.NewTicker(max(timeout/10, time.Millisecond))
+	defer ticker.Stop()
+	for progressed := time.Now(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		if still := r.unanswered(left); len(still) < len(left) {
+			left, progressed = still, time.Now()
+		} else if time.Since(progressed) >= timeout {
+			stop(errHung)
+			return
+		}
+	}
+}
+
+// remove deletes many folders at once, since some disks make each deletion wait.
+func (r *run) remove() {
+	const atOnce = 32
+	var group errgroup.Group
+	group.SetLimit(atOnce)
+	for _, dir := range r.dirs {
+		group.Go(func() error { return os.RemoveAll(dir) })
+	}
+	_ = group.Wait() // what is left is tried again with the root
+}
+
+func (r *run) onlyExtreme(some []int) bool {
+	return !slices.ContainsFunc(some, func(i int) bool { return !r.cases[i].HasTag(suite.Extreme) })
+}
+
+func (r *run) unanswered(given []int) []int {
+	return slices.DeleteFunc(slices.Clone(given), func(i int) bool { return hasAnswer(r.dirs[i]) })
+}
+
+func (r *run) failure(o outcome, reason error) error {
+	return &Failure{Program: r.command.Args[0], Reason: reason, Tail: o.tail}
+}
