@@ -117,14 +117,14 @@ var crossAttention = []*Family{
 		Explanation: "Every decoder position may see all of memory. The causal mask is for self-attention alone.",
 		Fix:         "Give cross-attention only memory_mask and memory_key_padding_mask.",
 		Forms: []*Form{
-			ownMask("cross-attention hides the memory after each query's position", spec.Cross, 0, hideFuture),
-			ownMask("cross-attention is causal, counted from the end of memory", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
+			crossMask("cross-attention hides the memory after each query's position", hideFuture),
+			crossMask("cross-attention is causal, counted from the end of memory", func(p *spec.Pass, d spec.Dims) *spec.Array {
 				return p.HideAfter(func(query int) int { return query + d.Keys - d.Queries })
 			}),
-			ownMask("tgt_mask is applied to cross-attention", spec.Cross, 0, func(p *spec.Pass, _ spec.Dims) *spec.Array {
+			crossMask("tgt_mask is applied to cross-attention", func(p *spec.Pass, _ spec.Dims) *spec.Array {
 				return p.GivenMask("tgt_mask")
 			}),
-			ownMask("cross-attention is causal where the lengths are equal", spec.Cross, 0, func(p *spec.Pass, d spec.Dims) *spec.Array {
+			crossMask("cross-attention is causal where the lengths are equal", func(p *spec.Pass, d spec.Dims) *spec.Array {
 				if d.Queries != d.Keys {
 					p.Misfit()
 					return spec.Zeros(d.Shape()...)
@@ -211,8 +211,8 @@ func memoryThrough(norm int) *Form {
 	return normedMemory(fmt.Sprint("memory goes through norm", norm), func(p *spec.Pass, memory *spec.Array) *spec.Array { return p.Norm(norm, memory) })
 }
 
-func ownMask(what string, needs, never spec.Trait, mask func(*spec.Pass, spec.Dims) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtOwnMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.OwnMask = mask }}
+func crossMask(what string, mask func(*spec.Pass, spec.Dims) *spec.Array) *Form {
+	return &Form{What: what, At: spec.AtOwnMask, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.OwnMask = mask }}
 }
 
 func hideFuture(p *spec.Pass, _ spec.Dims) *spec.Array {
