@@ -21,6 +21,7 @@ type step[T tensor.Float] struct {
 	stage    string
 	branches []*branch[T]
 	norm     *Norm[T]
+	noSkip   bool
 }
 
 // branch is dropout(scale · after(body(before(x)))).
@@ -37,17 +38,20 @@ type branch[T tensor.Float] struct {
 // NewBlock returns a decoder layer if c's Kind has a decoder, and otherwise an encoder layer.
 func NewBlock[T tensor.Float](w Weights[T], c Config) *Block[T] {
 	m := w.describe(c)
-	return newBlock(w, m, &m.Body.Blocks[0])
+	return newBlock(w, w, m, &m.Body.Blocks[0])
 }
 
-func newBlock[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Block) *Block[T] {
+func newBlock[T tensor.Float](root, w Weights[T], m *arch.Model, n *arch.Block) *Block[T] {
 	// Weights are asked for in the order of arch.Model.Params: the bodies, and then what surrounds them.
 	built := map[*arch.Branch]*branch[T]{}
 	for _, from := range n.Branches() {
 		b := &branch[T]{part: from.Part(), dropout: m.Dropout, dropoutSite: w.path(from.Dropout.Path)}
+		if from.Dropout.Path == "" {
+			b.dropout = 0
+		}
 		switch built[from] = b; {
 		case from.Attention != nil:
-			b.attention = newAttention(w, m, from.Attention)
+			b.attention = newAttention(root, w, m, from.Attention)
 		case from.Mixture != nil:
 			b.feedForward = newMixture(w, m, from.Mixture)
 		default:
@@ -56,7 +60,7 @@ func newBlock[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Block) *Block
 	}
 	block := &Block[T]{}
 	for _, from := range n.Steps {
-		s := step[T]{stage: w.path(from.Path)}
+		s := step[T]{stage: w.path(from.Path), noSkip: from.NoSkip}
 		for i := range from.Branches {
 			around, b := &from.Branches[i], built[&from.Branches[i]]
 			b.before, s.norm, b.after = newNorm(w, around.Before), newNorm(w, from.Norm), newNorm(w, around.After)
@@ -66,6 +70,9 @@ func newBlock[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Block) *Block
 					start = 0
 				}
 				b.scale = w.At(scale.Path).param("weight", constant(start), scale.Size)
+			}
+			if i > 0 && around.Before != nil && from.Branches[i-1].Before != nil && around.Before.Path == from.Branches[i-1].Before.Path {
+				b.before = s.branches[i-1].before
 			}
 			s.branches = append(s.branches, b)
 		}
@@ -77,17 +84,28 @@ func newBlock[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Block) *Block
 // Apply runs the block.
 func (b *Block[T]) Apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T] {
 	for _, s := range b.steps {
-		mark, sum := p.Mark(), x
-		for _, branch := range s.branches {
-			sum = p.Add(sum, branch.apply(p, x, c))
+		mark, sum, normed := p.Mark(), x, x
+		for i, branch := range s.branches {
+			if i == 0 || branch.before != s.branches[i-1].before {
+				normed = branch.before.Apply(p, x)
+			}
+			if y := branch.apply(p, normed, c); i == 0 && s.noSkip {
+				sum = y
+			} else {
+				sum = p.Add(sum, y)
+			}
 		}
-		x = p.Release(mark, s.norm.Apply(p, p.Stage(s.stage, sum)))
+		if !s.noSkip {
+			p.Stage(s.stage, sum)
+		}
+		x = p.Release(mark, s.norm.Apply(p, sum))
 	}
 	return x
 }
 
+// apply takes x after the norm before it, which parallel branches may share.
 func (b *branch[T]) apply(p *op.Pass[T], x *op.Value[T], c Context[T]) *op.Value[T] {
-	switch x = b.before.Apply(p, x); b.part {
+	switch b.part {
 	case arch.SelfAttention:
 		x = b.attention.Self(p, x, c.Self, c.Cache.of(b.attention))
 	case arch.CrossAttention:

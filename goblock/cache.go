@@ -20,6 +20,7 @@ type Cache[T tensor.Float] struct {
 	model         *Model[T]
 	batch, length int
 	memory        tensor.Tensor[T]
+	source        tensor.Tensor[int64] // the tokens of a Seq2Seq's encoder
 	broken        error
 
 	// A copy shares what is held, and is known by its address or by a length that has fallen behind.
@@ -36,7 +37,7 @@ func (c *Cache[T]) Clone() *Cache[T] {
 	if c == nil {
 		return nil
 	}
-	clone := &Cache[T]{model: c.model, batch: c.batch, length: c.length, memory: c.memory, broken: c.broken}
+	clone := &Cache[T]{model: c.model, batch: c.batch, length: c.length, memory: c.memory, source: c.source, broken: c.broken}
 	if c.isCopy() {
 		clone.self, clone.latest = c.self, c.latest // so it is refused, as c is
 		return clone
@@ -86,15 +87,19 @@ func (c *Cache[T]) check(m *Model[T], in *Input[T], layout op.Layout, recording 
 		return errors.New("the cache belongs to another model")
 	case c.batch != layout.Batch:
 		return fmt.Errorf("the input is a batch of %d, and the cache holds a batch of %d", layout.Batch, c.batch)
-	case !memory.Absent() && (!memory.Shape.Equal(c.memory.Shape) || !slices.Equal(memory.Data, c.memory.Data)):
+	case !memory.Absent() && (!memory.Shape.Equal(c.memory.Shape) || !slices.Equal(memory.Data, c.memory.Data)),
+		m.encoder != nil && !in.Tokens.Absent() && !slices.Equal(in.Tokens.Data, c.source.Data):
 		return errors.New("the cache holds the keys of another memory: start a new one")
 	}
 	return nil
 }
 
-func (c *Cache[T]) advance(m *Model[T], layout op.Layout, memory tensor.Tensor[T], err error) {
+func (c *Cache[T]) advance(m *Model[T], layout op.Layout, in *Input[T], err error) {
 	if c.length == 0 {
-		c.model, c.batch, c.memory = m, layout.Batch, memory.Clone()
+		c.model, c.batch, c.memory = m, layout.Batch, m.memory(in).Clone()
+		if m.encoder != nil {
+			c.source = in.Tokens.Clone()
+		}
 	}
 	c.length += layout.Length
 	*c.latest = c.length

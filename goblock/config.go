@@ -13,14 +13,18 @@ type (
 	RoPE       = arch.RoPE
 	Positions  = arch.Positions
 	LayerScale = arch.LayerScale
+	Variants   = arch.Variants
 )
 
 // The values of those fields.
 const (
 	EncoderLayer, DecoderLayer, Encoder, Decoder = arch.EncoderLayer, arch.DecoderLayer, arch.Encoder, arch.Decoder
 	Transformer, GPT, BERT                       = arch.Transformer, arch.GPT, arch.BERT
+	Seq2Seq, AttentionOnly                       = arch.Seq2Seq, arch.AttentionOnly
 
 	ReLU, GELU, GELUTanh, SwiGLU     = arch.ReLU, arch.GELU, arch.GELUTanh, arch.SwiGLU
+	SiLU, ReLUSquared                = arch.SiLU, arch.ReLUSquared
+	GeGLU, GeGLUTanh, ReGLU          = arch.GeGLU, arch.GeGLUTanh, arch.ReGLU
 	Halves, Neighbours               = arch.Halves, arch.Neighbours
 	Learned, Sinusoidal, NoPositions = arch.Learned, arch.Sinusoidal, arch.NoPositions
 	PerChannel, Scalar               = arch.PerChannel, arch.Scalar

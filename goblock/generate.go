@@ -12,6 +12,7 @@ import (
 
 // Generate continues each prompt by the likeliest token, count times, with a cache. It returns the
 // new tokens: (batch, count) for a prompt of (batch, length), and (count) for one of (length).
+// A Seq2Seq encodes the prompt, and decodes from token 0; GenerateUntil takes another start.
 func (m *Model[T]) Generate(prompt tensor.Tensor[int64], count int) (tensor.Tensor[int64], error) {
 	p := m.borrow()
 	defer m.passes.Put(p)
@@ -27,6 +28,7 @@ func (m *Model[T]) GenerateOn(p *op.Pass[T], prompt tensor.Tensor[int64], count 
 type Stop struct {
 	Tokens []int64 // any of these is the last of its sequence
 	Pad    int64   // follows it, while others of the batch go on
+	Start  int64   // is what a Seq2Seq's decoder begins with
 }
 
 // GenerateUntil is Generate that ends once every sequence has stopped, as the transformers library does.
@@ -46,15 +48,20 @@ func (m *Model[T]) generate(p *op.Pass[T], prompt tensor.Tensor[int64], count in
 		return none, fmt.Errorf("cannot generate %d tokens", count)
 	}
 	in := Input[T]{Tokens: prompt, Cache: new(Cache[T])}
-	layout, err := m.tokenLayout(&in)
+	layout, err := m.tokenLayout(prompt, in.TokenTypes, 0)
 	if err != nil {
 		return none, err
+	}
+	latest, fed := tensor.New[int64](layout.Batch, 1), &in.Tokens
+	if m.decodes {
+		in.Tokens.Shape, fed, layout.Length = tensor.Shape{layout.Batch, layout.Length}, &in.TgtTokens, 1
+		in.TgtTokens = tensor.Of(slices.Repeat([]int64{stop.Start}, layout.Batch), layout.Batch, 1)
 	}
 	if err := m.checkContext(layout.Length + count - 1); err != nil && len(stop.Tokens) == 0 {
 		return none, err
 	}
 
-	rows, latest := make([][]int64, layout.Batch), tensor.New[int64](layout.Batch, 1)
+	rows := make([][]int64, layout.Batch)
 	ended := make([]bool, layout.Batch)
 	for len(rows[0]) < count && slices.Contains(ended, false) {
 		x, err := m.hidden(p, &in)
@@ -70,7 +77,7 @@ func (m *Model[T]) generate(p *op.Pass[T], prompt tensor.Tensor[int64], count in
 			rows[example] = append(rows[example], token)
 			ended[example] = ended[example] || slices.Contains(stop.Tokens, token)
 		}
-		in.Tokens = latest
+		*fed = latest
 	}
 	tokens := tensor.New[int64](layout.Batch, len(rows[0]))
 	copy(tokens.Data, slices.Concat(rows...))

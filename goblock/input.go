@@ -16,11 +16,12 @@ import (
 //	DecoderLayer, Decoder   Tgt, Memory, TgtMask, TgtPadding, MemoryMask, MemoryPadding
 //	Transformer             Src, Tgt and all six masks
 //	GPT, BERT               Tokens, SrcMask, SrcPadding; for BERT, TokenTypes
+//	Seq2Seq                 Tokens for the encoder, TgtTokens for the decoder, and all six masks
 type Input[T tensor.Float] struct {
 	// These are (length, batch, DModel), with BatchFirst (batch, length, DModel), or (length, DModel).
 	Src, Tgt, Memory tensor.Tensor[T]
 	// These are (batch, length) or (length).
-	Tokens, TokenTypes tensor.Tensor[int64]
+	Tokens, TokenTypes, TgtTokens tensor.Tensor[int64]
 	// These are (queries, keys) or (batch·Heads, queries, keys).
 	SrcMask, TgtMask, MemoryMask op.Mask[T]
 	// The key padding masks are (batch, keys), or (keys) for one sequence.
@@ -42,7 +43,7 @@ func (m *Model[T]) memory(in *Input[T]) tensor.Tensor[T] {
 }
 
 func (m *Model[T]) unbatched(in *Input[T]) bool {
-	return len(in.Tokens.Shape) == 1 || len(in.Tgt.Shape) == 2 || len(in.Src.Shape) == 2
+	return len(in.Tokens.Shape) == 1 || len(in.TgtTokens.Shape) == 1 || len(in.Tgt.Shape) == 2 || len(in.Src.Shape) == 2
 }
 
 // check returns the layouts of the main input and of the memory, or what is wrong with in.
@@ -51,8 +52,10 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 		return layout, memory, err
 	}
 	switch {
+	case m.embedding != nil && m.decodes:
+		layout, err = m.tokenLayout(in.TgtTokens, in.TokenTypes, in.Cache.Len())
 	case m.embedding != nil:
-		layout, err = m.tokenLayout(in)
+		layout, err = m.tokenLayout(in.Tokens, in.TokenTypes, in.Cache.Len())
 	case m.decodes:
 		layout, err = m.layout("tgt", in.Tgt)
 	default:
@@ -69,25 +72,36 @@ func (m *Model[T]) check(in *Input[T], recording bool) (layout, memory op.Layout
 		return layout, memory, m.checkMasks("src", in.SrcMask, in.SrcPadding, layout, keys)
 	}
 
-	name, source := "memory", m.memory(in)
-	if m.encoder != nil {
-		name = "src"
-	}
-	if in.Cache.Len() > 0 {
-		source = in.Cache.memory
-	}
-	if memory, err = m.layout(name, source); err != nil {
+	if memory, err = m.memoryLayout(in, layout); err != nil {
 		return layout, memory, err
-	}
-	if memory.Batch != layout.Batch || len(source.Shape) != len(in.Tgt.Shape) {
-		return layout, memory, fmt.Errorf("%s has shape %v and tgt has shape %v: with BatchFirst %t, their batches differ",
-			name, source.Shape, in.Tgt.Shape, m.arch.BatchFirst)
 	}
 	return layout, memory, cmp.Or(
 		m.checkMasks("src", in.SrcMask, in.SrcPadding, memory, memory.Length),
 		m.checkMasks("tgt", in.TgtMask, in.TgtPadding, layout, keys),
 		m.checkMasks("memory", in.MemoryMask, in.MemoryPadding, layout, memory.Length),
 	)
+}
+
+// memoryLayout returns the layout of what the decoder attends to, which must have the decoder's batch.
+func (m *Model[T]) memoryLayout(in *Input[T], own op.Layout) (memory op.Layout, err error) {
+	name, source, tokens := "memory", m.memory(in), in.Tokens
+	if in.Cache.Len() > 0 {
+		source, tokens = in.Cache.memory, in.Cache.source
+	}
+	if m.embedding != nil {
+		if memory, err = m.tokenLayout(tokens, in.TokenTypes, 0); err == nil && (memory.Batch != own.Batch || len(tokens.Shape) != len(in.TgtTokens.Shape)) {
+			err = fmt.Errorf("the encoder's tokens have shape %v and the decoder's %v: their batches differ", tokens.Shape, in.TgtTokens.Shape)
+		}
+		return memory, err
+	}
+	if m.encoder != nil {
+		name = "src"
+	}
+	if memory, err = m.layout(name, source); err == nil && (memory.Batch != own.Batch || len(source.Shape) != len(in.Tgt.Shape)) {
+		err = fmt.Errorf("%s has shape %v and tgt has shape %v: with BatchFirst %t, their batches differ",
+			name, source.Shape, in.Tgt.Shape, m.arch.BatchFirst)
+	}
+	return memory, err
 }
 
 func (m *Model[T]) checkUnused(in *Input[T]) error {
@@ -98,7 +112,8 @@ func (m *Model[T]) checkUnused(in *Input[T]) error {
 	}{
 		{"Src", in.Src.Absent(), encodes && !tokens},
 		{"SrcMask or SrcPadding", in.SrcMask.Absent() && in.SrcPadding.Absent(), encodes},
-		{"Tgt", in.Tgt.Absent(), m.decodes},
+		{"Tgt", in.Tgt.Absent(), m.decodes && !tokens},
+		{"TgtTokens", in.TgtTokens.Absent(), m.decodes && tokens},
 		{"TgtMask or TgtPadding", in.TgtMask.Absent() && in.TgtPadding.Absent(), m.decodes},
 		{"Memory", in.Memory.Absent(), !encodes},
 		{"MemoryMask or MemoryPadding", in.MemoryMask.Absent() && in.MemoryPadding.Absent(), m.decodes},
@@ -135,8 +150,8 @@ func (m *Model[T]) layout(name string, t tensor.Tensor[T]) (op.Layout, error) {
 	return l, nil
 }
 
-func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
-	ids, types := in.Tokens, in.TokenTypes
+// tokenLayout checks tokens that follow some earlier ones.
+func (m *Model[T]) tokenLayout(ids, types tensor.Tensor[int64], earlier int) (op.Layout, error) {
 	if rank := len(ids.Shape); rank < 1 || rank > 2 || len(ids.Data) == 0 {
 		return op.Layout{}, fmt.Errorf("tokens have shape %v, and the model needs [batch, length] or [length], with no size 0", ids.Shape)
 	}
@@ -153,7 +168,7 @@ func (m *Model[T]) tokenLayout(in *Input[T]) (op.Layout, error) {
 			return l, err
 		}
 	}
-	return l, m.checkContext(in.Cache.Len() + length)
+	return l, m.checkContext(earlier + length)
 }
 
 func (m *Model[T]) checkContext(length int) error {

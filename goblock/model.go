@@ -21,7 +21,7 @@ type Model[T tensor.Float] struct {
 	embedding *Embedding[T]
 	encoder   *Stack[T] // makes a Transformer's memory
 	body      *Stack[T]
-	head      *Linear[T]
+	head      *head[T]
 
 	decodes      bool
 	heads        int // of the first layer
@@ -77,12 +77,7 @@ func assemble[T tensor.Float](w Weights[T], n *arch.Model, c Config) (*Model[T],
 		m.heads = self.Attention.Heads
 	}
 	if n.Head != nil {
-		head := n.Head.Linear
-		if n.Head.Tied {
-			head.Path = n.Embedding.Tokens.Path
-		}
-		m.head = newLinear(w, head, fanIn(head.In))
-		m.head.path = w.path(n.Head.Path)
+		m.head = newHead(w, n)
 	}
 	if err := w.Err(); err != nil {
 		return nil, err
@@ -168,30 +163,39 @@ func (m *Model[T]) hidden(p *op.Pass[T], in *Input[T]) (*op.Value[T], error) {
 	c := Context[T]{Self: source, Cache: in.Cache}
 	var x *op.Value[T]
 	switch {
+	case m.embedding != nil && m.decodes:
+		x = p.Stage("decoder.embed", m.embedding.embed(p, layout, in.TgtTokens.Data, nil, in.Cache.Len()))
 	case m.embedding != nil:
 		x = m.embedding.Apply(p, layout, in.Tokens.Data, in.TokenTypes.Data, in.Cache.Len())
 	case m.decodes:
 		x = p.Input("tgt", layout, in.Tgt.Data)
-		c.Self = op.Masks[T]{Attention: in.TgtMask, Padding: in.TgtPadding}
-		c.Cross = op.Masks[T]{Attention: in.MemoryMask, Padding: in.MemoryPadding}
 	default:
 		x = p.Input("src", layout, in.Src.Data)
+	}
+	if m.decodes {
+		c.Self = op.Masks[T]{Attention: in.TgtMask, Padding: in.TgtPadding}
+		c.Cross = op.Masks[T]{Attention: in.MemoryMask, Padding: in.MemoryPadding}
 	}
 	c.Self.Causal = in.Causal || m.arch.Body.Causal
 
 	switch {
 	case !m.decodes || in.Cache.Len() > 0: // no memory, or the cache has it
-	case m.encoder != nil:
-		c.Memory = p.Stage("encoder", m.run(m.encoder, p, p.Input("src", memoryLayout, in.Src.Data), Context[T]{Self: source}))
-	default:
+	case m.encoder == nil:
 		c.Memory = p.Input("memory", memoryLayout, in.Memory.Data)
+	default:
+		if m.embedding != nil {
+			c.Memory = p.Stage("encoder.embed", m.embedding.embed(p, memoryLayout, in.Tokens.Data, nil, 0))
+		} else {
+			c.Memory = p.Input("src", memoryLayout, in.Src.Data)
+		}
+		c.Memory = p.Stage("encoder", m.run(m.encoder, p, c.Memory, Context[T]{Self: source}))
 	}
 	x = m.run(m.body, p, x, c)
 	if m.encoder != nil {
 		p.Stage("decoder", x)
 	}
 	if in.Cache != nil {
-		in.Cache.advance(m, layout, m.memory(in), p.Err())
+		in.Cache.advance(m, layout, in, p.Err())
 	}
 	return x, p.Err()
 }

@@ -10,14 +10,15 @@ import (
 
 // Norm is nn.LayerNorm or nn.RMSNorm over the last dimension.
 type Norm[T tensor.Float] struct {
-	path       string
-	gain, bias *op.Param[T]
-	eps        float64
-	rms        bool
+	path     string
+	settings op.Norm[T]
 }
 
 // NewNorm takes weight and, unless c says NoBias or RMSNorm, bias.
 func NewNorm[T tensor.Float](w Weights[T], c Config) *Norm[T] {
+	if c.Kind == AttentionOnly {
+		c.Kind = EncoderLayer
+	}
 	step := w.describe(c).Body.Blocks[0].Steps[0]
 	n := *cmp.Or(step.Norm, step.Branches[0].Before, step.Branches[0].After)
 	n.Path = ""
@@ -30,11 +31,17 @@ func newNorm[T tensor.Float](w Weights[T], n *arch.Norm) *Norm[T] {
 		return nil
 	}
 	w = w.At(n.Path)
-	norm := &Norm[T]{path: w.prefix, gain: w.param("weight", constant(1), n.Width), eps: n.Eps, rms: n.RMS}
-	if n.Bias {
-		norm.bias = w.param("bias", constant(0), n.Width)
+	s := op.Norm[T]{Width: n.Width, Eps: n.Eps, RMS: n.RMS, PlusOne: n.Gain == arch.OffsetGain}
+	switch n.Gain {
+	case "":
+		s.Gain = w.param("weight", constant(1), n.Width)
+	case arch.OffsetGain:
+		s.Gain = w.param("weight", constant(0), n.Width)
 	}
-	return norm
+	if n.Bias {
+		s.Bias = w.param("bias", constant(0), n.Width)
+	}
+	return &Norm[T]{w.prefix, s}
 }
 
 // Apply normalises each token. A nil Norm does nothing.
@@ -42,8 +49,5 @@ func (n *Norm[T]) Apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
 	if n == nil {
 		return x
 	}
-	if n.rms {
-		return p.Stage(n.path, p.RMSNorm(x, n.gain, n.eps))
-	}
-	return p.Stage(n.path, p.LayerNorm(x, n.gain, n.bias, n.eps))
+	return p.Stage(n.path, p.Normalise(x, n.settings))
 }

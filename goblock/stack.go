@@ -25,7 +25,7 @@ func NewStack[T tensor.Float](w Weights[T], c Config) *Stack[T] {
 func newStack[T tensor.Float](w Weights[T], m *arch.Model, n *arch.Stack) *Stack[T] {
 	s := &Stack[T]{}
 	for i, block := range n.Blocks {
-		s.blocks = append(s.blocks, newBlock(w.At(block.Path), m, &n.Blocks[i]))
+		s.blocks = append(s.blocks, newBlock(w, w.At(block.Path), m, &n.Blocks[i]))
 		if s.stages = append(s.stages, ""); block.Path != "" { // a layer by itself has only its output
 			s.stages[i] = w.path(block.Path)
 		}

@@ -35,8 +35,12 @@ func (t *trial[T]) inChunks() error {
 	} else {
 		in.SrcMask = op.Mask[T]{}
 	}
+	tokens, wholeTokens := &in.Tokens, whole.Tokens
+	if t.Config.HasEncoder() {
+		tokens, wholeTokens = &in.TgtTokens, whole.TgtTokens
+	}
 	if t.Config.IsModel() {
-		shape = whole.Tokens.Shape
+		shape = wholeTokens.Shape
 	}
 
 	var output tensor.Tensor[T]
@@ -46,7 +50,7 @@ func (t *trial[T]) inChunks() error {
 			return fmt.Errorf("the chunks %v do not fit an input of shape %v", t.Config.Chunks, shape)
 		}
 		if t.Config.IsModel() {
-			in.Tokens = narrow(whole.Tokens, axis, first, length)
+			*tokens = narrow(wholeTokens, axis, first, length)
 		} else {
 			*sequence = narrow(wholeSequence, axis, first, length)
 		}

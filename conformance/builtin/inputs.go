@@ -26,7 +26,7 @@ func readInputs[T tensor.Float](c *suite.Case) (*inputs[T], error) {
 		"src": &in.Src, "src_mask": &in.SrcMask, "src_key_padding_mask": &in.SrcPadding,
 		"tgt": &in.Tgt, "tgt_mask": &in.TgtMask, "tgt_key_padding_mask": &in.TgtPadding,
 		"memory": &in.Memory, "memory_mask": &in.MemoryMask, "memory_key_padding_mask": &in.MemoryPadding,
-		"input_ids": &in.Tokens, "token_type_ids": &in.TokenTypes, "targets": &in.targets, "grad_output": &in.gradOutput,
+		"input_ids": &in.Tokens, "decoder_input_ids": &in.TgtTokens, "token_type_ids": &in.TokenTypes, "targets": &in.targets, "grad_output": &in.gradOutput,
 	}
 	for name, t := range c.Inputs {
 		var err error

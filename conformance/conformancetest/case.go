@@ -42,9 +42,9 @@ func newCase[T tensor.Float](given *suite.Case) *Case[T] {
 		return t.Shape[1], t.Shape[0]
 	}
 	in := given.Inputs
-	c.Batch, c.Len = sizes(cmp.Or(in["tgt"], in["src"], in["input_ids"]))
+	c.Batch, c.Len = sizes(cmp.Or(in["tgt"], in["decoder_input_ids"], in["src"], in["input_ids"]))
 	if c.HasCrossAttention() {
-		_, c.MemoryLen = sizes(cmp.Or(in["memory"], in["src"]))
+		_, c.MemoryLen = sizes(cmp.Or(in["memory"], in["src"], in["input_ids"]))
 	}
 	return c
 }
@@ -122,7 +122,7 @@ func (c *Case[T]) IsBool(name string) bool {
 	return input != nil && input.DType == tensorfile.Bool
 }
 
-// IDs returns "input_ids", "token_type_ids" or "targets", or nil if the case has none.
+// IDs returns "input_ids", "decoder_input_ids", "token_type_ids" or "targets", or nil if the case has none.
 func (c *Case[T]) IDs(name string) []int64 { return values[int64](c.given.Inputs[name]) }
 
 // Mask returns all that is added to the scores of one attention, shaped (Batch, NHead, queries, keys), or nil if
@@ -132,7 +132,7 @@ func (c *Case[T]) Mask(of string) []T {
 	switch {
 	case of == "memory":
 		keys = c.MemoryLen
-	case of == "src" && c.Layer == suite.Transformer:
+	case of == "src" && c.HasEncoder():
 		queries, keys = c.MemoryLen, c.MemoryLen
 	case of != "src" && of != "tgt":
 		c.Fail(fmt.Errorf(`Mask(%q): the masks are those of "src", "tgt" and "memory"`, of))
@@ -179,7 +179,7 @@ func (c *Case[T]) outputShape(n int) tensor.Shape {
 		return tensor.Shape{c.Steps}
 	case c.Generate > 0:
 		return tensor.Shape{c.Batch, c.Generate}
-	case c.Layer == suite.GPT:
+	case c.HasHead():
 		features = c.VocabSize
 	}
 	if c.BatchFirst {

@@ -21,6 +21,8 @@ const (
 	Transformer  = "transformer"   // nn.Transformer
 	GPT          = "gpt"           // a decoder-only language model
 	BERT         = "bert"          // an encoder with token, position and type embeddings
+	Seq2Seq      = "seq2seq"       // an encoder and a causal decoder over tokens, with a head
+	Attention    = "attention"     // self-attention alone
 )
 
 // The values of Config.DType: "float32" and "float64".
@@ -35,11 +37,11 @@ const (
 // known of a key; see [Keys].
 type Config struct {
 	Protocol       int     `json:"protocol"`
-	Layer          string  `json:"layer" is:"design" oneof:"encoder decoder encoder_stack decoder_stack transformer gpt bert" with:"num_layers final_norm optimizer"`
+	Layer          string  `json:"layer" is:"design" oneof:"encoder decoder encoder_stack decoder_stack transformer gpt bert seq2seq attention" with:"num_layers final_norm optimizer"`
 	DModel         int     `json:"d_model" is:"size"`
 	NHead          int     `json:"nhead" is:"size"`
 	DimFeedforward int     `json:"dim_feedforward" is:"size"`
-	Activation     string  `json:"activation" is:"design" oneof:"relu gelu gelu_tanh swiglu"`
+	Activation     string  `json:"activation" is:"design" oneof:"relu gelu gelu_tanh swiglu silu relu_squared geglu geglu_tanh reglu"`
 	LayerNormEps   float64 `json:"layer_norm_eps" is:"size"`
 	NormFirst      bool    `json:"norm_first" is:"design"`
 	BatchFirst     bool    `json:"batch_first" is:"size"`
@@ -69,6 +71,7 @@ type Config struct {
 	NumExperts      int     `json:"num_experts,omitempty" is:"design"`
 	ExpertsPerToken int     `json:"experts_per_token,omitempty" is:"size" with:"num_experts"`
 	LayerScale      string  `json:"layer_scale,omitempty" is:"design" oneof:"none channel scalar"`
+	arch.Variants
 
 	// Decoding through a key-value cache.
 	Chunks   []int `json:"chunks,omitempty"`
@@ -108,7 +111,7 @@ func (c Config) Short() arch.Config {
 
 		RMSNorm: c.Norm == "rms", RoPE: arch.RoPE(c.Rope), RoPEBase: c.RopeBase,
 		KVHeads: c.NumKVHeads, HeadDim: c.HeadDim, Experts: c.NumExperts, ExpertsPerToken: c.ExpertsPerToken,
-		LayerScale: arch.LayerScale(c.LayerScale),
+		LayerScale: arch.LayerScale(c.LayerScale), Variants: c.Variants,
 
 		Layers: c.NumLayers, DecoderLayers: c.NumDecoderLayers, FinalNorm: c.FinalNorm,
 		Vocab: c.VocabSize, Context: c.Context, Positions: arch.Positions(c.Positions),
@@ -123,14 +126,22 @@ func (c Config) Model() *arch.Model { return c.Short().Model() }
 func (c Config) Parameters() int { return c.Model().Count() }
 
 // IsLayer reports whether c is a single encoder or decoder layer, and not a stack or a model.
-func (c Config) IsLayer() bool { return c.Layer == Encoder || c.Layer == Decoder }
+func (c Config) IsLayer() bool {
+	return c.Layer == Encoder || c.Layer == Decoder || c.Layer == Attention
+}
 
 // IsModel reports whether c takes token ids.
-func (c Config) IsModel() bool { return c.Layer == GPT || c.Layer == BERT }
+func (c Config) IsModel() bool { return c.Layer == BERT || c.HasHead() }
+
+// HasHead reports whether c gives logits. Such a model hides the future with no mask given.
+func (c Config) HasHead() bool { return c.Layer == GPT || c.Layer == Seq2Seq }
+
+// HasEncoder reports whether c makes its own memory.
+func (c Config) HasEncoder() bool { return c.Layer == Transformer || c.Layer == Seq2Seq }
 
 // HasCrossAttention reports whether c has decoder layers, which attend to a memory.
 func (c Config) HasCrossAttention() bool {
-	return c.Layer == Decoder || c.Layer == DecoderStack || c.Layer == Transformer
+	return c.Layer == Decoder || c.Layer == DecoderStack || c.HasEncoder()
 }
 
 // DropsOut reports whether dropout acts, in which case the inputs hold keep-masks.

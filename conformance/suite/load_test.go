@@ -93,7 +93,7 @@ func TestLoadRefusesDamage(t *testing.T) {
 		"manifest.json: unexpected EOF":         truncate("manifest.json"),
 		"upgrade torchparity":                   edit(`"format": 1`, `"format": 2, "novel": 1`),
 		"no format version":                     edit(`"format": 1,`, ``),
-		`unknown field "window"`:                edit(`"nhead":3`, `"nhead":3,"window":4`),
+		`unknown field "colour"`:                edit(`"nhead":3`, `"nhead":3,"colour":4`),
 		"not divisible by nhead":                edit(`"nhead":3`, `"nhead":5`),
 		"no checksum for storage.safetensors":   edit(`"storage.safetensors"`, `"storage.npz"`),
 		"only letters":                          edit(entry, `"name":"../up"`),

@@ -157,6 +157,9 @@ func (s Settings) Apply(base Config) Config {
 	if !s.Has("causal") && len(c.Chunks) > 0 {
 		c.Causal = true
 	}
+	if !s.Has("norm_first") && (s.Has("branch_norm") && c.BranchNorm != "" || s.Has("parallel") && c.Parallel != "") {
+		c.NormFirst = true
+	}
 	if !s.Has("experts_per_token") && c.ExpertsPerToken == 0 {
 		c.ExpertsPerToken = min(2, c.NumExperts)
 	}
@@ -208,6 +211,8 @@ func (c Config) as(layer string) Config {
 		c.FinalNorm = true
 	case GPT:
 		c.NormFirst, c.FinalNorm, c.BatchFirst, c.Causal, c.Activation = true, true, true, true, "gelu"
+	case Seq2Seq:
+		c.NormFirst, c.FinalNorm, c.BatchFirst, c.Causal = true, true, true, true
 	case BERT:
 		c.NormFirst, c.FinalNorm, c.BatchFirst, c.Causal, c.Activation = false, false, true, false, "gelu"
 		c.TypeVocabSize = cmp.Or(c.TypeVocabSize, 2)

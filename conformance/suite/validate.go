@@ -27,13 +27,13 @@ func (c Config) Validate() error {
 		{c.Dropout > 1, "dropout must be from 0 to 1"},
 		{c.IsLayer() && (c.NumLayers > 0 || c.FinalNorm), "num_layers and final_norm need a stack or a model"},
 		{!c.IsLayer() && c.NumLayers < 1, "layer " + c.Layer + " needs num_layers"},
-		{c.Layer != Transformer && c.NumDecoderLayers > 0, "num_decoder_layers needs layer transformer"},
+		{!c.HasEncoder() && c.NumDecoderLayers > 0, "num_decoder_layers needs layer transformer"},
 		{c.IsModel() && (c.VocabSize < 1 || c.Context < 1), "layer " + c.Layer + " needs vocab_size and context"},
 		{!c.IsModel() && embeddings, "vocab_size, context, positions and scale_embeddings need layer gpt or bert"},
 		{c.IsModel() && !c.BatchFirst, "layer " + c.Layer + " is always batch_first"},
 		{c.Layer != BERT && c.TypeVocabSize > 0, "type_vocab_size needs layer bert"},
-		{c.Layer != GPT && (c.TieWeights || c.Generate > 0 || c.Loss != ""), "tie_weights, generate and loss need layer gpt"},
-		{c.Rope != "" && c.HeadWidth()%2 != 0, fmt.Sprintf("rope needs an even head width, not %d", c.HeadWidth())},
+		{!c.HasHead() && (c.TieWeights || c.Loss != "") || c.Layer != GPT && c.Generate > 0, "tie_weights, generate and loss need layer gpt"},
+		{c.Rope != "" && c.RoPEFraction == 0 && c.HeadWidth()%2 != 0, fmt.Sprintf("rope needs an even head width, not %d", c.HeadWidth())},
 		{c.Rope == "" && c.RopeBase > 0, "rope_base needs rope"},
 		{c.ExpertsPerToken > c.NumExperts || c.NumExperts > 0 && c.ExpertsPerToken < 1, "experts_per_token must be from 1 to num_experts"},
 		{slices.ContainsFunc(c.Chunks, func(length int) bool { return length < 1 }), "each of chunks must be at least 1"},
@@ -48,7 +48,7 @@ func (c Config) Validate() error {
 			return errors.New(rule.message)
 		}
 	}
-	return nil
+	return c.Short().CheckVariants()
 }
 
 // validateValues checks each key by itself.

@@ -25,7 +25,7 @@ type Model struct {
 	BatchFirst bool    `json:"batch_first"`
 	Dropout    float64 `json:"dropout,omitempty"`
 
-	// Embedding is nil for a model that takes sequences of vectors.
+	// Embedding is nil for a model that takes sequences of vectors. An encoder shares it.
 	Embedding *Embedding `json:"embedding,omitempty"`
 	// Encoder, if not nil, makes the memory that Body attends to.
 	Encoder *Stack `json:"encoder,omitempty"`
@@ -42,11 +42,15 @@ type Embedding struct {
 	// Pad, if not nil, is the token whose row gets no gradient from being looked up.
 	Pad *int `json:"pad,omitempty"`
 	// Context is the longest sequence, or 0 for any.
-	Context    int    `json:"context,omitempty"`
-	Positions  *Table `json:"positions,omitempty"`
-	Sinusoidal bool   `json:"sinusoidal,omitempty"`
-	Types      *Table `json:"types,omitempty"`
-	Norm       *Norm  `json:"norm,omitempty"`
+	Context   int    `json:"context,omitempty"`
+	Positions *Table `json:"positions,omitempty"`
+	// Offset is the row of Positions that the first token takes. With SkipPadding, the token whose id is one less
+	// takes that row, and is not counted.
+	Offset      int    `json:"offset,omitempty"`
+	SkipPadding bool   `json:"skip_padding,omitempty"`
+	Sinusoidal  bool   `json:"sinusoidal,omitempty"`
+	Types       *Table `json:"types,omitempty"`
+	Norm        *Norm  `json:"norm,omitempty"`
 }
 
 // Table is nn.Embedding.
@@ -59,6 +63,9 @@ type Table struct {
 type Head struct {
 	Linear
 	Tied bool `json:"tied,omitempty"`
+	// Scale, if not 0, multiplies the hidden state. Cap, if not 0, turns a logit into cap·tanh(logit/cap).
+	Scale float64 `json:"scale,omitempty"`
+	Cap   float64 `json:"cap,omitempty"`
 }
 
 // Stack is blocks in sequence, and then any norm. A layer by itself is a stack of one block, whose path is empty.
@@ -81,6 +88,8 @@ type Step struct {
 	Node
 	Branches []Branch `json:"branches"`
 	Norm     *Norm    `json:"norm,omitempty"`
+	// NoSkip leaves the stream itself out of the sum, as for an attention module alone.
+	NoSkip bool `json:"no_skip,omitempty"`
 }
 
 // Branch is dropout(scale · after(body(before(x)))). Its body is one of Attention, MLP and Mixture, and the
@@ -92,7 +101,7 @@ type Branch struct {
 	Mixture   *Mixture   `json:"mixture,omitempty"`
 	After     *Norm      `json:"after,omitempty"`
 	Scale     *Scale     `json:"scale,omitempty"`
-	Dropout   Node       `json:"dropout"`
+	Dropout   Node       `json:"dropout"` // with no path, there is none
 }
 
 // Norm is LayerNorm or RMSNorm, over runs of Width features.
@@ -101,8 +110,16 @@ type Norm struct {
 	Width int     `json:"width"`
 	RMS   bool    `json:"rms,omitempty"`
 	Eps   float64 `json:"eps"`
-	Bias  bool    `json:"bias,omitempty"`
+	// Gain is empty where it multiplies by its weight, or else OffsetGain or NoGain.
+	Gain string `json:"gain,omitempty"`
+	Bias bool   `json:"bias,omitempty"`
 }
+
+// The other gains of a norm.
+const (
+	OffsetGain = "offset" // 1 + weight
+	NoGain     = "none"
+)
 
 // Linear is nn.Linear.
 type Linear struct {
@@ -127,9 +144,21 @@ type Attention struct {
 	KVHeads   int  `json:"kv_heads"`
 	HeadWidth int  `json:"head_width"`
 	// Bias is that of the queries, keys and values.
-	Bias   bool    `json:"bias,omitempty"`
+	Bias bool `json:"bias,omitempty"`
+
+	// The rest are in the order in which they act. Pointers may be nil, and a Cap or a Window may be 0, for none.
+	QNorm  *Norm   `json:"q_norm,omitempty"`
+	KNorm  *Norm   `json:"k_norm,omitempty"`
 	Rotary *Rotary `json:"rotary,omitempty"`
-	Out    Linear  `json:"out"`
+	// Scale multiplies the scores, and 0 means 1/√HeadWidth. Cap turns a score into cap·tanh(score/cap).
+	Scale float64 `json:"scale,omitempty"`
+	Cap   float64 `json:"cap,omitempty"`
+	// ALiBi lowers each score by its head's slope times the distance between query and key.
+	ALiBi    bool      `json:"alibi,omitempty"`
+	Relative *Relative `json:"relative,omitempty"`
+	// Window hides the keys that are this many positions from the query, or more.
+	Window int    `json:"window,omitempty"`
+	Out    Linear `json:"out"`
 }
 
 // Rows returns how many rows of in_proj_weight make the queries, the keys and the values.
@@ -142,6 +171,32 @@ type Rotary struct {
 	Origin  Origin  `json:"origin,omitzero"`
 	Pairing RoPE    `json:"pairing"`
 	Base    float64 `json:"base"`
+	// Width is how many features of each head it turns, from the first.
+	Width   int     `json:"width"`
+	Scaling Scaling `json:"scaling,omitzero"`
+}
+
+// Scaling divides RoPE's frequencies by Factor: all of them if Kind is "linear". For "llama3" and "yarn" it is those
+// that turn fewer than Low times in Context positions, and not those that turn more than High times, with a blend
+// between. The zero Scaling changes nothing.
+type Scaling struct {
+	Kind    string  `json:"kind"`
+	Factor  float64 `json:"factor"`
+	Context int     `json:"context,omitempty"`
+	Low     float64 `json:"low,omitempty"`
+	High    float64 `json:"high,omitempty"`
+	// Magnitude, if not 0, multiplies the features that are turned.
+	Magnitude float64 `json:"magnitude,omitempty"`
+}
+
+// Relative is T5's bias: a learned score for each head and each bucket of distances, out to Distance. Layers share
+// it, so its path starts from the model.
+type Relative struct {
+	Node
+	Buckets  int `json:"buckets"`
+	Distance int `json:"distance"`
+	// Causal spends every bucket on the past. Otherwise the past and the future get half each.
+	Causal bool `json:"causal,omitempty"`
 }
 
 // MLP is down(activation(up(x))) or, with a gate, down(activation(gate(x)) · up(x)). Its path is the activation's.
@@ -154,7 +209,7 @@ type MLP struct {
 	Dropout    Node     `json:"dropout"`
 }
 
-// Function is a function of each element, by name: relu, gelu, gelu_tanh or silu.
+// Function is a function of each element, by name; see [Functions].
 type Function string
 
 // Mixture sends each token to the PerToken experts that its router ranks highest. Router.Out counts the experts,
@@ -164,4 +219,6 @@ type Mixture struct {
 	Router   Linear `json:"router"`
 	Expert   MLP    `json:"expert"`
 	PerToken int    `json:"per_token"`
+	// Plain is set where the chosen experts keep their shares of the softmax over all, which add up to less than 1.
+	Plain bool `json:"plain,omitempty"`
 }

@@ -12,13 +12,15 @@ type Kind string
 
 // The kinds, and what they are in PyTorch.
 const (
-	EncoderLayer Kind = "encoder"       // nn.TransformerEncoderLayer, the default
-	DecoderLayer Kind = "decoder"       // nn.TransformerDecoderLayer
-	Encoder      Kind = "encoder_stack" // nn.TransformerEncoder
-	Decoder      Kind = "decoder_stack" // nn.TransformerDecoder
-	Transformer  Kind = "transformer"   // nn.Transformer, with FinalNorm set
-	GPT          Kind = "gpt"           // embeddings, causal encoder layers and a head: GPT-2, Llama
-	BERT         Kind = "bert"          // normed embeddings and encoder layers
+	EncoderLayer  Kind = "encoder"       // nn.TransformerEncoderLayer, the default
+	DecoderLayer  Kind = "decoder"       // nn.TransformerDecoderLayer
+	Encoder       Kind = "encoder_stack" // nn.TransformerEncoder
+	Decoder       Kind = "decoder_stack" // nn.TransformerDecoder
+	Transformer   Kind = "transformer"   // nn.Transformer, with FinalNorm set
+	GPT           Kind = "gpt"           // embeddings, causal encoder layers and a head: GPT-2, Llama
+	BERT          Kind = "bert"          // normed embeddings and encoder layers
+	Seq2Seq       Kind = "seq2seq"       // shared embeddings, an encoder, a causal decoder and a head: T5
+	AttentionOnly Kind = "attention"     // self-attention, with no norm, skip or feed-forward network
 )
 
 // Activation is the feed-forward network's nonlinearity.
@@ -30,7 +32,16 @@ const (
 	GELU     Activation = "gelu"
 	GELUTanh Activation = "gelu_tanh"
 	SwiGLU   Activation = "swiglu" // silu(linear_gate(x))·linear1(x)
+
+	SiLU        Activation = "silu"
+	ReLUSquared Activation = "relu_squared"
+	GeGLU       Activation = "geglu"
+	GeGLUTanh   Activation = "geglu_tanh"
+	ReGLU       Activation = "reglu"
 )
+
+// gates gives the function that each gated activation applies to its gate.
+var gates = map[Activation]Function{SwiGLU: "silu", GeGLU: "gelu", GeGLUTanh: "gelu_tanh", ReGLU: "relu"}
 
 // RoPE says which features rotary position embeddings turn together. The default is no RoPE.
 type RoPE string
@@ -81,9 +92,10 @@ type Config struct {
 	HeadDim                  int     // 0 means DModel / Heads
 	Experts, ExpertsPerToken int     // for a mixture of experts
 	LayerScale               LayerScale
+	Variants
 
 	Layers        int // of a stack or model
-	DecoderLayers int // of a Transformer; 0 means Layers
+	DecoderLayers int // of a Transformer or a Seq2Seq; 0 means Layers
 	FinalNorm     bool
 
 	Vocab           int // of a GPT or BERT
@@ -107,8 +119,12 @@ const (
 	maxCount = 1 << 12 // layers, experts and heads
 )
 
-func (c Config) isLayer() bool     { return c.Kind == EncoderLayer || c.Kind == DecoderLayer }
-func (c Config) takesTokens() bool { return c.Kind == GPT || c.Kind == BERT }
+func (c Config) isLayer() bool {
+	return c.Kind == EncoderLayer || c.Kind == DecoderLayer || c.Kind == AttentionOnly
+}
+func (c Config) takesTokens() bool { return c.Kind == GPT || c.Kind == BERT || c.Kind == Seq2Seq }
+func (c Config) hasEncoder() bool  { return c.Kind == Transformer || c.Kind == Seq2Seq }
+func (c Config) decodes() bool     { return c.Kind == DecoderLayer || c.Kind == Decoder || c.hasEncoder() }
 
 // filled returns c with its defaults filled in.
 func (c Config) filled() Config {
@@ -129,13 +145,16 @@ func (c Config) Resolve() (Config, error) {
 	if c.HeadDim == 0 && c.DModel%c.Heads != 0 {
 		return c, fmt.Errorf("config: DModel %d does not divide into %d heads", c.DModel, c.Heads)
 	}
+	if err := c.CheckVariants(); err != nil {
+		return c, fmt.Errorf("config: %w", err)
+	}
 	return filled, filled.checkFit()
 }
 
 func (c Config) checkValues() error {
 	return cmp.Or(
-		oneOf("Kind", c.Kind, EncoderLayer, DecoderLayer, Encoder, Decoder, Transformer, GPT, BERT),
-		oneOf("Activation", c.Activation, ReLU, GELU, GELUTanh, SwiGLU),
+		oneOf("Kind", c.Kind, EncoderLayer, DecoderLayer, Encoder, Decoder, Transformer, GPT, BERT, Seq2Seq, AttentionOnly),
+		oneOf("Activation", c.Activation, ReLU, GELU, GELUTanh, SwiGLU, SiLU, ReLUSquared, GeGLU, GeGLUTanh, ReGLU),
 		oneOf("RoPE", c.RoPE, "", Halves, Neighbours),
 		oneOf("Positions", c.Positions, Learned, Sinusoidal, NoPositions),
 		oneOf("LayerScale", c.LayerScale, "", PerChannel, Scalar),
@@ -167,15 +186,15 @@ func (c Config) checkFit() error {
 	}{
 		{3*int64(c.Heads)*int64(c.HeadDim) > math.MaxInt, "Heads times HeadDim is too large for this machine"},
 		{c.Heads%c.KVHeads != 0, "KVHeads must divide Heads"},
-		{c.RoPE != "" && c.HeadDim%2 != 0, "RoPE needs heads of an even width"},
+		{c.RoPE != "" && c.rotaryWidth()%2 != 0, "RoPE needs heads of an even width"},
 		{c.isLayer() && (c.Layers > 1 || c.FinalNorm), "Layers and FinalNorm need a stack or a model"},
 		{!c.isLayer() && c.Layers == 0, "Layers must be at least 1"},
-		{c.Kind != Transformer && c.DecoderLayers != c.Layers, "DecoderLayers needs a Transformer"},
+		{!c.hasEncoder() && c.DecoderLayers != c.Layers, "DecoderLayers needs a Transformer"},
 		{!c.takesTokens() && embeds, "Vocab, Context, Positions and ScaleEmbeddings need a GPT or a BERT"},
 		{c.takesTokens() && c.Vocab == 0, "Vocab must be at least 1"},
 		{c.takesTokens() && c.Positions == Learned && c.Context == 0, "learned positions need a Context"},
-		{c.Kind != GPT && c.TieWeights, "TieWeights needs a GPT"},
-		{c.NoHead && (c.Kind != GPT || c.TieWeights), "NoHead needs a GPT without TieWeights"},
+		{c.Kind != GPT && c.Kind != Seq2Seq && c.TieWeights, "TieWeights needs a GPT"},
+		{c.NoHead && (c.Kind != GPT && c.Kind != Seq2Seq || c.TieWeights), "NoHead needs a GPT without TieWeights"},
 		{c.HasPadToken && !c.takesTokens(), "HasPadToken needs a GPT or a BERT"},
 		{c.PadToken != 0 && !c.HasPadToken, "PadToken needs HasPadToken"},
 		{c.Kind != BERT && c.TokenTypes > 0, "TokenTypes needs a BERT"},

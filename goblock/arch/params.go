@@ -18,6 +18,8 @@ const (
 	PositionTable Role = "position embeddings"
 	TypeTable     Role = "type embeddings"
 	Normaliser    Role = "norm"
+	HeadNorm      Role = "norm of queries or keys"
+	RelativeBias  Role = "relative bias"
 	InProjection  Role = "queries, keys and values"
 	OutProjection Role = "attention output"
 	Gate          Role = "gate"
@@ -29,7 +31,9 @@ const (
 )
 
 // IsTable reports whether a weight's rows are looked up.
-func (r Role) IsTable() bool { return r == TokenTable || r == PositionTable || r == TypeTable }
+func (r Role) IsTable() bool {
+	return r == TokenTable || r == PositionTable || r == TypeTable || r == RelativeBias
+}
 
 // Part says what a branch's body is.
 type Part string
@@ -145,8 +149,12 @@ func (m *Model) Params() []Param {
 		l.at, l.scope = Param{}, s.Path
 		l.norm(s.Norm, Normaliser)
 	}
-	if l.scope = ""; m.Head != nil && !m.Head.Tied {
+	switch l.scope = ""; {
+	case m.Head == nil:
+	case !m.Head.Tied:
 		l.linear(&m.Head.Linear, Logits)
+	case m.Head.Bias:
+		l.params = append(l.params, Param{Path: m.Head.Path + ".bias", Shape: tensor.Shape{m.Head.Out}, Role: Logits, Bias: true, Origin: m.Head.Origin})
 	}
 	return l.params
 }
@@ -180,7 +188,7 @@ func (l *listing) table(t *Table, role Role) {
 }
 
 func (l *listing) norm(n *Norm, role Role) {
-	if n != nil {
+	if n != nil && n.Gain != NoGain {
 		l.add(n.Origin, n.Path+".", role, n.Bias, n.Width)
 	}
 }
@@ -200,6 +208,11 @@ func (l *listing) block(b *Block) {
 			rows := a.Rows()
 			l.add(a.Origin, a.Path+".in_proj_", InProjection, a.Bias, rows[0]+rows[1]+rows[2], l.width)
 			l.linear(&a.Out, OutProjection)
+			l.norm(a.QNorm, HeadNorm)
+			l.norm(a.KNorm, HeadNorm)
+			if l.scope = ""; a.Relative != nil {
+				l.add(a.Relative.Origin, a.Relative.Path+".", RelativeBias, false, a.Relative.Buckets, a.Heads)
+			}
 		case mixture != nil:
 			l.linear(&mixture.Router, Router)
 			for expert := range mixture.Router.Out {

@@ -7,15 +7,16 @@ import (
 )
 
 // Functions lists the activations.
-var Functions = []Function{"relu", "gelu", "gelu_tanh", "silu"}
+var Functions = []Function{"relu", "gelu", "gelu_tanh", "silu", "relu_squared"}
 
 // Validate reports the first part of a model that does not fit the others. A model from a resolved Config is valid.
 func (m *Model) Validate() error {
 	v := validation{width: m.Width}
 	v.require(m.Dropout >= 0 && m.Dropout <= 1, "the dropout must lie between 0 and 1")
 	if e := m.Embedding; e != nil {
-		v.require(m.BatchFirst && m.Encoder == nil, "a model of tokens is batch first, and has no encoder")
-		v.require(e.Positions == nil || e.Context > 0 && e.Context <= e.Positions.Rows, "the context must fit the table of positions")
+		v.require(m.BatchFirst, "a model of tokens is batch first")
+		v.require(e.Positions == nil || e.Context > 0 && e.Offset >= 0 && e.Offset+e.Context <= e.Positions.Rows, "the context must fit the table of positions")
+		v.require(!e.SkipPadding || e.Positions != nil && e.Offset > 0 && !m.Body.Causal, "skipping padding needs learned positions with an offset, and no cache")
 		v.norm(e.Norm, m.Width)
 	}
 	if h := m.Head; h != nil {
@@ -27,7 +28,7 @@ func (m *Model) Validate() error {
 		for i := range s.Blocks {
 			b := &s.Blocks[i]
 			v.at = b.Path
-			v.require(b.Decodes() == s.Blocks[0].Decodes() && (!b.Decodes() || s == &m.Body && m.Embedding == nil), "there is no memory to attend to")
+			v.require(b.Decodes() == s.Blocks[0].Decodes() && (!b.Decodes() || s == &m.Body && (m.Embedding == nil || m.Encoder != nil)), "there is no memory to attend to")
 			v.block(b)
 		}
 	}
@@ -60,6 +61,7 @@ func (v *validation) require(holds bool, problem string) {
 
 func (v *validation) norm(n *Norm, width int) {
 	v.require(n == nil || n.Width == width && n.Eps >= 0, "a norm has the wrong width, or an eps below 0")
+	v.require(n == nil || n.Gain == "" || n.Gain == OffsetGain || n.Gain == NoGain && !n.Bias, "a norm has an unknown gain, or a bias and no gain")
 }
 
 func (v *validation) block(b *Block) {
@@ -85,7 +87,22 @@ func (v *validation) block(b *Block) {
 func (v *validation) attention(a *Attention) {
 	v.require(a.KVHeads > 0 && a.Heads%a.KVHeads == 0, "the key heads must divide the heads")
 	v.require(a.Out.In == a.Heads*a.HeadWidth && a.Out.Out == v.width, "out_proj does not fit")
-	v.require(a.Rotary == nil || a.HeadWidth%2 == 0 && a.Rotary.Base > 0, "RoPE needs heads of an even width, and a base above 0")
+	v.require(!a.Cross || a.Rotary == nil && !a.ALiBi && a.Relative == nil && a.Window == 0, "cross-attention has no positions")
+	v.require(a.Window >= 0 && a.Cap >= 0, "a window or a cap is below 0")
+	for part, n := range []*Norm{a.QNorm, a.KNorm} {
+		if n != nil && n.Width != a.HeadWidth {
+			v.norm(n, a.Rows()[part])
+		} else {
+			v.norm(n, a.HeadWidth)
+		}
+	}
+	if r := a.Rotary; r != nil {
+		v.require(r.Width > 0 && r.Width <= a.HeadWidth && r.Width%2 == 0 && r.Base > 0, "RoPE needs an even width within a head, and a base above 0")
+		s := r.Scaling
+		v.require(s == Scaling{} || s.Factor > 0 && (s.Kind == "linear" || (s.Kind == "llama3" || s.Kind == "yarn") && s.Context > 0 && s.Low > 0 && s.Low < s.High),
+			"RoPE's scaling is unknown, or lacks a value")
+	}
+	v.require(a.Relative == nil || a.Relative.Buckets >= 4 && a.Relative.Distance > a.Relative.Buckets/2, "a relative bias has too few buckets, or too many")
 }
 
 func (v *validation) mlp(m *MLP) {

@@ -1,6 +1,7 @@
 package op
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/torchparity/torchparity/goblock/internal/kernel"
@@ -14,6 +15,9 @@ type Attention[T tensor.Float] struct {
 	Heads, KVHeads int
 	Dropout        float64
 	Masks[T]
+	// Scale multiplies the scores, and 0 means 1/√width. Cap, if not 0, then turns each into cap·tanh(score/cap).
+	Scale, Cap float64
+	Distances[T]
 	// Cache, if set, gains the keys and values, and the queries attend to all that it holds.
 	Cache *KV[T]
 }
@@ -29,7 +33,8 @@ func (p *Pass[T]) Attend(s Attention[T], q, k, v *Value[T]) *Value[T] {
 	width, y := q.Width/s.Heads, p.like(q)
 	a := kernel.Attention[T]{
 		Batch: q.Batch, Heads: s.Heads, KVHeads: s.KVHeads, Queries: q.Length, Width: width,
-		Q: q.heads(q.Data, width), Out: y.heads(y.Data, width), ScoreScale: T(1 / math.Sqrt(float64(width))),
+		Q: q.heads(q.Data, width), Out: y.heads(y.Data, width), ScoreScale: T(cmp.Or(s.Scale, 1/math.Sqrt(float64(width)))),
+		Cap: T(s.Cap), Window: s.Window,
 		Causal: s.Causal, Mask: s.Attention.values, Padding: s.Padding.values,
 	}
 	if k != nil {
@@ -48,6 +53,7 @@ func (p *Pass[T]) Attend(s Attention[T], q, k, v *Value[T]) *Value[T] {
 	require(mask == 0 || mask == scores || mask == a.Batch*a.Heads*scores, "the attention mask has the wrong size")
 	require(padding == 0 || padding == a.Batch*a.Keys, "the padding mask has the wrong size")
 
+	a.ByDistance = p.byDistance(&s.Distances, a.Heads, a.Queries, a.Keys)
 	a.Dropout = p.dropout(s.Path, s.Dropout, tensor.Shape{a.Batch, a.Heads, a.Queries, a.Keys})
 	if p.Record || p.Trace != nil {
 		a.Normalisers = p.scratch(2 * q.Rows() * a.Heads)
@@ -57,7 +63,7 @@ func (p *Pass[T]) Attend(s Attention[T], q, k, v *Value[T]) *Value[T] {
 		p.traceAttention(s.Path, a)
 	}
 	if p.Record {
-		p.recordAttention(a, y, q, k, v)
+		p.recordAttention(a, s.Distances, y, q, k, v)
 	}
 	return y
 }
@@ -73,12 +79,19 @@ func (p *Pass[T]) gather(a *kernel.Attention[T], from kernel.Heads[T]) kernel.He
 	return dense
 }
 
-func (p *Pass[T]) recordAttention(a kernel.Attention[T], y, q, k, v *Value[T]) {
+func (p *Pass[T]) recordAttention(a kernel.Attention[T], d Distances[T], y, q, k, v *Value[T]) {
 	p.record(y, func(grad []T) {
 		dq, dk, dv := p.like(q).Data, p.like(k).Data, p.like(v).Data
+		var dDistances []T
+		if d.Table != nil {
+			dDistances = p.scratch(a.Batch * len(a.ByDistance))
+			clear(dDistances)
+		}
 		p.engine.AttendBackward(a, kernel.AttentionGradients[T]{
 			Out: y.heads(grad, a.Width), Q: q.heads(dq, a.Width), K: k.heads(dk, a.Width), V: v.heads(dv, a.Width),
+			ByDistance: dDistances,
 		})
+		p.accumulateTable(&d, dDistances, a.Heads, a.Queries, a.Keys)
 		p.accumulate(q, dq)
 		p.accumulate(k, dk)
 		p.accumulate(v, dv)

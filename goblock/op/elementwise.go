@@ -1,6 +1,10 @@
 package op
 
-import "github.com/torchparity/torchparity/goblock/internal/kernel"
+import (
+	"math"
+
+	"github.com/torchparity/torchparity/goblock/internal/kernel"
+)
 
 // zip returns a new value of x's shape that holds f(a, b).
 func (p *Pass[T]) zip(f kernel.Map[T], x *Value[T], a, b []T) *Value[T] {
@@ -58,6 +62,34 @@ func (p *Pass[T]) Scale(x *Value[T], factor *Param[T]) *Value[T] {
 				dFactor[i%count] += sum
 			}
 		})
+	}
+	return y
+}
+
+// Times multiplies x by a fixed number.
+func (p *Pass[T]) Times(x *Value[T], factor float64) *Value[T] {
+	y := p.mapped(x, x.Data, func(_ int, value T) T { return value * T(factor) })
+	if p.Record {
+		p.record(y, func(grad []T) { p.accumulate(x, p.mapped(x, grad, func(_ int, g T) T { return g * T(factor) }).Data) })
+	}
+	return y
+}
+
+// Cap returns limit·tanh(x/limit), a soft cap.
+func (p *Pass[T]) Cap(x *Value[T], limit float64) *Value[T] {
+	y := p.mapped(x, x.Data, func(_ int, value T) T { return T(limit * math.Tanh(float64(value)/limit)) })
+	if p.Record {
+		p.record(y, func(grad []T) {
+			p.accumulate(x, p.mapped(x, grad, func(i int, g T) T { return g * (1 - y.Data[i]*y.Data[i]/T(limit*limit)) }).Data)
+		})
+	}
+	return y
+}
+
+func (p *Pass[T]) mapped(x *Value[T], data []T, f func(index int, value T) T) *Value[T] {
+	y := p.like(x)
+	for i, value := range data {
+		y.Data[i] = f(i, value)
 	}
 	return y
 }

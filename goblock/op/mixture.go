@@ -18,11 +18,20 @@ type routes struct{ chosen, rows []int }
 // Mixture sends each token of x to the k experts with the largest logits, and adds their answers,
 // weighted by the softmax of those k logits. An expert sees only its own tokens, and is not traced.
 func (p *Pass[T]) Mixture(x, logits *Value[T], k int, experts []Layer[T]) *Value[T] {
+	return p.mixture(x, logits, k, experts, false)
+}
+
+// PlainMixture is Mixture in which the chosen experts keep their shares of the softmax over all logits.
+func (p *Pass[T]) PlainMixture(x, logits *Value[T], k int, experts []Layer[T]) *Value[T] {
+	return p.mixture(x, logits, k, experts, true)
+}
+
+func (p *Pass[T]) mixture(x, logits *Value[T], k int, experts []Layer[T], overAll bool) *Value[T] {
 	require(logits.Layout == x.Layout && logits.Width == len(experts) && k > 0 && k <= len(experts),
 		"the logits do not fit the experts")
 	trace := p.Trace
 	p.Trace = nil
-	shares, y := p.route(logits, k), p.like(x)
+	shares, y := p.route(logits, k, overAll), p.like(x)
 	clear(y.Data)
 	for index, expert := range experts {
 		rows := p.routes.rows[:0]
@@ -42,7 +51,7 @@ func (p *Pass[T]) Mixture(x, logits *Value[T], k int, experts []Layer[T]) *Value
 }
 
 // route fills p.routes.chosen with k experts for each token. It returns each expert's share of each token.
-func (p *Pass[T]) route(logits *Value[T], k int) *Value[T] {
+func (p *Pass[T]) route(logits *Value[T], k int, overAll bool) *Value[T] {
 	shares, chosen := p.like(logits), p.routes.chosen[:0]
 	clear(shares.Data)
 	for row := range logits.Rows() {
@@ -55,8 +64,12 @@ func (p *Pass[T]) route(logits *Value[T], k int) *Value[T] {
 				}
 			}
 			chosen = append(chosen, best)
-			out[best] = T(math.Exp(float64(in[best] - in[chosen[row*k]])))
-			total += out[best]
+		}
+		for expert, logit := range in {
+			if overAll || slices.Contains(chosen[row*k:], expert) {
+				out[expert] = T(math.Exp(float64(logit - in[chosen[row*k]])))
+				total += out[expert]
+			}
 		}
 		for expert := range out {
 			out[expert] /= total

@@ -1,31 +1,59 @@
 package op
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-// rotation holds, for each position so far, the sine and cosine of position/base^(2i/width) for each i.
+// rotation holds, for each position so far, the sine and cosine of each pair's angle.
 type rotation[T tensor.Float] struct {
-	base      float64
-	width     int
+	wavelengths
 	positions [][]T
 }
 
-// waves returns rows of (sin, cos) pairs for at least the first count positions.
-func (p *Pass[T]) waves(base float64, width, count int) [][]T {
-	index := slices.IndexFunc(p.rotations, func(r *rotation[T]) bool { return r.base == base && r.width == width })
-	if index < 0 {
-		index, p.rotations = len(p.rotations), append(p.rotations, &rotation[T]{base: base, width: width})
+// wavelengths says how fast the pairs of a width turn.
+type wavelengths struct {
+	base    float64
+	width   int
+	scaling arch.Scaling
+}
+
+// slowness returns how many positions the pair that starts at feature i takes to turn one radian.
+func (w wavelengths) slowness(i int) float64 {
+	usual, s := math.Pow(w.base, float64(i)/float64(w.width)), w.scaling
+	slowed := 1.0 // how far the frequency is moved towards its scaled value
+	switch s.Kind {
+	case "":
+		return usual
+	case "llama3":
+		slowed = (s.High - float64(s.Context)/(2*math.Pi*usual)) / (s.High - s.Low)
+	case "yarn": // the blend is even in the pair's number, between whole numbers
+		pair := func(turns float64) float64 {
+			return float64(w.width) / 2 * math.Log(float64(s.Context)/(2*math.Pi*turns)) / math.Log(w.base)
+		}
+		first, last := max(math.Floor(pair(s.High)), 0), min(math.Ceil(pair(s.Low)), float64(w.width-1))
+		slowed = (float64(i/2) - first) / cmp.Or(last-first, 0.001)
 	}
-	r := p.rotations[index]
+	slowed = min(max(slowed, 0), 1)
+	return usual / (1 - slowed + slowed/s.Factor)
+}
+
+// waves returns rows of (sin, cos) pairs for at least the first count positions.
+func (p *Pass[T]) waves(w wavelengths, count int) [][]T {
+	index := slices.IndexFunc(p.rotations, func(r *rotation[T]) bool { return r.wavelengths == w })
+	if index < 0 {
+		index, p.rotations = len(p.rotations), append(p.rotations, &rotation[T]{wavelengths: w})
+	}
+	r, magnitude := p.rotations[index], cmp.Or(w.scaling.Magnitude, 1)
 	for position := len(r.positions); position < count; position++ {
-		row := make([]T, 0, width+1)
-		for i := 0; i < width; i += 2 {
-			sin, cos := math.Sincos(float64(position) / math.Pow(base, float64(i)/float64(width)))
-			row = append(row, T(sin), T(cos))
+		row := make([]T, 0, w.width+1)
+		for i := 0; i < w.width; i += 2 {
+			sin, cos := math.Sincos(float64(position) / w.slowness(i))
+			row = append(row, T(magnitude*sin), T(magnitude*cos))
 		}
 		r.positions = append(r.positions, row)
 	}
@@ -34,7 +62,7 @@ func (p *Pass[T]) waves(base float64, width, count int) [][]T {
 
 // Sinusoids returns the fixed position signal of the original Transformer, from position first on.
 func (p *Pass[T]) Sinusoids(layout Layout, width, first int) *Value[T] {
-	y, waves := p.value(layout, width), p.waves(10000, width, first+layout.Length)
+	y, waves := p.value(layout, width), p.waves(wavelengths{base: 10000, width: width}, first+layout.Length)
 	for row := range layout.Rows() {
 		copy(y.row(y.Data, row), waves[first+layout.position(row)])
 	}
@@ -45,14 +73,18 @@ func (p *Pass[T]) Sinusoids(layout Layout, width, first int) *Value[T] {
 type Rotary struct {
 	Base      float64
 	HeadWidth int
-	// Neighbours pairs feature 2i with 2i+1. Otherwise i pairs with i + HeadWidth/2.
+	// Neighbours pairs feature 2i with 2i+1. Otherwise i pairs with i + Width/2.
 	Neighbours bool
+	// Width is how many features of each head are turned, from the first; 0 means all.
+	Width   int
+	Scaling arch.Scaling
 }
 
 // Rotate turns each pair of features of each head by an angle that grows with the position.
 // The first token of x is at position first.
 func (p *Pass[T]) Rotate(x *Value[T], r Rotary, first int) *Value[T] {
-	require(r.HeadWidth > 0 && r.HeadWidth%2 == 0 && x.Width%r.HeadWidth == 0, "RoPE needs heads of an even width")
+	r.Width = cmp.Or(r.Width, r.HeadWidth)
+	require(r.Width > 0 && r.Width <= r.HeadWidth && r.Width%2 == 0 && x.Width%r.HeadWidth == 0, "RoPE needs heads of an even width")
 	y := p.rotated(x, x.Data, r, first, 1)
 	if p.Record {
 		p.record(y, func(grad []T) { p.accumulate(x, p.rotated(x, grad, r, first, -1).Data) })
@@ -61,8 +93,11 @@ func (p *Pass[T]) Rotate(x *Value[T], r Rotary, first int) *Value[T] {
 }
 
 func (p *Pass[T]) rotated(x *Value[T], data []T, r Rotary, first int, direction T) *Value[T] {
-	y, waves := p.like(x), p.waves(r.Base, r.HeadWidth, first+x.Length)
-	step, partner := 1, r.HeadWidth/2
+	y, waves := p.like(x), p.waves(wavelengths{r.Base, r.Width, r.Scaling}, first+x.Length)
+	if r.Width < r.HeadWidth {
+		copy(y.Data, data)
+	}
+	step, partner := 1, r.Width/2
 	if r.Neighbours {
 		step, partner = 2, 1
 	}
@@ -70,7 +105,7 @@ func (p *Pass[T]) rotated(x *Value[T], data []T, r Rotary, first int, direction 
 		wave := waves[first+x.position(row)]
 		for head := 0; head < x.Width; head += r.HeadWidth {
 			in, out := x.row(data, row)[head:], y.row(y.Data, row)[head:]
-			for pair := range r.HeadWidth / 2 {
+			for pair := range r.Width / 2 {
 				i, sin, cos := pair*step, wave[2*pair]*direction, wave[2*pair+1]
 				a, b := in[i], in[i+partner]
 				out[i], out[i+partner] = a*cos-b*sin, b*cos+a*sin

@@ -41,21 +41,25 @@ func (t Token) Last() bool { return !t.InMemory && t.Position == t.Length-1 }
 
 func (m *Maker) makeInputs(size Size, in inputs, masks []string) tensorfile.Tensors {
 	c, made := size.Config, tensorfile.Tensors{}
-	own, memory := "src", "memory"
-	if c.HasCrossAttention() {
-		if own = "tgt"; c.Layer == suite.Transformer {
-			memory = "src"
-		}
-		made[memory] = in.sequence(memory, size, size.Memory, c.DModel)
-	}
 	outputWidth := c.DModel
-	switch c.Layer {
-	case suite.GPT:
-		made["input_ids"], outputWidth = in.ids("input_ids", size, c.VocabSize), c.VocabSize
-	case suite.BERT:
-		made["input_ids"], made["token_type_ids"] = in.ids("input_ids", size, c.VocabSize), in.ids("token_type_ids", size, c.TypeVocabSize)
+	if c.HasHead() {
+		outputWidth = c.VocabSize
+	}
+	switch {
+	case c.Layer == suite.Seq2Seq:
+		source := size
+		source.Length = size.Memory
+		made["input_ids"], made["decoder_input_ids"] = in.ids("input_ids", source, c.VocabSize), in.ids("decoder_input_ids", size, c.VocabSize)
+	case c.IsModel():
+		if made["input_ids"] = in.ids("input_ids", size, c.VocabSize); c.TypeVocabSize > 0 {
+			made["token_type_ids"] = in.ids("token_type_ids", size, c.TypeVocabSize)
+		}
+	case c.HasEncoder():
+		made["src"], made["tgt"] = in.sequence("src", size, size.Memory, c.DModel), in.sequence("tgt", size, size.Length, c.DModel)
+	case c.HasCrossAttention():
+		made["memory"], made["tgt"] = in.sequence("memory", size, size.Memory, c.DModel), in.sequence("tgt", size, size.Length, c.DModel)
 	default:
-		made[own] = in.sequence(own, size, size.Length, c.DModel)
+		made["src"] = in.sequence("src", size, size.Length, c.DModel)
 	}
 	if c.Loss != "" {
 		made["targets"] = inputs{}.ids("targets", size, c.VocabSize)
@@ -125,7 +129,7 @@ func (in inputs) ids(name string, size Size, count int) *tensorfile.Tensor {
 		if in.alike {
 			id = 0
 		}
-		if in.replaced != nil && in.replaced(Token{Example: i / size.Length, Position: i % size.Length, Length: size.Length}) {
+		if in.replaced != nil && in.replaced(Token{Example: i / size.Length, Position: i % size.Length, Length: size.Length, InMemory: name == "input_ids" && size.Config.HasEncoder()}) {
 			id = (id + 1) % count
 		}
 		ids.Data[i] = int64(id)

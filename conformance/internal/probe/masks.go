@@ -33,7 +33,7 @@ func isPadding(mask string) bool {
 func isCached(c suite.Config) bool { return c.Chunks != nil || c.Generate > 0 }
 
 func (m *Maker) alwaysCausal(c suite.Config) bool {
-	return m.Causal || isCached(c) || c.Layer == suite.GPT || m.Settings.Has("causal") && m.Settings.Apply(c).Causal
+	return m.Causal || isCached(c) || c.HasHead() || m.Settings.Has("causal") && m.Settings.Apply(c).Causal
 }
 
 // masksFor fits a recipe's masks to a configuration, and reports whether the block can be sent them.
@@ -49,7 +49,7 @@ func (m *Maker) masksFor(c suite.Config, masks []string) ([]string, bool) {
 		case alwaysCausal && ownPattern && !isCausal(mask),
 			isCached(c) && mask != "causal" && mask != "memory-padding",
 			c.Layer == suite.BERT && mask != "padding",
-			c.Layer == suite.GPT && mask != "causal" && mask != "padding":
+			c.HasHead() && mask != "causal" && mask != "padding" && mask != "memory-padding":
 			return nil, false
 		}
 	}
@@ -62,7 +62,7 @@ func (m *Maker) masksFor(c suite.Config, masks []string) ([]string, bool) {
 func addMask(made tensorfile.Tensors, size Size, mask string) {
 	c, keys, owner := size.Config, size.Length, "src"
 	switch {
-	case c.Layer == suite.GPT && isCausal(mask):
+	case c.HasHead() && isCausal(mask):
 		return
 	case ofMemory(mask):
 		keys, owner = size.Memory, "memory"
@@ -81,7 +81,7 @@ func addMask(made tensorfile.Tensors, size Size, mask string) {
 	} else {
 		made[name] = onDemand(shape, func() tensor.Tensor[float64] { return drawFloatMask(mask, shape) }).As(tensorfile.DType(c.DType))
 	}
-	if isPadding(mask) && owner == "memory" && c.Layer == suite.Transformer {
+	if isPadding(mask) && owner == "memory" && c.HasEncoder() {
 		made["src_key_padding_mask"] = made[name] // or the encoder would rightly mix the padding in
 	}
 }
@@ -142,6 +142,9 @@ func addKeepMasks(made tensorfile.Tensors, size Size) {
 	for _, stack := range m.Stacks() {
 		for i := range stack.Blocks {
 			keep := func(site string, shape ...int) {
+				if site == "" {
+					return
+				}
 				site = stack.Blocks[i].Scope() + site
 				made["keep."+site] = onDemand(shape, func() tensor.Tensor[bool] {
 					mask, generator := tensor.New[bool](shape...), random(site)

@@ -85,7 +85,7 @@ type Size struct {
 // SizeOf returns a case's size. Memory is the length of what a decoder attends to, or else Length.
 func SizeOf(c *suite.Case) Size {
 	size := Size{Config: c.Config}
-	for _, name := range []string{"memory", "src", "tgt", "input_ids"} {
+	for _, name := range []string{"memory", "src", "tgt", "input_ids", "decoder_input_ids"} {
 		x := c.Inputs[name]
 		if x == nil || len(x.Shape) < 2 {
 			continue

@@ -27,7 +27,9 @@ var (
 	TanhGELU = TanhGate(math.Sqrt2 / math.SqrtPi)
 	Sqrt     = Function{math.Sqrt, func(x float64) float64 { return 0.5 / math.Sqrt(x) }}
 
-	siLU        = Gated(Sigmoid(1))
+	SiLU        = Gated(Sigmoid(1))
+	squaredReLU = Gated(ReLU)
+	tanh        = Function{math.Tanh, func(x float64) float64 { return 1 - math.Tanh(x)*math.Tanh(x) }}
 	exponential = Function{math.Exp, math.Exp}
 	logarithm   = Function{math.Log, func(x float64) float64 { return 1 / x }}
 	reciprocal  = Function{func(x float64) float64 { return 1 / x }, func(x float64) float64 { return -1 / (x * x) }}

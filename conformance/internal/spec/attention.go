@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -12,6 +13,9 @@ var parts = [3]string{"q", "k", "v"}
 func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Array {
 	p.Attention = a
 	name, traits := a.Path, traitIf(a.Cross, Cross)|traitIf(a.Rotary != nil, Rotary)|traitIf(a.KVHeads != a.Heads, Grouped)
+	traits |= traitIf(a.QNorm != nil, HeadsNormed) | traitIf(a.Cap > 0, Capped) | traitIf(a.Window > 0, Windowed) |
+		traitIf(a.ALiBi, ALiBi) | traitIf(a.Relative != nil, Relative) | traitIf(a.Scale != 0, Scaled)
+	p.usual.Cap, p.usual.Window, p.usual.Scale = a.Cap, a.Window, func(d Dims) float64 { return cmp.Or(a.Scale, 1/math.Sqrt(float64(d.Width))) }
 	s := p.steps(Site{Kind: AtAttention, Stage: name, Name: name, Traits: traits})
 	q, k, v := p.project(a, traits, s, s.Sources(x, s.Read(p, memory)))
 
@@ -25,12 +29,19 @@ func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Ar
 	}
 
 	scale, masks, drop := s.Scale(d), p.masks(name, source, d), p.attentionDropout(name, d)
-	v = p.Permute(v, 0, 1, 3, 2)
-	context := p.stage(name+".context", p.byQueries(d, s.AllQueries, [3]*Array{q, k, v}, func(q *Array) *Array {
+	v, table := p.Permute(v, 0, 1, 3, 2), p.relativeTable(a)
+	context := p.stage(name+".context", p.byQueries(d, s.AllQueries, []*Array{q, k, v, table}, func(q *Array) *Array {
 		scores, values := p.Scale(p.product(q, k), scale), make([]*Array, len(masks))
+		if !s.CapLast {
+			scores = p.capped(scores, s.Cap)
+		}
+		scores = p.byDistance(a, s, table, scores)
 		for i, m := range masks {
 			values[i] = m.values()
 			scores = m.hide(p, scores, values[i])
+		}
+		if s.CapLast {
+			scores = p.capped(scores, s.Cap)
 		}
 		weights := s.Softmax(p, scores, s.Normalise)
 		for i, m := range masks {
@@ -57,70 +68,47 @@ func (p *Pass) project(a *arch.Attention, traits Trait, s *Steps, sources [3]*Ar
 		if biases != nil {
 			bias = p.bias(Site{Stage: name, Name: biasName + "[" + letter + "]", Role: arch.InProjection}, s.UnpackBias(p, biases, part))
 		}
-		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits}
-		if letter == "v" {
-			site.Traits &^= Rotary
-		}
-		if site.Has(Rotary) {
+		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits & (Cross | Grouped | Rotary | HeadsNormed)}
+		if p.usual.Turn, p.usual.HeadNorm = a.Rotary != nil, [3]*arch.Norm{a.QNorm, a.KNorm}[part]; a.Rotary != nil {
 			p.usual.Rotary = *a.Rotary
+			site.Traits |= traitIf(a.Rotary.Width < a.HeadWidth, Partial) | traitIf(a.Rotary.Scaling.Kind != "", Scaled)
 		}
-		projection := p.steps(site)
-		y := projection.Split(p, p.Linear(sources[part], weight, bias), a.Rows()[part]/a.HeadWidth)
-		if site.Has(Rotary) {
-			y = p.rotate(y, projection.Rotary, p.positions(name, site.Name, y.Shape[2]))
+		if letter == "v" {
+			site.Traits, p.usual.Turn = site.Traits&(Cross|Grouped)|traitIf(a.Rotary != nil, Unturned), false
 		}
-		heads[part] = p.stage(site.Name, y)
+		heads[part] = p.stage(site.Name, p.heads(site, p.Linear(sources[part], weight, bias), a.Rows()[part]/a.HeadWidth))
 	}
 	return heads[0], heads[1], heads[2]
 }
 
-// rotate applies RoPE: each pair of features turns by the position times the pair's frequency.
-func (p *Pass) rotate(x *Array, r arch.Rotary, positions []int) *Array {
-	width := x.width()
-	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), make([]int, width)
-	for pair := range width / 2 {
-		first, second := pair, pair+width/2
-		if r.Pairing == arch.Neighbours {
-			first, second = 2*pair, 2*pair+1
+// heads splits the queries, keys or values into heads, and applies any norm and RoPE.
+func (p *Pass) heads(site Site, x *Array, count int) *Array {
+	s := p.steps(site)
+	normalise := func(x *Array) *Array {
+		if s.HeadNorm == nil {
+			return x
 		}
-		partner[first], partner[second] = second, first
-		frequency := math.Pow(r.Base, -2*float64(pair)/float64(width))
-		for t, position := range positions {
-			sine, cosine := math.Sincos(p.angle(position, frequency))
-			cos.Data[t*width+first], cos.Data[t*width+second] = cosine, cosine
-			sin.Data[t*width+first], sin.Data[t*width+second] = -sine, sine
-		}
+		// A norm of the whole width goes over a token's heads side by side.
+		tokens := p.Permute(x, 0, 2, 1, 3)
+		runs := p.Reshape(tokens, len(x.Data)/s.HeadNorm.Width, s.HeadNorm.Width)
+		return p.Permute(p.Reshape(p.norm(s.HeadNorm.Path, s.HeadNorm, runs), tokens.Shape...), 0, 2, 1, 3)
 	}
-	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), sin))
+	if x = s.Split(p, x, count); !s.NormLast {
+		x = normalise(x)
+	}
+	if s.Turn {
+		x = s.Rotate(p, x, s, p.positions(site.Stage, site.Name, x.Shape[2]))
+	}
+	if s.NormLast {
+		x = normalise(x)
+	}
+	return x
 }
 
-// angle rounds as real blocks do, which compute it in their own precision.
-func (p *Pass) angle(position int, frequency float64) float64 {
-	return p.round(float64(position) * p.round(frequency))
-}
-
-// positions returns the position of each token, as a site of the cache sees it.
-func (p *Pass) positions(stage, name string, length int) []int {
-	positions := count(0, length)
-	if chunks := p.chunks(length); chunks != nil {
-		position := p.steps(Site{Kind: AtCachePosition, Stage: stage, Name: name}).Position
-		for index, chunk := range chunks {
-			positions[index] = position(index, chunk)
-		}
+// capped returns limit·tanh(x/limit), or x if the limit is 0.
+func (p *Pass) capped(x *Array, limit float64) *Array {
+	if limit == 0 {
+		return x
 	}
-	return positions
-}
-
-// chunks returns the chunk that each token arrives in, or nil if there is no cache. The spec keeps no
-// cache: a token's chunk is all that it takes to say what a cache, right or wrong, lets it see.
-func (p *Pass) chunks(length int) []Chunk {
-	var chunks []Chunk
-	for _, size := range p.Config.Chunks {
-		chunk := Chunk{len(chunks), len(chunks) + size}
-		for range size {
-			chunks = append(chunks, chunk)
-		}
-	}
-	p.require(chunks == nil || len(chunks) == length, "the chunks do not add up to the length", p.Config.Chunks, []int{length})
-	return chunks
+	return p.Scale(p.Apply(tanh, p.Scale(x, 1/limit)), limit)
 }

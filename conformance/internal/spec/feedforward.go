@@ -35,16 +35,18 @@ func (p *Pass) perceptron(expert string, m *arch.MLP, x *Array) *Array {
 func (p *Pass) mixture(m *arch.Mixture, x *Array) *Array {
 	router, experts := m.Router.Path, m.Router.Out
 	logits := p.sequenceStage(router, p.linear(router, "", &m.Router, arch.Router, x))
-	shares, chosen := p.Softmax(logits), p.Zeros(logits.Shape...)
+	p.usual.Renormalise, p.usual.PerToken = !m.Plain, m.PerToken
+	s := p.steps(Site{Kind: AtRouter, Stage: router, Name: router, Traits: traitIf(m.Plain, Plain)})
+	shares, chosen := s.Shares(p, logits), p.Zeros(logits.Shape...)
 	for start := 0; start < len(chosen.Data); start += experts {
 		ranked := count(start, experts)
 		slices.SortStableFunc(ranked, func(a, b int) int { return cmp.Compare(logits.Data[b], logits.Data[a]) })
-		for _, at := range ranked[:m.PerToken] {
+		for _, at := range ranked[:min(s.PerToken, experts)] {
 			chosen.Data[at] = 1
 		}
 	}
 	shares = p.Mul(shares, chosen)
-	if p.steps(Site{Kind: AtRouter, Stage: router, Name: router}).Renormalise {
+	if s.Renormalise {
 		shares = p.Div(shares, p.Sum(shares))
 	}
 	sum := p.Zeros(x.Shape...)

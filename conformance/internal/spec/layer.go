@@ -1,6 +1,9 @@
 package spec
 
 import (
+	"cmp"
+	"strconv"
+
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -9,32 +12,37 @@ import (
 func (p *Pass) layer(block *arch.Block, x, memory *Array, own string) *Array {
 	p.block = block
 	s := p.steps(Site{Kind: AtLayer, Stage: "norm1", Name: "the norms", Traits: traitIf(memory != nil, Cross)})
-	number := 0
+	number, streams := 0, Streams{Layer: x, Sum: x, Branch: x}
 	for i := range block.Steps {
-		step, input := &block.Steps[i], x
+		step := &block.Steps[i]
+		streams.Step = streams.Sum
 		for j := range step.Branches {
 			branch := &step.Branches[j]
 			p.usual.NormFirst = branch.Before != nil
-			around := p.steps(Site{Kind: AtSublayer, Stage: lastStage(branch), Name: step.Path})
-			norm, owner := p.mainNorm(number+1), p.mainNorm(s.NormOrder[number])
+			traits := traitIf(number > 0, Later) | traitIf(j > 0, Beside)
+			around := p.steps(Site{Kind: AtSublayer, Stage: lastStage(branch), Name: "residual" + strconv.Itoa(number+1), Traits: traits})
+			norm, owner := p.mainNorm(number+1), p.mainNorm(cmp.Or(around.Borrow, s.NormOrder[number]))
 			number++
 
-			normed := input
-			if around.NormFirst {
-				normed = p.borrowedNorm(norm, owner, input)
+			input := around.Source(streams)
+			if around.NormFirst && !around.Unnormed {
+				input = p.borrowedNorm(norm, owner, input)
+			}
+			if streams.Branch = p.branch(branch, input, memory, own); step.NoSkip {
+				return streams.Branch
 			}
 			if j == 0 {
-				x = around.Skip(x, normed)
+				streams.Sum = around.Skip(streams.Sum, input)
 			}
-			x = around.Join(p, x, p.branch(branch, normed, memory, own), func(p *Pass, x *Array) *Array { return p.dropout(branch.Dropout.Path, x) })
+			streams.Sum = around.Join(p, streams.Sum, streams.Branch, func(p *Pass, x *Array) *Array { return p.dropout(branch.Dropout.Path, x) })
 			if j == len(step.Branches)-1 {
-				if p.sequenceStage(step.Path, x); !around.NormFirst {
-					x = p.borrowedNorm(norm, owner, x)
+				if p.sequenceStage(step.Path, streams.Sum); !around.NormFirst {
+					streams.Sum = p.borrowedNorm(norm, owner, streams.Sum)
 				}
 			}
 		}
 	}
-	return x
+	return streams.Sum
 }
 
 // branch runs a branch, but for the norm before it and its dropout.

@@ -13,7 +13,11 @@ func (p *Pass) model() *Array {
 	m := p.Model
 	if m.Embedding != nil {
 		p.layout = &p.usual
-		return p.head(p.blocks(&m.Body, p.embed(), nil, "src"))
+		if m.Encoder == nil {
+			return p.head(p.blocks(&m.Body, p.embed("input_ids", ""), nil, "src"))
+		}
+		memory := p.blocks(m.Encoder, p.embed("input_ids", "encoder."), nil, "src")
+		return p.head(p.blocks(&m.Body, p.embed("decoder_input_ids", "decoder."), memory, "tgt"))
 	}
 
 	setting := "batch_first=" + strconv.FormatBool(m.BatchFirst)
@@ -38,7 +42,7 @@ func (p *Pass) sequence(name string) *Array {
 // memoryLeaf returns the input whose gradient comes through cross-attention.
 func (p *Pass) memoryLeaf() string {
 	if p.Model.Encoder != nil {
-		return "src"
+		return "src" // which a model of tokens lacks
 	}
 	return "memory"
 }
@@ -96,27 +100,59 @@ func (p *Pass) head(x *Array) *Array {
 	if h == nil {
 		return x
 	}
-	return p.Linear(x, p.matrix(Site{Stage: h.Path, Name: h.Path + ".weight", Role: arch.Logits}, p.tokenWeight(h.Path, Head)), nil)
+	p.usual.Factor, p.usual.Cap = cmp.Or(h.Scale, 1), h.Cap
+	s := p.steps(Site{Kind: AtHead, Stage: h.Path, Name: h.Path, Traits: traitIf(h.Cap > 0, Capped) | traitIf(h.Scale != 0, Scaled)})
+	weight := p.matrix(Site{Stage: h.Path, Name: h.Path + ".weight", Role: arch.Logits}, p.tokenWeight(h.Path, Head))
+	bias := p.bias(Site{Stage: h.Path, Name: h.Path + ".bias", Role: arch.Logits}, p.optional(h.Path+".bias"))
+	return p.capped(p.Linear(p.Scale(x, s.Factor), weight, bias), s.Cap)
 }
 
-func (p *Pass) embed() *Array {
-	e, ids := p.Model.Embedding, p.input("input_ids")
-	p.require(len(ids.Shape) == 2 && len(ids.Data) > 0, "input_ids has two axes, none of them empty", ids.Shape, nil)
-	x := p.Scale(p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids), e.Scale)
+// embed looks up the ids of that name. Its stage begins with prefix.
+func (p *Pass) embed(name, prefix string) *Array {
+	e, ids := p.Model.Embedding, p.input(name)
+	p.require(len(ids.Shape) == 2 && len(ids.Data) > 0, name+" has two axes, none of them empty", ids.Shape, nil)
+	if p.stack = &p.Model.Body; prefix == "encoder." {
+		p.stack = p.Model.Encoder
+	}
+	p.usual.Factor, p.usual.FirstPosition = e.Scale, e.Offset
+	s := p.steps(Site{
+		Kind: AtEmbedding, Stage: e.Path, Name: e.Path,
+		Traits: traitIf(e.Scale != 1, Scaled) | traitIf(e.Offset > 0, Offset) | traitIf(e.Positions != nil, Learned),
+	})
+	x := p.Scale(p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids), s.Factor)
 	if e.Types != nil {
 		x = p.Add(x, p.lookUp(p.weight(e.Types.Path+".weight"), cmp.Or(p.c.Inputs["token_type_ids"], p.Zeros(ids.Shape...))))
 	}
-	if e.Sinusoidal || e.Positions != nil {
-		if positions := p.positions("embed_positions", "embed_positions", ids.width()); e.Sinusoidal {
-			x = p.Add(x, p.sinusoids(positions))
-		} else {
-			x = p.Add(x, p.Take(p.weight(e.Positions.Path+".weight"), 0, positions))
-		}
+	if e.Sinusoidal {
+		x = p.Add(x, p.sinusoids(p.positions("embed_positions", "embed_positions", ids.width())))
+	} else if e.Positions != nil {
+		x = p.Add(x, p.learnedPositions(e, ids, s.FirstPosition))
 	}
 	if e.Norm != nil {
 		x = p.norm(e.Norm.Path, e.Norm, x)
 	}
-	return p.stage(e.Path, x)
+	return p.stage(prefix+e.Path, x)
+}
+
+// learnedPositions looks up each token's position, counted from first.
+func (p *Pass) learnedPositions(e *arch.Embedding, ids *Array, first int) *Array {
+	positions, rows := p.positions(e.Positions.Path, e.Positions.Path, ids.width()), p.Zeros(ids.Shape...)
+	table, padding := p.weight(e.Positions.Path+".weight"), float64(e.Offset-1)
+	for example := range ids.Shape[0] {
+		skipped := 0
+		for t, position := range positions {
+			at := example*len(positions) + t
+			if rows.Data[at] = float64(first + position - skipped); e.SkipPadding && ids.Data[at] == padding {
+				rows.Data[at], skipped = padding, skipped+1
+			}
+		}
+	}
+	if !e.SkipPadding {
+		return p.lookUp(table, rows)
+	}
+	// The row of the padding gets no gradient.
+	isPadding, fixed := func(i int) bool { return rows.Data[i/table.width()] == padding }, p.lookUp(Detach(table), rows)
+	return p.Add(p.Replace(p.lookUp(table, rows), 0, isPadding), p.Replace(fixed, 0, func(i int) bool { return !isPadding(i) }))
 }
 
 func (p *Pass) lookUp(table, ids *Array) *Array {

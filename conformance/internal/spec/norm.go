@@ -53,7 +53,10 @@ func (p *Pass) norm(site string, n *arch.Norm, x *Array) *Array {
 	if p.usual.Eps, p.usual.Centre = n.Eps, (*Pass).Centre; n.RMS {
 		p.usual.Centre = Identity
 	}
-	s := p.steps(Site{Kind: AtNorm, Stage: site, Name: site, Role: arch.Normaliser})
+	if p.usual.GainPlus = 0; n.Gain == arch.OffsetGain {
+		p.usual.GainPlus = 1
+	}
+	s := p.steps(Site{Kind: AtNorm, Stage: site, Name: site, Role: arch.Normaliser, Traits: traitIf(n.Gain == arch.OffsetGain, Offset)})
 	centred := s.Centre(p, x)
 	variance := s.Variance(p, x, centred)
 	if s.Degrees != 0 {
@@ -63,9 +66,18 @@ func (p *Pass) norm(site string, n *arch.Norm, x *Array) *Array {
 	if n.Path == "" {
 		return y
 	}
-	p.lastNorm = *n
-	p.lastNorm.Path = p.scope + n.Path
-	if gain := p.weight(n.Path + ".weight"); s.Gain {
+	if n.Width == p.Model.Width {
+		p.lastNorm = *n
+		p.lastNorm.Path = p.scope + n.Path
+	}
+	if n.Gain == arch.NoGain {
+		return y
+	}
+	gain := p.weight(n.Path + ".weight")
+	if s.GainPlus != 0 {
+		gain = p.Shift(gain, s.GainPlus)
+	}
+	if s.Gain {
 		y = p.Mul(y, gain)
 	}
 	if offset := p.bias(Site{Stage: site, Name: site + ".bias", Role: arch.Normaliser}, p.optional(n.Path+".bias")); offset != nil && s.Offset {

@@ -253,6 +253,8 @@ func (p *Pass) backward(loss *Array) {
 		if leaf == nil {
 			leaf = p.c.Inputs[name]
 		}
-		p.result.keep("grad."+name, p.rounded(&Array{Shape: leaf.Shape, Data: p.gradient(leaf)}))
+		if leaf != nil {
+			p.result.keep("grad."+name, p.rounded(&Array{Shape: leaf.Shape, Data: p.gradient(leaf)}))
+		}
 	}
 }

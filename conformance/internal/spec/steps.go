@@ -1,8 +1,6 @@
 package spec
 
 import (
-	"math"
-
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -41,6 +39,8 @@ const (
 	AtCachePosition
 	AtFinalNorm
 	AtTiedWeight
+	AtEmbedding
+	AtHead
 )
 
 // Trait is a set of facts about a site. Sites that differ in a trait are different sites, since programs
@@ -49,22 +49,35 @@ type Trait uint32
 
 // The traits.
 const (
-	Cross    Trait = 1 << iota // in cross-attention, or a layer that has one
-	Padding                    // a key padding mask
-	Float                      // a float mask
-	Finite                     // a float mask with values other than 0 and minus infinity
-	PerHead                    // a 3-D mask
-	Causal                     // the causal mask, or a case that has it
-	Combined                   // an attention mask and a padding mask are both given
-	Oblong                     // a matrix that is not square
-	Eval                       // dropout that is switched off
-	Present                    // a final norm that the configuration asks for
-	Rotary                     // RoPE applies
-	Smooth                     // the activation is not ReLU
-	Head                       // the head's use of a tied weight
-	Grouped                    // there are fewer key and value heads than query heads
-	Slice                      // a matrix that is part of in_proj_weight
-	Weights                    // dropout on the attention weights
+	Cross       Trait = 1 << iota // in cross-attention, or a layer that has one
+	Padding                       // a key padding mask
+	Float                         // a float mask
+	Finite                        // a float mask with values other than 0 and minus infinity
+	PerHead                       // a 3-D mask
+	Causal                        // the causal mask, or a case that has it
+	Combined                      // an attention mask and a padding mask are both given
+	Oblong                        // a matrix that is not square
+	Eval                          // dropout that is switched off
+	Present                       // a final norm that the configuration asks for
+	Rotary                        // RoPE applies
+	Smooth                        // the activation is not ReLU
+	Head                          // the head's use of a tied weight
+	Grouped                       // there are fewer key and value heads than query heads
+	Slice                         // a matrix that is part of in_proj_weight
+	Weights                       // dropout on the attention weights
+	HeadsNormed                   // QK-norm applies
+	Capped                        // a soft cap applies
+	Windowed                      // a sliding window applies
+	ALiBi                         // ALiBi applies
+	Relative                      // T5's relative bias applies
+	Scaled                        // RoPE, the scores or the embeddings have a scale of their own
+	Partial                       // RoPE turns only part of a head
+	Unturned                      // the values of an attention with RoPE
+	Offset                        // a gain of 1 + w, or positions that do not start at 0
+	Plain                         // a router that does not renormalise
+	Later                         // a branch that is not its layer's first
+	Beside                        // a branch that shares its step with the one before
+	Learned                       // there is a table of positions
 )
 
 func traitIf(holds bool, trait Trait) Trait {
@@ -98,7 +111,11 @@ type Steps struct {
 	// AtLayer. NormOrder is the norm that each sublayer uses, from 1.
 	NormOrder [3]int
 
-	// AtSublayer.
+	// AtSublayer. Source picks what the branch reads. Borrow, if not 0, is the number of the norm to use in place of
+	// its own, and Unnormed leaves the norm before the branch out.
+	Source    func(Streams) *Array
+	Borrow    int
+	Unnormed  bool
 	NormFirst bool
 	Skip      func(x, normed *Array) *Array
 	Join      func(p *Pass, skip, branch *Array, drop Transform) *Array
@@ -110,6 +127,7 @@ type Steps struct {
 	Eps          float64
 	Spread       func(p *Pass, variance *Array, eps float64) *Array
 	Gain, Offset bool
+	GainPlus     float64 // is added to the weight
 
 	// AtWeight, AtBias, AtTiedWeight, AtMask and, for the memory, AtAttention. A mask is read as a
 	// (batch, heads, queries, keys) array to be added to the scores. A bias may be read as nil.
@@ -124,10 +142,21 @@ type Steps struct {
 	AllQueries               bool      // Softmax needs the scores of every query at once
 	KeyHead                  func(head, heads, keyHeads int) int
 	Merge                    Transform
+	Cap                      float64 // also AtHead
+	CapLast                  bool    // the cap comes after the masks
+	Window                   int
+	WindowOnPast             bool // the window does not limit the future
+	Slope                    func(head int, d Dims) float64
+	Bucket                   func(r arch.Relative, offset int) int // nil leaves the bias out
 
 	// AtProjection.
-	Split  func(p *Pass, x *Array, heads int) *Array
-	Rotary arch.Rotary
+	Split     func(p *Pass, x *Array, heads int) *Array
+	HeadNorm  *arch.Norm
+	NormLast  bool // the norm comes after RoPE
+	Turn      bool
+	Rotary    arch.Rotary
+	Frequency func(r arch.Rotary, pair int) float64
+	Rotate    func(p *Pass, x *Array, s *Steps, positions []int) *Array
 
 	// AtMask. Hide acts on the scores, and After on the weights.
 	Hide, After func(p *Pass, x, mask *Array) *Array
@@ -142,6 +171,12 @@ type Steps struct {
 
 	// AtRouter.
 	Renormalise bool
+	Shares      Transform // from the logits
+	PerToken    int
+
+	// AtEmbedding and AtHead. Factor multiplies the tokens' rows, or what the head is given.
+	Factor        float64
+	FirstPosition int
 
 	// AtDropout. keep is 1 or 0, and nil when dropout is off.
 	Drop func(p *Pass, x, keep *Array) *Array
@@ -151,6 +186,14 @@ type Steps struct {
 
 	// AtFinalNorm.
 	Finish Transform
+}
+
+// Streams are the tensors that a branch could read.
+type Streams struct {
+	// Step is the input of its step, which is the right one, and Layer that of its layer.
+	Step, Layer *Array
+	// Sum is the residual stream as it stands, and Branch is the latest branch's result, or else Layer.
+	Sum, Branch *Array
 }
 
 // Dims is the shape of an attention's scores, and the width of a head. A long attention is computed for a few
@@ -172,7 +215,7 @@ func (p *Pass) steps(site Site) *Steps {
 	return p.options.Change(site, &p.usual)
 }
 
-var activations = map[arch.Function]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "silu": siLU}
+var activations = map[arch.Function]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "silu": SiLU, "relu_squared": squaredReLU}
 
 // usualSteps returns what PyTorch does. What depends on a node is filled in as the pass comes to it.
 func usualSteps(m *arch.Model) Steps {
@@ -183,8 +226,9 @@ func usualSteps(m *arch.Model) Steps {
 		BatchFirst: m.BatchFirst, Enter: exchange, Leave: exchange,
 		NormOrder: [3]int{1, 2, 3},
 
-		Skip: func(x, _ *Array) *Array { return x },
-		Join: func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
+		Source: func(s Streams) *Array { return s.Step },
+		Skip:   func(x, _ *Array) *Array { return x },
+		Join:   func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
 
 		Variance: func(p *Pass, _, centred *Array) *Array { return p.MeanSquare(centred) },
 		Spread:   func(p *Pass, variance *Array, eps float64) *Array { return p.Apply(Sqrt, p.Shift(variance, eps)) },
@@ -194,7 +238,7 @@ func usualSteps(m *arch.Model) Steps {
 
 		Sources:      func(x, memory *Array) [3]*Array { return [3]*Array{x, memory, memory} },
 		UnpackWeight: unpack, UnpackBias: unpack,
-		Scale:     func(d Dims) float64 { return 1 / math.Sqrt(float64(d.Width)) },
+		Slope: Slope, Bucket: Bucket, Frequency: frequency, Rotate: (*Pass).Rotate,
 		Softmax:   func(p *Pass, scores *Array, normalise Transform) *Array { return normalise(p, scores) },
 		Normalise: (*Pass).Softmax,
 		KeyHead:   func(head, heads, keyHeads int) int { return head / (heads / keyHeads) },
@@ -210,7 +254,7 @@ func usualSteps(m *arch.Model) Steps {
 		After: func(_ *Pass, weights, _ *Array) *Array { return weights },
 
 		Gate:        func(gate, hidden *Array) (*Array, *Array) { return gate, hidden },
-		Renormalise: true,
+		Shares:      (*Pass).Softmax,
 		Drop:        drop,
 		LastVisible: index, Position: index,
 		Finish: func(p *Pass, x *Array) *Array { return p.normStage(p.stack.Norm, x) },

@@ -20,6 +20,13 @@ type Attention[T tensor.Float] struct {
 	Mask         Mask[T] // (queries, keys) or (batch·heads, queries, keys)
 	Padding      Mask[T] // (batch, keys)
 	Dropout      Dropout[T]
+	// Cap, if not 0, turns a score into Cap·tanh(score/Cap) before anything is added to it.
+	Cap T
+	// Window, if not 0, hides the keys that are this many positions from a query, or more.
+	Window int
+	// ByDistance, if set, has a row of Queries + Keys - 1 addends for each head. That of query i and key k is at
+	// i - k + Keys - 1.
+	ByDistance []T
 
 	// Normalisers, if set, has room for 2 numbers for each query of each head. Attend writes there
 	// what Weights and AttendBackward need to get the weights back.
@@ -41,6 +48,7 @@ type queryBlock[T tensor.Float] struct {
 	keys                              keyRange
 	mask                              Matrix[T]
 	q, scores                         Matrix[T] // (width, queries) and (keyBlock, queries)
+	slopes                            Matrix[T] // of the cap at each score, if a backward pass wants them
 	spare                             []T
 }
 
@@ -67,6 +75,9 @@ func (j *attentionJob[T]) block(task, worker int) queryBlock[T] {
 	if j.Causal {
 		b.keys.end = j.Keys - j.Queries + b.first + b.count
 	}
+	if position := j.Keys - j.Queries + b.first; j.Window > 0 {
+		b.keys = b.keys.and(keyRange{position - j.Window + 1, position + b.count - 1 + j.Window})
+	}
 	if m := &j.masks; m.planes > 0 {
 		index := task % (m.planes * j.blocks)
 		b.keys, b.mask = b.keys.and(m.ranges[index]), m.panel(index)
@@ -84,7 +95,15 @@ func (j *attentionJob[T]) block(task, worker int) queryBlock[T] {
 func (j *attentionJob[T]) score(b *queryBlock[T], key int) int {
 	keys := min(b.keys.end, key/keyBlock*keyBlock+keyBlock) - key
 	k := j.K.at(b.batch, b.kvHead, key)
-	j.tile(keys, b.count, j.Width, b.scores, k, 1, b.q, b.mask.At(key, 0), Repeated(k.Data))
+	if j.Cap == 0 {
+		j.tile(keys, b.count, j.Width, b.scores, k, 1, b.q, b.mask.At(key, 0), Repeated(k.Data))
+	} else {
+		j.tile(keys, b.count, j.Width, b.scores, k, 1, b.q, Matrix[T]{}, Repeated(k.Data))
+		j.capScores(b, key, keys)
+	}
+	if j.ByDistance != nil || j.Window > 0 {
+		j.addDistances(b, key, keys)
+	}
 	if diagonal := j.Keys - j.Queries + b.first - key; j.Causal && diagonal+1 < keys {
 		from := max(diagonal+1, 0)
 		late := b.scores.At(from, 0)
