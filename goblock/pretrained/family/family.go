@@ -51,6 +51,7 @@ type Description struct {
 type Stop struct {
 	Tokens []int64
 	Pad    int64
+	Start  int64
 }
 
 const maxExperts = 1 << 16
