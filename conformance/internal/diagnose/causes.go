@@ -8,6 +8,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -79,7 +80,7 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 		}
 		if o := g.hasOwnHead(); o != nil {
 			ownHead = true
-			name(fault.Untied, "head", "the head has weights of its own: it gives logits when the token embeddings are zero", o, largest(o.Output().Data))
+			name(fault.Untied, "head", "the head has weights of its own: it gives logits when the token embeddings are zero", o, tolerance.Largest(o.Output().Data))
 		}
 	}
 	random := func(o *Observation) bool {

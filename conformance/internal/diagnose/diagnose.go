@@ -1,5 +1,20 @@
-// Package diagnose finds out why a block differs from PyTorch, from its outputs alone. It sends probes,
-// and looks for the smallest set of catalogued faults that makes the spec answer as the block does.
+// Package diagnose finds out why a block differs from PyTorch, from its outputs alone. It sends the block more
+// cases, and looks for the fewest catalogued faults that make the spec answer as the block does.
+//
+// These terms are used throughout:
+//
+//   - An observation is a case and the block's reply to it. It counts if it decides the verdict. Those that do not
+//     count are sent only to find the cause.
+//   - A group is the observations that a block is likely to run through the same lines of code.
+//   - A ladder is a series of tiny cases, each of which lets one more part of the block act than those before it.
+//   - A change is one form of a fault at one site in the spec, and a set of changes is a guess at what the block does.
+//   - A set accounts for an observation if the spec, with those changes, gives the block's reply to rounding.
+//     An observation that the search finds no set for is unexplained.
+//   - A row of attention scores is emptied when some changes hide all of its keys. Blocks differ in what they put there.
+//   - A sign is evidence for a fault that cannot be reproduced, such as answers that vary between calls.
+//
+// [Inquiry.Run] sends the cases. signs.go then reads the signs, search.go finds each group's set with the
+// strategies in strategies.go, and locate.go says where anything unexplained begins.
 package diagnose
 
 import (
@@ -20,7 +35,7 @@ import (
 // mostGroups is how many groups get probes of their own. Any others are searched without.
 const mostGroups = 8
 
-// mostParameters is the largest model of which a ladder is sent. Its files add up to twenty times that.
+// mostParameters is the size of the largest model that gets a ladder. A ladder's files hold twenty times as many values.
 const mostParameters = 30e6
 
 // Inquiry is one review of one block.
@@ -37,17 +52,20 @@ type Inquiry struct {
 	// Lenient is set when a block that differs may yet pass, so that it must be tried at real sizes too.
 	Lenient bool
 
-	ctx          context.Context
-	loader       spec.Loader
-	groups       []*group
-	free         leeway
-	firsts       []*Observation // the first case that each run answered
-	maskOrders   []*Observation
-	repeats      []repeat
-	nudges       [][]*Observation
-	ladderNudged bool
-	unsteady     string // how the answers vary, if they do so at random
-	result       Result
+	ctx    context.Context
+	loader spec.Loader
+	groups []*group
+	result Result
+	// freeWidths and freeLengths are set when the block seems to take sizes other than those it has answered.
+	freeWidths, freeLengths bool
+
+	// The rest is for reading signs.
+	opening      *Observation     // the first case that the block answered
+	maskOrders   []*Observation   // two masks, sent in both orders
+	repeats      []repeat         // failing cases, each sent twice
+	nudges       [][]*Observation // failing cases, each followed by copies with slightly moved inputs
+	ladderNudged bool             // whether one of nudges is from a ladder
+	unsteady     string           // how the answers vary, if they do so at random
 }
 
 // Result is what an inquiry found.
@@ -65,9 +83,7 @@ type Result struct {
 	Onsets map[*Observation]Onset
 }
 
-func (q *Inquiry) differs() bool {
-	return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs })
-}
+func (q *Inquiry) differs() bool { return slices.ContainsFunc(q.result.Counted, differs) }
 
 // Run sends the cases, then the checks and the extremes and, if anything differs, the probes that a diagnosis needs.
 func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {
@@ -126,24 +142,25 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 			probes = append(probes, q.planLadder(g, size)...)
 		}
 	}
-	// The block may turn out to skip float64.
 	everything := casesOf(slices.Concat(all, probes))
-	for _, o := range probes {
-		if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") {
-			everything = append(everything, probe.InFloat32(o.Case))
+	addInFloat32 := func(observations []*Observation) { // the block may turn out to skip float64
+		for _, o := range observations {
+			if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
+				everything = append(everything, probe.InFloat32(o.Case))
+			}
 		}
 	}
+	addInFloat32(probes)
 	everything = append(everything, casesOf(extremes)...)
-	for _, o := range extremes {
-		if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
-			everything = append(everything, probe.InFloat32(o.Case))
-		}
-	}
+	addInFloat32(extremes)
 	return append(everything, q.everyStretch()...)
 }
 
+// organise groups the first replies, and learns from those that were skipped what the block can be sent.
 func (q *Inquiry) organise(first []*Observation) {
-	q.groups, q.free = groupsOf(first), leewayOf(first)
+	q.groups = groupsOf(first)
+	q.freeWidths = seemsFree(first, func(s probe.Size) [2]int { return [2]int{s.Config.DModel, s.Config.DimFeedforward} })
+	q.freeLengths = seemsFree(first, func(s probe.Size) [2]int { return [2]int{s.Batch, s.Length} })
 	offeredOthers := slices.ContainsFunc(first, func(o *Observation) bool { return !o.Config.Causal })
 	if (offeredOthers || q.Recorded) && !slices.ContainsFunc(first, func(o *Observation) bool { return !o.Skipped && !o.Config.Causal }) {
 		q.Maker.Causal = true
@@ -167,7 +184,7 @@ func (q *Inquiry) planProbes(probes []probe.Probe, counts bool) []*Observation {
 	return observations
 }
 
-// planChecks gives each group its checks; where they are slow, only the first of each kind of layer.
+// planChecks gives each group the cases that the checklist compares. At large sizes, only one group of each kind of layer gets them.
 func (q *Inquiry) planChecks() []*Observation {
 	var all []*Observation
 	checked := map[string]bool{}
@@ -179,7 +196,7 @@ func (q *Inquiry) planChecks() []*Observation {
 			continue
 		}
 		checked[size.Config.Layer] = true
-		g.checks = q.planProbes(q.Maker.Checks(size, q.free.lengths && !q.Maker.Settings.Has("batch")), true)
+		g.checks = q.planProbes(q.Maker.Checks(size, q.freeLengths && !q.Maker.Settings.Has("batch")), true)
 		all, q.result.Checks = append(all, g.checks...), append(q.result.Checks, g.checks)
 	}
 	return all
@@ -210,7 +227,7 @@ func (q *Inquiry) planLadders() []*Observation {
 func (q *Inquiry) planSecondLadders() []*Observation {
 	var all []*Observation
 	for _, g := range q.groups {
-		if len(g.ladder) == 0 || slices.ContainsFunc(g.ladder, func(o *Observation) bool { return o.Tensors != nil }) {
+		if len(g.ladder) == 0 || slices.ContainsFunc(g.ladder, answered) {
 			continue
 		}
 		size := g.ownSize(q.Maker)
@@ -223,6 +240,7 @@ func (q *Inquiry) planSecondLadders() []*Observation {
 	return all
 }
 
+// planLadder returns a group's ladder, and the probes for signs that go with it.
 func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 	if size.Config.Parameters() > mostParameters {
 		return nil
@@ -232,11 +250,11 @@ func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 		g.ladder = append(g.ladder, q.planProbes(q.Maker.AtWidth(size, width), false)...)
 	}
 	planned := slices.Concat(g.ladder, g.signs)
-	if q.maskOrders == nil && q.free.lengths && !q.Class && !q.Maker.Settings.Has("seq") && !size.Large() {
+	if q.maskOrders == nil && q.freeLengths && !q.Class && !q.Maker.Settings.Has("seq") && !size.Large() {
 		q.maskOrders = q.planProbes(q.Maker.MaskOrders(size), false)
 		planned = append(planned, q.maskOrders...)
 	}
-	if whole := slices.IndexFunc(g.ladder, func(o *Observation) bool { return o.Role == probe.Whole }); whole >= 0 && !q.ladderNudged && !size.Large() {
+	if whole := slices.IndexFunc(g.ladder, isWhole); whole >= 0 && !q.ladderNudged && !size.Large() {
 		q.ladderNudged = true
 		planned = append(planned, q.planNudges(g.ladder[whole])...)
 	}
@@ -249,7 +267,7 @@ func (q *Inquiry) send(observations []*Observation) error {
 		return nil
 	}
 	// What is expected of the slow cases is computed while the block is at work on them.
-	asking, answered := context.WithCancel(q.ctx)
+	asking, stop := context.WithCancel(q.ctx)
 	var foreseeing sync.WaitGroup
 	defer foreseeing.Wait()
 	foreseeing.Go(func() {
@@ -260,16 +278,16 @@ func (q *Inquiry) send(observations []*Observation) error {
 		}
 	})
 	replies, err := q.Ask(casesOf(observations))
-	if answered(); err != nil {
+	if stop(); err != nil {
 		return err
 	}
 	for i, o := range observations {
 		if o.Reply = replies[i]; o.Tensors == nil && o.HasTag(suite.Extreme) {
 			o.Skipped = true
 		}
-	}
-	if first := slices.IndexFunc(observations, func(o *Observation) bool { return !o.Skipped }); first >= 0 {
-		q.firsts = append(q.firsts, observations[first])
+		if q.opening == nil && !o.Skipped {
+			q.opening = o
+		}
 	}
 	return inParallel(q.ctx, observations, (*Observation).judge)
 }

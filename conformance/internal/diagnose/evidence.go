@@ -6,6 +6,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
 // shows reports whether an observation is evidence for part of a set.
@@ -26,7 +27,7 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 	case fault.ByNoise:
 		return clean && hasLargeMean(o)
 	}
-	return quality >= loose && (with.improvesOn(without) || clean && with.nanPattern) && with.threshold <= max(largest(o.Output().Data), largest(o.wantOutput().Value.Data))/100
+	return quality >= loose && (with.improvesOn(without) || clean && with.nanPattern) && with.threshold <= max(tolerance.Largest(o.Output().Data), tolerance.Largest(o.wantOutput().Value.Data))/100
 }
 
 // dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also

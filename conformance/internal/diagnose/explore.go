@@ -8,20 +8,17 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 )
 
-// explorer adds moves to a root until one observation is matched. It goes level by level, so that fewer
-// moves win, and it keeps nodes that made the error worse, as fixing one true cause often does.
+// explorer is a beam search. It adds moves to a root set until one observation is accounted for. It goes level by
+// level, so that fewer moves win. It keeps sets that made the error worse, because adding one true cause often does.
 type explorer struct {
-	*search
-	o      *Observation
-	root   fault.Set
-	moves  []move
-	needed quality
-
-	// found are matches with evidence for each move, and unproven those that only spread known forms.
-	found, unproven []fault.Set
-	children        map[string][]node
+	*attempt
+	root     fault.Set
+	moves    []move
+	needed   quality
+	children map[string][]node // by the key of their parent, so that a wider search repeats no work
 }
 
+// node is a set that the explorer has tried.
 type node struct {
 	set fault.Set
 	// free are the moves whose values were fitted here, and may be fitted again.
@@ -29,26 +26,24 @@ type node struct {
 	distance float64
 }
 
-func (s *search) explorer(o *Observation, root fault.Set, moves []move) *explorer {
-	return &explorer{search: s, o: o, root: root, moves: moves, needed: excused, children: map[string][]node{}}
+func (a *attempt) from(root fault.Set, moves []move) *explorer {
+	return &explorer{attempt: a, root: root, moves: moves, needed: excused, children: map[string][]node{}}
 }
 
-// explore goes up to depth moves deep, from the width nearest nodes of each level. It reports whether it
-// has found a match. A later call repeats no work.
-func (e *explorer) explore(depth, width int) bool {
+// explore goes up to depth moves deep, from the width nearest nodes of each level. It stops once a set is found.
+func (e *explorer) explore(depth, width int) {
 	level := []node{{set: e.root, distance: e.try(e.o, e.root).distance}}
 	for ; depth > 0 && len(e.found) == 0; depth-- {
 		var next []node
 		for _, parent := range level {
 			if next = append(next, e.expand(parent)...); len(e.found) > 0 {
-				break
+				return
 			}
 		}
 		slices.SortStableFunc(next, byDistance)
 		next = slices.CompactFunc(next, func(a, b node) bool { return alike(a.distance, b.distance) })
 		level = next[:min(len(next), width)]
 	}
-	return len(e.found) > 0
 }
 
 func byDistance(a, b node) int { return cmp.Compare(a.distance, b.distance) }
@@ -56,6 +51,7 @@ func byDistance(a, b node) int { return cmp.Compare(a.distance, b.distance) }
 // alike reports whether two distances are so near that the sets behind them must act the same.
 func alike(a, b float64) bool { return math.Abs(a-b) < 1e-9 }
 
+// expand tries each move on a node, and returns those that did not match but did change something.
 func (e *explorer) expand(parent node) []node {
 	key := e.o.key(parent.set)
 	if children, done := e.children[key]; done {
@@ -99,7 +95,8 @@ func (e *explorer) expand(parent node) []node {
 	return children
 }
 
-// consider takes a set that matches, sheds the changes that it does not need, and reports whether it holds up.
+// consider takes a set that matches, and drops the changes that it does not need. It adds the set to found, and
+// reports that, if there is evidence for each new form and the earlier observations still match.
 func (e *explorer) consider(set fault.Set) bool {
 	isNew := func(c fault.Change) bool { return !e.root.Holds(c) }
 	best := e.try(e.o, set)
@@ -135,6 +132,7 @@ func (e *explorer) consider(set fault.Set) bool {
 // tight is the share of the threshold within which the true cause nearly always matches.
 const tight = 0.3
 
+// knows reports whether a family has been found already, in this group or another.
 func (s *search) knows(family *fault.Family) bool {
 	inFamily := func(c fault.Change) bool { return c.Form.Family == family }
 	return slices.ContainsFunc(s.set, inFamily) || slices.ContainsFunc(s.hints, inFamily)

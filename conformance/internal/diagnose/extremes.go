@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -25,16 +26,16 @@ func (q *Inquiry) planExtremes() []*Observation {
 			continue
 		}
 		size := g.ownSize(q.Maker)
-		narrow := size
-		if narrow.Config.DType = g.narrowestDType(); size.Large() {
-			size = narrow
+		coarse := size
+		if coarse.Config.DType = g.coarsestDType(); size.Large() {
+			size = coarse
 		}
 		if size.Length > probe.LongLength {
 			size.Batch = q.Maker.Settings.Batch(1)
 		}
 		probes := slices.Concat(q.Maker.Masked(size), q.Maker.Hard(size))
-		if narrow.Config.DType != size.Config.DType {
-			probes = append(probes, q.Maker.Hard(narrow)...)
+		if coarse.Config.DType != size.Config.DType {
+			probes = append(probes, q.Maker.Hard(coarse)...)
 		}
 		planned := q.planProbes(probes, true)
 		g.cases, all = append(g.cases, planned...), append(all, planned...)
@@ -42,21 +43,18 @@ func (q *Inquiry) planExtremes() []*Observation {
 	return all
 }
 
-// narrowestDType returns float32 if the block answered in it. Ranges and fixed buffers run out there first.
-func (g *group) narrowestDType() string {
-	if slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Config.DType == suite.Float32 && o.Tensors != nil }) {
-		return suite.Float32
-	}
-	return g.template.Config.DType
+// coarsestDType returns the coarsest precision that the block answered in. Ranges run out there first.
+func (g *group) coarsestDType() string {
+	return cmp.Or(firstDType(tolerance.Names(), g.cases, answered), g.template.Config.DType)
 }
 
-// stretching is a stretch, and what came of it.
+// stretching tries a block at a real model's size along one axis, such as the length.
 type stretching struct {
 	probe.Stretch
 	group  *group
-	like   *Observation // the recorded case whose weights it has, if any
-	far    *Observation
-	nearer []*Observation
+	like   *Observation   // the recorded case whose weights it has, if any
+	far    *Observation   // the case at the full size
+	nearer []*Observation // smaller ones, if they were needed
 }
 
 // planStretches stretches the first group of each kind of layer.
@@ -69,19 +67,19 @@ func (q *Inquiry) planStretches() []*stretching {
 		}
 		stretched[g.template.Config.Layer] = true
 		maker, size := q.Maker, g.ownSize(q.Maker)
-		size.Config.DType = g.narrowestDType()
-		answered := slices.DeleteFunc(g.counted(), func(o *Observation) bool { return o.Tensors == nil })
+		size.Config.DType = g.coarsestDType()
+		replied := slices.DeleteFunc(g.counted(), func(o *Observation) bool { return o.Tensors == nil })
 
 		// Making the weights of a whole recorded model again would take longer than running it.
 		var like *Observation
 		if q.Recorded && size.Config.Parameters() > mostParameters {
-			like = slices.MinFunc(answered, func(a, b *Observation) int {
+			like = slices.MinFunc(replied, func(a, b *Observation) int {
 				return cmp.Or(cmp.Compare(a.Config.Generate, b.Config.Generate), cmp.Compare(a.Config.DType, b.Config.DType))
 			})
 			size.Config.DType = like.Config.DType
 			maker = &probe.Maker{Settings: maker.Settings, Fixed: true, Causal: maker.Causal, Weights: like.Weights}
 		}
-		for _, s := range maker.Stretches(size, casesOf(answered), len(all) > 0) {
+		for _, s := range maker.Stretches(size, casesOf(replied), len(all) > 0) {
 			all = append(all, &stretching{Stretch: s, group: g, like: like})
 			all[len(all)-1].far = q.planStretched(all[len(all)-1], s.Far)[0]
 		}
@@ -89,8 +87,8 @@ func (q *Inquiry) planStretches() []*stretching {
 	return all
 }
 
-// planStretched observes some cases of a stretch. Trained weights have single huge activations, on which PyTorch's
-// own error was measured with plain loops too, so such cases have at least that error.
+// planStretched plans some cases of a stretch. Trained weights give a few huge activations, on which the spec
+// rounds less than PyTorch does. So a case with such weights is allowed at least the error recorded for them.
 func (q *Inquiry) planStretched(s *stretching, probes ...probe.Probe) []*Observation {
 	planned := q.planProbes(probes, true)
 	for _, o := range planned {

@@ -12,7 +12,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
-// fitting finds values for the free changes of a set. Each group of them shares one value.
+// fitting finds the values of some changes in a set, such as an eps. The changes in each of free share one value.
 type fitting struct {
 	*search
 	observations []*Observation
@@ -24,8 +24,8 @@ type fitting struct {
 	loss      float64
 }
 
-// fit returns the set with the values that best match the observations. The first group's value starts from
-// its form's guesses, and the others' from where they are.
+// fit returns the set with the values that best match the observations. The value of free[0] starts from
+// its form's guesses, and the others from where they are.
 func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.Set) fault.Set {
 	f := s.fitting(observations, set, free)
 	guesses := free[0][0].Form.Guesses
@@ -33,7 +33,7 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 	if f.offerFirst(guesses[len(guesses)-1]) == first || f.residuals == nil {
 		return f.set(f.values) // the value has no effect here
 	}
-	f.loss = math.Inf(1) // so that of equal fills the lowest wins, which other cases are least likely to rule out
+	f.loss = math.Inf(1) // of fills that match equally, the lowest should win: other cases rarely rule it out
 	low, high := f.scan(guesses)
 	if f.descend(); !f.matches(1) && f.loss < first {
 		// Where a fill flips rows from one key to another, the loss falls in steps with no slope to follow.
@@ -128,6 +128,7 @@ func (f *fitting) offerFirst(value float64) float64 {
 
 func (f *fitting) matches(share float64) bool { return f.within(f.values, share) }
 
+// within reports whether some values match within a share of the threshold, and no worse than the best so far.
 func (f *fitting) within(values []float64, share float64) bool {
 	set, best := f.set(values), f.set(f.values)
 	return !slices.ContainsFunc(f.observations, func(o *Observation) bool {
@@ -136,7 +137,7 @@ func (f *fitting) within(values []float64, share float64) bool {
 	})
 }
 
-// descend takes Gauss-Newton steps while they pay. The true cause fits exactly, so near it they pay well.
+// descend takes Gauss-Newton steps while they cut the loss. The true cause fits exactly, so near it they cut it fast.
 func (f *fitting) descend() {
 	const mostSteps = 12
 	for range mostSteps {
@@ -170,7 +171,7 @@ func (f *fitting) descend() {
 	}
 }
 
-// scan tries rising values for the first group, and returns the two that enclose all of the best.
+// scan tries rising values for free[0], and returns the two on either side of the best ones.
 func (f *fitting) scan(values []float64) (low, high float64) {
 	losses := make([]float64, len(values))
 	for i, value := range values {
@@ -194,8 +195,8 @@ func (f *fitting) simplify() {
 	for i, value := range f.values {
 		candidates := []float64{0, math.Copysign(math.Pow(10, math.Round(math.Log10(math.Abs(value)))), value)}
 		for digits := range 12 {
-			candidates = append(candidates, value)
-			candidates[digits+2], _ = strconv.ParseFloat(strconv.FormatFloat(value, 'e', digits, 64), 64)
+			short, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'e', digits, 64), 64)
+			candidates = append(candidates, short)
 		}
 		for _, candidate := range slices.Compact(candidates) {
 			values := slices.Clone(f.values)

@@ -7,19 +7,21 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
-// group is the cases that a block is likely to run through the same lines: one kind of layer, with one
-// norm order and the same variants. Each is searched by itself, since a fault may sit in only one.
+// group holds the observations of one kind of layer, with one norm order and the same variants. Each group is
+// searched by itself, because a fault may sit in only one.
 type group struct {
 	cases, checks []*Observation
-	ladder, signs []*Observation
+	ladder, signs []*Observation // these do not count
 	// template is the most ordinary case that the block answered. Probes are modelled on it.
 	template *Observation
 
-	sets        map[string]fault.Set // by dtype
+	// sets holds what the search found, by dtype.
+	sets        map[string]fault.Set
 	unexplained []*Observation
 }
 
@@ -42,38 +44,38 @@ func groupsOf(observations []*Observation) []*group {
 		byKey[key].cases = append(byKey[key].cases, o)
 	}
 	for _, g := range groups {
-		g.template = slices.MinFunc(g.cases, func(a, b *Observation) int { return slices.Compare(oddities(a), oddities(b)) })
+		g.template = slices.MinFunc(g.cases, func(a, b *Observation) int { return slices.CompareFunc(drawbacks(a), drawbacks(b), falseFirst) })
 	}
 	return groups
 }
 
-// oddities lists, the gravest first, what makes a case a poor model for probes.
-func oddities(o *Observation) []int {
+// drawbacks lists what would make a case a poor template, with the worst first.
+func drawbacks(o *Observation) []bool {
 	size, c := probe.SizeOf(o.Case), o.Config
-	var counts []int
-	for _, odd := range []bool{
+	return []bool{
 		o.Tensors == nil, o.HasTag(suite.Extreme), c.Optimizer != "", c.Generate > 0, min(c.NHead, c.HeadWidth(), c.DimFeedforward) < 2, size.Length < 3, size.Batch < 2,
 		!c.Bias, c.NumKVHeads == 1, c.Activation == "relu", c.LayerNormEps != suite.Default().LayerNormEps, !c.BatchFirst,
 		c.Training, c.Dropout > 0, c.Gradients, size.Large(), c.DType != suite.Float64,
-	} {
-		if counts = append(counts, 0); odd {
-			counts[len(counts)-1] = 1
-		}
 	}
-	return counts
 }
+
+func falseFirst(a, b bool) int { return cmp.Compare(oneIf(a), oneIf(b)) }
 
 func (g *group) counted() []*Observation { return slices.Concat(g.checks, g.cases) }
 
-// failingDType returns float64 if a case fails in it, else float32 if one fails in that, else "".
+// failingDType returns the finest precision in which a case fails, or "".
 func (g *group) failingDType() string {
-	dtype := ""
-	for _, o := range g.counted() {
-		if o.Differs {
-			dtype = max(dtype, o.Config.DType)
+	return firstDType(tolerance.FinestFirst(), g.counted(), differs)
+}
+
+// firstDType returns the first of some dtypes in which an observation passes a test, or "".
+func firstDType(dtypes []string, observations []*Observation, test func(*Observation) bool) string {
+	for _, dtype := range dtypes {
+		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Config.DType == dtype && test(o) }) {
+			return dtype
 		}
 	}
-	return dtype
+	return ""
 }
 
 // inOrder returns the answered observations of one dtype as the search takes them: the ladder, the checks,
@@ -108,37 +110,26 @@ func (g *group) ownSize(m *probe.Maker) probe.Size {
 	return size
 }
 
-// leeway says which sizes the block seems free to be sent.
-type leeway struct{ widths, lengths bool }
-
-// leewayOf takes a block to be fixed in a size if it was offered several and answered one.
-func leewayOf(observations []*Observation) leeway {
-	free := func(of func(probe.Size) [2]int) bool {
-		offered, answered := map[[2]int]bool{}, map[[2]int]bool{}
-		for _, o := range observations {
-			if o.HasTag(suite.Extreme) {
-				continue
-			}
-			value := of(probe.SizeOf(o.Case))
-			if offered[value] = true; !o.Skipped {
-				answered[value] = true
+// seemsFree reports whether the block can be sent other values of a size. It cannot if it was offered several and
+// answered only one.
+func seemsFree(observations []*Observation, sizeOf func(probe.Size) [2]int) bool {
+	offered, taken := map[[2]int]bool{}, map[[2]int]bool{}
+	for _, o := range observations {
+		if size := sizeOf(probe.SizeOf(o.Case)); !o.HasTag(suite.Extreme) {
+			if offered[size] = true; !o.Skipped {
+				taken[size] = true
 			}
 		}
-		return len(offered) == 1 || len(answered) > 1
 	}
-	return leeway{
-		widths:  free(func(s probe.Size) [2]int { return [2]int{s.Config.DModel, s.Config.DimFeedforward} }),
-		lengths: free(func(s probe.Size) [2]int { return [2]int{s.Batch, s.Length} }),
-	}
+	return len(offered) == 1 || len(taken) > 1
 }
 
-// smallSize returns the smallest size that shows every fault. All is square, so that an axis that is
-// mixed up gives numbers to reproduce, and not just an error.
+// smallSize returns the smallest size that shows every fault. Its axes have equal lengths, so that a block
+// which mixes two of them up gives numbers to reproduce, and not just an error.
 func (q *Inquiry) smallSize(g *group) probe.Size {
-	m, free := q.Maker, q.free
-	size := g.ownSize(m)
-	c, s := &size.Config, m.Settings
-	if free.widths && !q.Class {
+	size := g.ownSize(q.Maker)
+	c, s := &size.Config, q.Maker.Settings
+	if q.freeWidths && !q.Class {
 		if !slices.ContainsFunc([]string{"d_model", "nhead", "num_kv_heads", "head_dim"}, s.Has) {
 			c.DModel, c.NHead, c.NumKVHeads, c.HeadDim = 12, 2, min(c.NumKVHeads, 2), min(c.HeadDim, 4)
 			if c.NumKVHeads == 2 {
@@ -149,7 +140,7 @@ func (q *Inquiry) smallSize(g *group) probe.Size {
 		*c = s.Apply(*c)
 		c.Generate = 0
 	}
-	if free.lengths {
+	if q.freeLengths {
 		if c.Chunks == nil {
 			size.Length = s.Seq(min(size.Length, 4))
 		}

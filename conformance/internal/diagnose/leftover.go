@@ -29,14 +29,15 @@ const (
 	ByProbes = "isolated by probes"
 )
 
+// leftoverOf describes what the groups leave unexplained, or returns nil.
 func leftoverOf(groups []*group, unsteady string) *Leftover {
 	var left []*Observation
 	owners := map[*Observation]*group{}
 	for _, g := range groups {
 		// Where a fault leaves the cases with nothing to compare, only probes can show that there is more.
-		blind := slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Differs && !o.Reproduced })
+		unproved := slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Differs && !o.Reproduced })
 		for _, o := range g.unexplained {
-			if o.Differs && (o.counts || blind && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)) {
+			if o.Differs && (o.counts || unproved && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)) {
 				left, owners[o] = append(left, o), g
 			}
 		}
@@ -48,7 +49,7 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	rank := func(o *Observation) []float64 {
 		size := probe.SizeOf(o.Case)
 		degenerate := min(size.Length, o.Config.NHead, o.Config.HeadWidth(), o.Config.DimFeedforward) < 2
-		return []float64{boolRank(o.wrongGradient != ""), float64(rankAsExample(o)), boolRank(degenerate), o.cost, float64(len(o.Inputs))}
+		return []float64{oneIf(o.wrongGradient != ""), float64(rankAsExample(o)), oneIf(degenerate), o.cost, float64(len(o.Inputs))}
 	}
 	o := slices.MinFunc(left, func(a, b *Observation) int { return slices.Compare(rank(a), rank(b)) })
 	t, _ := o.try(owners[o].sets[o.Config.DType], false)
@@ -78,9 +79,7 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 	return l
 }
 
-func counts(o *Observation) bool { return o.counts }
-
-func boolRank(b bool) float64 {
+func oneIf(b bool) float64 {
 	if b {
 		return 1
 	}

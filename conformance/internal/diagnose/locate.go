@@ -7,6 +7,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -27,13 +28,13 @@ func (g *group) firstDivergingStage(o *Observation) place {
 	})
 	for _, control := range controls[:min(len(controls), fewControls)] {
 		for _, want := range g.givenStages(control) {
-			if diff, _ := control.against(want); !(diff <= farOff*largest(want.Value.Data)) {
+			if diff, _ := control.against(want); !(diff <= farOff*tolerance.Largest(want.Value.Data)) {
 				conventions[want.Name] = true
 			}
 		}
 	}
 
-	// The first stage that is plainly wrong ends the place. It begins with any run of doubtful ones before that.
+	// The place ends at the first stage that is plainly wrong. It begins with the stages just before, if they are near their thresholds.
 	var at place
 	for _, want := range g.givenStages(o) {
 		switch diff, threshold := o.against(want); {
@@ -71,7 +72,7 @@ func isolatedPlace(groups []*group) place {
 		for _, o := range g.ladder {
 			if slices.Contains(g.unexplained, o) && !o.Output().Absent() {
 				t, _ := o.try(g.sets[o.Config.DType], false)
-				sizes[o] = min(1, t.worst/largest(o.wantOutput().Value.Data))
+				sizes[o] = min(1, t.worst/tolerance.Largest(o.wantOutput().Value.Data))
 				worst = max(worst, sizes[o])
 			}
 		}

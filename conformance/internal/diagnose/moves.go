@@ -28,7 +28,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 			continue
 		}
 		seen = append(seen, like)
-		changes := changesLike(like, sites, root, s.admissible)
+		changes := changesLike(like, sites, root, s.isHarmless)
 		for _, group := range siteGroups(changes) {
 			moves = append(moves, move{changes: group})
 		}
@@ -81,7 +81,7 @@ func withAddedSites(o *Observation, root fault.Set, forms []*fault.Form, sites [
 }
 
 func (s *search) allMoves(o *Observation, root fault.Set, scope string) []move {
-	return slices.Concat(s.knownMoves(o, root), s.newMoves(o, root, s.forms, scope, s.admissible))
+	return slices.Concat(s.knownMoves(o, root), s.newMoves(o, root, s.forms, scope, s.isHarmless))
 }
 
 // changesLike returns a change at each site where its form applies and root lacks its family.
@@ -128,9 +128,9 @@ func sortOf(site spec.Site) string {
 	return fmt.Sprint(site.Role, site.Traits&(spec.Padding|spec.Slice|spec.Weights))
 }
 
-// repairs returns sets that differ from the current one in a choice that was open, and that account for
+// revisions returns sets that differ from the current one in a choice that was open, and that account for
 // everything so far just as well.
-func (s *search) repairs(o *Observation) []fault.Set {
+func (s *search) revisions(o *Observation) []fault.Set {
 	var sets []fault.Set
 	offer := func(set fault.Set) {
 		known := func(other fault.Set) bool { return slices.Equal(set, other) }

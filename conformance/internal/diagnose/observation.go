@@ -38,20 +38,27 @@ type Observation struct {
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
 
-	cost          float64 // an estimate of the spec's Work on the case
-	leastError    float64 // of the output
-	expecting     sync.Mutex
-	quickly       bool // Want is from the spec, with one measurement of its rounding
-	wrongGradient string
-	counts        bool // towards the verdict, unlike a probe that only serves the diagnosis
+	counts bool    // whether it decides the verdict
+	cost   float64 // an estimate of the spec's Work on the case
 	// narrow is set for a float64 case that the block is known to compute partly in float32.
-	narrow   bool
+	narrow bool
+
+	expecting     sync.Mutex // guards Want while it is computed
+	measuredOnce  bool       // Want is from the spec, with a single measurement of its rounding
+	leastError    float64    // a floor under the output's own error
+	wrongGradient string     // the first wrong gradient, if the output is accounted for
+
 	loader   *spec.Loader
 	loaded   *spec.Case
-	sites    []spec.Site
-	work     int
-	outcomes map[string]*outcome
+	sites    []spec.Site         // those that the spec comes to on this case
+	work     int                 // of the spec's last run
+	outcomes map[string]*outcome // of each set that was tried, by its key
 }
+
+func differs(o *Observation) bool  { return o.Differs }
+func answered(o *Observation) bool { return o.Tensors != nil }
+func isWhole(o *Observation) bool  { return o.Role == probe.Whole }
+func counts(o *Observation) bool   { return o.counts }
 
 // Output returns the output in the reply, which is absent if there is none that fills its shape.
 func (o *Observation) Output() tensor.Tensor[float64] {
@@ -73,6 +80,9 @@ func newObservation(p probe.Probe, loader *spec.Loader) *Observation {
 	return &Observation{Probe: p, loader: loader, cost: size.Work()/4 + 8*size.Scores()}
 }
 
+// error returns the output's largest difference from PyTorch's.
+func (o *Observation) error() float64 { return Gap(o.Judged().Data, o.wantOutput().Value.Data) }
+
 func (o *Observation) isSlow() bool { return o.cost > 2*spec.LargeWork }
 
 // judge sets what is expected, and whether the reply differs from it.
@@ -82,7 +92,7 @@ func (o *Observation) judge() error {
 	}
 	err := o.expectOnce()
 	// One measurement of the rounding can be small by luck, which matters only to a near miss.
-	if err == nil && o.quickly && !o.isSlow() && o.firstWrong(o.Want) != "" && o.error() < nearMiss*nearMiss*o.Threshold() {
+	if err == nil && o.measuredOnce && !o.isSlow() && o.firstWrong(o.Want) != "" && o.error() < nearMiss*nearMiss*o.Threshold() {
 		err = o.expect(false)
 	}
 	if err != nil {
@@ -110,7 +120,7 @@ func (o *Observation) expectOnce() error {
 	if len(o.Want) > 0 {
 		return nil
 	}
-	o.quickly = true
+	o.measuredOnce = true
 	return o.expect(true)
 }
 
@@ -147,14 +157,14 @@ func (o *Observation) excuseMaskedRows() error {
 // firstWrong returns the first of the output and gradients that the reply does not match, or "".
 func (o *Observation) firstWrong(expected []suite.Expected) string {
 	for _, want := range expected {
-		if !want.IsStage() && !o.agrees(want) {
+		if !want.IsStage() && !o.passes(want) {
 			return want.Name
 		}
 	}
 	return ""
 }
 
-func (o *Observation) agrees(want suite.Expected) bool {
+func (o *Observation) passes(want suite.Expected) bool {
 	diff, threshold := o.against(want)
 	return diff <= threshold
 }
@@ -232,6 +242,7 @@ func (o *Observation) visit(set fault.Set) []spec.Site {
 	return sites
 }
 
+// run runs the spec under some changes, and notes the sites that it comes to.
 func (o *Observation) run(set fault.Set) ([]spec.Site, *spec.Result, error) {
 	sites := make([]spec.Site, 0, max(len(o.sites), 48))
 	result, err := spec.Run(o.model(), spec.Options{Change: func(site spec.Site, usual *spec.Steps) *spec.Steps {
@@ -260,7 +271,7 @@ func (o *Observation) reachedBy(c fault.Change) bool {
 	return false
 }
 
-// key is equal for sets that act alike in this case, and empty for those that do not act.
+// key is the same for two sets that act alike in this case. It is empty for a set that does not act at all.
 func (o *Observation) key(set fault.Set) string {
 	var key []byte
 	for _, c := range set {

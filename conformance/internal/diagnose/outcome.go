@@ -16,37 +16,38 @@ type quality int
 
 const (
 	missed quality = iota
-	// excused: the changes leave shapes that do not fit, or drown the output in rounding, so any reply goes.
+	// excused means that nothing can be compared: the changes leave shapes that do not fit, or drown the output in rounding.
 	excused
-	// loose: all is reproduced but for rows that the changes empty, where the block has values of its own.
+	// loose means that the reply is reproduced except in emptied rows, where the block has values of its own.
 	loose
-	// exact: those rows, if any, are zeros or NaN.
+	// exact means that the reply is reproduced, and that any emptied rows hold zeros or NaN.
 	exact
 )
 
-// nearMiss is the most thresholds that a difference can be, and still be only rounding that was misjudged.
+// nearMiss is how many times its threshold a difference can be, and still be only rounding that was misjudged.
 const nearMiss = 64
 
 // outcome is how the spec, under a set of changes, compares with a reply.
 type outcome struct {
-	// worst is the largest difference outside emptied rows, and excess is that over the threshold.
+	// worst is the largest difference outside emptied rows. The reply passes there if excess is at most 1.
 	worst, threshold, excess float64
-	// distance ranks near misses. It is a mean of logarithms, so that every element that matches counts.
+	// distance ranks sets that miss. It is a mean of logarithms, so that every element that matches counts.
 	distance float64
 	// reproduced marks the elements that match as numbers.
 	reproduced []bool
-	// ownValues and sawNaN say what the block has in emptied rows.
-	ownValues, sawNaN bool
-	// unproved is set when some of those values are neither reproduced nor PyTorch's.
-	unproved bool
-	// nanPattern is set when the block has NaN throughout the emptied rows, and those are not all the rows.
-	nanPattern bool
-	misfit     bool
-	// ownThreshold is set once the threshold comes from the changed spec's own rounding.
-	ownThreshold bool
+	// misfit is set when nothing can be compared.
+	misfit bool
+	// remeasured is set once the threshold allows for the changed spec's own rounding.
+	remeasured bool
+
+	// These say what the block has in emptied rows.
+	ownValues  bool // numbers that are not reproduced
+	unproved   bool // such numbers, which are not PyTorch's either
+	sawNaN     bool // some NaN
+	nanPattern bool // nothing but NaN, while other rows are not emptied
 }
 
-// quality allows differences of up to slack times the threshold.
+// quality grades the outcome, allowing differences of up to slack times the threshold.
 func (t *outcome) quality(slack float64) quality {
 	switch {
 	case t.excess <= slack && !t.ownValues:
@@ -62,7 +63,7 @@ func (t *outcome) quality(slack float64) quality {
 // prediction is the changed spec's output.
 type prediction struct {
 	tensor.Tensor[float64]
-	// reach is NaN wherever an emptied row has a say.
+	// reach is NaN in every element that an emptied row affects.
 	reach  []float64
 	misfit bool
 }
@@ -106,43 +107,54 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	}
 	key := o.key(set)
 	t := o.outcomes[key]
-	if t != nil && (!thorough || t.ownThreshold || t.excess <= 1 || t.misfit) {
+	if t != nil && (!thorough || t.remeasured || t.excess <= 1 || t.misfit) {
 		return t, 0
 	}
 	if p.Absent() || key == "" {
 		p, work = o.predict(set)
 	}
-	threshold := o.Threshold() * max(1, largest(p.Data)/max(largest(o.wantOutput().Value.Data), math.SmallestNonzeroFloat64))
-	if o.narrow {
-		threshold *= tolerance.Of(o.Config.DType).FinerThan(suite.Float32)
-	}
-	t = o.compare(p, threshold, o.shares(p))
-	t.ownThreshold = key == "" || p.Absent()
+	want := o.asExpected(p)
+	t = o.compare(p, want)
+	t.remeasured = key == "" || p.Absent()
 
 	noisy := slices.ContainsFunc(set, func(c fault.Change) bool { return c.Form.Sign == fault.ByNoise })
-	if !t.ownThreshold && t.excess > 1 && (thorough || noisy || t.excess < nearMiss) {
-		own, ownShare, drowned := o.ownThreshold(set, noisy)
-		share, widest := o.shares(p), max(threshold, own)
-		t = o.compare(p, widest, func(i int) float64 { return max(threshold*share(i), own*ownShare(i)) / widest })
-		t.ownThreshold, t.misfit = true, t.misfit || drowned
+	if !t.remeasured && t.excess > 1 && (thorough || noisy || t.excess < nearMiss) {
+		own, drowned := o.ownRounding(set, noisy)
+		t = o.compare(p, widen(want, own))
+		t.remeasured, t.misfit = true, t.misfit || drowned
 		work *= 6
 	}
 	o.outcomes[key] = t
 	return t, work
 }
 
-// shares returns each element's share of the threshold. PyTorch's shares hold only for an output much like its own.
-func (o *Observation) shares(p prediction) func(int) float64 {
+// asExpected returns a prediction with PyTorch's rounding error, scaled up if the prediction is the larger.
+func (o *Observation) asExpected(p prediction) suite.Expected {
 	want := o.wantOutput()
-	if want.Shares != nil && Gap(p.Data, want.Value.Data) < largest(want.Value.Data)*slices.Min(want.Shares) {
-		return want.Share
+	size := tolerance.Largest(want.Value.Data)
+	e := suite.Expected{Value: p.Tensor, OwnError: want.OwnError * max(1, tolerance.Largest(p.Data)/max(size, math.SmallestNonzeroFloat64))}
+	if o.narrow {
+		e.OwnError *= tolerance.Of(o.Config.DType).FinerThan(suite.Float32)
 	}
-	return whole
+	// PyTorch's shares hold only for an output much like its own.
+	if want.Shares != nil && Gap(p.Data, want.Value.Data) < size*slices.Min(want.Shares) {
+		e.Shares = want.Shares
+	}
+	return e
 }
 
-func whole(int) float64 { return 1 }
+// widen gives each token of e the larger of two rounding errors.
+func widen(e, other suite.Expected) suite.Expected {
+	wide := suite.Expected{Value: e.Value, OwnError: max(e.OwnError, other.OwnError, math.SmallestNonzeroFloat64)}
+	tokens := max(len(e.Shares), len(other.Shares))
+	for token := range tokens {
+		offset := token * len(e.Value.Data) / tokens
+		wide.Shares = append(wide.Shares, max(e.OwnError*e.Share(offset), other.OwnError*other.Share(offset))/wide.OwnError)
+	}
+	return wide
+}
 
-// prove is try for a proof, which leaves out no element that differs. Where the changes empty a row, the block
+// prove is stricter than try, because it leaves out no element that differs. In an emptied row the block
 // must have what an empty row gets: zeros, NaN, or what one of the usual finite fills gives.
 func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
 	t, _ = o.try(set, true)
@@ -164,59 +176,60 @@ func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
 	return t, false
 }
 
-// ownThreshold measures the changed spec's own rounding, and reports whether that drowns the output.
-func (o *Observation) ownThreshold(set fault.Set, noisy bool) (threshold float64, share func(int) float64, drowned bool) {
-	expected, err := spec.Expect(o.model(), spec.Options{Change: set.Apply}, false)
+// ownRounding measures the changed spec's own rounding, and reports whether that drowns the output. Only a noisy set,
+// which holds a fault that amplifies rounding, can do so.
+func (o *Observation) ownRounding(set fault.Set, noisy bool) (own suite.Expected, drowned bool) {
+	model := o.model()
+	expected, err := spec.Expect(model, spec.Options{Change: set.Apply}, false)
 	if err != nil {
-		return 0, whole, false
+		return own, false
 	}
-	threshold = tolerance.Threshold(expected[0].OwnError)
-	if !noisy {
-		return threshold, expected[0].Share, false
+	if own = expected[0]; !noisy {
+		return own, false
 	}
 	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
 	const saturated = 0.05
-	scale := tolerance.Of(o.model().Config.DType).FinerThan(suite.Float32)
-	rough, err := spec.Run(o.model(), spec.Options{Change: set.Apply, Rounding: 1})
-	if err != nil || expected[0].OwnError*scale < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
-		return threshold, whole, false
+	finer := tolerance.Of(model.Config.DType).FinerThan(suite.Float32)
+	rough, err := spec.Run(model, spec.Options{Change: set.Apply, Rounding: 1})
+	if err != nil || own.OwnError*finer < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
+		return suite.Expected{OwnError: own.OwnError}, false
 	}
-	return max(threshold, tolerance.Threshold(10/scale)), whole, scale == 1
+	return suite.Expected{OwnError: max(own.OwnError, 10/finer)}, finer == 1
 }
 
-func (o *Observation) compare(p prediction, threshold float64, share func(int) float64) *outcome {
+// compare judges the reply as any answer is judged, leaving out the emptied rows. It notes what the block has in those.
+func (o *Observation) compare(p prediction, want suite.Expected) *outcome {
 	got := o.Output()
-	t := &outcome{misfit: p.misfit}
+	t := &outcome{misfit: p.misfit, worst: math.Inf(1), excess: math.Inf(1), distance: math.Inf(1)}
 	if got.Absent() || !got.Shape.Equal(p.Shape) {
-		t.worst, t.excess, t.distance = math.Inf(1), math.Inf(1), math.Inf(1)
 		return t
 	}
 	const farthest = 50 // the distance of NaN from a number
-	threshold = max(threshold, math.SmallestNonzeroFloat64)
+	differences := make([]float64, len(got.Data))
 	t.reproduced = make([]bool, len(got.Data))
-	compared, finiteInEmptied, want := 0, false, o.wantOutput().Value.Data
+	compared, distance, finiteInEmptied, torch := 0, 0.0, false, o.wantOutput().Value.Data
 	for i, value := range got.Data {
-		difference, threshold := math.Abs(value-p.Data[i]), max(threshold*share(i), math.SmallestNonzeroFloat64)
+		difference, threshold := math.Abs(value-p.Data[i]), max(want.Threshold(i), math.SmallestNonzeroFloat64)
 		switch t.reproduced[i] = difference <= threshold; {
 		case o.unjudged(i):
 			t.reproduced[i] = false
 		case !finite(p.reach[i]):
 			t.sawNaN, finiteInEmptied = t.sawNaN || !finite(value), finiteInEmptied || finite(value)
 			own := finite(value) && !t.reproduced[i]
-			t.ownValues, t.unproved = t.ownValues || own, t.unproved || own && (i >= len(want) || math.Abs(value-want[i]) > threshold)
+			t.ownValues, t.unproved = t.ownValues || own, t.unproved || own && (i >= len(torch) || math.Abs(value-torch[i]) > threshold)
 		default:
 			if math.IsNaN(difference) {
 				difference = math.Inf(1)
 			}
 			compared++
-			t.worst, t.excess = max(t.worst, difference), max(t.excess, difference/threshold)
-			t.distance += min(math.Log(1+difference/threshold), farthest)
+			differences[i], distance = difference, distance+min(math.Log(1+difference/threshold), farthest)
 		}
 	}
-	t.threshold = threshold
-	t.nanPattern = t.sawNaN && !finiteInEmptied && compared > 0
-	if t.distance /= float64(compared); compared == 0 {
-		t.distance = math.Inf(1)
+	want.Value.Data = make([]float64, len(differences)) // the differences should be zeros
+	_, diff, threshold := want.Worst(differences)
+	t.worst, t.excess, t.threshold = slices.Max(append(differences, 0)), diff/max(threshold, math.SmallestNonzeroFloat64), tolerance.Threshold(want.OwnError)
+	if compared > 0 {
+		t.distance, t.nanPattern = distance/float64(compared), t.sawNaN && !finiteInEmptied
 	}
 	return t
 }
@@ -237,13 +250,3 @@ func (t *outcome) improvesOn(other *outcome) bool {
 }
 
 func finite(value float64) bool { return math.Abs(value) <= math.MaxFloat64 }
-
-func largest(values []float64) float64 {
-	size := 0.0
-	for _, value := range values {
-		if finite(value) {
-			size = max(size, math.Abs(value))
-		}
-	}
-	return size
-}

@@ -120,9 +120,10 @@ func (s *search) lookBehindEmptiedRows(o *Observation) {
 	inMask := func(c fault.Change) bool { return c.Form.At == spec.AtMask || c.Form.At == spec.AtOwnMask }
 	unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
 	known := slices.DeleteFunc(s.knownMoves(o, s.set), func(m move) bool { return len(m.changes.Without(inMask)) > 0 })
-	others := s.newMoves(o, s.set, unfitted, "", func(c fault.Change) bool { return inMask(c) && s.admissible(c) })
-	e := s.explorer(o, s.set, slices.Concat(known, others))
-	if e.needed = exact; e.explore(1, 1) {
+	others := s.newMoves(o, s.set, unfitted, "", func(c fault.Change) bool { return inMask(c) && s.isHarmless(c) })
+	e := (&attempt{search: s, o: o}).from(s.set, slices.Concat(known, others))
+	e.needed = exact
+	if e.explore(1, 1); len(e.found) > 0 {
 		s.adopt(o, s.choose(o, e.found))
 	}
 }
@@ -138,99 +139,6 @@ func (s *search) adopt(o *Observation, set fault.Set) {
 		s.lastChoice = o
 	}
 	s.set = set
-}
-
-// explain returns a set that accounts for one more observation. It tries the cheapest kinds of answer first.
-func (s *search) explain(o *Observation) (fault.Set, bool) {
-	// The first miss gets most of the budget. Those after it are likely to have the same unknown cause.
-	firstMiss := len(s.unexplained) == 0
-	if s.floor = s.budget / 3; !firstMiss {
-		s.floor = s.budget * 7 / 8
-	}
-	if s.spent() || s.budget < 10*o.work || !firstMiss && o.counts && !s.mayBeApart() {
-		return nil, false
-	}
-
-	var found, unproven []fault.Set
-	try := func(e *explorer, depth, width int) bool {
-		e.explore(depth, width)
-		found, unproven = append(found, e.found...), append(unproven, e.unproven...)
-		return len(found) > 0
-	}
-	finish := func() (fault.Set, bool) { return s.choose(o, found), true }
-
-	known := s.explorer(o, s.set, s.knownMoves(o, s.set))
-	if try(known, 4, 2) || try(known, 3, 12) {
-		return finish()
-	}
-	repaired := s.repairs(o)
-	for _, root := range repaired {
-		if s.try(o, root).quality(1) >= loose {
-			found = append(found, root)
-		}
-	}
-	if len(found) > 0 || slices.ContainsFunc(repaired, func(root fault.Set) bool {
-		return try(s.explorer(o, root, s.knownMoves(o, root)), 2, 2)
-	}) {
-		return finish()
-	}
-	if o.Output().Absent() { // an error has no numbers to show a new fault by
-		return s.fallBack(o, repaired, unproven)
-	}
-
-	if len(s.accounted) > 0 && try(s.explorer(o, s.set, s.newMoves(o, s.set, s.forms, "", s.fresh)), 1, 1) {
-		return finish()
-	}
-	explorers := []*explorer{s.explorer(o, s.set, s.allMoves(o, s.set, ""))}
-	if try(explorers[0], 1, 1) {
-		return finish()
-	}
-	// A value that is fixed, where it should follow the configuration, looks right until that changes.
-	fitted := slices.DeleteFunc(slices.Clone(s.forms), func(f *fault.Form) bool { return !f.Fitted() })
-	if firstMiss && try(s.explorer(o, s.set, s.newMoves(o, s.set, fitted, "", nil)), 1, 1) {
-		return finish()
-	}
-	if set, ok := s.fallBack(o, repaired, unproven); ok {
-		return set, true
-	}
-	if !firstMiss {
-		return nil, false
-	}
-	if try(explorers[0], 3, 1) {
-		return finish()
-	}
-	for _, root := range repaired[:min(len(repaired), 6)] {
-		explorers = append(explorers, s.explorer(o, root, s.allMoves(o, root, "")))
-	}
-	for _, scope := range s.scopes {
-		explorers = append(explorers, s.explorer(o, s.set, s.allMoves(o, s.set, scope)))
-	}
-	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}, {3, 16}, {2, 400}, {4, 64}} {
-		if slices.ContainsFunc(explorers, func(e *explorer) bool { return try(e, shape.depth, shape.width) }) {
-			return finish()
-		}
-	}
-	return nil, false
-}
-
-// mayBeApart reports whether a whole case is worth a search after a miss. That is so only while the
-// unknown cause does not seem to touch everything.
-func (s *search) mayBeApart() bool {
-	return !slices.ContainsFunc(s.unexplained, func(o *Observation) bool { return o.Role == probe.Whole }) && len(s.unexplained) < 40
-}
-
-// fallBack accepts a fault that is proved elsewhere as the cause here, where it leaves nothing to compare.
-func (s *search) fallBack(o *Observation, repaired, unproven []fault.Set) (fault.Set, bool) {
-	unproven = slices.Clone(unproven)
-	for _, root := range repaired {
-		if s.try(o, root).quality(1) != missed {
-			unproven = append(unproven, root)
-		}
-	}
-	if len(unproven) == 0 {
-		return nil, false
-	}
-	return s.choose(o, unproven), true
 }
 
 func (s *search) spent() bool { return s.budget <= s.floor || s.ctx.Err() != nil }
@@ -262,9 +170,9 @@ func (s *search) keepsAll(set fault.Set) bool {
 	return !slices.ContainsFunc(s.accounted, func(o *Observation) bool { return !s.keeps(o, set) })
 }
 
-// admissible reports whether a change leaves the observations so far as they are. It asks only the few
+// isHarmless reports whether a change leaves the observations so far as they are. It asks only the few
 // that are likeliest to rule it out, as whatever is accepted is checked against them all.
-func (s *search) admissible(c fault.Change) bool {
+func (s *search) isHarmless(c fault.Change) bool {
 	const enough = 3
 	from := s.cleared[c]
 	if from < 0 || from == len(s.accounted) {
@@ -291,24 +199,23 @@ func (o *Observation) tells(c fault.Change) int {
 	return score
 }
 
-// fresh reports whether no observation so far has come to a change's site.
-func (s *search) fresh(c fault.Change) bool {
+// isNewSite reports whether no observation so far has come to a change's site.
+func (s *search) isNewSite(c fault.Change) bool {
 	return !slices.ContainsFunc(s.accounted, func(o *Observation) bool { return o.reachedBy(c) })
 }
 
 // suspectScopes returns the layers of a stack in which a fault might sit alone.
 func suspectScopes(layers []*arch.Block, observations []*Observation) []string {
 	const few = 4
-	var scopes []string
+	var all, scopes []string
 	for _, layer := range layers {
+		all = append(all, layer.Scope)
 		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) }) {
-			scopes = append(scopes, layer.Scope())
+			scopes = append(scopes, layer.Scope)
 		}
 	}
 	if len(scopes) == 0 && len(layers) > 1 {
-		for _, layer := range layers {
-			scopes = append(scopes, layer.Scope())
-		}
+		scopes = all
 	}
 	scopes = scopes[:min(len(scopes), few)]
 	if strings.HasPrefix(layers[0].Scope(), "encoder.") {

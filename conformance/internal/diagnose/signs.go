@@ -15,12 +15,12 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// This file tells the faults that no change to the spec reproduces.
+// This file reads the signs of faults that no change to the spec can reproduce.
 
 // repeat is one case sent twice.
 type repeat struct{ first, second *Observation }
 
-// planRepeats sends a few failing cases again, once: as they were, at the start of a run, and nudged.
+// planRepeats sends a few failing cases again, as they were and with nudged inputs. It does so only once.
 func (q *Inquiry) planRepeats() []*Observation {
 	failing := slices.DeleteFunc(slices.Clone(q.result.Counted), func(o *Observation) bool { return !o.Differs })
 	if len(failing) == 0 || q.repeats != nil {
@@ -38,13 +38,13 @@ func (q *Inquiry) planRepeats() []*Observation {
 		indices = indices[:1]
 	}
 	for _, index := range indices {
-		q.repeats = append(q.repeats, repeat{failing[index], q.again(failing[index])})
+		q.repeats = append(q.repeats, repeat{failing[index], failing[index].again()})
 		planned = append(planned, q.repeats[len(q.repeats)-1].second)
 	}
 
-	// Float32 inside may touch only some cases, which then fail by the least.
+	// A step in float32 may affect only some cases. If other faults affect the rest, those cases fail by the least.
 	failing = slices.DeleteFunc(failing, func(o *Observation) bool {
-		return o.Config.DType != suite.Float64 || o.Config.Generate > 0 || !finite(o.error()) || o.error() <= o.Threshold()
+		return o.Config.DType != suite.Float64 || o.Config.Generate > 0 || !finite(o.error()) || o.passes(o.wantOutput())
 	})
 	if len(failing) == 0 {
 		return planned
@@ -70,41 +70,28 @@ func (q *Inquiry) planNudges(o *Observation) []*Observation {
 	return steps[1:]
 }
 
-func (q *Inquiry) again(o *Observation) *Observation {
+// again returns the same case under another name.
+func (o *Observation) again() *Observation {
 	c := *o.Case
 	c.Name += "-again"
-	p := o.Probe
-	p.Case = &c
-	return o.like(p)
+	other := o.like(o.Probe)
+	other.Case = &c
+	return other
 }
 
-// like returns a probe that is expected to give what o is.
+// like observes a probe from which the same is expected as from o.
 func (o *Observation) like(p probe.Probe) *Observation {
 	other := newObservation(p, o.loader)
 	other.Want = o.Want
 	return other
 }
 
-// error returns the output's largest difference from PyTorch's.
-func (o *Observation) error() float64 {
-	want := o.wantOutput().Value
-	return o.compare(prediction{Tensor: want, reach: want.Data}, o.Threshold(), whole).worst
-}
-
 // Gap returns the largest difference between two runs of values, in which NaN equals NaN.
 func Gap(a, b []float64) float64 {
-	if len(a) != len(b) {
+	if !slices.EqualFunc(a, b, func(x, y float64) bool { return finite(x) == finite(y) }) {
 		return math.Inf(1)
 	}
-	gap := 0.0
-	for i, value := range a {
-		if finite(value) != finite(b[i]) {
-			return math.Inf(1)
-		} else if finite(value) {
-			gap = max(gap, math.Abs(value-b[i]))
-		}
-	}
-	return gap
+	return tolerance.Gap(a, b)
 }
 
 // Noise is the most that a block's own rounding moves its output, whatever else is wrong with it.
@@ -157,12 +144,13 @@ func (r repeat) spread() (apart float64) {
 	return apart
 }
 
+// varies reports whether identical tokens came out far apart.
 func (r repeat) varies() bool {
 	return r.first != nil && (r.differs() || r.spread() > r.first.Noise()*1e3)
 }
 
-// coincides reports whether two examples of one call came out the same at some position, and two did not,
-// as happens under dropout and not under other noise.
+// coincides reports whether some identical tokens came out the same while others did not. Dropout over a few
+// units does that, because it has few outcomes. Other noise never repeats itself.
 func (r repeat) coincides() bool {
 	same, different := false, false
 	size := probe.SizeOf(r.first.Case)
@@ -219,7 +207,7 @@ func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) (shownBy *
 // hasOwnHead returns the probe in which a tied head gives logits although the token embeddings are zero.
 func (g *group) hasOwnHead() *Observation {
 	zeroTable, zeroState := Find(g.signs, probe.NoTokenTable), Find(g.signs, probe.NoFinalState)
-	if zeroTable != nil && zeroState != nil && largest(zeroTable.Output().Data) > 0 && !zeroState.Differs {
+	if zeroTable != nil && zeroState != nil && tolerance.Largest(zeroTable.Output().Data) > 0 && !zeroState.Differs {
 		return zeroTable
 	}
 	return nil
@@ -253,9 +241,9 @@ func (q *Inquiry) keepsFirstMask() *Observation {
 	return q.maskOrders[1]
 }
 
-// separateLeak sends everything again in the opposite order, and returns the observations that history did
-// not touch. leaks is false if the block seems simply random: it is wrong even in the first case of a run,
-// differently each time, and with no pattern.
+// separateLeak sends everything again in the opposite order, and returns the observations that earlier calls
+// did not affect. leaks is false if the block seems simply random, because it is wrong even in the first case of a run,
+// differently each time and with no pattern.
 func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err error) {
 	steady = map[*Observation]bool{}
 	var repeats []repeat
@@ -263,17 +251,17 @@ func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err 
 	for _, g := range q.groups {
 		for _, o := range slices.Concat(g.ladder, g.checks, g.cases) {
 			if o.Differs && !probe.SizeOf(o.Case).Large() {
-				repeats = append(repeats, repeat{o, q.again(o)})
+				repeats = append(repeats, repeat{o, o.again()})
 				planned = append(planned, repeats[len(repeats)-1].second)
 			}
 			steady[o] = !o.Differs
 		}
 	}
 	slices.Reverse(planned)
-	opening := q.firsts[0]
+	opening := q.opening
 	var series []*Observation
 	for i := range 5 {
-		series = append(series, q.again(opening))
+		series = append(series, opening.again())
 		series[i].Name += strconv.Itoa(i)
 	}
 	if err := q.send(slices.Concat(series[:1], planned, series[1:])); err != nil {

@@ -27,7 +27,7 @@ func OwnError(dtype string, values []float64, gap float64, nearbyGaps ...float64
 	for _, nearby := range nearbyGaps {
 		typical += nearby / float64(len(nearbyGaps))
 	}
-	return Of(dtype).Rule(max(gap, typical, ulp32(largestFinite(values))))
+	return Of(dtype).Rule(max(gap, typical, ulp32(Largest(values))))
 }
 
 // Gap returns the largest difference between two results of equal length, where both are finite.
@@ -41,7 +41,8 @@ func Gap(a, b []float64) float64 {
 	return gap
 }
 
-func largestFinite(values []float64) float64 {
+// Largest returns the size of the largest finite value.
+func Largest(values []float64) float64 {
 	largest := 0.0
 	for _, value := range values {
 		if size := math.Abs(value); size > largest && !math.IsInf(size, 0) {
@@ -68,11 +69,11 @@ func ulp32(size float64) float64 {
 func Shares(dtype string, ownError float64, values []float64, width int, others ...[]float64) []float64 {
 	const huge, fewestValues, smallestShare = 8, 64, 1.0 / 256
 	ownError /= Of(dtype).Rule(1) // on the scale of the gaps
-	largest, share := largestFinite(values), smallestShare
+	largest, share := Largest(values), smallestShare
 	var ordinary []int
 	for start := 0; start < len(values); start += width {
 		token := values[start:][:width]
-		if size := largestFinite(token); size*huge < largest {
+		if size := Largest(token); size*huge < largest {
 			ordinary, share = append(ordinary, start/width), max(share, size/largest, ulp32(size)/ownError)
 			for _, other := range others {
 				share = max(share, Gap(token, other[start:][:width])/ownError)

@@ -1,0 +1,111 @@
+package diagnose
+
+import (
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+)
+
+// A strategy is one way to extend the set, so that it accounts for one more observation.
+type strategy struct {
+	name string
+	// needsOutput is set when the strategy adds a new fault, which an error has no numbers to prove.
+	needsOutput bool
+	// firstMissOnly is set when it is too costly to repeat. Later misses are likely to have the same unknown cause.
+	firstMissOnly bool
+	try           func(*attempt)
+}
+
+// strategies are tried in this order, the cheapest first, until one finds a set.
+var strategies = []strategy{
+	{name: "known faults at more sites", try: func(a *attempt) { a.from(a.set, a.knownMoves(a.o, a.set)).explore(4, 2) }},
+	{name: "an earlier choice revised", try: func(a *attempt) {
+		a.revised = a.revisions(a.o)
+		a.acceptRevised(loose)
+	}},
+	{name: "a new fault at a new site", needsOutput: true, try: func(a *attempt) {
+		if len(a.accounted) > 0 {
+			a.from(a.set, a.newMoves(a.o, a.set, a.forms, "", a.isNewSite)).explore(1, 1)
+		}
+	}},
+	{name: "a new fault at any site", needsOutput: true, try: func(a *attempt) {
+		a.anyFault = a.from(a.set, a.allMoves(a.o, a.set, ""))
+		a.anyFault.explore(1, 1)
+	}},
+	// A value that is fixed, where it should follow the configuration, looks right until the configuration changes.
+	{name: "a fixed value", needsOutput: true, firstMissOnly: true, try: func(a *attempt) {
+		fitted := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Fitted() })
+		a.from(a.set, a.newMoves(a.o, a.set, fitted, "", nil)).explore(1, 1)
+	}},
+	{name: "a known fault that leaves nothing to compare", try: func(a *attempt) {
+		a.found = a.unproven
+		a.acceptRevised(excused)
+	}},
+	{name: "several new faults", needsOutput: true, firstMissOnly: true, try: (*attempt).combine},
+}
+
+// attempt is the strategies' work on one observation.
+type attempt struct {
+	*search
+	o *Observation
+	// found are the sets that account for o, with evidence for each new form. Those in unproven lack it for a known form.
+	found, unproven []fault.Set
+	// revised and anyFault are left by one strategy for those after it.
+	revised  []fault.Set
+	anyFault *explorer
+}
+
+// explain returns a set that accounts for one more observation.
+func (s *search) explain(o *Observation) (fault.Set, bool) {
+	// The first miss gets most of the budget.
+	firstMiss := len(s.unexplained) == 0
+	if s.floor = s.budget / 3; !firstMiss {
+		s.floor = s.budget * 7 / 8
+	}
+	// After a miss, a counted case is worth a search only while the unknown cause does not seem to touch everything.
+	const manyMisses = 40
+	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
+	if s.spent() || s.budget < 10*o.work || o.counts && everywhere {
+		return nil, false
+	}
+	a := &attempt{search: s, o: o}
+	for _, strategy := range strategies {
+		if strategy.needsOutput && o.Output().Absent() || strategy.firstMissOnly && !firstMiss {
+			continue
+		}
+		if strategy.try(a); len(a.found) > 0 {
+			return s.choose(o, a.found), true
+		}
+	}
+	return nil, false
+}
+
+// acceptRevised takes each revised set that accounts for the observation at least this well.
+func (a *attempt) acceptRevised(least quality) {
+	for _, set := range a.revised {
+		if a.try(a.o, set).quality(1) >= least {
+			a.found = append(a.found, set)
+		}
+	}
+}
+
+// combine adds several faults at once, in ever wider searches. It also starts from revised sets, and tries faults
+// that sit in only one layer.
+func (a *attempt) combine() {
+	if a.anyFault.explore(3, 1); len(a.found) > 0 {
+		return
+	}
+	const mostRevised = 6
+	explorers := []*explorer{a.anyFault}
+	for _, root := range a.revised[:min(len(a.revised), mostRevised)] {
+		explorers = append(explorers, a.from(root, a.allMoves(a.o, root, "")))
+	}
+	for _, scope := range a.scopes {
+		explorers = append(explorers, a.from(a.set, a.allMoves(a.o, a.set, scope)))
+	}
+	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}, {3, 16}, {2, 400}, {4, 64}} {
+		for _, e := range explorers {
+			e.explore(shape.depth, shape.width)
+		}
+	}
+}
