@@ -12,7 +12,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// Cause is a fault that was reproduced, or told by a probe.
+// Cause is a fault that was reproduced, or that showed by a sign.
 type Cause struct {
 	fault.Cause
 	// Sign says what the probe showed, for a cause with no changes.
@@ -44,7 +44,7 @@ func (q *Inquiry) diagnose() error {
 		}
 		failing = append(failing, g)
 		prepare := func(o *Observation) error { return o.prepare(narrow) }
-		if err := inParallel(q.ctx, slices.Concat(g.inOrder(suite.Float64), g.inOrder(suite.Float32)), prepare); err != nil {
+		if err := inParallel(q.ctx, g.inOrder(tolerance.FinestFirst()...), prepare); err != nil {
 			return err
 		}
 	}
@@ -64,7 +64,7 @@ func (q *Inquiry) diagnose() error {
 	return q.ctx.Err()
 }
 
-// readSigns names the faults that probes tell. It returns whether float64 cases deserve only float32's
+// readSigns names the faults that show by signs. It returns whether float64 cases deserve only float32's
 // thresholds, and which observations those faults explain.
 func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, err error) {
 	name := func(family *fault.Family, stage, sign string, o *Observation, size float64) {
@@ -118,38 +118,28 @@ func (q *Inquiry) searchAll(groups []*group) error {
 		return nil
 	}
 	first := q.search(groups[0], search{forms: fault.Forms}, 1)
-	learnt := search{forms: fault.Forms, hints: slices.Concat(groups[0].sets[suite.Float64], groups[0].sets[suite.Float32]), rivals: first.rivals}
+	learnt := search{forms: fault.Forms, hints: allChanges(groups[0]), rivals: first.rivals}
 	// An unknown fault that one search has failed on will not yield to the same search again.
 	share := 1.0
 	if len(groups[0].unexplained) > 0 {
 		share = 0.3
 	}
 	share *= min(1, mostGroups/float64(len(groups)))
-	if err := inParallel(q.ctx, groups[1:], func(g *group) error {
+	return inParallel(q.ctx, groups[1:], func(g *group) error {
 		q.search(g, learnt, share)
-		return nil
-	}); err != nil {
-		return err
-	}
-
-	// A group that is stuck may lack only what another has found since.
-	learnt.hints = allChanges(groups)
-	return inParallel(q.ctx, groups, func(g *group) error {
-		if len(g.unexplained) > 0 && len(learnt.hints.Forms()) > len(allChanges([]*group{g}).Forms()) {
-			q.search(g, learnt, 0.1)
-		}
 		return nil
 	})
 }
 
-// search finds a group's sets: first in float64, and then whatever more or less float32 needs.
+// search finds a group's sets: first in the finest precision, and then what each coarser one needs. share is the
+// part of a full budget that it gets.
 func (q *Inquiry) search(g *group, s search, share float64) search {
 	// The budget is about a second, or for larger cases a number of runs within a limit.
 	const least, runs, most = 1.5e8, 4000, 1.5e9
 	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
 	s.headWidth = g.template.Config.HeadWidth()
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
-	for _, dtype := range []string{suite.Float64, suite.Float32} {
+	for _, dtype := range tolerance.FinestFirst() {
 		observations := g.inOrder(dtype)
 		if !slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.counts }) {
 			continue
@@ -166,10 +156,12 @@ func (q *Inquiry) search(g *group, s search, share float64) search {
 	return s
 }
 
-func allChanges(groups []*group) fault.Set {
+func allChanges(groups ...*group) fault.Set {
 	var all fault.Set
 	for _, g := range groups {
-		all = slices.Concat(all, g.sets[suite.Float64], g.sets[suite.Float32])
+		for _, dtype := range tolerance.FinestFirst() {
+			all = append(all, g.sets[dtype]...)
+		}
 	}
 	return all
 }
@@ -177,9 +169,9 @@ func allChanges(groups []*group) fault.Set {
 // dropSpareFamilies tries to do without each family, using only the others that were found. Groups are
 // searched apart, so two may have settled on different names for one thing.
 func (q *Inquiry) dropSpareFamilies(groups []*group) {
-	for _, cause := range allChanges(groups).Causes() {
+	for _, cause := range allChanges(groups...).Causes() {
 		inFamily := func(c fault.Change) bool { return c.Form.Family == cause.Family }
-		others := search{hints: allChanges(groups).Without(inFamily)}
+		others := search{hints: allChanges(groups...).Without(inFamily)}
 		for _, form := range fault.Forms {
 			if others.knows(form.Family) {
 				others.forms = append(others.forms, form)
@@ -188,7 +180,7 @@ func (q *Inquiry) dropSpareFamilies(groups []*group) {
 		trials := make([]group, len(groups))
 		spare := len(others.hints) > 0
 		for i, g := range groups {
-			if trials[i] = *g; spare && slices.ContainsFunc(allChanges([]*group{g}), inFamily) {
+			if trials[i] = *g; spare && slices.ContainsFunc(allChanges(g), inFamily) {
 				others.giveUp = true
 				q.search(&trials[i], others, 0.05)
 				spare = len(trials[i].unexplained) == 0 && trials[i].matchesAsWellAs(g)
@@ -215,7 +207,7 @@ func (g *group) matchesAsWellAs(other *group) bool {
 	return true
 }
 
-// settle records how each failing case came out, and goes on to the gradients of those whose output did.
+// settle proves the set on each failing case. Where that reproduces the output, it goes on to the gradients.
 func (g *group) settle() error {
 	for _, o := range g.counted() {
 		if !o.Differs || slices.Contains(g.unexplained, o) {
@@ -278,9 +270,10 @@ func (o *Observation) wrongUnder(set fault.Set) (string, error) {
 	return o.firstWrong(slices.DeleteFunc(slices.Clone(expected), func(e suite.Expected) bool { return e.Name == suite.Output })), nil
 }
 
+// reproducedCauses sorts the changes of all groups under their ids.
 func reproducedCauses(groups []*group) []Cause {
 	var causes []Cause
-	for _, found := range fault.Set(nil).With(allChanges(groups)...).Causes() {
+	for _, found := range fault.Set(nil).With(allChanges(groups...)...).Causes() {
 		cause := Cause{Cause: found, Size: math.NaN()}
 		// A change that reaches no failing case only keeps another from showing where the block is right.
 		if cause.illustrate(groups); cause.Case != nil {
@@ -293,12 +286,11 @@ func reproducedCauses(groups []*group) []Cause {
 // illustrate finds where the cause first shows, and the first failing case that it alone would change.
 func (c *Cause) illustrate(groups []*group) {
 	for _, g := range groups {
-		for _, dtype := range []string{suite.Float64, suite.Float32} {
+		for _, dtype := range tolerance.FinestFirst() {
 			set := g.sets[dtype].Only(c.Changes.Holds)
 			observations := slices.DeleteFunc(g.inOrder(dtype), func(o *Observation) bool {
 				return !o.Differs || !slices.ContainsFunc(set, o.reachedBy)
 			})
-			// A user's case says more than a probe, and a probe more than nothing.
 			slices.SortStableFunc(observations, func(a, b *Observation) int { return rankAsExample(a) - rankAsExample(b) })
 			for _, o := range observations {
 				size := o.effectOf(set)
@@ -313,6 +305,7 @@ func (c *Cause) illustrate(groups []*group) {
 	}
 }
 
+// rankAsExample puts a user's case before one of ours that counts, and that before the rest.
 func rankAsExample(o *Observation) int {
 	switch {
 	case o.counts && o.Group != probe.ProbeGroup && o.Group != probe.ExtremeGroup:

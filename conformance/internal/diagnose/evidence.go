@@ -16,7 +16,7 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 	if quality <= without.quality(1) {
 		return false
 	}
-	// A sign counts only while all else is accounted for, as an unknown fault could give it too.
+	// A sign counts only while all else is accounted for, because an unknown fault could give it too.
 	clean := len(s.unexplained) == 0 || slices.Index(s.accounted, o) >= 0
 	switch set[slices.IndexFunc(set, part)].Form.Sign {
 	case fault.ByNaN:
@@ -62,28 +62,11 @@ func (s *search) dropUnproven() {
 }
 
 // isSound reports whether a match on an observation can be trusted while others are unexplained. Its weights
-// must not be special, and the plainest probe of each part that acts in it must be accounted for. Else it
-// may be a case so degenerate, say of one token, that two faults are the same there.
+// must be ordinary, and the plainest case of each part that acts in it must be accounted for. Otherwise it
+// may be a case, say of one token, in which two faults give the same numbers.
 func (s *search) isSound(o *Observation) bool {
 	return !o.Special && !slices.ContainsFunc(s.unexplained, func(missed *Observation) bool {
 		plainest := missed.Role != "" && missed.Role == missed.Part
 		return missed == s.first || missed.Part == probe.Skeleton || plainest && (o.Part == "" || o.Part == missed.Part)
 	})
-}
-
-// preferUnfitted replaces a fitted form whose value has a name of its own, as a fill of 0 has.
-func (s *search) preferUnfitted() {
-	for _, fitted := range s.set.Forms() {
-		for _, form := range s.forms {
-			if !fitted.Fitted() || form.Fitted() || form.At != fitted.At || form.Sign != fault.ByNumbers || len(s.fittedOn[fitted]) == 0 {
-				continue
-			}
-			set := recast(s.set, fitted, fault.Change{Form: form})
-			worse := func(o *Observation) bool { return s.try(o, set).quality(1) < s.thorough(o, s.set).quality(1) }
-			if !slices.ContainsFunc(set, fault.Of(fitted)) && !slices.ContainsFunc(slices.Concat(s.fittedOn[fitted], s.accounted), worse) {
-				s.set = set
-				break
-			}
-		}
-	}
 }

@@ -78,9 +78,9 @@ func firstDType(dtypes []string, observations []*Observation, test func(*Observa
 	return ""
 }
 
-// inOrder returns the answered observations of one dtype as the search takes them: the ladder, the checks,
+// inOrder returns the answered observations in some dtypes as the search takes them: the ladder, the checks,
 // and the cases from the smallest.
-func (g *group) inOrder(dtype string) []*Observation {
+func (g *group) inOrder(dtypes ...string) []*Observation {
 	cases := slices.Clone(g.cases)
 	work := map[*Observation]float64{}
 	for _, o := range cases {
@@ -91,7 +91,7 @@ func (g *group) inOrder(dtype string) []*Observation {
 	}
 	slices.SortStableFunc(cases, func(a, b *Observation) int { return cmp.Compare(work[a], work[b]) })
 	return slices.DeleteFunc(slices.Concat(g.ladder, g.checks, cases), func(o *Observation) bool {
-		return o.Skipped || o.Config.DType != dtype
+		return o.Skipped || !slices.Contains(dtypes, o.Config.DType)
 	})
 }
 

@@ -11,7 +11,8 @@ import (
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
-// move is some changes, usually of one form. If fit is set, its value is yet to be found.
+// move is some changes that are added to a set together, usually one form at several sites. If fit is set, the
+// form's value is yet to be found.
 type move struct {
 	changes fault.Set
 	fit     bool
@@ -40,7 +41,7 @@ func (s *search) knownMoves(o *Observation, root fault.Set) []move {
 	return moves
 }
 
-// newMoves tries forms at the sites, within a scope, that the filter lets through. It may be nil.
+// newMoves puts each form at the sites within a scope. It keeps the changes that pass the filter, or all if that is nil.
 func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, scope string, filter func(fault.Change) bool) []move {
 	sites := slices.DeleteFunc(o.visit(root), o.Silences)
 	more := withAddedSites(o, root, forms, sites)
@@ -51,7 +52,7 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		}
 		like := fault.Change{Form: form, Site: spec.Site{Scope: scope}}
 		if form.Fitted() {
-			like.Value = form.Guesses[0] // to be admissible at
+			like.Value = form.Guesses[0] // the filter needs some value
 		}
 		here := changesLike(like, sites, root, filter)
 		for _, changes := range siteGroups(here) {
@@ -129,7 +130,7 @@ func sortOf(site spec.Site) string {
 }
 
 // revisions returns sets that differ from the current one in a choice that was open, and that account for
-// everything so far just as well.
+// everything so far just as well. The choice is between rivals, or of a value, which is fitted again with o included.
 func (s *search) revisions(o *Observation) []fault.Set {
 	var sets []fault.Set
 	offer := func(set fault.Set) {
@@ -149,25 +150,18 @@ func (s *search) revisions(o *Observation) []fault.Set {
 	}
 	for _, form := range s.set.Forms() {
 		for _, sibling := range form.Family.Forms {
-			switch set := recast(s.set, form, fault.Change{Form: sibling}); {
-			case !sibling.Fitted():
-				offer(set)
-			case slices.ContainsFunc(set.Only(fault.Of(sibling)), o.reachedBy) && (form.Fitted() || len(s.unexplained) == 0):
+			set := recast(s.set, form, fault.Change{Form: sibling})
+			if free := set.Only(fault.Of(sibling)); sibling.Fitted() && slices.ContainsFunc(free, o.reachedBy) && (form.Fitted() || len(s.unexplained) == 0) {
 				witnesses := s.fittedOn[form]
-				offer(s.fit(append([]*Observation{o}, witnesses[max(0, len(witnesses)-2):]...), set, set.Only(fault.Of(sibling))))
+				offer(s.fit(append([]*Observation{o}, witnesses[max(0, len(witnesses)-2):]...), set, free))
 			}
-		}
-		offer(s.set.Without(fault.Of(form)))
-	}
-	for _, c := range s.set {
-		if o.reachedBy(c) {
-			offer(s.set.Without(func(other fault.Change) bool { return other == c }))
 		}
 	}
 	return sets
 }
 
-// exchanges returns the set with some changes in place of their rivals, which it may since have spread.
+// exchanges returns the set as it would be if to had been chosen in place of its rival, from. The form that was
+// chosen may have spread to more sites since.
 func exchanges(set, from, to fault.Set) []fault.Set {
 	from, to = from.Without(func(c fault.Change) bool { return slices.Contains(to, c) }),
 		to.Without(func(c fault.Change) bool { return slices.Contains(from, c) })

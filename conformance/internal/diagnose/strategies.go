@@ -89,17 +89,12 @@ func (a *attempt) acceptRevised(least quality) {
 	}
 }
 
-// combine adds several faults at once, in ever wider searches. It also starts from revised sets, and tries faults
-// that sit in only one layer.
+// combine adds several faults at once, in ever wider searches. It also tries faults that sit in only one layer.
 func (a *attempt) combine() {
 	if a.anyFault.explore(3, 1); len(a.found) > 0 {
 		return
 	}
-	const mostRevised = 6
 	explorers := []*explorer{a.anyFault}
-	for _, root := range a.revised[:min(len(a.revised), mostRevised)] {
-		explorers = append(explorers, a.from(root, a.allMoves(a.o, root, "")))
-	}
 	for _, scope := range a.scopes {
 		explorers = append(explorers, a.from(a.set, a.allMoves(a.o, a.set, scope)))
 	}
