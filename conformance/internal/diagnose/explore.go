@@ -14,6 +14,7 @@ type explorer struct {
 	*attempt
 	root     fault.Set
 	moves    []move
+	needed   quality
 	children map[string][]node // by the key of their parent, so that a wider search repeats no work
 }
 
@@ -26,7 +27,7 @@ type node struct {
 }
 
 func (a *attempt) from(root fault.Set, moves []move) *explorer {
-	return &explorer{attempt: a, root: root, moves: moves, children: map[string][]node{}}
+	return &explorer{attempt: a, root: root, moves: moves, needed: excused, children: map[string][]node{}}
 }
 
 // explore goes up to depth moves deep, from the width nearest nodes of each level. It stops once a set is found.
@@ -70,7 +71,7 @@ func (e *explorer) expand(parent node) []node {
 			child.set = e.fit([]*Observation{e.o}, child.set, child.free...)
 		}
 		t := e.try(e.o, child.set)
-		if child.distance = t.distance; t.quality(1) != missed && e.consider(child.set) {
+		if child.distance = t.distance; t.quality(1) >= e.needed && e.consider(child.set) {
 			continue
 		}
 		if !alike(child.distance, parent.distance) && !math.IsInf(child.distance, 0) {
@@ -85,7 +86,7 @@ func (e *explorer) expand(parent node) []node {
 			child := &children[i]
 			child.set = e.refit(e.o, child.set, child.free)
 			t := e.try(e.o, child.set)
-			if child.distance = t.distance; t.quality(1) != missed {
+			if child.distance = t.distance; t.quality(1) >= e.needed {
 				e.consider(child.set)
 			}
 		}

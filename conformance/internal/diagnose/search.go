@@ -83,24 +83,34 @@ func (s *search) sweep(observations []*Observation) {
 
 // account extends the set if an observation is more than slack thresholds from it, or else leaves that unexplained.
 func (s *search) account(o *Observation, slack float64) {
-	if s.thorough(o, s.set).quality(slack) == missed {
+	switch quality := s.thorough(o, s.set).quality(slack); {
+	case quality == missed:
 		set, found := s.explain(o)
 		if !found {
 			s.unexplained = append(s.unexplained, o)
 			return
 		}
-		if slices.ContainsFunc(s.set, func(c fault.Change) bool { return !slices.Contains(set, c) }) {
-			clear(s.harmless)
+		s.adopt(o, set)
+	case quality == loose && !o.counts && len(s.unexplained) == 0:
+		if set, found := s.explainEmptiedRows(o); found {
+			s.adopt(o, set)
 		}
-		for _, form := range set.Without(func(c fault.Change) bool { return slices.Contains(s.set, c) }).Forms() {
-			s.fittedOn[form] = append(s.fittedOn[form], o)
-		}
-		if len(s.unexplained) == 0 && len(set.Forms()) > len(s.set.Forms()) {
-			s.lastChoice = o
-		}
-		s.set = set
 	}
 	s.accounted = append(s.accounted, o)
+}
+
+// adopt makes a set that was found on an observation the current one.
+func (s *search) adopt(o *Observation, set fault.Set) {
+	if slices.ContainsFunc(s.set, func(c fault.Change) bool { return !slices.Contains(set, c) }) {
+		clear(s.harmless)
+	}
+	for _, form := range set.Without(func(c fault.Change) bool { return slices.Contains(s.set, c) }).Forms() {
+		s.fittedOn[form] = append(s.fittedOn[form], o)
+	}
+	if len(s.unexplained) == 0 && len(set.Forms()) > len(s.set.Forms()) {
+		s.lastChoice = o
+	}
+	s.set = set
 }
 
 func (s *search) spent() bool { return s.budget <= s.floor || s.ctx.Err() != nil }

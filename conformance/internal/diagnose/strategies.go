@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
 // A strategy is one way to extend the set, so that it accounts for one more observation.
@@ -89,12 +90,17 @@ func (a *attempt) acceptRevised(least quality) {
 	}
 }
 
-// combine adds several faults at once, in ever wider searches. It also tries faults that sit in only one layer.
+// combine adds several faults at once, in ever wider searches. It also starts from revised sets, and tries
+// faults that sit in only one layer.
 func (a *attempt) combine() {
 	if a.anyFault.explore(3, 1); len(a.found) > 0 {
 		return
 	}
+	const mostRevised = 6
 	explorers := []*explorer{a.anyFault}
+	for _, root := range a.revised[:min(len(a.revised), mostRevised)] {
+		explorers = append(explorers, a.from(root, a.allMoves(a.o, root, "")))
+	}
 	for _, scope := range a.scopes {
 		explorers = append(explorers, a.from(a.set, a.allMoves(a.o, a.set, scope)))
 	}
@@ -103,4 +109,20 @@ func (a *attempt) combine() {
 			e.explore(shape.depth, shape.width)
 		}
 	}
+}
+
+// explainEmptiedRows is for a reply that has values in rows which the set empties. A second fault in a mask may be
+// why they are not empty. It fits no fill, because a block with a harmless one, such as -1e9, has values there too.
+func (s *search) explainEmptiedRows(o *Observation) (fault.Set, bool) {
+	s.floor = s.budget * 3 / 4
+	inMask := func(c fault.Change) bool { return c.Form.At == spec.AtMask || c.Form.At == spec.AtOwnMask }
+	unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
+	known := slices.DeleteFunc(s.knownMoves(o, s.set), func(m move) bool { return len(m.changes.Without(inMask)) > 0 })
+	others := s.newMoves(o, s.set, unfitted, "", func(c fault.Change) bool { return inMask(c) && s.isHarmless(c) })
+	e := (&attempt{search: s, o: o}).from(s.set, slices.Concat(known, others))
+	e.needed = exact
+	if e.explore(1, 1); len(e.found) == 0 {
+		return nil, false
+	}
+	return s.choose(o, e.found), true
 }
