@@ -35,7 +35,8 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 	}
 	f.loss = math.Inf(1) // of fills that match equally, the lowest should win: other cases rarely rule it out
 	low, high := f.scan(guesses)
-	if f.descend(); !f.matches(1) && f.loss < first {
+	// A value that is being revised is known to matter, so it is worth a closer scan even if no guess did better.
+	if f.descend(); !f.matches(1) && (f.loss < first || len(observations) > 1) {
 		// Where a fill flips rows from one key to another, the loss falls in steps with no slope to follow.
 		rounds, points := 1, 5
 		if kind := free[0][0].Site.Kind; kind == spec.AtMask || kind == spec.AtOwnMask {
@@ -182,6 +183,9 @@ func (f *fitting) scan(values []float64) (low, high float64) {
 	last := first
 	for last+1 < len(losses) && losses[last+1] <= least*(1+1e-6) {
 		last++
+	}
+	if first == 0 && last > 0 { // all low values act alike, so a better one can lie only where they stop doing so
+		first = last + 1
 	}
 	return values[max(first-1, 0)], values[min(last+1, len(values)-1)]
 }
