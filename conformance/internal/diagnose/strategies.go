@@ -104,7 +104,7 @@ func (a *attempt) combine() {
 	for _, scope := range a.scopes {
 		explorers = append(explorers, a.from(a.set, a.allMoves(a.o, a.set, scope)))
 	}
-	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}, {3, 16}, {2, 400}, {4, 64}} {
+	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}} {
 		for _, e := range explorers {
 			e.explore(shape.depth, shape.width)
 		}
