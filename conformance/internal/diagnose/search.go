@@ -34,8 +34,9 @@ type search struct {
 
 	set                    fault.Set
 	accounted, unexplained []*Observation
-	// first is the first observation of all. lastChoice is the last one that added a form while none was unexplained.
-	first, lastChoice *Observation
+	// first is the first observation of all, and firstMiss the first to be left unexplained. lastChoice is the last one
+	// before that miss to add a form, so a wrong choice was most likely made there.
+	first, firstMiss, lastChoice *Observation
 	// harmless says, for a change, how many of accounted it is known to leave as they are. It is -1 if it spoils one.
 	harmless map[fault.Change]int
 	// fittedOn holds the observations from which each form's value came.
@@ -47,14 +48,14 @@ type search struct {
 func (s *search) run(observations []*Observation) {
 	again := *s
 	s.sweep(observations)
-	if len(s.unexplained) == 0 || s.giveUp || s.lastChoice == nil {
+	if len(s.unexplained) == 0 || s.giveUp || s.lastChoice == nil || s.firstMiss == nil {
 		return
 	}
-	missed := s.unexplained[0]
+	missed := s.firstMiss
 	reordered := slices.DeleteFunc(slices.Clone(observations), func(o *Observation) bool { return o == missed })
 	again.budget, again.giveUp = again.budget/2, true
 	place := slices.Index(reordered, s.lastChoice)
-	if place < 0 || s.lastChoice.Part == probe.Skeleton {
+	if s.lastChoice.Part == probe.Skeleton {
 		place = 0 // the skeleton's cases show the least of all
 	}
 	if again.sweep(slices.Insert(reordered, place, missed)); len(again.unexplained) == 0 {
@@ -62,13 +63,22 @@ func (s *search) run(observations []*Observation) {
 	}
 }
 
-// sweep goes through the observations once, and then back to the counted ones that it passed over.
+// sweep goes through the observations once, and then back to those that it missed or passed over.
 func (s *search) sweep(observations []*Observation) {
-	s.first, s.lastChoice, s.accounted, s.unexplained = observations[0], nil, nil, nil
+	s.first, s.firstMiss, s.lastChoice, s.accounted, s.unexplained = observations[0], nil, nil, nil, nil
 	s.harmless, s.fittedOn = map[fault.Change]int{}, map[*fault.Form][]*Observation{}
+	sizeAtMiss := 0
 	for _, o := range observations {
-		if s.account(o, patience); s.giveUp && len(s.unexplained) > 0 {
-			return
+		if s.account(o, patience); s.firstMiss == nil && len(s.unexplained) > 0 {
+			if s.firstMiss, sizeAtMiss = o, len(s.set); s.giveUp {
+				return
+			}
+		}
+	}
+	if missed := s.unexplained; len(s.set) != sizeAtMiss { // what was found later may be what these lacked
+		s.unexplained = nil
+		for _, o := range missed {
+			s.account(o, patience)
 		}
 	}
 	for _, o := range slices.Clone(s.accounted) {
@@ -107,7 +117,7 @@ func (s *search) adopt(o *Observation, set fault.Set) {
 	for _, form := range set.Without(func(c fault.Change) bool { return slices.Contains(s.set, c) }).Forms() {
 		s.fittedOn[form] = append(s.fittedOn[form], o)
 	}
-	if len(s.unexplained) == 0 && len(set.Forms()) > len(s.set.Forms()) {
+	if s.firstMiss == nil && len(s.unexplained) == 0 && len(set.Forms()) > len(s.set.Forms()) {
 		s.lastChoice = o
 	}
 	s.set = set
