@@ -78,7 +78,8 @@ class WeightMap:
             weights = {"head.weight": weights["embed_tokens.weight"], **weights}
         # One buffer for each dtype, as making one takes longer than filling it.
         flat = self._buffers.setdefault(dtype, torch.empty(len(self.blank), dtype=dtype)).copy_(self.blank)
-        for name, place in self._places.items():
+        # Backwards, so that a parameter with two roles keeps its first: the second use is the slip.
+        for name, place in reversed(self._places.items()):
             if name in weights:
                 values = weights[name].flatten().to(dtype)
                 flat[place] = values - 1 if self._offsets.get(name) else values

@@ -62,6 +62,7 @@ func TestPlantedFaultsAreNamed(t *testing.T) {
 		{"Decoder", "cross-attention-causal", 2},
 		{"Decoder", "memory-padding-ignored", 6},
 		{"Decoder", "memory-normed", 6},
+		{"Decoder", "norms-swapped", 6},
 	} {
 		for j, style := range styles[:test.styles] {
 			if !*everyStyle && j != i%test.styles {

@@ -139,7 +139,7 @@ class Decoder(Encoder):
     def forward(self, x, memory, tgt_mask=None, src_mask=None):
         x = self.residual(x, self.first, lambda y: self.attention(y, y, tgt_mask))
         x = self.residual(x, self.middle, lambda y: self.attend_to(y, memory, src_mask))
-        return self.residual(x, self.last, self.network)
+        return self.residual(x, self.middle if "norms-swapped" in self.faults else self.last, self.network)
 
 
 class Lookalike(nn.TransformerEncoderLayer):
