@@ -1,10 +1,12 @@
 package conformance_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -82,11 +84,11 @@ func with(ids ...string) func(spec.Site, *spec.Steps) {
 	}
 }
 
-// siLU is a fault that the catalogue lacks.
-func siLU(scope string) func(spec.Site, *spec.Steps) {
+// oddActivation is a fault that the catalogue lacks.
+func oddActivation(scope string) func(spec.Site, *spec.Steps) {
 	return func(site spec.Site, steps *spec.Steps) {
 		if strings.HasPrefix(site.Scope, scope) {
-			steps.Activation = spec.Gated(spec.Sigmoid(1))
+			steps.Activation = spec.Gated(spec.Sigmoid(0.7))
 		}
 	}
 }
@@ -158,12 +160,41 @@ func TestEachChecklistLineFails(t *testing.T) {
 	}
 }
 
-// reach says which settings bring a family's sites into a review.
-var reach = map[string]string{
-	"final-norm-missing": "final_norm=true", "weights-untied": "layer=gpt,tie_weights=true,gradients=true",
-	"rope-pairing": "rope=halves", "rope-base": "rope=neighbours", "gqa-head-order": "num_kv_heads=2",
-	"swiglu-swapped": "activation=swiglu", "moe-not-renormalised": "num_experts=3",
-	"cache-mask-offset": "chunks=2+1+3", "cache-position-offset": "layer=gpt,chunks=2+1+3",
+// reach returns the settings that bring a form's sites into a review.
+func reach(form *fault.Form) string {
+	const yarn, llama3 = "rope=halves,rope_scaling=yarn,rope_factor=4,rope_context=256", "rope=halves,rope_scaling=llama3,rope_factor=8,rope_context=256"
+	set := map[string]string{
+		"final-norm-missing": "final_norm=true", "weights-untied": "layer=gpt,tie_weights=true,gradients=true",
+		"gqa-head-order": "num_kv_heads=2", "swiglu-swapped": "activation=swiglu",
+		"moe-not-renormalised": "num_experts=3", "routing": "num_experts=4,routing=plain",
+		"cache-mask-offset": "chunks=2+1+3", "cache-position-offset": "layer=gpt,chunks=2+1+3",
+		"rope-axis": "rope=halves,num_kv_heads=2", "qk-norm": "qk_norm=head,rope=halves", "norm-mean-subtracted": "norm=rms",
+		"alibi-slopes": "score_bias=alibi", "relative-bias": "score_bias=relative",
+		"embedding-scale": "layer=gpt", "position-offset": "layer=bert,position_offset=1,skip_padding=true",
+	}[form.Family.ID]
+	switch needs := func(trait spec.Trait) bool { return form.Needs&trait != 0 }; {
+	case strings.Contains(form.What, "before the norm"):
+		return "norm_first=false"
+	case needs(spec.Rotary) && needs(spec.Scaled):
+		set = map[bool]string{true: llama3, false: yarn}[strings.Contains(form.What, "blended") || strings.Contains(form.What, "context")]
+	case needs(spec.Partial):
+		set = "rope=halves,rope_fraction=0.25"
+	case needs(spec.Rotary):
+		set = cmp.Or(set, "rope=neighbours")
+	case needs(spec.Scaled) && form.At == spec.AtAttention:
+		set = "attention_scale=0.3"
+	case needs(spec.Scaled):
+		set += ",scale_embeddings=true,head_scale=0.7"
+	case needs(spec.Windowed):
+		set = "window=20"
+	case needs(spec.Capped) || form.Family.ID == "soft-cap" && form.At == spec.AtHead:
+		set = "layer=gpt,score_cap=2,logit_cap=2"
+	case needs(spec.Beside):
+		set = "layer=encoder,parallel=separate"
+	case needs(spec.Offset) && form.At == spec.AtNorm:
+		set = "norm_gain=offset"
+	}
+	return strings.Trim("norm_first=true,"+set, ",")
 }
 
 func TestFormsAreNamed(t *testing.T) {
@@ -174,17 +205,23 @@ func TestFormsAreNamed(t *testing.T) {
 			at := len(form.Guesses) / 2
 			value = form.Guesses[at] + 0.37*(form.Guesses[at+1]-form.Guesses[at])
 		}
-		if random.IntN(12) != 0 && !*everyForm {
+		if form.Whole {
+			value = math.Round(value)
+		}
+		if form.Whole && (form.At == spec.AtRouter || form.Family.ID == "rope-width") {
+			value = map[spec.Kind]float64{spec.AtRouter: 3, spec.AtProjection: 12}[form.At]
+		}
+		if random.IntN(20) != 0 && !*everyForm {
 			continue
 		}
-		t.Run(form.What, func(t *testing.T) {
+		t.Run(form.Family.ID+"/"+form.What, func(t *testing.T) {
 			t.Parallel()
 			block := &imitator{change: func(site spec.Site, steps *spec.Steps) {
 				if form.AppliesAt(site) && (form.Sign != fault.ByGradients || site.Has(spec.Head)) {
 					form.Change(steps, value)
 				}
 			}}
-			report := review(t, block, strings.Trim("norm_first=true,"+reach[form.Family.ID], ","))
+			report := review(t, block, reach(form))
 			require.Equal(t, []string{form.Family.ID}, ids(report), "%+v", report.Findings)
 			assert.Equal(t, conformance.VerdictFail, report.Verdict)
 			assert.NotEmpty(t, report.Findings[0].Case)
@@ -206,11 +243,14 @@ func TestValuesAreFitted(t *testing.T) {
 }
 
 func TestAnUnknownFaultIsLocatedAndNotNamed(t *testing.T) {
-	report := review(t, &imitator{change: siLU("")}, narrow)
+	report := review(t, &imitator{change: oddActivation("")}, narrow)
 	require.Equal(t, []string{conformance.Unexplained}, ids(report))
 	assert.Equal(t, "activation", report.Findings[0].Stage)
 
-	both := func(site spec.Site, steps *spec.Steps) { siLU("")(site, steps); with("head-merge")(site, steps) }
+	both := func(site spec.Site, steps *spec.Steps) {
+		oddActivation("")(site, steps)
+		with("head-merge")(site, steps)
+	}
 	assert.Equal(t, []string{"head-merge", conformance.Unexplained}, ids(review(t, &imitator{change: both}, narrow)))
 
 	// Under some probes, a feed-forward network that does nothing looks like one without its bias.
@@ -225,7 +265,7 @@ func TestAnUnknownFaultIsLocatedAndNotNamed(t *testing.T) {
 func TestAFaultInOneLayerIsPlacedThere(t *testing.T) {
 	const model = "layer=gpt,num_layers=3,tie_weights=true,dtype=float32"
 	for _, stages := range []bool{false, true} {
-		report := review(t, &imitator{change: siLU("layers.1."), stages: stages}, model)
+		report := review(t, &imitator{change: oddActivation("layers.1."), stages: stages}, model)
 		require.Equal(t, []string{conformance.Unexplained}, ids(report))
 		assert.Equal(t, "layers.1.activation", report.Findings[0].Stage)
 	}
@@ -245,7 +285,7 @@ func TestStagesNeverAccuse(t *testing.T) {
 		}
 	}
 	assert.Equal(t, conformance.VerdictPass, review(t, &imitator{stages: true, after: scaleQueries}, narrow).Verdict)
-	report := review(t, &imitator{stages: true, after: scaleQueries, change: siLU("")}, narrow)
+	report := review(t, &imitator{stages: true, after: scaleQueries, change: oddActivation("")}, narrow)
 	assert.Equal(t, "activation", report.Findings[0].Stage)
 }
 
@@ -420,7 +460,7 @@ func BenchmarkReview(b *testing.B) {
 		name, set string
 		change    func(spec.Site, *spec.Steps)
 	}{
-		{"correct", "", nil}, {"three-faults", "", three}, {"unexplained", "", siLU("")},
+		{"correct", "", nil}, {"three-faults", "", three}, {"unexplained", "", oddActivation("")},
 		{"768/correct", base, nil}, {"768/three-faults", base, three}, {"768x128/three-faults", base + ",batch=1,seq=128", three},
 	} {
 		b.Run(test.name, func(b *testing.B) {

@@ -34,6 +34,10 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 		return f.set(f.values) // the value has no effect here
 	}
 	f.loss = math.Inf(1) // of fills that match equally, the lowest should win: other cases rarely rule it out
+	if free[0][0].Form.Whole {
+		f.count(guesses)
+		return f.set(f.values)
+	}
 	low, high := f.scan(guesses)
 	// A value that is being revised is known to matter, so it is worth a closer scan even if no guess did better.
 	if f.descend(); !f.matches(1) && (f.loss < first || len(observations) > 1) {
@@ -48,6 +52,23 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 		f.descend()
 	}
 	return f.finish()
+}
+
+// count finds a whole value for free[0]: the best guess, and then ever smaller steps to either side of it.
+func (f *fitting) count(guesses []float64) {
+	// Of values that act alike, such as windows longer than the case, the largest is kept.
+	for _, guess := range slices.Backward(guesses) {
+		if before := f.loss; f.offerFirst(guess) < before && f.matches(1) {
+			return
+		}
+	}
+	for step := f.values[0] / 2; step >= 1 && !f.spent(); step /= 2 {
+		for _, value := range []float64{f.values[0] - step, f.values[0] + step} {
+			if before := f.loss; f.offerFirst(value) < before && f.matches(1) {
+				return
+			}
+		}
+	}
 }
 
 // refit is fit for values that are near already.
@@ -110,7 +131,9 @@ func (f *fitting) measure(values []float64) []float64 {
 func (f *fitting) offer(values []float64) float64 {
 	for i, value := range values {
 		guesses := f.free[i][0].Form.Guesses
-		values[i] = min(max(value, guesses[0]), guesses[len(guesses)-1])
+		if values[i] = min(max(value, guesses[0]), guesses[len(guesses)-1]); f.free[i][0].Form.Whole {
+			values[i] = math.Round(values[i])
+		}
 	}
 	residuals := f.measure(values)
 	loss := floats.Dot(residuals, residuals)
@@ -146,7 +169,9 @@ func (f *fitting) descend() {
 		steps := make([]float64, len(f.values))
 		for i, value := range f.values {
 			moved := slices.Clone(f.values)
-			steps[i] = max(1e-6*math.Abs(value), 1e-15)
+			if steps[i] = max(1e-6*math.Abs(value), 1e-15); f.free[i][0].Form.Whole {
+				steps[i] = 1
+			}
 			moved[i] += steps[i]
 			residuals := f.measure(moved)
 			if len(residuals) != len(f.residuals) {

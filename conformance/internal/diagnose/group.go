@@ -131,10 +131,7 @@ func (q *Inquiry) smallSize(g *group) probe.Size {
 	c, s := &size.Config, q.Maker.Settings
 	if q.freeWidths && !q.Class {
 		if !slices.ContainsFunc([]string{"d_model", "nhead", "num_kv_heads", "head_dim"}, s.Has) {
-			c.DModel, c.NHead, c.NumKVHeads, c.HeadDim = 12, 2, min(c.NumKVHeads, 2), min(c.HeadDim, 4)
-			if c.NumKVHeads == 2 {
-				c.DModel, c.NHead = 16, 4
-			}
+			probe.Narrow(c)
 		}
 		c.DimFeedforward, c.VocabSize, c.Context = c.DModel, min(c.VocabSize, 29), min(c.Context, max(16, s.Seq(0), size.Length))
 		*c = s.Apply(*c)

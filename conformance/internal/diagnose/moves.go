@@ -50,10 +50,7 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
 			continue
 		}
-		like := fault.Change{Form: form, Site: spec.Site{Scope: scope}}
-		if form.Fitted() {
-			like.Value = form.Guesses[0] // the filter needs some value
-		}
+		like := fault.Change{Form: form, Value: form.Mildest(), Site: spec.Site{Scope: scope}}
 		here := changesLike(like, sites, root, filter)
 		for _, changes := range siteGroups(here) {
 			moves = append(moves, move{changes, form.Fitted()})

@@ -4,7 +4,9 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // A strategy is one way to extend the set, so that it accounts for one more observation.
@@ -66,10 +68,15 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	// After a miss, a counted case is worth a search only while the unknown cause does not seem to touch everything.
 	const manyMisses = 40
 	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
+	a := &attempt{search: s, o: o}
+	if firstMiss && !s.giveUp && probe.SizeOf(o.Case).Length > 100 && o.HasTag(suite.Extreme) && !o.Output().Absent() {
+		if a.longOnly(); len(a.found) > 0 {
+			return s.choose(o, a.found), true
+		}
+	}
 	if s.spent() || s.budget < 10*o.work || o.counts && everywhere {
 		return nil, false
 	}
-	a := &attempt{search: s, o: o}
 	for _, strategy := range strategies {
 		if strategy.needsOutput && o.Output().Absent() || strategy.firstMissOnly && !firstMiss {
 			continue
@@ -79,6 +86,20 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 		}
 	}
 	return nil, false
+}
+
+// longOnly tries the few faults that wait for a long sequence. One run of such a case can cost more than the whole
+// budget, so they have their own.
+func (a *attempt) longOnly() {
+	const runs = 60
+	defer func(budget, floor int) { a.budget, a.floor = budget, floor }(a.budget, a.floor)
+	a.o.visit(a.set)
+	a.budget, a.floor = a.budget+runs*a.o.work, 0
+	for _, form := range a.forms {
+		if form.Long && len(a.found) == 0 {
+			a.from(a.set, a.newMoves(a.o, a.set, []*fault.Form{form}, "", a.isHarmless)).explore(1, 1)
+		}
+	}
 }
 
 // acceptRevised takes each revised set that accounts for the observation at least this well.

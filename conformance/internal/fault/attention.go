@@ -13,7 +13,7 @@ var attention = []*Family{
 	{
 		ID: "attention-scale", Area: "Attention",
 		Explanation: "Scores are multiplied by 1/sqrt(head width), where the head width is d_model / nhead. Another scale makes attention too sharp or too flat.",
-		Fix:         "Multiply the scores, once, by 1/sqrt(d_model / nhead).",
+		Fix:         "Multiply the scores, once, by 1/sqrt(head width), or by attention_scale if that is given.",
 		Forms: []*Form{
 			scale("the scores are not scaled (scale 1)", func(spec.Dims) float64 { return 1 }),
 			scale("the scale is 1/sqrt(d_model)", func(d spec.Dims) float64 { return power(d.Heads*d.Width, -0.5) }),
@@ -23,6 +23,7 @@ var attention = []*Family{
 			scale("the scale is 1/d_model", func(d spec.Dims) float64 { return power(d.Heads*d.Width, -1) }),
 			scale("the scale is 1/sqrt(number of keys)", func(d spec.Dims) float64 { return power(d.Keys, -0.5) }),
 			scale("the scale is 1/sqrt(number of queries)", func(d spec.Dims) float64 { return power(d.Queries, -0.5) }),
+			scale("the scale is 1/sqrt(head width), and not attention_scale", func(d spec.Dims) float64 { return power(d.Width, -0.5) }).only(spec.Scaled),
 			fittedScale("the scale is {}/sqrt(head width)", decades(1, -3, 2), func(d spec.Dims, v float64) float64 { return v * power(d.Width, -0.5) }),
 			fittedScale("the scale is {}", decades(1, -4, 2), func(_ spec.Dims, v float64) float64 { return v }),
 			fittedScale("the scale is the head width to the power {}", []float64{-2.5, -0.75, -0.25, 0.25, 1.5},
@@ -53,6 +54,12 @@ var attention = []*Family{
 		Fix:         "Start the row's maximum at minus infinity, or at the row's first score.",
 		Probe:       "The block is right on high scores, and gives NaN or zeros in just the rows whose scores are all very low.",
 		Forms:       []*Form{flooredAt("-1e4", -1e4), flooredAt("0", 0), flooredAt("-1e5", -1e5)},
+	},
+	{
+		ID: "tile-padding", Area: "Attention",
+		Explanation: "A tiled kernel fills its last tile of keys with zeros. Unless they are masked they score 0, and take a share of the softmax. Lengths that fill whole tiles hide it.",
+		Fix:         "Set the scores past the last key to minus infinity.",
+		Forms:       []*Form{tilePadding("the zero keys that fill the last tile of {} are not masked", false), tilePadding("the zero keys that fill the last tile of {} are hidden only by a causal mask", true)},
 	},
 	{
 		ID: "head-split", Area: "Attention",
@@ -182,6 +189,26 @@ func flooredAt(words string, floor float64) *Form {
 	return &Form{What: "the row's maximum starts near " + words, At: spec.AtAttention, Sign: ByNaN, Change: func(s *spec.Steps, _ float64) {
 		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
 			return p.SoftmaxWithin(scores, floor-safeExponent(p), math.MaxFloat64)
+		}
+	}}
+}
+
+func tilePadding(what string, causalHides bool) *Form {
+	return &Form{What: what, At: spec.AtAttention, Guesses: doublings(8, 256), Whole: true, Change: func(s *spec.Steps, tile float64) {
+		softmax := s.Softmax
+		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
+			keys := p.Scores.Keys
+			spare := (int(tile) - keys%int(tile)) % int(tile)
+			if spare == 0 || causalHides && p.Config.Causal && !p.Attention.Cross {
+				return softmax(p, scores, normalise)
+			}
+			// One more key, which scores log(spare), takes as much as all the spare ones.
+			columns := make([]int, keys+1)
+			for key := range keys {
+				columns[key] = key
+			}
+			filled := p.Replace(p.Take(scores, 3, columns), math.Log(float64(spare)), func(i int) bool { return i%(keys+1) == keys })
+			return p.Take(softmax(p, filled, normalise), 3, columns[:keys])
 		}
 	}}
 }

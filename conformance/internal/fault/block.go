@@ -36,6 +36,9 @@ var feedForward = []*Family{
 		Forms: []*Form{
 			activation("the activation is ReLU", 0, spec.ReLU),
 			activation("the activation is GELU", 0, spec.GELU),
+			activation("the activation is GELU's tanh approximation", 0, spec.TanhGELU).unless(spec.Smooth),
+			activation("the activation is SiLU", 0, spec.SiLU),
+			activation("the activation is squared ReLU", 0, spec.SquaredReLU),
 		},
 	},
 }
@@ -84,7 +87,7 @@ var wholeBlock = []*Family{
 }
 
 func activation(what string, needs spec.Trait, f spec.Function) *Form {
-	return &Form{What: what, At: spec.AtActivation, Needs: needs, Change: func(s *spec.Steps, _ float64) { s.Activation = f }}
+	return fixed(what, spec.AtActivation, needs, func(s *spec.Steps) { s.Activation = f })
 }
 
 func exchangeByReshape(p *spec.Pass, x *spec.Array) *spec.Array {

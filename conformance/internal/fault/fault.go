@@ -36,6 +36,12 @@ type Form struct {
 	// Guesses are the values, in rising order, from which a fitted form's search starts. It stays between
 	// the first and the last, since an absurd value can imitate some other fault.
 	Guesses []float64
+	// Whole is set when the value is a count, such as a window's length.
+	Whole bool
+	// Fades is set when a larger value does less, so that a case which shows nothing rules out only the smaller ones.
+	Fades bool
+	// Long is set when the form may show only in long sequences.
+	Long bool
 	// Sign is what shows the fault when it leaves nothing to compare.
 	Sign Sign
 	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.
@@ -67,7 +73,7 @@ const (
 )
 
 // Catalogue lists every family.
-var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, variants, classes)
+var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, rope, distance, variants, classes)
 
 // Forms lists every form of every family, in the catalogue's order.
 var Forms = func() []*Form {
@@ -96,6 +102,17 @@ func (f *Form) AppliesAt(site spec.Site) bool {
 
 // Fitted reports whether the form has a value to be found.
 func (f *Form) Fitted() bool { return f.Guesses != nil }
+
+// Mildest returns the value at which the form is first held against the cases that a block has right.
+func (f *Form) Mildest() float64 {
+	switch {
+	case f.Fades:
+		return slices.Max(f.Guesses)
+	case f.Fitted():
+		return f.Guesses[0]
+	}
+	return 0
+}
 
 // Rank is the form's place in the catalogue.
 func (f *Form) Rank() int { return f.rank }
@@ -128,6 +145,39 @@ func (c Change) Stage() string {
 
 // at returns a Stage that is the same at every site.
 func at(stage string) func(spec.Site) string { return func(spec.Site) string { return stage } }
+
+// fixed returns a form with no value to fit.
+func fixed(what string, at spec.Kind, needs spec.Trait, change func(*spec.Steps)) *Form {
+	return &Form{What: what, At: at, Needs: needs, Change: func(s *spec.Steps, _ float64) { change(s) }}
+}
+
+// unless keeps a form from the sites with any of some traits.
+func (f *Form) unless(never spec.Trait) *Form {
+	f.Never |= never
+	return f
+}
+
+// only keeps a form to the sites with some traits.
+func (f *Form) only(needs spec.Trait) *Form {
+	f.Needs |= needs
+	return f
+}
+
+// long marks forms that may show only in long sequences.
+func long(forms ...*Form) []*Form {
+	for _, form := range forms {
+		form.Long = true
+	}
+	return forms
+}
+
+// doublings returns first, twice that, and so on up to last.
+func doublings(first, last float64) (values []float64) {
+	for ; first <= last; first *= 2 {
+		values = append(values, first)
+	}
+	return values
+}
 
 // decades returns sign × {1, 3} × 10^e for e from first to last, in rising order.
 func decades(sign float64, first, last int) []float64 {

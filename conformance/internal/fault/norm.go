@@ -2,6 +2,7 @@ package fault
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -84,6 +85,46 @@ var norms = []*Family{
 		},
 	},
 	{
+		ID: "norm-mean-subtracted", Area: "Norm",
+		Explanation: "RMSNorm divides by the root mean square, and subtracts no mean. LayerNorm without a bias is another function.",
+		Fix:         "Compute x / sqrt(mean(x^2) + eps) * weight.",
+		Forms: []*Form{
+			fixed("the mean is subtracted, as in LayerNorm", spec.AtNorm, spec.Uncentred, func(s *spec.Steps) { s.Centre = (*spec.Pass).Centre }),
+			fixed("the norm divides by the standard deviation", spec.AtNorm, spec.Uncentred, func(s *spec.Steps) { s.Variance = trueVariance }),
+		},
+	},
+	{
+		ID: "norm-power", Area: "Norm",
+		Explanation: "A norm divides by the square root of the mean square, so that its result has size 1 whatever its input's.",
+		Fix:         "Divide by sqrt(var + eps), or multiply by rsqrt(var + eps).",
+		Forms: []*Form{
+			{
+				What: "the norm divides by (var + eps) to the power {}", At: spec.AtNorm, Guesses: []float64{-1, -0.5, 0.25, 1, 2, 3},
+				Change: func(s *spec.Steps, exponent float64) {
+					s.Spread = func(p *spec.Pass, variance *spec.Array, eps float64) *spec.Array {
+						return p.Apply(spec.Function{
+							Value: func(x float64) float64 { return math.Pow(x, exponent) },
+							Slope: func(x float64) float64 { return exponent * math.Pow(x, exponent-1) },
+						}, p.Shift(variance, eps))
+					}
+				},
+			},
+			fixed("the squares are summed, and not averaged", spec.AtNorm, 0, func(s *spec.Steps) {
+				s.Variance = func(p *spec.Pass, _, centred *spec.Array) *spec.Array { return p.Sum(p.Mul(centred, centred)) }
+			}),
+		},
+	},
+	{
+		ID: "norm-gain-offset", Area: "Norm",
+		Explanation: "Gemma's norms multiply by 1 + weight, and most others by the weight. Some converters add the 1 to the stored weights.",
+		Fix:         "Add 1 to the weight, once, if norm_gain is offset.",
+		Forms: []*Form{
+			fixed("the norm multiplies by the weight, and not by 1 + weight", spec.AtNorm, spec.Offset, func(s *spec.Steps) { s.GainPlus = 0 }),
+			fixed("the norm multiplies by 2 + weight", spec.AtNorm, spec.Offset, func(s *spec.Steps) { s.GainPlus = 2 }),
+			fixed("the norm multiplies by 1 + weight", spec.AtNorm, 0, func(s *spec.Steps) { s.GainPlus = 1 }).unless(spec.Offset),
+		},
+	},
+	{
 		ID: "norm-affine-dropped", Area: "Norm",
 		Explanation: "A norm ends by multiplying by its weight and adding its bias. They start as 1 and 0, so a test on fresh weights cannot see them missing.",
 		Fix:         "Multiply the normalised value by the norm's weight, and add its bias.",
@@ -150,6 +191,12 @@ var norms = []*Family{
 			},
 		},
 	},
+	{
+		ID: "norm-missing", Area: "Norm",
+		Explanation: "What follows a norm is given the norm's result. It is easy to compute that and pass on the input instead, or to overlook a norm after a branch.",
+		Fix:         "Apply the norm, and use its result.",
+		Forms:       []*Form{fixed("the norm has no effect", spec.AtNorm, 0, func(s *spec.Steps) { s.Absent = true }).unless(spec.HeadsNormed)},
+	},
 }
 
 var residuals = []*Family{
@@ -173,6 +220,39 @@ var residuals = []*Family{
 			},
 		}},
 	},
+	{
+		ID: "parallel-branches", Area: "Residual", Choice: true,
+		Explanation: "In torch.nn's layer the feed-forward network reads the result of attention. In GPT-J, GPT-NeoX, Falcon and Phi both read the layer's input.",
+		Fix:         "Compute x = x + attention(norm1(x)) first, and then x = x + ffn(norm2(x)).",
+		Forms: []*Form{
+			fixed("the branch reads the layer's input", spec.AtSublayer, spec.Later, func(s *spec.Steps) { s.Source = layerInput }).unless(spec.Beside),
+			fixed("the branch reads the layer's input, through norm1", spec.AtSublayer, spec.Later, func(s *spec.Steps) { s.Source, s.Borrow = layerInput, 1 }).unless(spec.Beside),
+		},
+	},
+	{
+		ID: "sublayer-input", Area: "Residual",
+		Explanation: "A branch reads the residual stream as the step before left it, and is added to that same stream. All these tensors have one shape, so a wrong variable raises no error.",
+		Fix:         "Keep one variable for the stream, and update it after each step. With parallel, both branches are one step.",
+		Forms: []*Form{
+			source("the branch reads the result of the branch before, without its skip", spec.Later, func(s spec.Streams) *spec.Array { return s.Branch }),
+			source("the branch reads the sum from before the norm", spec.Later, unnormedSum).unless(spec.Beside),
+			source("the branches run one after the other, and not in parallel", spec.Beside, func(s spec.Streams) *spec.Array { return s.Sum }),
+			base("the branch is added to the layer's input", layerInput),
+			base("the branch is added to the result of the branch before", func(s spec.Streams) *spec.Array { return s.Branch }),
+			base("the branch is added to the sum from before the norm", unnormedSum).unless(spec.Beside),
+		},
+	},
+}
+
+func layerInput(s spec.Streams) *spec.Array  { return s.Layer }
+func unnormedSum(s spec.Streams) *spec.Array { return s.Unnormed }
+
+func source(what string, needs spec.Trait, pick func(spec.Streams) *spec.Array) *Form {
+	return fixed(what, spec.AtSublayer, needs, func(s *spec.Steps) { s.Source = pick })
+}
+
+func base(what string, pick func(spec.Streams) *spec.Array) *Form {
+	return fixed(what, spec.AtSublayer, spec.Later, func(s *spec.Steps) { s.Base = pick })
 }
 
 func trueVariance(p *spec.Pass, x, _ *spec.Array) *spec.Array { return p.MeanSquare(p.Centre(x)) }

@@ -1,37 +1,14 @@
 package fault
 
 import (
+	"math"
+	"slices"
+	"strings"
+
 	"github.com/torchparity/torchparity/conformance/internal/spec"
-	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 var variants = []*Family{
-	{
-		ID: "rope-pairing", Area: "Variants",
-		Explanation: "RoPE turns pairs of features: i with i + width/2 (halves, as in Hugging Face's Llama) or 2i with 2i + 1 (neighbours, as in Meta's). Weights fit only one.",
-		Fix:         "Pair the features as the rope setting says.",
-		Forms: []*Form{{
-			What: "RoPE pairs the features the other way", At: spec.AtProjection, Needs: spec.Rotary,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Rotary.Pairing = map[arch.RoPE]arch.RoPE{arch.Halves: arch.Neighbours, arch.Neighbours: arch.Halves}[s.Rotary.Pairing]
-			},
-		}},
-	},
-	{
-		ID: "rope-base", Area: "Variants",
-		Explanation: "Pair i turns by position × base^(-2i/width). Models differ in their base, and the error grows with the position.",
-		Fix:         "Use rope_base from the configuration (10000 if it is absent).",
-		Forms: []*Form{
-			{
-				What: "RoPE's base is {}", At: spec.AtProjection, Needs: spec.Rotary, Guesses: decades(1, 0, 8),
-				Change: func(s *spec.Steps, base float64) { s.Rotary.Base = base },
-			},
-			{
-				What: "RoPE's base is {} times rope_base", At: spec.AtProjection, Needs: spec.Rotary, Guesses: decades(1, -3, 3),
-				Change: func(s *spec.Steps, factor float64) { s.Rotary.Base *= factor },
-			},
-		},
-	},
 	{
 		ID: "gqa-head-order", Area: "Variants",
 		Explanation: "Neighbouring query heads share a key and value head. Tiling the key heads, as Tensor.repeat does, pairs them up differently.",
@@ -43,10 +20,10 @@ var variants = []*Family{
 	},
 	{
 		ID: "swiglu-swapped", Area: "Variants",
-		Explanation: "SiLU acts on linear_gate (gate_proj, w1), and linear1 (up_proj, w3) is left linear. The two have the same shape.",
-		Fix:         "Compute linear2(silu(linear_gate(x)) * linear1(x)).",
+		Explanation: "The activation acts on linear_gate (gate_proj, w1), and linear1 (up_proj, w3) is left linear. The two have the same shape.",
+		Fix:         "Compute linear2(activation(linear_gate(x)) * linear1(x)).",
 		Forms: []*Form{{
-			What: "SiLU is applied to linear1, and not to linear_gate", At: spec.AtActivation,
+			What: "the activation is applied to linear1, and not to linear_gate", At: spec.AtActivation,
 			Change: func(s *spec.Steps, _ float64) {
 				s.Gate = func(gate, hidden *spec.Array) (*spec.Array, *spec.Array) { return hidden, gate }
 			},
@@ -57,9 +34,65 @@ var variants = []*Family{
 		Explanation: "The chosen experts' softmax shares are divided by their sum, as in Mixtral, so that they add up to 1.",
 		Fix:         "Divide the top-k shares by their sum.",
 		Forms: []*Form{{
-			What: "the chosen experts' shares do not add up to 1", At: spec.AtRouter,
+			What: "the chosen experts' shares do not add up to 1", At: spec.AtRouter, Never: spec.Plain,
 			Change: func(s *spec.Steps, _ float64) { s.Renormalise = false },
 		}},
+	},
+	{
+		ID: "routing", Area: "Variants",
+		Explanation: "A token goes to the experts_per_token experts with the largest logits. Their shares come from a softmax over all experts, and routing says whether they are rescaled.",
+		Fix:         "Take the softmax of all the router's logits, keep the top experts_per_token, and rescale them unless routing is plain.",
+		Forms: []*Form{
+			fixed("the chosen experts' shares are rescaled to add up to 1", spec.AtRouter, spec.Plain, func(s *spec.Steps) { s.Renormalise = true }),
+			shares("the shares are sigmoids of the logits", func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Apply(spec.Sigmoid(1), x) }),
+			shares("the shares are the logits, with no softmax", spec.Identity),
+			shares("the chosen experts have equal shares", func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Softmax(p.Scale(x, 0)) }),
+			shares("the softmax is taken twice", func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Softmax(p.Softmax(x)) }),
+			{
+				What: "a token goes to {} of the experts", At: spec.AtRouter, Guesses: doublings(1, 64), Whole: true,
+				Change: func(s *spec.Steps, count float64) { s.PerToken = int(count) },
+			},
+		},
+	},
+	{
+		ID: "qk-norm", Area: "Variants",
+		Explanation: "QK-norm normalises the queries and the keys, each with its own weight, after their projections and before RoPE.",
+		Fix:         "Apply q_norm and k_norm first, and RoPE to their results.",
+		Forms: []*Form{
+			fixed("QK-norm is left out", spec.AtProjection, spec.HeadsNormed, func(s *spec.Steps) { s.HeadNorm = nil }),
+			fixed("QK-norm comes after RoPE", spec.AtProjection, spec.HeadsNormed|spec.Rotary, func(s *spec.Steps) { s.NormLast = true }),
+			fixed("q_norm and k_norm are mixed up", spec.AtProjection, spec.HeadsNormed, func(s *spec.Steps) {
+				other := *s.HeadNorm
+				other.Path = strings.NewReplacer("q_norm", "k_norm", "k_norm", "q_norm").Replace(other.Path)
+				s.HeadNorm = &other
+			}),
+		},
+	},
+	{
+		ID: "soft-cap", Area: "Variants",
+		Explanation: "A cap turns x into cap·tanh(x/cap). It acts on the scaled scores before any mask, or on the logits. Small values hardly show it, and fused attention kernels often have none.",
+		Fix:         "Apply score_cap and logit_cap where the configuration has them, and no cap where it has not.",
+		Forms: slices.Concat(capForms("scores", spec.AtAttention), capForms("logits", spec.AtHead), []*Form{
+			fixed("the scores are capped before they are scaled", spec.AtAttention, spec.Capped, func(s *spec.Steps) { s.CapAt = -1 }),
+			fixed("the scores are capped after the mask, which lets hidden keys back in", spec.AtAttention, spec.Capped, func(s *spec.Steps) { s.CapAt = 1 }),
+		}),
+	},
+	{
+		ID: "embedding-scale", Area: "Variants",
+		Explanation: "With scale_embeddings the tokens' rows, and not the positions', are multiplied by sqrt(d_model). With head_scale the head's input is multiplied too.",
+		Fix:         "Follow scale_embeddings and head_scale.",
+		Forms: []*Form{
+			factor("the token embeddings are not scaled", spec.AtEmbedding, spec.Scaled, 0),
+			factor("the token embeddings are multiplied by sqrt(d_model)", spec.AtEmbedding, 0, 0.5).unless(spec.Scaled),
+			factor("the token embeddings are multiplied by d_model", spec.AtEmbedding, 0, 1),
+			factor("the token embeddings are divided by sqrt(d_model)", spec.AtEmbedding, 0, -0.5),
+			fixed("the positions are scaled along with the tokens", spec.AtEmbedding, spec.Scaled, func(s *spec.Steps) { s.FactorLast = true }),
+			factor("the head's input is not scaled", spec.AtHead, spec.Scaled, 0),
+			factor("the head's input is multiplied by sqrt(d_model)", spec.AtHead, 0, 0.5),
+			factor("the head's input is divided by sqrt(d_model)", spec.AtHead, 0, -0.5),
+			fittedFactor("the token embeddings are multiplied by {}", spec.AtEmbedding),
+			fittedFactor("the head's input is multiplied by {}", spec.AtHead),
+		},
 	},
 	{
 		ID: "cache-mask-offset", Area: "Variants",
@@ -86,9 +119,47 @@ var variants = []*Family{
 			position("positions start again at 0 with each chunk", func(index int, c spec.Chunk) int { return index - c.Start }),
 			position("positions are one too low once tokens are cached", afterFirst(func(index int, _ spec.Chunk) int { return index - 1 })),
 			position("positions are one too high once tokens are cached", afterFirst(func(index int, _ spec.Chunk) int { return index + 1 })),
+			position("the cached tokens are counted twice", func(index int, c spec.Chunk) int { return index + c.Start }),
+			position("every token of a later chunk has the chunk's first position", afterFirst(func(_ int, c spec.Chunk) int { return c.Start })),
 			position("positions start after the chunk itself", func(index int, c spec.Chunk) int { return index - c.Start + c.End }),
 		},
 	},
+}
+
+func shares(what string, of spec.Transform) *Form {
+	return fixed(what, spec.AtRouter, 0, func(s *spec.Steps) { s.Shares = of })
+}
+
+func capForms(values string, at spec.Kind) []*Form {
+	capping := func(what string, by func(limit float64) spec.Function) *Form {
+		return fixed(what, at, spec.Capped, func(s *spec.Steps) { s.Capping = by })
+	}
+	return []*Form{
+		fixed("the "+values+" are not capped", at, spec.Capped, func(s *spec.Steps) { s.Cap = 0 }),
+		capping("the "+values+" become tanh(x/cap)", func(limit float64) spec.Function { return spec.Stretched(spec.Tanh, limit, 1) }),
+		capping("the "+values+" become cap·tanh(x)", func(limit float64) spec.Function { return spec.Stretched(spec.Tanh, 1, limit) }),
+		capping("the "+values+" are clamped to the cap", func(limit float64) spec.Function {
+			return spec.Function{
+				Value: func(x float64) float64 { return max(-limit, min(limit, x)) },
+				Slope: func(x float64) float64 { return spec.ReLU.Slope(limit - math.Abs(x)) },
+			}
+		}),
+		{
+			What: "the " + values + " are capped at {}", At: at, Guesses: decades(1, 0, 3), Fades: true,
+			Change: func(s *spec.Steps, limit float64) { s.Cap = limit },
+		},
+	}
+}
+
+// factor multiplies by a power of d_model.
+func factor(what string, at spec.Kind, needs spec.Trait, exponent float64) *Form {
+	return fixed(what, at, needs, func(s *spec.Steps) { s.Factor = func(width int) float64 { return power(width, exponent) } })
+}
+
+func fittedFactor(what string, at spec.Kind) *Form {
+	return &Form{What: what, At: at, Guesses: decades(1, -3, 2), Change: func(s *spec.Steps, value float64) {
+		s.Factor = func(int) float64 { return value }
+	}}
 }
 
 type chunkStep = func(index int, c spec.Chunk) int

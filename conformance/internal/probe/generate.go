@@ -146,7 +146,7 @@ func (m *Maker) fillSizes(c *suite.Config) {
 			*size = value
 		}
 	}
-	heads := 2 * cmp.Or(c.NumKVHeads, 2)
+	heads := fewestHeads(*c) * cmp.Or(c.NumKVHeads, 2)
 	if m.Settings.Has("d_model") {
 		choices := slices.DeleteFunc([]int{c.DModel / 64, heads, 3, 2, c.NumKVHeads}, func(n int) bool {
 			return n < 2 || c.DModel%n != 0 || n%max(c.NumKVHeads, 1) != 0
@@ -154,7 +154,7 @@ func (m *Maker) fillSizes(c *suite.Config) {
 		heads = append(choices, 1)[0]
 	}
 	choose("nhead", &c.NHead, heads)
-	choose("d_model", &c.DModel, 6*c.NHead)
+	choose("d_model", &c.DModel, narrowHead(*c, 6)*c.NHead)
 	if choose("dim_feedforward", &c.DimFeedforward, c.DModel+10); m.Settings.Has("d_model") {
 		choose("dim_feedforward", &c.DimFeedforward, 4*c.DModel)
 	}
@@ -164,6 +164,40 @@ func (m *Maker) fillSizes(c *suite.Config) {
 	if c.IsModel() {
 		choose("vocab_size", &c.VocabSize, 29)
 		choose("context", &c.Context, m.sized(*c).Length+c.Generate+4)
+	}
+}
+
+// fewestHeads returns how many heads, or heads for each key head, can show every fault. ALiBi has a further rule
+// for numbers that are no power of two.
+func fewestHeads(c suite.Config) int {
+	if c.ScoreBias == "alibi" {
+		return 3
+	}
+	return 2
+}
+
+// narrowHead returns a width for a small head. RoPE needs enough frequencies to tell its base from a scaling, and
+// an even number of features to turn.
+func narrowHead(c suite.Config, usual int) int {
+	if c.Rope == "" {
+		return usual
+	}
+	for width := 16; width < 256; width += 2 {
+		if turned := int(cmp.Or(c.RoPEFraction, 1) * float64(width)); turned >= 8 && turned%2 == 0 {
+			return width
+		}
+	}
+	return usual
+}
+
+// Narrow gives a configuration a few narrow heads.
+func Narrow(c *suite.Config) {
+	width := narrowHead(*c, 6)
+	if c.NHead, c.NumKVHeads = fewestHeads(*c), min(c.NumKVHeads, 2); c.NumKVHeads == 2 {
+		c.NHead, width = 2*c.NHead, narrowHead(*c, 4)
+	}
+	if c.DModel = c.NHead * width; c.HeadDim > 0 {
+		c.HeadDim = narrowHead(*c, 4)
 	}
 }
 

@@ -126,6 +126,9 @@ func (in inputs) ids(name string, size Size, count int) *tensorfile.Tensor {
 	ids, generator := tensor.New[int64](size.Batch, size.Length), random(name)
 	for i := range ids.Data {
 		id := generator.IntN(count)
+		if size.Config.SkipPadding && name == "input_ids" && i%7 == 1 {
+			id = min(size.Config.PositionOffset, count) - 1
+		}
 		if in.alike {
 			id = 0
 		}

@@ -138,7 +138,7 @@ func attentionProbes(c suite.Config, attention string) []recipe {
 
 // sharp returns the rules that make the scores about this large.
 func sharp(scores float64) []rule {
-	return []rule{{inProjection, drawn(math.Sqrt(scores))}, {outWeights, drawn(1 / math.Sqrt(scores))}}
+	return []rule{{inProjection, drawn(math.Sqrt(scores))}, {headGains, drawn(math.Sqrt(scores))}, {outWeights, drawn(1 / math.Sqrt(scores))}}
 }
 
 func maskProbes(size Size) []recipe {

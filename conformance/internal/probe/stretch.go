@@ -220,7 +220,7 @@ func (m *Maker) setHeads(c *suite.Config, heads, width int) {
 
 // slimmed returns a size with a few narrow heads, if the block allows that. A long case then costs little.
 func (m *Maker) slimmed(from Size, heads int) Size {
-	const width = 4
+	width := narrowHead(from.Config, 4)
 	if heads == 0 {
 		return from
 	}

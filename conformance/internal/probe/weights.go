@@ -3,6 +3,7 @@ package probe
 import (
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -72,7 +73,10 @@ var (
 	lastBiases          = biasesOf(arch.OutProjection, arch.Down)
 )
 
-func layerGains(p arch.Param) bool   { return gains(p) && p.Block != nil }
+func layerGains(p arch.Param) bool { return gains(p) && p.Block != nil }
+func headGains(p arch.Param) bool {
+	return gains(p) && strings.HasSuffix(p.Path, "_norm.weight") && p.Part != ""
+}
 func inProjection(p arch.Param) bool { return p.Role == arch.InProjection }
 func branchBiases(p arch.Param) bool { return p.Bias && p.Part != "" }
 
@@ -118,6 +122,9 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 			if rule.selects(p) {
 				key.look = rule.look
 			}
+		}
+		if gains(p) && c.Gain == string(arch.OffsetGain) { // a look is that of the whole gain
+			key.look.shift--
 		}
 		if key.look.scale == 0 {
 			key.name = "" // constants of one shape are all the same tensor

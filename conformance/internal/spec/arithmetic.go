@@ -28,8 +28,8 @@ var (
 	Sqrt     = Function{math.Sqrt, func(x float64) float64 { return 0.5 / math.Sqrt(x) }}
 
 	SiLU        = Gated(Sigmoid(1))
-	squaredReLU = Gated(ReLU)
-	tanh        = Function{math.Tanh, func(x float64) float64 { return 1 - math.Tanh(x)*math.Tanh(x) }}
+	SquaredReLU = Gated(ReLU)
+	Tanh        = Function{math.Tanh, func(x float64) float64 { return 1 - math.Tanh(x)*math.Tanh(x) }}
 	exponential = Function{math.Exp, math.Exp}
 	logarithm   = Function{math.Log, func(x float64) float64 { return 1 / x }}
 	reciprocal  = Function{func(x float64) float64 { return 1 / x }, func(x float64) float64 { return -1 / (x * x) }}
@@ -43,6 +43,13 @@ func TanhGate(factor float64) Function {
 		func(x float64) float64 { return (1 - tanh(x)*tanh(x)) / 2 * factor * (1 + 3*0.044715*x*x) },
 	})
 }
+
+// Stretched returns outer·f(x/inner).
+func Stretched(f Function, inner, outer float64) Function {
+	return Function{func(x float64) float64 { return outer * f.Value(x/inner) }, func(x float64) float64 { return outer / inner * f.Slope(x/inner) }}
+}
+
+func softCap(limit float64) Function { return Stretched(Tanh, limit, limit) }
 
 // Gated returns x times gate(x).
 func Gated(gate Function) Function {

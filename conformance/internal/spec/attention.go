@@ -31,19 +31,13 @@ func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Ar
 	scale, masks, drop := s.Scale(d), p.masks(name, source, d), p.attentionDropout(name, d)
 	v, table := p.Permute(v, 0, 1, 3, 2), p.relativeTable(a)
 	context := p.stage(name+".context", p.byQueries(d, s.AllQueries, []*Array{q, k, v, table}, func(q *Array) *Array {
-		scores, values := p.Scale(p.product(q, k), scale), make([]*Array, len(masks))
-		if !s.CapLast {
-			scores = p.capped(scores, s.Cap)
-		}
+		scores, values := p.capped(p.Scale(p.capped(p.product(q, k), s, -1), scale), s, 0), make([]*Array, len(masks))
 		scores = p.byDistance(a, s, table, scores)
 		for i, m := range masks {
 			values[i] = m.values()
 			scores = m.hide(p, scores, values[i])
 		}
-		if s.CapLast {
-			scores = p.capped(scores, s.Cap)
-		}
-		weights := s.Softmax(p, scores, s.Normalise)
+		weights := s.Softmax(p, p.capped(scores, s, 1), s.Normalise)
 		for i, m := range masks {
 			weights = m.after(p, weights, values[i])
 		}
@@ -105,10 +99,10 @@ func (p *Pass) heads(site Site, x *Array, count int) *Array {
 	return x
 }
 
-// capped returns limit·tanh(x/limit), or x if the limit is 0.
-func (p *Pass) capped(x *Array, limit float64) *Array {
-	if limit == 0 {
+// capped applies any cap, if this is the place for it.
+func (p *Pass) capped(x *Array, s *Steps, place int) *Array {
+	if s.Cap == 0 || s.CapAt != place {
 		return x
 	}
-	return p.Scale(p.Apply(tanh, p.Scale(x, 1/limit)), limit)
+	return p.Apply(s.Capping(s.Cap), x)
 }

@@ -20,7 +20,7 @@ func (p *Pass) perceptron(expert string, m *arch.MLP, x *Array) *Array {
 		return stage(l.Path, p.linear(l.Path, expert, l, role, x))
 	}
 	p.usual.Activation = activations[m.Activation]
-	s := p.steps(Site{Kind: AtActivation, Stage: m.Path, Name: p.Config.Activation, Traits: traitIf(m.Activation != "relu", Smooth)})
+	s := p.steps(Site{Kind: AtActivation, Stage: m.Path, Name: p.Config.Activation, Traits: traitIf(m.Activation == "gelu" || m.Activation == "gelu_tanh", Smooth)})
 	var hidden *Array
 	if m.Gate != nil {
 		activated, plain := s.Gate(linear(m.Gate, arch.Gate, x), linear(&m.Up, arch.Up, x))

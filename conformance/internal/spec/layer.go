@@ -12,7 +12,7 @@ import (
 func (p *Pass) layer(block *arch.Block, x, memory *Array, own string) *Array {
 	p.block = block
 	s := p.steps(Site{Kind: AtLayer, Stage: "norm1", Name: "the norms", Traits: traitIf(memory != nil, Cross)})
-	number, streams := 0, Streams{Layer: x, Sum: x, Branch: x}
+	number, streams := 0, Streams{Layer: x, Sum: x, Branch: x, Unnormed: x}
 	for i := range block.Steps {
 		step := &block.Steps[i]
 		streams.Step = streams.Sum
@@ -25,18 +25,19 @@ func (p *Pass) layer(block *arch.Block, x, memory *Array, own string) *Array {
 			number++
 
 			input := around.Source(streams)
-			if around.NormFirst && !around.Unnormed {
+			if around.NormFirst {
 				input = p.borrowedNorm(norm, owner, input)
 			}
+			base := around.Base(streams)
 			if streams.Branch = p.branch(branch, input, memory, own); step.NoSkip {
 				return streams.Branch
 			}
 			if j == 0 {
-				streams.Sum = around.Skip(streams.Sum, input)
+				base = around.Skip(base, input)
 			}
-			streams.Sum = around.Join(p, streams.Sum, streams.Branch, func(p *Pass, x *Array) *Array { return p.dropout(branch.Dropout.Path, x) })
+			streams.Sum = around.Join(p, base, streams.Branch, func(p *Pass, x *Array) *Array { return p.dropout(branch.Dropout.Path, x) })
 			if j == len(step.Branches)-1 {
-				if p.sequenceStage(step.Path, streams.Sum); !around.NormFirst {
+				if streams.Unnormed = p.sequenceStage(step.Path, streams.Sum); !around.NormFirst {
 					streams.Sum = p.borrowedNorm(norm, owner, streams.Sum)
 				}
 			}

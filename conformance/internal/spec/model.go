@@ -100,11 +100,11 @@ func (p *Pass) head(x *Array) *Array {
 	if h == nil {
 		return x
 	}
-	p.usual.Factor, p.usual.Cap = cmp.Or(h.Scale, 1), h.Cap
+	p.usual.Factor, p.usual.Cap = func(int) float64 { return cmp.Or(h.Scale, 1) }, h.Cap
 	s := p.steps(Site{Kind: AtHead, Stage: h.Path, Name: h.Path, Traits: traitIf(h.Cap > 0, Capped) | traitIf(h.Scale != 0, Scaled)})
 	weight := p.matrix(Site{Stage: h.Path, Name: h.Path + ".weight", Role: arch.Logits}, p.tokenWeight(h.Path, Head))
 	bias := p.bias(Site{Stage: h.Path, Name: h.Path + ".bias", Role: arch.Logits}, p.optional(h.Path+".bias"))
-	return p.capped(p.Linear(p.Scale(x, s.Factor), weight, bias), s.Cap)
+	return p.capped(p.Linear(p.Scale(x, s.Factor(x.width())), weight, bias), s, 0)
 }
 
 // embed looks up the ids of that name. Its stage begins with prefix.
@@ -114,19 +114,25 @@ func (p *Pass) embed(name, prefix string) *Array {
 	if p.stack = &p.Model.Body; prefix == "encoder." {
 		p.stack = p.Model.Encoder
 	}
-	p.usual.Factor, p.usual.FirstPosition = e.Scale, e.Offset
+	p.usual.Factor, p.usual.FirstPosition, p.usual.SkipPadding = func(int) float64 { return e.Scale }, e.Offset, e.SkipPadding
 	s := p.steps(Site{
 		Kind: AtEmbedding, Stage: e.Path, Name: e.Path,
 		Traits: traitIf(e.Scale != 1, Scaled) | traitIf(e.Offset > 0, Offset) | traitIf(e.Positions != nil, Learned),
 	})
-	x := p.Scale(p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids), s.Factor)
+	x := p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids)
+	if !s.FactorLast {
+		x = p.Scale(x, s.Factor(x.width()))
+	}
 	if e.Types != nil {
 		x = p.Add(x, p.lookUp(p.weight(e.Types.Path+".weight"), cmp.Or(p.c.Inputs["token_type_ids"], p.Zeros(ids.Shape...))))
 	}
 	if e.Sinusoidal {
-		x = p.Add(x, p.sinusoids(p.positions("embed_positions", "embed_positions", ids.width())))
+		x = p.Add(x, p.sinusoids(p.positions("embed_positions", "embed_positions", ids.width()), s.FirstPosition))
 	} else if e.Positions != nil {
-		x = p.Add(x, p.learnedPositions(e, ids, s.FirstPosition))
+		x = p.Add(x, p.learnedPositions(e, ids, s))
+	}
+	if s.FactorLast {
+		x = p.Scale(x, s.Factor(x.width()))
 	}
 	if e.Norm != nil {
 		x = p.norm(e.Norm.Path, e.Norm, x)
@@ -134,20 +140,20 @@ func (p *Pass) embed(name, prefix string) *Array {
 	return p.stage(prefix+e.Path, x)
 }
 
-// learnedPositions looks up each token's position, counted from first.
-func (p *Pass) learnedPositions(e *arch.Embedding, ids *Array, first int) *Array {
+// learnedPositions looks up each token's position.
+func (p *Pass) learnedPositions(e *arch.Embedding, ids *Array, s *Steps) *Array {
 	positions, rows := p.positions(e.Positions.Path, e.Positions.Path, ids.width()), p.Zeros(ids.Shape...)
 	table, padding := p.weight(e.Positions.Path+".weight"), float64(e.Offset-1)
 	for example := range ids.Shape[0] {
 		skipped := 0
 		for t, position := range positions {
 			at := example*len(positions) + t
-			if rows.Data[at] = float64(first + position - skipped); e.SkipPadding && ids.Data[at] == padding {
+			if rows.Data[at] = float64(s.FirstPosition + position - skipped); s.SkipPadding && ids.Data[at] == padding {
 				rows.Data[at], skipped = padding, skipped+1
 			}
 		}
 	}
-	if !e.SkipPadding {
+	if !s.SkipPadding {
 		return p.lookUp(table, rows)
 	}
 	// The row of the padding gets no gradient.
@@ -163,12 +169,12 @@ func (p *Pass) lookUp(table, ids *Array) *Array {
 	return p.Reshape(p.Take(table, 0, rows), ids.Shape[0], ids.width(), table.width())
 }
 
-func (p *Pass) sinusoids(positions []int) *Array {
+func (p *Pass) sinusoids(positions []int, first int) *Array {
 	width := p.Model.Width
 	table := p.Zeros(len(positions), width)
 	for i := range table.Data {
 		feature := i % width
-		angle := p.angle(positions[i/width], math.Pow(10000, -float64(feature-feature%2)/float64(width)))
+		angle := p.angle(first+positions[i/width], math.Pow(10000, -float64(feature-feature%2)/float64(width)))
 		if table.Data[i] = math.Sin(angle); feature%2 == 1 {
 			table.Data[i] = math.Cos(angle)
 		}

@@ -56,7 +56,12 @@ func (p *Pass) norm(site string, n *arch.Norm, x *Array) *Array {
 	if p.usual.GainPlus = 0; n.Gain == arch.OffsetGain {
 		p.usual.GainPlus = 1
 	}
-	s := p.steps(Site{Kind: AtNorm, Stage: site, Name: site, Role: arch.Normaliser, Traits: traitIf(n.Gain == arch.OffsetGain, Offset)})
+	ofHeads := p.Attention != nil && (n == p.Attention.QNorm || n == p.Attention.KNorm)
+	traits := traitIf(n.Gain == arch.OffsetGain, Offset) | traitIf(n.RMS, Uncentred) | traitIf(ofHeads, HeadsNormed)
+	s := p.steps(Site{Kind: AtNorm, Stage: site, Name: site, Role: arch.Normaliser, Traits: traits})
+	if s.Absent {
+		return x
+	}
 	centred := s.Centre(p, x)
 	variance := s.Variance(p, x, centred)
 	if s.Degrees != 0 {

@@ -15,20 +15,27 @@ func (p *Pass) Rotate(x *Array, s *Steps, positions []int) *Array {
 		cos.Data[i] = 1
 	}
 	magnitude := cmp.Or(r.Scaling.Magnitude, 1)
-	for pair := range r.Width / 2 {
-		first, second := pair, pair+r.Width/2
-		if r.Pairing == arch.Neighbours {
-			first, second = 2*pair, 2*pair+1
+	features := func(pairing arch.RoPE, pair int) [2]int {
+		if pairing == arch.Neighbours {
+			return [2]int{2 * pair, 2*pair + 1}
 		}
-		partner[first], partner[second] = second, first
-		frequency := s.Frequency(r, pair)
+		return [2]int{pair, pair + r.Width/2}
+	}
+	p.require(r.Width <= width, "RoPE is wider than a head", []int{r.Width}, x.Shape)
+	signs := p.Zeros(width)
+	for pair := range r.Width / 2 {
+		both, frequency := features(r.Pairing, pair), s.Frequency(r, pair)
+		for i, feature := range both {
+			partner[feature], signs.Data[feature] = both[1-i], s.Sines[i]
+		}
 		for t, position := range positions {
 			sine, cosine := math.Sincos(p.angle(position, frequency))
-			cos.Data[t*width+first], cos.Data[t*width+second] = magnitude*cosine, magnitude*cosine
-			sin.Data[t*width+first], sin.Data[t*width+second] = -magnitude*sine, magnitude*sine
+			for _, feature := range features(cmp.Or(s.Table, r.Pairing), pair) {
+				cos.Data[t*width+feature], sin.Data[t*width+feature] = magnitude*cosine, magnitude*sine
+			}
 		}
 	}
-	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), sin))
+	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), p.Mul(sin, signs)))
 }
 
 // frequency returns how far a pair of features turns from one position to the next.
@@ -80,6 +87,9 @@ func (p *Pass) byDistance(a *arch.Attention, s *Steps, table, scores *Array) *Ar
 		}
 		// Adding the query's position to a whole row changes nothing but the rounding. Bloom and others leave it in.
 		scores = p.Add(scores, p.rounded(p.Mask(func(_, head, query, key int) float64 {
+			if s.SignedDistance {
+				return slopes[head] * float64(key)
+			}
 			return slopes[head] * float64(query-max(query-key, key-query))
 		})))
 	}

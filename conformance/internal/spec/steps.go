@@ -45,7 +45,7 @@ const (
 
 // Trait is a set of facts about a site. Sites that differ in a trait are different sites, since programs
 // branch on these.
-type Trait uint32
+type Trait uint64
 
 // The traits.
 const (
@@ -60,12 +60,13 @@ const (
 	Eval                          // dropout that is switched off
 	Present                       // a final norm that the configuration asks for
 	Rotary                        // RoPE applies
-	Smooth                        // the activation is not ReLU
+	Smooth                        // the activation is a GELU
 	Head                          // the head's use of a tied weight
 	Grouped                       // there are fewer key and value heads than query heads
 	Slice                         // a matrix that is part of in_proj_weight
 	Weights                       // dropout on the attention weights
-	HeadsNormed                   // QK-norm applies
+	HeadsNormed                   // QK-norm applies, or is this norm
+	Uncentred                     // an RMSNorm
 	Capped                        // a soft cap applies
 	Windowed                      // a sliding window applies
 	ALiBi                         // ALiBi applies
@@ -111,14 +112,13 @@ type Steps struct {
 	// AtLayer. NormOrder is the norm that each sublayer uses, from 1.
 	NormOrder [3]int
 
-	// AtSublayer. Source picks what the branch reads. Borrow, if not 0, is the number of the norm to use in place of
-	// its own, and Unnormed leaves the norm before the branch out.
-	Source    func(Streams) *Array
-	Borrow    int
-	Unnormed  bool
-	NormFirst bool
-	Skip      func(x, normed *Array) *Array
-	Join      func(p *Pass, skip, branch *Array, drop Transform) *Array
+	// AtSublayer. Source picks what the branch reads, and Base what it is added to. Borrow, if not 0, is the number
+	// of the norm to use in place of its own.
+	Source, Base func(Streams) *Array
+	Borrow       int
+	NormFirst    bool
+	Skip         func(x, normed *Array) *Array
+	Join         func(p *Pass, skip, branch *Array, drop Transform) *Array
 
 	// AtNorm.
 	Centre       Transform
@@ -127,6 +127,7 @@ type Steps struct {
 	Eps          float64
 	Spread       func(p *Pass, variance *Array, eps float64) *Array
 	Gain, Offset bool
+	Absent       bool
 	GainPlus     float64 // is added to the weight
 
 	// AtWeight, AtBias, AtTiedWeight, AtMask and, for the memory, AtAttention. A mask is read as a
@@ -142,11 +143,13 @@ type Steps struct {
 	AllQueries               bool      // Softmax needs the scores of every query at once
 	KeyHead                  func(head, heads, keyHeads int) int
 	Merge                    Transform
-	Cap                      float64 // also AtHead
-	CapLast                  bool    // the cap comes after the masks
+	Cap                      float64                      // also AtHead
+	Capping                  func(limit float64) Function // also AtHead
+	CapAt                    int                          // -1 before the scale, 0 after it, or 1 after the masks
 	Window                   int
 	WindowOnPast             bool // the window does not limit the future
 	Slope                    func(head int, d Dims) float64
+	SignedDistance           bool                                  // ALiBi favours the keys far ahead
 	Bucket                   func(r arch.Relative, offset int) int // nil leaves the bias out
 
 	// AtProjection.
@@ -155,6 +158,8 @@ type Steps struct {
 	NormLast  bool // the norm comes after RoPE
 	Turn      bool
 	Rotary    arch.Rotary
+	Table     arch.RoPE  // if not empty, the pairing that the sines and cosines are laid out for
+	Sines     [2]float64 // the signs of the sine, for the first of a pair and the second
 	Frequency func(r arch.Rotary, pair int) float64
 	Rotate    func(p *Pass, x *Array, s *Steps, positions []int) *Array
 
@@ -175,8 +180,10 @@ type Steps struct {
 	PerToken    int
 
 	// AtEmbedding and AtHead. Factor multiplies the tokens' rows, or what the head is given.
-	Factor        float64
+	Factor        func(width int) float64
+	FactorLast    bool // it multiplies the positions' rows too
 	FirstPosition int
+	SkipPadding   bool
 
 	// AtDropout. keep is 1 or 0, and nil when dropout is off.
 	Drop func(p *Pass, x, keep *Array) *Array
@@ -194,6 +201,8 @@ type Streams struct {
 	Step, Layer *Array
 	// Sum is the residual stream as it stands, and Branch is the latest branch's result, or else Layer.
 	Sum, Branch *Array
+	// Unnormed is the latest sum as it was before any norm that follows it.
+	Unnormed *Array
 }
 
 // Dims is the shape of an attention's scores, and the width of a head. A long attention is computed for a few
@@ -215,7 +224,7 @@ func (p *Pass) steps(site Site) *Steps {
 	return p.options.Change(site, &p.usual)
 }
 
-var activations = map[arch.Function]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "silu": SiLU, "relu_squared": squaredReLU}
+var activations = map[arch.Function]Function{"relu": ReLU, "gelu": GELU, "gelu_tanh": TanhGELU, "silu": SiLU, "relu_squared": SquaredReLU}
 
 // usualSteps returns what PyTorch does. What depends on a node is filled in as the pass comes to it.
 func usualSteps(m *arch.Model) Steps {
@@ -227,6 +236,7 @@ func usualSteps(m *arch.Model) Steps {
 		NormOrder: [3]int{1, 2, 3},
 
 		Source: func(s Streams) *Array { return s.Step },
+		Base:   func(s Streams) *Array { return s.Sum },
 		Skip:   func(x, _ *Array) *Array { return x },
 		Join:   func(p *Pass, skip, branch *Array, drop Transform) *Array { return p.Add(skip, drop(p, branch)) },
 
@@ -238,6 +248,7 @@ func usualSteps(m *arch.Model) Steps {
 
 		Sources:      func(x, memory *Array) [3]*Array { return [3]*Array{x, memory, memory} },
 		UnpackWeight: unpack, UnpackBias: unpack,
+		Capping: softCap, Sines: [2]float64{-1, 1},
 		Slope: Slope, Bucket: Bucket, Frequency: frequency, Rotate: (*Pass).Rotate,
 		Softmax:   func(p *Pass, scores *Array, normalise Transform) *Array { return normalise(p, scores) },
 		Normalise: (*Pass).Softmax,
