@@ -93,7 +93,7 @@ func TestAnErrorAtAnExtremeIsALimit(t *testing.T) {
 	assert.Equal(t, []int{531, 512}, []int{report.Scope.MaxLength, report.Scope.MaxDModel})
 	assert.Equal(t, "past the block's limits: the buffer is too small", report.Skips[0].Reason)
 
-	window := hiding(func(d spec.Dims, _, _, query, key int) bool { return d.Queries > 400 && d.Queries < 520 && key == 1 })
+	window := hiding(func(d spec.Dims, _, _, _, key int) bool { return d.Queries > 400 && d.Queries < 520 && key == 1 })
 	assert.Equal(t, conformance.VerdictFail, review(t, &imitator{after: upTo, change: window}, narrow).Verdict, "nearer sizes are judged")
 }
 
@@ -169,7 +169,7 @@ func TestATraceOfADifferenceDoesNotTakeTheBlame(t *testing.T) {
 }
 
 func TestEachFindingHasItsOwnSize(t *testing.T) {
-	narrowed := func(c *suite.Case, answer *conformance.Answer) {
+	narrowed := func(_ *suite.Case, answer *conformance.Answer) {
 		for i, value := range answer.Tensors[suite.Output].Data {
 			answer.Tensors[suite.Output].Data[i] = float64(float32(value))
 		}

@@ -175,6 +175,8 @@ func reach(form *fault.Form) string {
 	switch needs := func(trait spec.Trait) bool { return form.Needs&trait != 0 }; {
 	case strings.Contains(form.What, "before the norm"):
 		return "norm_first=false"
+	case strings.Contains(form.What, "cosines are multiplied"): // over a whole head, this is a wrong scale
+		set = yarn + ",rope_fraction=0.5"
 	case needs(spec.Rotary) && needs(spec.Scaled):
 		set = map[bool]string{true: llama3, false: yarn}[strings.Contains(form.What, "blended") || strings.Contains(form.What, "context")]
 	case needs(spec.Partial):

@@ -92,9 +92,9 @@ func TestReviewOfAClassAgainstRecordedCases(t *testing.T) {
 
 func TestReviewOfAClassThatEndsPython(t *testing.T) {
 	testenv.Python(t)
-	class := classFile(t, "import os\nprint('last words', flush=True)\nos._exit(3)\n")
+	class := classFile(t, "import os\nclass Block:\n    print('last words', flush=True)\n    os._exit(3)\n")
 	assert.Regexp(t, `(?s)examining Block.*exit status 3.*last words`, reviewReport(t, exitCouldNotRun, class).Error)
 
-	class = classFile(t, "import time\ntime.sleep(600)\n")
+	class = classFile(t, "import time\nclass Block:\n    time.sleep(600)\n")
 	assert.Contains(t, reviewReport(t, exitCouldNotRun, class, "--timeout", "100ms").Error, "timed out")
 }

@@ -75,7 +75,7 @@ var families = [][]bug{
 
 	family("gelu-tanh", "", "tanh-gelu tanh-gelu-ten-digits"),
 	family("gelu-sigmoid", "", "quick-gelu"),
-	family("activation-swapped", "", "always-relu always-gelu activations-exchanged"),
+	family("activation-swapped", "", "always-relu always-gelu activations-exchanged silu"),
 
 	family("dropout-in-eval", "", "ignores-eval ignores-eval@self_attn ignores-eval@dropout2"),
 	family("dropout-unscaled", "", "no-rescale no-rescale@self_attn no-rescale@dropout"),
@@ -98,8 +98,11 @@ var families = [][]bug{
 	family("cache-mask-offset", tinyGPT+"chunks=4+3", "triangle-from-top-left"),
 	family("cache-position-offset", "rope=halves,chunks=3+1+2", "positions-restart"),
 	family("cache-position-offset", tinyGPT+"chunks=4+1+1", "positions-restart"),
+	family("parallel-branches", "layer=encoder,norm_first=true", "parallel-branches"),
+	family("norm-gain-offset", "layer=encoder", "gain-plus-one"),
+	family("soft-cap", "layer=encoder", "scores-capped"),
+	family("sliding-window", "layer=encoder", "window-of-three"),
 
 	// These have no id, and must not be given one.
-	family("unexplained", "", "silu leaky-relu erf-without-root-two activation-at-the-end parallel-branches deepnorm-skip "+
-		"gain-plus-one scores-capped softmax-plus-one window-of-three values-are-keys no-out-proj"),
+	family("unexplained", "", "leaky-relu erf-without-root-two activation-at-the-end deepnorm-skip softmax-plus-one values-are-keys no-out-proj"),
 }

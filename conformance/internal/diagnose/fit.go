@@ -56,17 +56,23 @@ func (s *search) fit(observations []*Observation, set fault.Set, free ...fault.S
 
 // count finds a whole value for free[0]: the best guess, and then ever smaller steps to either side of it.
 func (f *fitting) count(guesses []float64) {
-	// Of values that act alike, such as windows longer than the case, the largest is kept.
+	// Of values that act alike, such as windows longer than the case, the smallest is kept.
+	takes := func(value float64) bool {
+		if f.offerFirst(value) != f.loss || f.residuals == nil {
+			return false
+		}
+		f.values[0] = min(f.values[0], max(math.Round(value), guesses[0]))
+		return true
+	}
+	found := func() bool { return f.loss <= float64(len(f.residuals)) }
 	for _, guess := range slices.Backward(guesses) {
-		if before := f.loss; f.offerFirst(guess) < before && f.matches(1) {
+		if !takes(guess) && found() {
 			return
 		}
 	}
-	for step := f.values[0] / 2; step >= 1 && !f.spent(); step /= 2 {
-		for _, value := range []float64{f.values[0] - step, f.values[0] + step} {
-			if before := f.loss; f.offerFirst(value) < before && f.matches(1) {
-				return
-			}
+	for step := f.values[0] / 2; step >= 1 && !found() && !f.spent(); step /= 2 {
+		if from := f.values[0]; !takes(from - step) {
+			takes(from + step)
 		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
-	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // A strategy is one way to extend the set, so that it accounts for one more observation.
@@ -69,7 +68,7 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	const manyMisses = 40
 	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
 	a := &attempt{search: s, o: o}
-	if firstMiss && !s.giveUp && probe.SizeOf(o.Case).Length > 100 && o.HasTag(suite.Extreme) && !o.Output().Absent() {
+	if firstMiss && !s.giveUp && probe.SizeOf(o.Case).Length > 64 && !o.Output().Absent() {
 		if a.longOnly(); len(a.found) > 0 {
 			return s.choose(o, a.found), true
 		}
@@ -91,10 +90,11 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 // longOnly tries the few faults that wait for a long sequence. One run of such a case can cost more than the whole
 // budget, so they have their own.
 func (a *attempt) longOnly() {
-	const runs = 60
+	const runs = 100
 	defer func(budget, floor int) { a.budget, a.floor = budget, floor }(a.budget, a.floor)
 	a.o.visit(a.set)
 	a.budget, a.floor = a.budget+runs*a.o.work, 0
+	a.from(a.set, a.knownMoves(a.o, a.set)).explore(1, 1)
 	for _, form := range a.forms {
 		if form.Long && len(a.found) == 0 {
 			a.from(a.set, a.newMoves(a.o, a.set, []*fault.Form{form}, "", a.isHarmless)).explore(1, 1)

@@ -71,6 +71,12 @@ var masks = []*Family{
 		},
 	},
 	{
+		ID: "bool-mask-added", Area: "Masks",
+		Explanation: "A bool mask marks the keys to hide. Added to the scores, it raises those by 1 and hides nothing.",
+		Fix:         "Use masked_fill with a bool mask, and add only a float one.",
+		Forms:       []*Form{reread("a bool mask is added to the scores, as 1 and 0", 0, func(v float64) float64 { return 1 - shown(v) }).unless(spec.Float)},
+	},
+	{
 		ID: "float-mask-as-bool", Area: "Masks",
 		Explanation: "A float mask is added to the scores. Its finite values, such as ALiBi's, shift attention and hide nothing.",
 		Fix:         "Add a float mask to the scores; do not turn it into a bool one.",

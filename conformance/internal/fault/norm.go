@@ -63,21 +63,21 @@ var norms = []*Family{
 		Explanation: "LayerNorm subtracts each token's mean, both in the result and in the variance. RMSNorm does not.",
 		Fix:         "Compute (x - mean) / sqrt(mean((x - mean)^2) + eps) * weight + bias.",
 		Forms: []*Form{
-			{What: "the mean is not subtracted", At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Centre = spec.Identity }},
+			{What: "the mean is not subtracted", Never: spec.Uncentred, At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Centre = spec.Identity }},
 			{
-				What: "the norm is RMSNorm, with no mean and no bias", At: spec.AtNorm,
+				What: "the norm is RMSNorm, with no mean and no bias", At: spec.AtNorm, Never: spec.Uncentred,
 				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Offset = spec.Identity, false },
 			},
 			{
-				What: "the mean is subtracted for the variance only", At: spec.AtNorm,
+				What: "the mean is subtracted for the variance only", At: spec.AtNorm, Never: spec.Uncentred,
 				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Variance = spec.Identity, trueVariance },
 			},
 			{
-				What: "the mean is subtracted for the variance only, and there is no bias", At: spec.AtNorm,
+				What: "the mean is subtracted for the variance only, and there is no bias", At: spec.AtNorm, Never: spec.Uncentred,
 				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Variance, s.Offset = spec.Identity, trueVariance, false },
 			},
 			{
-				What: "the mean is not subtracted for the variance", At: spec.AtNorm,
+				What: "the mean is not subtracted for the variance", At: spec.AtNorm, Never: spec.Uncentred,
 				Change: func(s *spec.Steps, _ float64) {
 					s.Variance = func(p *spec.Pass, x, _ *spec.Array) *spec.Array { return p.MeanSquare(x) }
 				},
