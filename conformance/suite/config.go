@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"math"
+	"reflect"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -193,7 +194,7 @@ func ConfigOf(a arch.Config) Config {
 	c := Default()
 	c.Layer, c.DModel, c.NHead, c.DimFeedforward = string(cmp.Or(a.Kind, arch.EncoderLayer)), a.DModel, a.Heads, a.FeedForward
 	c.Activation, c.LayerNormEps = string(cmp.Or(a.Activation, arch.ReLU)), unless(cmp.Or(a.Eps, c.LayerNormEps), math.SmallestNonzeroFloat64)
-	c.NormFirst, c.BatchFirst, c.Bias, c.Dropout, c.Causal = a.NormFirst, a.BatchFirst || c.IsModel(), !a.NoBias, a.Dropout, a.Kind == arch.GPT
+	c.NormFirst, c.BatchFirst, c.Bias, c.Dropout, c.Causal = a.NormFirst, a.BatchFirst || c.IsModel(), !a.NoBias, a.Dropout, c.HasHead()
 	if a.RMSNorm {
 		c.Norm = "rms"
 	}
@@ -205,6 +206,13 @@ func ConfigOf(a arch.Config) Config {
 	c.NumLayers, c.NumDecoderLayers, c.FinalNorm = a.Layers, unless(a.DecoderLayers, a.Layers), a.FinalNorm
 	c.VocabSize, c.Context, c.Positions = a.Vocab, a.Context, string(unless(a.Positions, arch.Learned))
 	c.ScaleEmbeddings, c.TieWeights, c.TypeVocabSize = a.ScaleEmbeddings, a.TieWeights, a.TokenTypes
+	if c.Variants = a.Variants; a.Biases != "" {
+		usual := a
+		usual.NoBias, usual.Biases = false, ""
+		if c.Bias = true; reflect.DeepEqual(a.Model(), usual.Model()) {
+			c.Biases = ""
+		}
+	}
 	return c
 }
 

@@ -92,6 +92,16 @@ func (c *Config) Set(name, value string) error {
 	return nil
 }
 
+// Without returns c with some keys left out.
+func (c Config) Without(names ...string) Config {
+	for _, k := range keys {
+		if slices.Contains(names, k.name) {
+			k.of(&c).SetZero()
+		}
+	}
+	return c
+}
+
 // Value returns the value that config.json holds for a key, or its zero value if it is left out.
 func (c Config) Value(name string) any {
 	k, _ := findKey(name)

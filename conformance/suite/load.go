@@ -140,6 +140,13 @@ func (s *Suite) fillCases(entries map[*Case]*Entry) error {
 			if c.Weights = caseWeights(); len(c.Weights) == 0 {
 				return fmt.Errorf("%s has no tensors under %q", shared.name, entry.Weights)
 			}
+			for name, stored := range entry.Shared {
+				if shared.Tensors[stored] == nil {
+					return fmt.Errorf("%s has no tensor %q", shared.name, stored)
+				}
+				c.Weights = maps.Clone(c.Weights)
+				c.Weights[name] = shared.Tensors[stored].As(tensorfile.DType(c.Config.DType))
+			}
 			if c.Inputs = file.under(c.Name+".inputs", c.Config.DType); len(c.Inputs) == 0 {
 				return fmt.Errorf("%s has no inputs for case %s", file.name, c.Name)
 			}

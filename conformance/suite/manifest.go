@@ -61,7 +61,9 @@ type Entry struct {
 	Config  Config   `json:"config"` // without a dtype
 	Tags    []string `json:"tags"`
 	Weights string   `json:"weights"` // the prefix of its tensors in the weights file
-	Results []string `json:"results"` // in the order computed
+	// Shared gives the stored names of any weights that lie outside the prefix, as a stack's relative bias does.
+	Shared  map[string]string `json:"shared,omitempty"`
+	Results []string          `json:"results"` // in the order computed
 }
 
 // plainName keeps names safe as file names and in shell commands, and apart in dotted paths.

@@ -177,6 +177,9 @@ func (s Settings) Match(c Config) bool {
 
 // Cover reports whether c needs only keys that every adapter knows, or that the settings name or bring along.
 func (s Settings) Cover(c Config) bool {
+	if c.Layer == BERT && c.TypeVocabSize == 0 && !s.Has("type_vocab_size") {
+		return false // protocol 1 promises a BERT its token types
+	}
 	return !slices.ContainsFunc(c.Extensions(), func(name string) bool {
 		k, _ := findKey(name)
 		return !s.Has(name) && !slices.ContainsFunc(k.with, s.Has)

@@ -32,9 +32,9 @@ func ExampleRead() {
 }
 
 func ExampleParseConfig() {
-	_, err := pretrained.ParseConfig([]byte(`{"model_type": "llama", "rope_scaling": {"rope_type": "yarn"}}`))
+	_, err := pretrained.ParseConfig([]byte(`{"model_type": "llama", "rope_scaling": {"rope_type": "dynamic"}}`))
 	fmt.Println(err)
-	// Output: config.json: "rope_scaling.rope_type" is "yarn": goblock implements only "default"
+	// Output: config.json: "rope_scaling.rope_type" is "dynamic": goblock implements "default", "linear", "llama3" and "yarn"
 }
 
 func ExampleCheckpoint_stop() {

@@ -24,10 +24,11 @@ type piece struct {
 const maxProblems = 6
 
 var (
-	// buffers are saved by some versions of transformers, and follow from the configuration.
-	buffers = regexp.MustCompile(`(^|\.)(attn\.bias|attn\.masked_bias|position_ids|token_type_ids|rotary_emb\.(inv_freq|cos_cached|sin_cached))$`)
+	// buffers are saved by some versions of transformers, and follow from the configuration or are never read.
+	buffers = regexp.MustCompile(`(^|\.)((attn|attention)\.(masked_)?bias|position_ids|token_type_ids|rotary_emb\.(inv_freq|cos_cached|sin_cached)|` +
+		`EncDecAttention\.relative_attention_bias\.weight)$`)
 	// heads sit on top of the model, and change nothing that it computes.
-	heads = regexp.MustCompile(`^(pooler|cls|classifier|qa_outputs|score|multiple_choice_head)\.`)
+	heads = regexp.MustCompile(`^(pooler|cls|classifier|qa_outputs|score|multiple_choice_head|classification_head)\.`)
 )
 
 // matcher finds each of goblock's tensors in a file, and words its problems in the file's own names.
@@ -53,6 +54,7 @@ func (c *Checkpoint) match() error {
 	}
 	// The weights have the last word on the head. Those of a bare model have no prefix.
 	m.NoHead = (m.NoHead || m.Kind == arch.GPT && !m.TieWeights && m.Classes == nil && m.prefix == "") && m.tensors[m.head] == nil
+	m.TieWeights = m.TieWeights || m.HeadIsOptional && !m.NoHead && m.tensors[m.head] == nil
 	c.Config, c.pieces = m.Config, map[string][]piece{}
 	for _, w := range m.Weights() {
 		for _, p := range w.Place(func(name string) bool { return m.tensors[m.prefix+name] != nil }) {
@@ -60,12 +62,11 @@ func (c *Checkpoint) match() error {
 			if w.Role == arch.Logits && m.tensors[name] == nil {
 				name = m.outside + p.Name
 			}
-			// Of two tied names safetensors keeps just one, and either will do.
-			if w.Role == arch.TokenTable && m.TieWeights && m.tensors[m.head] != nil {
-				if m.tensors[name] == nil {
-					name = m.head
+			if w.Role == arch.TokenTable {
+				names := m.tokenNames(w)
+				for _, name = range names {
+					c.tied = append(c.tied, m.take(name, p.Shape))
 				}
-				c.tied = [2]*tensorfile.Tensor{m.take(m.head, p.Shape), m.tensors[name]}
 			}
 			c.pieces[w.Path] = append(c.pieces[w.Path], piece{p, m.take(name, p.Shape)})
 		}
@@ -75,6 +76,22 @@ func (c *Checkpoint) match() error {
 		m.problems = append(m.problems[:maxProblems], fmt.Errorf("and %d more", more))
 	}
 	return errors.Join(m.problems...)
+}
+
+// tokenNames returns the names under which the table of tokens is stored. Of tied names safetensors keeps just one,
+// and any will do. With none stored, it is the name to report as missing.
+func (m *matcher) tokenNames(tokens family.Weight) (names []string) {
+	for _, place := range tokens.Places {
+		names = append(names, m.prefix+place[0].Name)
+	}
+	usual := names[0]
+	if m.TieWeights {
+		names = append(names, m.head)
+	}
+	if names = slices.DeleteFunc(names, func(name string) bool { return m.tensors[name] == nil }); len(names) == 0 {
+		return []string{usual}
+	}
+	return names
 }
 
 // findPrefix finds what precedes the model's names, such as "transformer." or "module.bert.", and the head beside it.

@@ -22,7 +22,7 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-// Open loads the model in a folder. A GPT-2 or a Llama gives logits.
+// Open loads the model in a folder. A language model or a T5 gives logits.
 // A BERT gives its last hidden state, and so does a model that was saved with no head.
 func Open[T tensor.Float](dir string) (*goblock.Model[T], error) {
 	c, err := Read(dir)
@@ -38,9 +38,6 @@ type Checkpoint struct {
 	Config goblock.Config
 	// Unused are the tensors of a pooler or a task head, under Hugging Face's names, to be read until Close.
 	Unused tensorfile.Tensors
-	// Zeros names the biases that goblock's model has and this one lacks, which Load sets to zero:
-	// a Llama may have biases in its attention alone, or in its feed-forward network alone.
-	Zeros []string
 	// Stop holds the model's end tokens, for [goblock.Model.GenerateUntil].
 	Stop goblock.Stop
 
@@ -48,8 +45,8 @@ type Checkpoint struct {
 	dir       string
 	file      *tensorfile.File
 	pieces    map[string][]piece // by goblock's names
-	// tied are the head and the table of tokens, if both are stored and are to be one.
-	tied [2]*tensorfile.Tensor
+	// tied are the tensors that stand for the table of tokens, and must be equal.
+	tied []*tensorfile.Tensor
 }
 
 // Read opens a folder and checks it, without reading the values of any weight.
@@ -99,11 +96,6 @@ func describeFolder(fsys fs.FS, dir, shown string) (*Checkpoint, error) {
 	if text, err := readConfig(fsys, path.Join(dir, "generation_config.json")); err == nil {
 		if stop, err := family.ParseStop(text); err == nil {
 			c.Stop = goblock.Stop(stop)
-		}
-	}
-	for _, w := range d.Weights() {
-		if w.Places == nil {
-			c.Zeros = append(c.Zeros, w.Path)
 		}
 	}
 	return c, nil
@@ -158,8 +150,10 @@ func Load[T tensor.Float](c *Checkpoint) (*goblock.Model[T], error) {
 		return nil, errors.New("the checkpoint has no weights: open one with Read")
 	}
 	r := &reader[T]{}
-	if head, tokens := c.tied[0], c.tied[1]; head != nil && !tensorfile.SameStorage(head, tokens) && !slices.Equal(r.read(head), r.read(tokens)) {
-		r.err = cmp.Or(r.err, errors.New("the weights are to be tied, and the head differs from the table of tokens"))
+	for _, other := range c.tied[1:] {
+		if !tensorfile.SameStorage(other, c.tied[0]) && !slices.Equal(r.read(other), r.read(c.tied[0])) {
+			r.err = cmp.Or(r.err, errors.New("the weights are to be tied, and the table of tokens differs from the head or from another copy"))
+		}
 	}
 	model, err := goblock.Build(goblock.Filled(func(p goblock.Parameter) []T { return r.join(c.pieces[p.Name], p.Shape) }), c.Config)
 	if err = cmp.Or(r.err, err); err != nil {
@@ -184,11 +178,8 @@ func (r *reader[T]) read(stored *tensorfile.Tensor) []T {
 	return values.Data
 }
 
-// join returns the pieces one above the other, or zeros if there are none.
+// join returns the pieces one above the other.
 func (r *reader[T]) join(pieces []piece, shape tensor.Shape) (data []T) {
-	if pieces == nil {
-		return make([]T, shape.Len())
-	}
 	width := shape.Len() / shape[0]
 	for _, p := range pieces {
 		if p.Transposed {

@@ -21,6 +21,7 @@ import (
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/pretrained"
+	"github.com/torchparity/torchparity/goblock/pretrained/family"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/testenv"
@@ -28,7 +29,13 @@ import (
 
 const checkpoints = "../../fixtures/checkpoints/"
 
-var families = []string{"gpt2", "bert", "llama", "mixtral"}
+// families are the names of the tiny models.
+var families = func() (names []string) {
+	for _, f := range family.All {
+		names = slices.AppendSeq(names, maps.Keys(f.Tiny))
+	}
+	return names
+}()
 
 var realFolder = flag.String("folder", "", "a real model's folder, to compare with what `dump --hf` recorded of it")
 var realDump = flag.String("dump", "", "that recording")
@@ -78,6 +85,10 @@ func conformsIn[T tensor.Float](t *testing.T, dir string, recorded tensorfile.Te
 func judge[T tensor.Float](t *testing.T, model *goblock.Model[T], c *suite.Case) conformance.CaseResult {
 	t.Helper()
 	in := goblock.Input[T]{Tokens: values[int64](t, c.Inputs["input_ids"]), TokenTypes: values[int64](t, c.Inputs["token_type_ids"])}
+	in.TgtTokens = values[int64](t, c.Inputs["decoder_input_ids"])
+	if padding := c.Inputs["memory_key_padding_mask"]; padding != nil {
+		in.MemoryPadding = op.BoolMask[T](values[bool](t, padding))
+	}
 	if padding := c.Inputs["src_key_padding_mask"]; padding != nil {
 		in.SrcPadding = op.BoolMask[T](values[bool](t, padding))
 	}
@@ -93,15 +104,15 @@ func judge[T tensor.Float](t *testing.T, model *goblock.Model[T], c *suite.Case)
 	return result
 }
 
-func recordedOf(t *testing.T, family string) tensorfile.Tensors {
-	return open(t, checkpoints+family+"/recorded.safetensors")
+func recordedOf(t *testing.T, model string) tensorfile.Tensors {
+	return open(t, checkpoints+model+"/recorded.safetensors")
 }
 
 func TestCheckpointsGiveWhatTransformersDoes(t *testing.T) {
-	for _, family := range families {
-		t.Run(family, func(t *testing.T) {
-			conforms(t, checkpoints+family, recordedOf(t, family))
-			embedded, err := pretrained.ReadFS(fixtures.FS, "checkpoints/"+family)
+	for _, model := range families {
+		t.Run(model, func(t *testing.T) {
+			conforms(t, checkpoints+model, recordedOf(t, model))
+			embedded, err := pretrained.ReadFS(fixtures.FS, "checkpoints/"+model)
 			require.NoError(t, err)
 			defer embedded.Close()
 			_, err = pretrained.Load[float32](embedded)
@@ -111,13 +122,13 @@ func TestCheckpointsGiveWhatTransformersDoes(t *testing.T) {
 }
 
 // edited writes a copy of a checkpoint, with changes to its config.json and its weights.
-func edited(t *testing.T, family string, edit func(config map[string]any, weights tensorfile.Tensors)) string {
+func edited(t *testing.T, model string, edit func(config map[string]any, weights tensorfile.Tensors)) string {
 	t.Helper()
-	text, err := os.ReadFile(checkpoints + family + "/config.json")
+	text, err := os.ReadFile(checkpoints + model + "/config.json")
 	require.NoError(t, err)
 	var config map[string]any
 	require.NoError(t, json.Unmarshal(text, &config))
-	weights := open(t, checkpoints+family+"/model.safetensors")
+	weights := open(t, checkpoints+model+"/model.safetensors")
 	edit(config, weights)
 
 	dir := t.TempDir()
@@ -158,14 +169,29 @@ func TestOtherWaysOfSaving(t *testing.T) {
 			w["cls.predictions.bias"], w["classifier.weight"] = zeros(29), zeros(2, 12)
 			w["bert.embeddings.position_ids"] = tensorfile.From(tensor.New[int64](1, 16))
 		},
+		"t5 with every copy of its table, and a bias that is never read": func(_ map[string]any, w tensorfile.Tensors) {
+			for _, name := range []string{"encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"} {
+				w[name] = w["shared.weight"]
+			}
+			w["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = zeros(8, 3)
+		},
+		"flan-t5 from before transformers 5": func(c map[string]any, _ tensorfile.Tensors) {
+			for _, key := range []string{"scale_decoder_outputs", "dense_act_fn", "is_gated_act"} {
+				delete(c, key)
+			}
+			c["tie_word_embeddings"] = false
+		},
+		"gpt-neox with mask buffers": func(_ map[string]any, w tensorfile.Tensors) {
+			w["gpt_neox.layers.0.attention.bias"], w["gpt_neox.layers.0.attention.masked_bias"] = zeros(1, 1, 16, 16), zeros()
+		},
 		"llama from before transformers 5": func(c map[string]any, w tensorfile.Tensors) {
 			delete(c, "rope_parameters")
 			c["rope_theta"], c["rope_scaling"], w["model.layers.0.self_attn.rotary_emb.inv_freq"] = 500, nil, zeros(2)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			family := strings.Fields(name)[0]
-			conforms(t, edited(t, family, edit), recordedOf(t, family))
+			model := strings.Fields(name)[0]
+			conforms(t, edited(t, model, edit), recordedOf(t, model))
 		})
 	}
 }
@@ -195,25 +221,21 @@ func TestWeightsThatDoNotFitAreNamed(t *testing.T) {
 	assert.ErrorContains(t, err, "name the folder")
 }
 
-func TestAWindowIsNeverPassedUnnoticed(t *testing.T) {
-	model, err := pretrained.Open[float32](edited(t, "mixtral", func(c map[string]any, _ tensorfile.Tensors) { c["sliding_window"] = 16 }))
-	require.NoError(t, err)
-	_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.New[int64](16)})
-	require.NoError(t, err)
-	_, err = model.Forward(goblock.Input[float32]{Tokens: tensor.New[int64](17)})
-	assert.ErrorContains(t, err, "17 tokens")
-}
-
 func TestFoldersThatTransformersSavesNow(t *testing.T) {
 	dir := t.TempDir()
 	cmd := exec.CommandContext(t.Context(), testenv.Python(t), "-B", "testdata/save_models.py", dir)
+	var types []string
+	for _, f := range family.All {
+		types = append(types, f.Types...)
+	}
+	cmd.Args = append(cmd.Args, types...)
 	cmd.Env = append(cmd.Environ(), "PYTHONPATH=../../pyref")
 	log, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", log)
 
 	recordings, err := filepath.Glob(filepath.Join(dir, "*.safetensors"))
 	require.NoError(t, err)
-	require.Len(t, recordings, 16)
+	require.Len(t, recordings, 23)
 	for _, recording := range recordings {
 		t.Run(filepath.Base(recording), func(t *testing.T) {
 			folder, recorded := strings.TrimSuffix(recording, ".safetensors"), open(t, recording)
@@ -221,6 +243,22 @@ func TestFoldersThatTransformersSavesNow(t *testing.T) {
 			trainsAndStopsAlike(t, folder, recorded)
 		})
 	}
+
+	for _, modelType := range types {
+		spelledOut, err := pretrained.Describe(filepath.Join(dir, "defaults", modelType))
+		require.NoError(t, err)
+		text := []byte(`{"model_type": "` + modelType + `"}`)
+		bare, err := pretrained.Describe(folderWith(t, text))
+		require.NoError(t, err)
+		assert.Equal(t, spelledOut.Config.Model(), bare.Config.Model(), "the defaults of %s", modelType)
+		assert.Equal(t, spelledOut.Stop, bare.Stop, "the defaults of %s", modelType)
+	}
+}
+
+func folderWith(t *testing.T, config []byte) string {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
+	return dir
 }
 
 func trainsAndStopsAlike(t *testing.T, folder string, recorded tensorfile.Tensors) {

@@ -21,7 +21,11 @@ def record(seed: int, pattern: str, recipes: list[Recipe]) -> Dump:
 
     torch.set_num_threads(1)  # faster at these sizes, and the same sums on any number of cores
     planner = Planner(seed)
-    dump = Dump("the built-in cases", planner.weights)
+    dump = Dump(
+        "the built-in cases",
+        planner.weights,
+        twins={"weights", "stacks", *(plan.group for plan in layer_cases.plans())},
+    )
     for plan in (*layer_cases.plans(), *model_cases.plans()):
         if chosen(plan.name, plan.group):
             with _skipping(dump, plan.name):

@@ -26,7 +26,7 @@ def record(path: Path, seed: int, known: Config) -> Dump:
     sizes = {"batch": known.pop("batch", 2), "length": known.pop("seq", 12)}
     sizes["memory"] = sizes["length"] + 3
     tensors = load_file(str(path))  # Go converts any other format, so that Python unpickles nothing
-    dump = Dump(path.name, both_formats=False)
+    dump = Dump(path.name)
     used: set[str] = set()
     for name, layer, sources in _find_models(tensors):
         weights = {canonical: tensors[source] for canonical, source in sources.items()}

@@ -91,10 +91,10 @@ def _in_order_of_use(module: nn.Module, config: Config) -> list[tuple[str, nn.Pa
     owners = [path for path, layer in module.named_modules() if hasattr(layer, "self_attn")]
     ranks: dict[str, tuple[int, int]] = {name: (index, 0) for index, name in enumerate(parameters)}
     for path in owners:
-        parts = []
+        parts = ["relative_bias"]
         crossing = hasattr(module.get_submodule(path), "multihead_attn")
         for site, branch in enumerate(branches if crossing else branches[::2], 1):
-            scaled = [*branch, f"scale{site}"]
+            scaled = [*branch, f"post_norm{site}", f"scale{site}"]
             parts += [f"norm{site}", *scaled] if config["norm_first"] else [*scaled, f"norm{site}"]
         prefix = f"{path}." if path else ""
         own = [name for name in parameters if name.startswith(prefix)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from . import CannotRecord, Config, Recipe, Tensors, borrowed, masks
+from . import CannotRecord, Config, Recipe, Tensors, borrowed, masks, under
 from .measure import Measurement, Random, Record, measure
 from .modules import causal_mask
 from .plan import CLEARANCE, MAX_DRAWS, lead
@@ -21,6 +21,8 @@ from .store import Dump
 
 _GREEDY_TOKENS = 50
 _PROMPT_TOKENS = 12
+# A layer is recorded past its window if that takes at most these multiplications and attention scores.
+_MAX_PRODUCTS, _MAX_SCORES = 2**35, 2**27
 
 
 def record(name: str, seed: int, sizes: Config, recipe: Recipe) -> Dump:
@@ -30,50 +32,61 @@ def record(name: str, seed: int, sizes: Config, recipe: Recipe) -> Dump:
         raise CannotRecord(
             f"--set: seq={length} is longer than the model's context, {model.config['context']}"
         )
-    dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name, both_formats=False)
+    dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name)
     dump.weights = {f"model.{key}": _narrowest(value) for key, value in model.weights.items()}
     random = Random(seed, "inputs")
     inputs = model.draw_inputs(random, sizes.get("batch", 2), length)
     dump.records += model.record_layers("layers", "layers", "model", inputs)
-    if model.narrow.lacks_head:
-        del dump.weights["model.head.weight"]  # the library drew it at random
-        dump.notes.append("The model has no lm_head, so only its layers are recorded.")
+    if length <= model.config.get("window", 0) < model.config["context"]:
+        try:
+            dump.records.append(model.record_window("window", "layers", "model", Random(seed, "window")))
+        except CannotRecord as error:
+            dump.notes.append(f"No case is longer than the window of {model.config['window']}: {error}.")
+    if model.narrow.lacks_head:  # the library drew it at random
+        dump.weights = {
+            key: value for key, value in dump.weights.items() if not key.startswith("model.head.")
+        }
+        dump.notes.append("The model has no head, so only its layers are recorded.")
         return dump
     dump.records.append(model.record_whole("model", "model", "model", inputs))
-    if model.decodes and model.config["context"] > 1:
+    if model.config["layer"] == "seq2seq":
+        dump.records.append(model.record_cached("cached", "model", "model", inputs))
+    elif model.decodes and model.config["context"] > 1:
         dump.records.append(model.record_greedy("greedy", "model", "model", random))
     return dump
 
 
 def auto_class(recipe: Recipe) -> Any:
-    is_gpt = recipe["whole"]["config"]["layer"] == "gpt"
-    return borrowed.library().AutoModelForCausalLM if is_gpt else borrowed.library().AutoModel
+    suffix = {"gpt": "ForCausalLM", "seq2seq": "ForSeq2SeqLM"}.get(recipe["whole"]["config"]["layer"], "")
+    return getattr(borrowed.library(), f"AutoModel{suffix}")
 
 
-def load(name: str, recipe: Recipe) -> Any:
-    """Loads a model in float32. No code that comes with it is run."""
+def load(name: str, recipe: Recipe, dtype: torch.dtype) -> Any:
+    """Loads a model. No code that comes with it is run."""
     transformers = borrowed.library()
     if int(transformers.__version__.split(".")[0]) < 5:
         raise CannotRecord(f"needs transformers 5 or later, not {transformers.__version__}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, report = auto_class(recipe).from_pretrained(
-            name,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        with borrowed.precision(dtype):  # for the constants that it works out as it is built
+            model, report = auto_class(recipe).from_pretrained(
+                name,
+                dtype=dtype,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
     except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
         raise CannotRecord(f"cannot load {name}: {error}") from error
-    model.lacks_head = set(report["missing_keys"]) == {"lm_head.weight"}
-    if missing := sorted(
-        key for key in report["missing_keys"] if not key.startswith(("pooler.", "lm_head."))
-    ):
-        raise CannotRecord(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
-    return model
+    absent = {key.removeprefix(f"{model.base_model_prefix}.") for key in report["missing_keys"]}
+    missing = {p["name"]: w["path"] for w in recipe["weights"] for p in w["places"][0] if p["name"] in absent}
+    model.lacks_head = bool(missing)
+    if needed := [key for key, path in missing.items() if not path.startswith("head.")]:
+        raise CannotRecord(f"{name} lacks {len(needed)} weights, such as {needed[0]}")
+    model.get_input_embeddings().padding_idx = None  # it changes only a gradient, and no case has one
+    return model.eval().requires_grad_(False)
 
 
 def _narrowest(weight: Tensor) -> Tensor:
@@ -90,47 +103,62 @@ def pieces(state: Tensors, shape: list[int], places: list[Any]) -> list[Tensor]:
     return [value.reshape(-1, *shape[1:]).narrow(0, p["from"], p["rows"]) for p, value in stored]
 
 
-def _gather(state: Tensors, shape: list[int], places: list[Any] | None) -> Tensor:
-    """Returns one of our weights, or zeros if it has no place."""
-    rows = pieces(state, shape, places) if places else [torch.zeros(shape)]
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+def _state(model: Any) -> Tensors:
+    """The parameters, by the names of a recipe."""
+    return {**model.state_dict(keep_vars=True), **model.base_model.state_dict(keep_vars=True)}
+
+
+class _Reached(Exception):
+    """Ends a model's run at the last layer that is wanted."""
 
 
 class Model:
     """A transformers model in both dtypes."""
 
     def __init__(self, name: str, recipe: Recipe) -> None:
-        model = load(name, recipe)
-        self.whole, self.layers = recipe["whole"], recipe["layers"]
+        self.narrow, self.wide = (load(name, recipe, dtype) for dtype in (torch.float32, torch.float64))
+        self.wide.load_state_dict(self.narrow.state_dict())
+        self.whole, self.layers, self.places = recipe["whole"], recipe["layers"], recipe["weights"]
         for part in (self.whole, *self.layers):
             del part["config"]["dtype"]
-        self.config, self.decodes = self.whole["config"], model.can_generate()
-        state = {**model.state_dict(), **model.base_model.state_dict()}
-        self.weights = {w["path"]: _gather(state, w["shape"], w["places"]) for w in recipe["weights"]}
-        if self.decodes and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        self.config = self.whole["config"]
+        self.decodes = self.config["layer"] != "bert"
+        if (
+            self.decodes
+            and self.narrow.get_output_embeddings().weight is self.narrow.get_input_embeddings().weight
+        ):
             self.config["tie_weights"] = True
-            del self.weights["head.weight"]
-        self.narrow = model.eval().requires_grad_(False)
-        self.wide = copy.deepcopy(model).double()
-        if rotary := getattr(self.wide.base_model, "rotary_emb", None):
-            with borrowed.precision(torch.float64):  # its frequencies were rounded to float32
-                self.wide.base_model.rotary_emb = type(rotary)(model.config)
+            self.places = [w for w in self.places if w["path"] != "head.weight"]
+        self.weights = self._under_our_names(_state(self.narrow))
+
+    def _under_our_names(self, state: Tensors) -> Tensors:
+        found = {w["path"]: pieces(state, w["shape"], w["places"]) for w in self.places}
+        return {
+            path: (rows[0] if len(rows) == 1 else torch.cat(rows)).detach() for path, rows in found.items()
+        }
 
     def call(self, model: Any, inputs: Tensors, **options: Any) -> Any:
         """Runs the whole model on inputs under our names."""
-        arguments = dict(inputs)
-        if "src_key_padding_mask" in arguments:
-            arguments["attention_mask"] = ~arguments.pop("src_key_padding_mask")
+        arguments = {name: value for name, value in inputs.items() if name.endswith("_ids")}
+        if "src_key_padding_mask" in inputs:
+            arguments["attention_mask"] = ~inputs["src_key_padding_mask"]
         with borrowed.precision(model.dtype):
             return model(**arguments, **{"use_cache": False, **options})
 
     def draw_inputs(self, random: Random, batch: int, length: int, padded: bool = True) -> Tensors:
-        """Draws token ids on which no router is near a tie."""
+        """Draws token ids on which no router is near a tie. length is that of the output."""
+        vocabulary, has_encoder = self.config["vocab_size"], self.config["layer"] == "seq2seq"
+        source = min(length + 2, self.config["context"]) if has_encoder else length
         for _ in range(MAX_DRAWS):
-            inputs = {"input_ids": random.below(self.config["vocab_size"], batch, length)}
-            if self.config["layer"] == "bert":
+            inputs = {"input_ids": random.below(vocabulary, batch, source)}
+            if "type_vocab_size" in self.config:
                 inputs["token_type_ids"] = random.below(self.config["type_vocab_size"], batch, length)
-                inputs.update(masks.draw("src:padding", random, batch, 1, length, length) if padded else {})
+            if padded and self.config["layer"] != "gpt":
+                inputs.update(masks.draw("src:padding", random, batch, 1, source, source))
+            if has_encoder:
+                inputs["decoder_input_ids"] = random.below(vocabulary, batch, length)
+            if has_encoder and padded:
+                inputs["memory_key_padding_mask"] = inputs["src_key_padding_mask"]
             if self._routes_clearly(inputs):
                 return inputs
         raise CannotRecord("every input drawn puts a router on a tie: try a smaller --set seq")
@@ -143,29 +171,89 @@ class Model:
 
         return Record(name, group, self.config, weights, inputs, measure(self.narrow, self.wide, run, inputs))
 
+    def record_cached(self, name: str, group: str, weights: str, inputs: Tensors) -> Record:
+        """One pass, for a block that takes the first and the last third at once, and the rest singly."""
+        length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        third = length // 3
+        config = {
+            **self.config,
+            "chunks": [size for size in (third, *[1] * (length - 2 * third), third) if size],
+        }
+        measured = measure(self.narrow, self.wide, lambda m, x: {"output": self.call(m, x)[0]}, inputs)
+        return Record(name, group, config, weights, inputs, measured)
+
+    def record_gradients(
+        self, name: str, group: str, weights: str, inputs: Tensors, random: Random
+    ) -> Record:
+        def run(model: Any, arguments: Tensors) -> Tensors:
+            output = self.call(model.requires_grad_(), arguments)[0]
+            with borrowed.ExactConstants():  # type: ignore[no-untyped-call]
+                output.backward(arguments["grad_output"])
+            found = self._under_our_names(
+                {key: p.grad for key, p in _state(model).items() if p.grad is not None}
+            )
+            model.requires_grad_(False).zero_grad()
+            return {"output": output.detach(), **{f"grad.{path}": found[path] for path in reversed(found)}}
+
+        inputs = {**inputs, "grad_output": random.normal(*self.call(self.narrow, inputs)[0].shape).float()}
+        config = {**self.config, "gradients": True}
+        return Record(name, group, config, weights, inputs, measure(self.narrow, self.wide, run, inputs))
+
     def record_layers(self, name: str, group: str, weights: str, inputs: Tensors) -> Iterator[Record]:
         """Records each layer alone, on the input that it has in the float32 model."""
-        layer_masks = {key: value for key, value in inputs.items() if key.endswith("mask")}
-        if self.config["causal"]:
-            layer_masks["src_mask"] = causal_mask(inputs["input_ids"].shape[1])
-        calls = {**self._layer_calls(self.narrow, inputs), **self._layer_calls(self.wide, inputs)}
-
+        calls = self._layer_calls(inputs, len(self.layers))
         for index, part in enumerate(self.layers):
-            twins = {m.base_model.get_submodule(part["module"]): m for m in (self.narrow, self.wide)}
+            yield self._record_layer(f"{name}-{index}", group, weights, part, inputs, calls, with_stages=True)
 
-            def run(layer: Any, arguments: Tensors, part: Any = part, twins: Any = twins) -> Tensors:
-                args, kwargs = calls[layer]
-                with _watching(twins[layer], part) as recorder, borrowed.precision(arguments["src"].dtype):
-                    _spy_on_attention(recorder, layer)
-                    output = layer(arguments["src"], *args[1:], **kwargs)
-                return {**recorder.stages, "output": output}
+    def record_window(self, name: str, group: str, weights: str, random: Random) -> Record:
+        """Records the output of the first layer that has a window, on a sequence that is longer."""
+        index, part = next((i, part) for i, part in enumerate(self.layers) if "window" in part["config"])
+        length = min(self.config["window"] + 8, self.config["context"])
+        products = length * sum(w.numel() for w in under(self.weights, part["path"]).values())
+        if "num_experts" in self.config:
+            raise CannotRecord("at that length some router is always near a tie")
+        if products > _MAX_PRODUCTS or self.config["nhead"] * length**2 > _MAX_SCORES:
+            raise CannotRecord("that would be slow, so ask for it with --set batch=1,seq=N")
+        inputs = self.draw_inputs(random, 1, length)
+        calls = self._layer_calls(inputs, index + 1)
+        return self._record_layer(name, group, weights, part, inputs, calls, with_stages=False)
 
-            narrow, wide = twins
-            arguments = {"src": calls[narrow][0][0], **layer_masks}
-            measured = measure(narrow, wide, run, arguments)
-            yield Record(
-                f"{name}-{index}", group, part["config"], f"{weights}.{part['path']}", arguments, measured
-            )
+    def _record_layer(
+        self,
+        name: str,
+        group: str,
+        weights: str,
+        part: Any,
+        inputs: Tensors,
+        calls: dict[Any, Any],
+        with_stages: bool,
+    ) -> Record:
+        models = {m.base_model.get_submodule(part["module"]): m for m in (self.narrow, self.wide)}
+        narrow, wide = models
+        own = "tgt" if part["config"]["layer"] == "decoder" else "src"
+        arguments = {own: calls[narrow][0][0]}
+        if own == "tgt":
+            arguments["memory"] = calls[self.narrow]
+        padding = "memory_key_padding_mask" if own == "tgt" else "src_key_padding_mask"
+        arguments.update({padding: inputs[padding]} if padding in inputs else {})
+        if part["config"]["causal"]:
+            arguments[f"{own}_mask"] = causal_mask(arguments[own].shape[1])
+
+        def run(layer: Any, given: Tensors) -> Tensors:
+            (_, *rest), kwargs = calls[layer]
+            if own == "tgt":
+                rest = [given["memory"] if value is calls[models[layer]] else value for value in rest]
+            with _watching(models[layer], part) as recorder, borrowed.precision(given[own].dtype):
+                _spy_on_attention(recorder, layer)
+                output = layer(given[own], *rest, **kwargs)
+            stages = recorder.stages if with_stages else {}
+            return {**stages, "output": output[0] if isinstance(output, tuple) else output}
+
+        shared = {key: f"{weights}.{path}" for key, path in part.get("shared", {}).items()}
+        measured = measure(narrow, wide, run, arguments)
+        return Record(
+            name, group, part["config"], f"{weights}.{part['path']}", arguments, measured, shared=shared
+        )
 
     def record_greedy(self, name: str, group: str, weights: str, random: Random) -> Record:
         """Decodes from a prompt that the model itself sampled, which reads as text and needs no tokenizer."""
@@ -194,8 +282,11 @@ class Model:
     ) -> tuple[Tensor, Tensor]:
         """Returns new tokens and their logits, through the library's cache. With no sampler it is greedy."""
         cache, tokens, logits = None, [], []
+        source, fed = {}, "input_ids"
+        if self.config["layer"] == "seq2seq":  # which encodes the prompt, and decodes from token 0
+            source, fed, ids = {"input_ids": ids}, "decoder_input_ids", torch.zeros_like(ids[:, :1])
         for _ in range(count):
-            result = self.call(model, {"input_ids": ids}, past_key_values=cache, use_cache=True)
+            result = self.call(model, {**source, fed: ids}, past_key_values=cache, use_cache=True)
             cache, scores = result.past_key_values, result.logits[:, -1]
             noise = 0 if sampler is None else -(-sampler.uniform(*scores.shape).log()).log()  # Gumbel
             ids = (scores + noise).argmax(-1, keepdim=True)
@@ -210,18 +301,29 @@ class Model:
         routers = self.call(self.narrow, inputs, output_router_logits=True).router_logits
         return all(lead(logits, chosen).min() >= CLEARANCE for logits in routers)
 
-    def _layer_calls(self, model: Any, inputs: Tensors) -> dict[Any, tuple[Any, Any]]:
-        """Returns what the model passes to each layer: hidden states, masks and RoPE's angles."""
-        calls: dict[Any, tuple[Any, Any]] = {}
+    def _layer_calls(self, inputs: Tensors, count: int) -> dict[Any, Any]:
+        """Returns what each twin passes to its first layers: hidden states, masks and RoPE's angles.
 
-        def note(layer: Any, args: Any, kwargs: Any) -> None:
-            calls[layer] = args, kwargs
+        Under a twin itself stands what its encoder returned, if it has one.
+        """
+        calls: dict[Any, Any] = {}
+        for model in (self.narrow, self.wide):
+            layers = [model.base_model.get_submodule(part["module"]) for part in self.layers[:count]]
 
-        with Recorder() as hooks:
-            for part in self.layers:
-                layer = model.base_model.get_submodule(part["module"])
-                hooks.callback(layer.register_forward_pre_hook(note, with_kwargs=True).remove)
-            self.call(model, inputs)
+            def note(layer: Any, args: Any, kwargs: Any, last: Any = layers[-1]) -> None:
+                calls[layer] = args, kwargs
+                if layer is last:
+                    raise _Reached
+
+            def note_memory(_: Any, args: Any, output: Any, model: Any = model) -> None:
+                calls[model] = output[0]
+
+            with Recorder() as hooks, contextlib.suppress(_Reached):
+                for layer in layers:
+                    hooks.callback(layer.register_forward_pre_hook(note, with_kwargs=True).remove)
+                if self.config["layer"] == "seq2seq":
+                    hooks.callback(model.get_encoder().register_forward_hook(note_memory).remove)
+                self.call(model, inputs)
         return calls
 
 
@@ -236,7 +338,9 @@ def _watching(model: Any, part: Any) -> Recorder:
 
 def _spy_on_attention(recorder: Recorder, layer: Any) -> None:
     source = sys.modules[type(layer).__module__]
-    attend = source.eager_attention_forward
+    attend = getattr(source, "eager_attention_forward", None)
+    if attend is None:  # its attention is written inline, where no stage can be seen
+        return
 
     def spy(module: Any, *args: Any, **kwargs: Any) -> Any:
         context, weights = attend(module, *args, **kwargs)

@@ -59,6 +59,7 @@ class Record:
     inputs: Tensors
     measurement: Measurement
     tags: tuple[str, ...] = ()
+    shared: dict[str, str] | None = None  # the stored names of weights outside the prefix
 
 
 def measure(

@@ -52,10 +52,46 @@ _VARIANTS: dict[str, Config] = {
     "llama": _LLAMA,
     "everything": {**_LLAMA, **_MOE, "bias": True, "rope": "neighbours", "layer_scale": "channel"},
 }
+_SMALL = {"dim_feedforward": 10}
+_WIDE_HEADS = {"rope": "halves", "nhead": 1, "rope_base": 50.0, "rope_factor": 4.0}
+_RELATIVE = {"relative_buckets": 8, "relative_distance": 10}
+# What no family's tiny model has, or not in this mix. Each is a layer's own, and keeps its weights small.
+_NEWER_VARIANTS: dict[str, Config] = {
+    "silu": {"activation": "silu", "biases": "out+up+norm"},
+    "relu-squared": {"activation": "relu_squared", "norm_gain": "offset"},
+    "geglu": {"activation": "geglu", "norm_gain": "none"},
+    "reglu": {"activation": "reglu", "norm": "rms", "norm_gain": "none", "qk_norm": "head"},
+    "sandwich": {"branch_norm": "sandwich", "qk_norm": "whole", "rope": "neighbours", "rope_fraction": 0.5},
+    "rope-linear": {**_WIDE_HEADS, "rope_scaling": "linear"},
+    "rope-llama3": {**_WIDE_HEADS, "rope_scaling": "llama3", "rope_context": 40, "rope": "neighbours"},
+    "rope-yarn": {
+        **_WIDE_HEADS,
+        "rope_scaling": "yarn",
+        "rope_context": 40,
+        "rope_fraction": 0.7,
+        "rope_low": 2.0,
+        "rope_high": 5.0,
+        "rope_magnitude": 1.3,
+    },
+    "alibi": {"score_bias": "alibi", "nhead": 6},
+    "relative": {"score_bias": "relative", **_RELATIVE},
+    "relative-causal": {"score_bias": "relative_causal", **_RELATIVE},
+    "window": {"window": 3},
+    "score-cap": {"score_cap": 1.5, "attention_scale": 0.9, "score_bias": "alibi"},
+}
 
 
 def plans() -> Iterator[Plan]:
-    for family in (_stacks, _models, _variants, _caches, _layer_gradients, _model_gradients, _training):
+    for family in (
+        _stacks,
+        _models,
+        _variants,
+        _caches,
+        _layer_gradients,
+        _model_gradients,
+        _training,
+        _designs,
+    ):
         yield from family()
 
 
@@ -106,6 +142,56 @@ def _variants() -> Iterator[Plan]:
     )
     yield case("variants", "llama-float64-weights", "encoder", _LLAMA, CAUSAL, storage=torch.float64)
     yield case("variants", "everything", "transformer", {**_STACK, **_VARIANTS["everything"]}, _SIX_MASKS)
+
+
+def _designs() -> Iterator[Plan]:
+    """Each newer variant forward, through the cache and backward. The families' models have the others."""
+    grad, staged = {"gradients": True}, ("reglu", "sandwich", "rope-yarn", "relative", "score-cap")
+    for name, own in _NEWER_VARIANTS.items():
+        variant = {**_SMALL, **own}
+        yield case("designs", name, "encoder", variant, stages=name in staged, batch=1)
+        yield case("designs", f"{name}-chunks", "encoder", {**variant, "chunks": [3, 1, 4]}, CAUSAL, length=8)
+        yield case("designs", f"{name}-gradients", "encoder", {**variant, **grad})
+        order = PRE if "branch_norm" in own else POST
+        masks = (*CAUSAL, "memory:heads", "memory:padding")
+        yield case("designs", name, "decoder", {**order, "batch_first": False, **variant}, masks)
+
+    # Far enough for whole tiles outside a window, and for every one of T5's buckets.
+    narrow = {"d_model": 4, "nhead": 2, "dim_feedforward": 3}
+    long: dict[str, Config] = {
+        "window": {"window": 37},
+        "alibi": {"score_bias": "alibi"},
+        "relative": {"score_bias": "relative"},
+        "relative-causal": {"score_bias": "relative_causal", "window": 140},
+    }
+    for name, variant in long.items():
+        yield case("designs", f"{name}-long", "encoder", {**narrow, **variant, **grad}, batch=1, length=150)
+    chunks = {**narrow, **long["window"], "chunks": [70, 1, 79]}
+    yield case("designs", "window-long-chunks", "encoder", chunks, CAUSAL, batch=1, length=150)
+
+    dropping = {
+        **_SMALL,
+        **DROPOUT,
+        **grad,
+        "parallel": "separate",
+        "branch_norm": "sandwich",
+        "score_cap": 2.0,
+    }
+    yield case("designs", "parallel-train", "encoder", dropping, CAUSAL)
+    alone = {"rope": "halves", "qk_norm": "head", "num_kv_heads": 1, "window": 4}
+    yield case("designs", "rope", "attention", {**alone, **grad}, CAUSAL, stages=True)
+    yield case("designs", "rope-chunks", "attention", {**alone, "chunks": [3, 1, 4]}, CAUSAL, length=8)
+    offset = {
+        **_GPT,
+        **_SMALL,
+        "num_layers": 1,
+        "position_offset": 2,
+        "tie_weights": True,
+        "biases": "down+head",
+        "head_scale": 0.7,
+    }
+    yield case("designs", "position-offset-chunks", "gpt", {**offset, "chunks": [3, 1, 12]}, length=16)
+    yield case("designs", "position-offset-gradients", "gpt", {**offset, **grad})
 
 
 def _caches() -> Iterator[Plan]:

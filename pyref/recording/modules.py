@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import Config, Tensors, variants
+from . import Config, Tensors, borrowed, variants
 
 
 def build(config: Config, weights: Tensors | None = None) -> nn.Module:
@@ -40,13 +40,26 @@ def _final_norm(config: Config) -> nn.Module | None:
     return variants.norm(config) if config.get("final_norm") else None
 
 
+def _alone(config: Config) -> nn.Module:
+    kind = config["layer"]
+    layer: nn.Module = (
+        variants.AttentionOnly(config) if kind == "attention" else _layer(config, kind == "decoder")
+    )
+    variants.arrange(layer, [layer], config)
+    return layer
+
+
 def _encoder_stack(config: Config) -> nn.Module:
-    return nn.TransformerEncoder(_layer(config, False), config["num_layers"], _final_norm(config))
+    stack = nn.TransformerEncoder(_layer(config, False), config["num_layers"], _final_norm(config))
+    variants.arrange(stack, stack.layers, config)
+    return stack
 
 
 def _decoder_stack(config: Config) -> nn.Module:
     depth = config.get("num_decoder_layers") or config["num_layers"]
-    return nn.TransformerDecoder(_layer(config, True), depth, _final_norm(config))
+    stack = nn.TransformerDecoder(_layer(config, True), depth, _final_norm(config))
+    variants.arrange(stack, stack.layers, config, causal=config["layer"] == "seq2seq")
+    return stack
 
 
 def _transformer(config: Config) -> nn.Module:
@@ -59,8 +72,8 @@ def _transformer(config: Config) -> nn.Module:
     )
 
 
-class TokenModel(nn.Module):
-    """Embeddings and encoder layers: GPT when causal and given a head, BERT otherwise."""
+class _Embedded(nn.Module):
+    """What a model of tokens has around its layers."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -68,15 +81,53 @@ class TokenModel(nn.Module):
         width = config["d_model"]
         self.embed_tokens = nn.Embedding(config["vocab_size"], width)
         if config.get("positions", "learned") == "learned":
-            self.embed_positions = nn.Embedding(config["context"], width)
-        if config["layer"] == "bert":
+            offset = config.get("position_offset", 0)
+            pad = offset - 1 if config.get("skip_padding") else None
+            self.embed_positions = nn.Embedding(offset + config["context"], width, pad)
+        if config.get("type_vocab_size"):
             self.embed_types = nn.Embedding(config["type_vocab_size"], width)
+        if config["layer"] == "bert" or config.get("embed_norm"):
             self.embed_norm = variants.norm(config)
+
+    def add_head(self) -> None:
+        self.head = nn.Linear(
+            self.config["d_model"], self.config["vocab_size"], variants.has_bias(self.config, "head")
+        )
+        if self.config.get("tie_weights"):
+            del self.head.weight
+
+    def embedded(self, ids: Tensor, types: Tensor | None = None) -> Tensor:
+        length, offset = ids.shape[1], self.config.get("position_offset", 0)
+        x: Tensor = self.embed_tokens(ids)
+        if self.config.get("scale_embeddings"):
+            x = x * math.sqrt(x.shape[-1])
+        if self.config.get("positions") == "sinusoidal":
+            x = x + sinusoids(length, x.shape[-1]).to(x)
+        elif self.config.get("skip_padding"):
+            x = x + self.embed_positions(borrowed.unpadded_positions(ids, offset - 1))
+        elif self.config.get("positions") != "none":
+            x = x + self.embed_positions.weight[offset : offset + length]
+        if hasattr(self, "embed_types"):
+            x = x + self.embed_types(torch.zeros_like(ids) if types is None else types)
+        return self.embed_norm(x) if hasattr(self, "embed_norm") else x
+
+    def through_head(self, x: Tensor) -> Tensor:
+        x = x * self.config["head_scale"] if "head_scale" in self.config else x
+        matrix = (self.embed_tokens if self.config.get("tie_weights") else self.head).weight
+        return variants.capped(functional.linear(x, matrix, self.head.bias), self.config.get("logit_cap", 0))
+
+
+class TokenModel(_Embedded):
+    """Embeddings and encoder layers: GPT when causal and given a head, BERT otherwise."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self.embed = variants.Stage()
         self.layers = nn.ModuleList(_layer(config, False) for _ in range(config["num_layers"]))
+        variants.arrange(self, self.layers, config)
         self.norm = _final_norm(config)
-        if config["layer"] == "gpt" and not config.get("tie_weights"):
-            self.head = nn.Linear(width, config["vocab_size"], bias=False)
+        if config["layer"] == "gpt":
+            self.add_head()
 
     def forward(
         self,
@@ -85,29 +136,33 @@ class TokenModel(nn.Module):
         src_key_padding_mask: Tensor | None = None,
     ) -> Tensor:
         is_gpt = self.config["layer"] == "gpt"
-        length = input_ids.shape[1]
-        x: Tensor = self.embed_tokens(input_ids)
-        if self.config.get("scale_embeddings"):
-            x = x * math.sqrt(x.shape[-1])
-        if self.config.get("positions") == "sinusoidal":
-            x = x + sinusoids(length, x.shape[-1]).to(x)
-        elif self.config.get("positions") != "none":
-            x = x + self.embed_positions.weight[:length]
-        if not is_gpt:
-            types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
-            x = self.embed_norm(x + self.embed_types(types))
-        x = self.embed(x)
-
-        future = causal_mask(length).to(x.device) if is_gpt else None
+        x: Tensor = self.embed(self.embedded(input_ids, token_type_ids))
+        future = causal_mask(input_ids.shape[1]).to(x.device) if is_gpt else None
         for layer in self.layers:
             x = layer(x, src_mask=future, src_key_padding_mask=src_key_padding_mask)
         if self.norm is not None:
             x = self.norm(x)
-        if not is_gpt:
-            return x
-        return functional.linear(
-            x, (self.embed_tokens if self.config.get("tie_weights") else self.head).weight
-        )
+        return self.through_head(x) if is_gpt else x
+
+
+class Seq2Seq(_Embedded):
+    """One table of tokens, an encoder, a causal decoder and a head."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.encoder, self.decoder = _encoder_stack(config), _decoder_stack(config)
+        self.add_head()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        decoder_input_ids: Tensor,
+        src_key_padding_mask: Tensor | None = None,
+        **masks: Tensor,
+    ) -> Tensor:
+        memory = self.encoder(self.embedded(input_ids), src_key_padding_mask=src_key_padding_mask)
+        future = causal_mask(decoder_input_ids.shape[1]).to(memory.device)
+        return self.through_head(self.decoder(self.embedded(decoder_input_ids), memory, future, **masks))
 
 
 def causal_mask(length: int) -> Tensor:
@@ -123,8 +178,10 @@ def sinusoids(length: int, width: int) -> Tensor:
 
 
 _BUILDERS: dict[str, Any] = {
-    "encoder": functools.partial(_layer, decoder=False),
-    "decoder": functools.partial(_layer, decoder=True),
+    "encoder": _alone,
+    "decoder": _alone,
+    "attention": _alone,
+    "seq2seq": Seq2Seq,
     "encoder_stack": _encoder_stack,
     "decoder_stack": _decoder_stack,
     "transformer": _transformer,

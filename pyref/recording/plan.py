@@ -121,7 +121,7 @@ def draw_inputs(plan: Plan, random: Random) -> Tensors:
 
     if kind in ("gpt", "bert"):
         inputs = {"input_ids": random.below(config["vocab_size"], plan.batch, plan.length)}
-        if kind == "bert":
+        if "type_vocab_size" in config:
             inputs["token_type_ids"] = random.below(config["type_vocab_size"], plan.batch, plan.length)
     else:
         inputs = {name: sequence(length) for name, length in lengths.items()}
@@ -154,11 +154,11 @@ def _clearance(module: nn.Module, config: Config, inputs: Tensors) -> float:
         tokens, logits = execute.decode_greedily(module, config, inputs["input_ids"])
         distances.append(float(lead(logits).min()))
         inputs = {"input_ids": torch.cat([inputs["input_ids"], tokens[:, :-1]], 1)}
-    has_kinks = config.get("gradients") and config["activation"] == "relu"
+    has_kinks = config.get("gradients") and config["activation"] in ("relu", "reglu")
     has_ties = config.get("experts_per_token", 0) < config.get("num_experts", 0)
     if has_kinks or has_ties:
         for name, value in execute.observe(module, config, inputs).items():
-            if has_kinks and name.endswith("linear1"):
+            if has_kinks and name.endswith("linear_gate" if config["activation"] == "reglu" else "linear1"):
                 distances.append(float(value.abs().min()))
             elif has_ties and name.endswith("router"):
                 distances.append(float(lead(value, config["experts_per_token"]).min()))

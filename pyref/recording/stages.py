@@ -19,7 +19,7 @@ _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, variants.Laye
 # Submodules whose output is a stage. The insides of an expert are not.
 _STAGE = re.compile(
     r"(.*\.)?(?<!experts\.\d\.)"
-    r"(norm\d?|linear(1|2|_gate)|(self|multihead)_attn|experts|layers\.\d+|encoder|decoder)"
+    r"((post_)?norm\d?|linear(1|2|_gate)|(self|multihead)_attn|experts|layers\.\d+|encoder|decoder)"
 )
 
 
@@ -65,6 +65,8 @@ def _watch_layer(recorder: Recorder, layer: Any, prefix: str) -> None:
         recorder.output_of(layer.router, prefix + "router")
     else:
         recorder.input_of(layer.dropout, prefix + "activation")
+    if isinstance(layer, variants.Layer):  # whose sums are modules
+        return
     sites = 3 if hasattr(layer, "norm3") else 2
     for site in range(1, sites + 1):
         # A sum goes into its own norm in a post-norm layer, and into the next one in a pre-norm layer.

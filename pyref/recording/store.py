@@ -39,7 +39,7 @@ class Dump:
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # reasons, by case
     notes: list[str] = dataclasses.field(default_factory=list)
     extra_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
-    both_formats: bool = True  # a real model is too large to store twice
+    twins: set[str] = dataclasses.field(default_factory=set)  # the files that torch.save writes too
 
 
 def files_owned(folder: Path) -> set[str]:
@@ -94,13 +94,13 @@ def _uninterrupted() -> Iterator[None]:
 
 def _write_files(dump: Dump, folder: Path, seed: int) -> list[str]:
     """Returns the names written, with the manifest last."""
-    _save(dump.weights, folder / "weights", dump.both_formats)
+    _save(dump.weights, folder / "weights", "weights" in dump.twins)
     groups = list(dict.fromkeys(record.group for record in dump.records))
     for group in groups:
         tensors = {
             k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()
         }
-        _save(tensors, folder / group, dump.both_formats)
+        _save(tensors, folder / group, group in dump.twins)
     for name, content in dump.extra_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -132,6 +132,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "config": record.config,
         "tags": record.tags,
         "weights": record.weights,
+        **({"shared": record.shared} if record.shared else {}),
         "results": list(record.measurement.float64),
     }
 

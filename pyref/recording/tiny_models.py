@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+import torch
 from safetensors.torch import save
 
 from . import CannotRecord, Recipe, borrowed, hub
@@ -22,6 +23,11 @@ def save_random(recipe: Recipe, seed: int, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     family = recipe["name"]
     model = hub.auto_class(recipe).from_config(transformers.AutoConfig.for_model(**recipe["settings"]))
+    if (
+        recipe["settings"].get("tie_word_embeddings") is False
+    ):  # some classes tie until they have loaded a head
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.clone())
     for name, parameter in model.named_parameters():
         parameter.data.copy_(random_parameter(Random(seed, family + name), name, tuple(parameter.shape)))
     model.save_pretrained(folder)
@@ -46,12 +52,22 @@ def record(dump: Dump, recipe: Recipe, seed: int) -> None:
 
     name = f"{GROUP}-{family}"
     whole = model.record_whole(name, GROUP, family, inputs)
-    dump.records += [next(model.record_layers(f"{name}-layer", GROUP, family, inputs)), whole]
+    layers = model.record_layers(f"{name}-layer", GROUP, family, inputs)
+    # One layer stands for all of its kind. The whole model has each one's output.
+    dump.records += [*{repr(layer.config): layer for layer in reversed([*layers])}.values()][::-1]
+    dump.records.append(whole)
     recorded = {**inputs, "output.float32": whole.measurement.float32["output"]}
     recorded["output.float64"] = whole.measurement.float64["output"]
     if greedy is not None:
         recorded["greedy"] = greedy
+    if model.config["layer"] == "gpt":
         dump.records.append(model.record_greedy(f"{name}-greedy", GROUP, family, random))
+    if model.decodes:
+        dump.records.append(
+            model.record_cached(f"{name}-cached", GROUP, family, model.draw_inputs(random, 2, 9))
+        )
+    inputs = model.draw_inputs(random, 2, 5)
+    dump.records.append(model.record_gradients(f"{name}-gradients", GROUP, family, inputs, random))
     files["recorded.safetensors"] = save(recorded)
     dump.weights.update((f"{family}.{key}", value) for key, value in model.weights.items())
     dump.extra_files.update((f"checkpoints/{family}/{file}", content) for file, content in files.items())

@@ -1,7 +1,7 @@
 """torch.nn's layers with variant parts, in any mix, under torch.nn's parameter names.
 
 The parts are the transformers library's own. Only the wiring is written here, and the tests hold it to
-torch.nn's layers and to whole Llama and Mixtral models.
+torch.nn's layers and to whole models of every family.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, Callable
 
 import torch
@@ -21,7 +22,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "relu_squared": borrowed.relu_squared,
 }
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,23 +38,99 @@ class Options:
     head_dim: int = 0
     num_experts: int = 0
     layer_scale: str = ""
+    biases: str = ""
+    norm_gain: str = ""
+    branch_norm: str = ""
+    parallel: str = ""
+    qk_norm: str = ""
+    rope_base: float = 10000.0
+    rope_fraction: float = 1.0
+    rope_scaling: str = "default"
+    rope_factor: float = 0.0
+    rope_context: int = 0
+    rope_low: float = 1.0
+    rope_high: float = 0.0
+    rope_magnitude: float = 0.0
+    window_rope_base: float = 0.0
+    score_bias: str = ""
+    relative_buckets: int = 32
+    relative_distance: int = 128
+    window: int = 0
+    window_layers: str = "1"
+    attention_scale: float = 0.0
+    score_cap: float = 0.0
+    routing: str = ""
 
     @classmethod
     def of(cls, config: Config) -> Options:
         return cls(**{key: config[key] for key in config.keys() & vars(cls())})
 
+    def in_layer(self, index: int) -> Options:
+        """The window, and the RoPE that goes with it, may be those of some layers only."""
+        if self.window_layers[index % len(self.window_layers)] == "0":
+            return dataclasses.replace(self, window=0)
+        if self.window_rope_base:
+            return dataclasses.replace(self, rope_base=self.window_rope_base, rope_scaling="default")
+        return self
+
+    def rope_parameters(self) -> dict[str, Any]:
+        """RoPE's settings, under the transformers library's names."""
+        scaled = {"factor": float(self.rope_factor), "original_max_position_embeddings": self.rope_context}
+        low, high = float(self.rope_low), float(self.rope_high)
+        by_kind: dict[str, dict[str, Any]] = {
+            "default": {},
+            "linear": {"factor": float(self.rope_factor)},
+            "llama3": {**scaled, "low_freq_factor": low, "high_freq_factor": high or 4.0},
+            "yarn": {
+                **scaled,
+                "beta_slow": low,
+                "beta_fast": high or 32.0,
+                "attention_factor": float(self.rope_magnitude) or None,
+            },
+        }
+        return {
+            "rope_type": self.rope_scaling,
+            "rope_theta": float(self.rope_base),
+            **by_kind[self.rope_scaling],
+        }
+
 
 def needed(config: Config) -> bool:
     """Whether the config goes beyond what torch.nn's layers can be asked for."""
-    return config["activation"] == "swiglu" or Options.of(config) != Options()
+    new_activation = config["activation"] in (*_GATES, "silu", "relu_squared")
+    return new_activation or Options.of(config) != Options() or config["layer"] == "attention"
 
 
-def norm(config: Config) -> nn.Module:
-    """LayerNorm or RMSNorm."""
-    if Options.of(config).norm == "rms":
-        return borrowed.rms_norm(config)
-    options: dict[str, Any] = {} if config["bias"] else {"bias": False}
-    return nn.LayerNorm(config["d_model"], config["layer_norm_eps"], **options)
+def has_bias(config: Config, part: str) -> bool:
+    listed = Options.of(config).biases
+    return part in listed.split("+") if listed else config["bias"] and part != "head"
+
+
+def norm(config: Config, width: int = 0) -> nn.Module:
+    """LayerNorm or RMSNorm, by default over the model's width."""
+    options, width, eps = Options.of(config), width or config["d_model"], config["layer_norm_eps"]
+    if options.norm == "rms" or options.norm_gain == "offset":
+        module: nn.Module = borrowed.norm(
+            options.norm, options.norm_gain, width, eps, has_bias(config, "norm")
+        )
+        return module
+    rest: dict[str, Any] = {} if has_bias(config, "norm") else {"bias": False}
+    return nn.LayerNorm(width, eps, options.norm_gain != "none", **rest)
+
+
+def capped(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def arrange(owner: nn.Module, layers: Iterable[Any], config: Config, causal: bool = False) -> None:
+    """Gives each layer the window of its place, and the relative bias that owner holds for them all."""
+    options = Options.of(config)
+    if options.score_bias.startswith("relative"):
+        owner.relative_bias = nn.Embedding(options.relative_buckets, config["nhead"])
+        options = dataclasses.replace(options, score_bias="relative_causal") if causal else options
+    for index, layer in enumerate(layers):
+        if isinstance(layer.self_attn, Attention):
+            layer.self_attn.options, layer.self_attn.owner = options.in_layer(index), [owner]
 
 
 def score_offsets(q: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
@@ -69,9 +149,9 @@ def score_offsets(q: Tensor, mask: Tensor | None, padding: Tensor | None) -> Ten
     return total
 
 
-def attention_weights(q: Tensor, k: Tensor, offsets: Tensor) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, offsets: Tensor, cap: float = 0.0) -> Tensor:
     """The softmax that scaled_dot_product_attention does not return, with zeros in a fully masked row."""
-    scores = q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1]) + offsets
+    scores = capped(q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1]), cap) + offsets
     return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
 
 
@@ -80,31 +160,41 @@ class Stage(nn.Identity):
 
 
 class Attention(nn.Module):
-    """nn.MultiheadAttention with RoPE, grouped-query heads and any head width."""
+    """nn.MultiheadAttention with grouped heads of any width, and what acts on queries, keys and scores."""
 
-    def __init__(self, config: Config, rotary: bool) -> None:
+    def __init__(self, config: Config, cross: bool) -> None:
         super().__init__()
-        self.config, self.rotary, self.batch_first = config, rotary, config["batch_first"]
-        self.heads, options = config["nhead"], Options.of(config)
-        self.width = options.head_dim or config["d_model"] // self.heads
-        kv_heads = options.num_kv_heads or self.heads
+        self.config, self.cross, self.batch_first = config, cross, config["batch_first"]
+        self.heads, self.options = config["nhead"], Options.of(config)
+        self.owner: list[Any] = []  # of the relative bias; in a list it is no submodule
+        self.width = self.options.head_dim or config["d_model"] // self.heads
+        kv_heads = self.options.num_kv_heads or self.heads
         self.rows = [self.heads * self.width, kv_heads * self.width, kv_heads * self.width]
         self.in_proj_weight = nn.Parameter(torch.zeros(sum(self.rows), config["d_model"]))
-        self.in_proj_bias = nn.Parameter(torch.zeros(sum(self.rows))) if config["bias"] else None
-        self.out_proj = nn.Linear(self.rows[0], config["d_model"], bias=config["bias"])
+        self.in_proj_bias = nn.Parameter(torch.zeros(sum(self.rows))) if has_bias(config, "qkv") else None
+        if self.options.qk_norm:
+            whole = self.options.qk_norm == "whole"
+            self.q_norm, self.k_norm = (norm(config, rows if whole else self.width) for rows in self.rows[:2])
+        self.out_proj = nn.Linear(self.rows[0], config["d_model"], bias=has_bias(config, "out"))
         self.q, self.k, self.v, self.weights, self.context = (Stage() for _ in range(5))
 
     def forward(self, x: Tensor, source: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
         q, k, v = self._project(x, 0), self._project(source, 1), self._project(source, 2)
-        if self.rotary:
-            q, k = borrowed.rotate(self.config, q, k)
+        offsets = score_offsets(q, mask, padding)
+        if not self.cross:
+            (q, k), offsets = self._rotate(q, k), self._by_distance(q, offsets)
         q, k, v = self.q(q), self.k(k), self.v(v)
         k, v = borrowed.share_heads(k, self.heads), borrowed.share_heads(v, self.heads)
-        offsets = score_offsets(q, mask, padding).expand(*q.shape[:3], k.shape[2])
-        self.weights(attention_weights(q, k, offsets))
+        if self.options.attention_scale:
+            q = q * (self.options.attention_scale * math.sqrt(self.width))
+        offsets = offsets.expand(*q.shape[:3], k.shape[2])
+        weights = self.weights(attention_weights(q, k, offsets, self.options.score_cap))
         dropout = self.config["dropout"] if self.training else 0.0
-        context = self.context(functional.scaled_dot_product_attention(q, k, v, offsets, dropout))
-        merged = context.transpose(1, 2).flatten(2)
+        if self.options.score_cap:  # which scaled_dot_product_attention has no place for
+            context = functional.dropout(weights, dropout) @ v
+        else:
+            context = functional.scaled_dot_product_attention(q, k, v, offsets, dropout)
+        merged = self.context(context).transpose(1, 2).flatten(2)
         out: Tensor = self.out_proj(merged if self.batch_first else merged.transpose(0, 1))
         return out
 
@@ -112,7 +202,35 @@ class Attention(nn.Module):
         rows = slice(sum(self.rows[:part]), sum(self.rows[: part + 1]))
         bias = None if self.in_proj_bias is None else self.in_proj_bias[rows]
         y = functional.linear(x if self.batch_first else x.transpose(0, 1), self.in_proj_weight[rows], bias)
+        if self.options.qk_norm and part < 2:
+            runs = y if self.options.qk_norm == "whole" else y.reshape(*y.shape[:2], -1, self.width)
+            y = (self.q_norm, self.k_norm)[part](runs)
         return y.reshape(*y.shape[:2], -1, self.width).transpose(1, 2)
+
+    def _rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.options.rope:
+            return q, k
+        width = int(self.options.rope_fraction * self.width)
+        turned = borrowed.rotate(
+            self.options.rope, self.options.rope_parameters(), q[..., :width], k[..., :width]
+        )
+        if width == self.width:
+            return turned
+        return torch.cat([turned[0], q[..., width:]], -1), torch.cat([turned[1], k[..., width:]], -1)
+
+    def _by_distance(self, q: Tensor, offsets: Tensor) -> Tensor:
+        """Adds what depends on how far a key is from its query: a bias, and the window."""
+        options, positions = self.options, torch.arange(q.shape[2], device=q.device)
+        ahead = positions[None] - positions[:, None]
+        if options.score_bias == "alibi":
+            offsets = offsets - borrowed.alibi_slopes(self.heads, q)[:, None, None] * ahead.abs()
+        elif options.score_bias:
+            causal = options.score_bias == "relative_causal"
+            buckets = borrowed.relative_buckets(
+                ahead, causal, options.relative_buckets, options.relative_distance
+            )
+            offsets = offsets + self.owner[0].relative_bias(buckets).permute(2, 0, 1)
+        return offsets + score_offsets(q, ahead.abs() >= options.window, None) if options.window else offsets
 
 
 class FeedForward(nn.Module):
@@ -120,16 +238,17 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, hidden, bias = config["d_model"], config["dim_feedforward"], config["bias"]
+        width, hidden = config["d_model"], config["dim_feedforward"]
         self.kind = config["activation"]
-        if self.kind == "swiglu":
-            self.linear_gate = nn.Linear(width, hidden, bias)
-        self.linear1, self.linear2 = nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)
+        if self.kind in _GATES:
+            self.linear_gate = nn.Linear(width, hidden, has_bias(config, "up"))
+        self.linear1 = nn.Linear(width, hidden, has_bias(config, "up"))
+        self.linear2 = nn.Linear(hidden, width, has_bias(config, "down"))
         self.dropout = nn.Dropout(config["dropout"])
 
     def dense(self, x: Tensor) -> Tensor:
-        if self.kind == "swiglu":
-            hidden = functional.silu(self.linear_gate(x)) * self.linear1(x)
+        if self.kind in _GATES:
+            hidden = _ACTIVATIONS[_GATES[self.kind]](self.linear_gate(x)) * self.linear1(x)
         else:
             hidden = _ACTIVATIONS[self.kind](self.linear1(x))
         out: Tensor = self.linear2(self.dropout(hidden))
@@ -165,17 +284,23 @@ class Layer(FeedForward):
         options = Options.of(config)
         if options.num_experts:
             nn.Module.__init__(self)
-            self.router = borrowed.router(config)
+            self.router = borrowed.router(config, options.routing != "plain")
             self.experts = Experts(FeedForward(config) for _ in range(options.num_experts))
         else:
             super().__init__(config)
-        self.config, self.norm_first = config, config["norm_first"]
-        self.self_attn = Attention(config, rotary=bool(options.rope))
+        self.config, self.norm_first, self.parallel = config, config["norm_first"], options.parallel
+        self.self_attn = Attention(config, cross=False)
         for site in range(1, branches + 1):
-            self.add_module(f"norm{site}", norm(config))
+            if options.branch_norm != "after" and (site == 1 or options.parallel != "shared"):
+                self.add_module(f"norm{site}", norm(config))
+            if options.branch_norm:
+                self.add_module(f"post_norm{site}", norm(config))
+            if site == 1 or not options.parallel:
+                self.add_module(f"residual{site}", Stage())
             self.add_module(f"dropout{site}", nn.Dropout(config["dropout"]))
             size = {"channel": config["d_model"], "scalar": 1}.get(options.layer_scale)
-            self.add_module(f"scale{site}", Scale(size) if size else nn.Identity())
+            if size:
+                self.add_module(f"scale{site}", Scale(size))
 
     def feed_forward(self, x: Tensor) -> Tensor:
         if "num_experts" not in self.config:
@@ -185,15 +310,37 @@ class Layer(FeedForward):
         return out
 
     def residuals(self, x: Tensor, *branches: Callable[[Tensor], Tensor]) -> Tensor:
+        def through(x: Tensor, site: int, *parts: str) -> Tensor:
+            for part in parts:
+                x = getattr(self, f"{part}{site}", lambda same: same)(x)
+            return x
+
+        total = read = x
         for site, branch in enumerate(branches, 1):
-            normed, scaled, dropped = (
-                getattr(self, f"{part}{site}") for part in ("norm", "scale", "dropout")
-            )
-            if self.norm_first:
-                x = x + dropped(scaled(branch(normed(x))))
-            else:
-                x = normed(x + dropped(scaled(branch(x))))
-        return x
+            if site == 1 or self.parallel != "shared":
+                read = through(x, site, "norm") if self.norm_first else x
+            total = total + through(branch(read), site, "post_norm", "scale", "dropout")
+            if not self.parallel:
+                total = x = through(total, site, "residual", *(() if self.norm_first else ("norm",)))
+        return through(total, 1, "residual") if self.parallel else x
+
+
+class AttentionOnly(nn.Module):
+    """Self-attention with nothing around it, called as nn.TransformerEncoderLayer is."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.self_attn = Attention(config, cross=False)
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        **_: bool,
+    ) -> Tensor:
+        out: Tensor = self.self_attn(src, src, src_mask, src_key_padding_mask)
+        return out
 
 
 class EncoderLayer(Layer):
@@ -219,7 +366,7 @@ class DecoderLayer(Layer):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, branches=3)
-        self.multihead_attn = Attention(config, rotary=False)
+        self.multihead_attn = Attention(config, cross=True)
 
     def forward(
         self,

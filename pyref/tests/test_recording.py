@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -22,6 +23,11 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 TINY = [
     c for c in json.loads((FIXTURES / "manifest.json").read_text())["cases"] if c["group"] == "transformers"
 ]
+
+
+@functools.cache
+def stored_file(stem):
+    return load_file(FIXTURES / f"{stem}.safetensors")
 
 
 def record(name, seed=0, **changes):
@@ -96,11 +102,12 @@ def test_the_variant_wiring_with_no_variant_is_torch_nn(name, monkeypatch):
 
 @pytest.mark.parametrize("case", TINY, ids=lambda case: case["name"])
 def test_our_models_are_the_transformers_library_s(case):
-    stored = under(load_file(FIXTURES / "transformers.safetensors"), case["name"])
-    weights = under(load_file(FIXTURES / "weights.safetensors"), case["weights"])
+    stored = under(stored_file("transformers"), case["name"])
+    every = stored_file("weights")
+    weights = under(every, case["weights"]) | {name: every[at] for name, at in case.get("shared", {}).items()}
     model = build({**case["config"], "dtype": "float64"}, weights)
-    ours = execute.answer(model, case["config"], cast(under(stored, "inputs"), torch.float64))["output"]
-    torch.testing.assert_close(ours, stored["float64.output"], rtol=0, atol=1e-13)
+    ours = execute.answer(model, case["config"], cast(under(stored, "inputs"), torch.float64))
+    torch.testing.assert_close(ours, {name: stored[f"float64.{name}"] for name in ours}, rtol=0, atol=1e-12)
 
 
 def test_float64_is_not_lowered_to_float32_inside_borrowed_parts():

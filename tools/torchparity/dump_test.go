@@ -37,8 +37,8 @@ func editedModel(t *testing.T, name string, changes string, dropped ...string) s
 
 func TestRunPassesADumpOfAHuggingFaceFolder(t *testing.T) {
 	for model, want := range map[string][]string{
-		editedModel(t, "mixtral", ""):                 {"layers-0", "layers-1", "model", "greedy"},
-		editedModel(t, "llama", "", "lm_head.weight"): {"layers-0", "layers-1"},
+		editedModel(t, "mistral", `"sliding_window": 9`): {"layers-0", "layers-1", "window", "model", "greedy"},
+		editedModel(t, "llama", "", "lm_head.weight"):    {"layers-0", "layers-1"},
 	} {
 		folder := t.TempDir()
 		status, printed := dumpTo(t, folder, "--hf", model, "--set", "seq=7")

@@ -4,6 +4,7 @@ import (
 	"flag"
 	"math"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -88,7 +89,9 @@ func (tr trial) check(t *testing.T) {
 func (b bug) showsIn(float32Only bool) bool { return !float32Only || b.id != "reduced-precision" }
 
 func TestTheBlockEqualsPyTorchWithoutItsBugs(t *testing.T) {
-	recorded, err := suite.Load(fixtures.FS)
+	recorded, err := suite.Load(fixtures.FS, func(c *suite.Case) bool { // the block has none of the newer variants
+		return c.Group != "designs" && reflect.ValueOf(c.Config.Variants).IsZero() && (c.Config.Layer != suite.BERT || c.Config.TypeVocabSize > 0)
+	})
 	require.NoError(t, err)
 	defer recorded.Close()
 	r, err := conformance.Check(t.Context(), trial{}.program(), recorded.Cases)

@@ -2,18 +2,12 @@ package family
 
 import "github.com/torchparity/torchparity/goblock/arch"
 
-var _ = register(Family{
+var bert = register(Family{
 	Name: "BERT", Types: []string{"bert"},
 	Design: arch.Config{Kind: arch.BERT},
 	read: func(s settings, d *Description) {
-		only(s, "position_embedding_type", "absolute")
-		only(s, "is_decoder", false)
-		d.DModel, d.Heads = s.size(768, "hidden_size"), s.size(12, "num_attention_heads")
-		d.FeedForward, d.Layers = s.size(3072, "intermediate_size"), s.size(12, "num_hidden_layers")
-		d.Vocab, d.Context, d.TokenTypes = s.size(30522, "vocab_size"), s.size(512, "max_position_embeddings"), s.size(2, "type_vocab_size")
-		d.Activation, d.Eps = s.activation("hidden_act", "gelu"), s.eps("layer_norm_eps", 1e-12)
-		d.HasPadToken = !s.has("pad_token_id") // token 0
-		d.takePadToken(s)
+		readBERT(s, d, 30522)
+		d.takePadToken(s, 0)
 	},
 	Names: Names{
 		model: table{
@@ -29,3 +23,12 @@ var _ = register(Family{
 	},
 	Tiny: map[string]string{"bert": tiny("bert", `"num_attention_heads": 3, "intermediate_size": 20`)},
 })
+
+func readBERT(s settings, d *Description, vocabulary int) {
+	only(s, "position_embedding_type", "absolute")
+	only(s, "is_decoder", false)
+	d.DModel, d.Heads = s.size(768, "hidden_size"), s.size(12, "num_attention_heads")
+	d.FeedForward, d.Layers = s.size(3072, "intermediate_size"), s.size(12, "num_hidden_layers")
+	d.Vocab, d.Context, d.TokenTypes = s.size(vocabulary, "vocab_size"), s.size(512, "max_position_embeddings"), s.size(2, "type_vocab_size")
+	d.Activation, d.Eps = s.activation("hidden_act", "gelu"), s.eps("layer_norm_eps", 1e-12)
+}

@@ -22,6 +22,8 @@ type Family struct {
 	// Tiny holds the config.json of each tiny test model, by the model's name.
 	Tiny map[string]string
 
+	// adopted is set where published folders still name their own code, which the transformers library has taken in.
+	adopted bool
 	// read completes the design. The defaults of absent keys are the transformers library's.
 	read func(settings, *Description)
 }
@@ -34,6 +36,13 @@ func register(f Family) *Family {
 	return &f
 }
 
+// but returns the family's design with a change.
+func (f *Family) but(change func(*arch.Config)) arch.Config {
+	design := f.Design
+	change(&design)
+	return design
+}
+
 // Description is what a config.json says.
 type Description struct {
 	arch.Config
@@ -43,8 +52,10 @@ type Description struct {
 	// Classes are what architectures names.
 	Classes []string
 	Stop    Stop
-	// unbiased are the parts that have no biases although others do.
-	unbiased []arch.Part
+	// HeadIsOptional is set where an untied model that stores no head uses its table of tokens.
+	HeadIsOptional bool
+
+	readLayerTypes bool
 }
 
 // Stop is where decoding ends.
@@ -56,7 +67,7 @@ type Stop struct {
 
 const maxExperts = 1 << 16
 
-var hasHead = regexp.MustCompile(`ForCausalLM|LMHead|DoubleHeads`)
+var hasHead = regexp.MustCompile(`ForCausalLM|LMHead|DoubleHeads|ForConditionalGeneration`)
 
 // Describe translates the text of a config.json. A setting that changes the computation, and that the description
 // cannot hold, is an error.
@@ -77,16 +88,20 @@ func Describe(text []byte) (*Description, error) {
 		return nil, *s.problem
 	}
 	s.without("quantization_config", "quantised weights")
-	s.without("auto_map", "a model's own Python code")
+	if !f.adopted {
+		s.without("auto_map", "a model's own Python code")
+	}
 	s.without("pruned_heads", "pruned heads")
 	s.without("add_cross_attention", "cross-attention in this kind of model")
-	s.without("is_encoder_decoder", "cross-attention in this kind of model")
+	only(s, "is_encoder_decoder", f.Design.Kind == arch.Seq2Seq)
 	d := &Description{Config: f.Design, Family: f, Classes: get[[]string](s, nil, "architectures")}
 	f.read(s, d)
-	d.NoHead = d.Kind == arch.GPT && !d.TieWeights && len(d.Classes) > 0 && !slices.ContainsFunc(d.Classes, hasHead.MatchString)
-	only(s, "is_causal", d.Kind == arch.GPT)
-	if slices.ContainsFunc(get[[]string](s, nil, "layer_types"), func(kind string) bool { return kind != "full_attention" }) {
-		s.refuse("layer_types", `goblock implements only "full_attention"`)
+	d.NoHead = d.Kind != arch.BERT && !d.TieWeights && len(d.Classes) > 0 && !slices.ContainsFunc(d.Classes, hasHead.MatchString)
+	if only(s, "is_causal", d.Kind == arch.GPT); d.Kind == arch.Seq2Seq && s.has("is_causal") {
+		s.refuse("is_causal", "the encoder and the decoder each have their own")
+	}
+	if !d.readLayerTypes && slices.ContainsFunc(get[[]string](s, nil, "layer_types"), func(kind string) bool { return kind != fullAttention }) {
+		s.refuse("layer_types", "this family's layers are all alike")
 	}
 	if float64(d.Experts)*float64(d.Layers) > maxExperts {
 		s.refuse("num_local_experts", fmt.Sprintf("the limit is %d experts in all layers together", maxExperts))
@@ -106,13 +121,5 @@ func ParseStop(text []byte) (Stop, error) {
 	return s.stop(), err
 }
 
-// Weights lists the model's weights, each with its places. A bias that the family lacks has none.
-func (d *Description) Weights() []Weight {
-	weights := d.Family.Names.Weights(d.Model())
-	for i, w := range weights {
-		if w.Bias && slices.Contains(d.unbiased, w.Part) {
-			weights[i].Places = nil
-		}
-	}
-	return weights
-}
+// Weights lists the model's weights, each with its places.
+func (d *Description) Weights() []Weight { return d.Family.Names.Weights(d.Model()) }

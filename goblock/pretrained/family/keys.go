@@ -12,7 +12,12 @@ import (
 )
 
 // takePadToken reads pad_token_id as nn.Embedding does: a negative one counts from the end.
-func (d *Description) takePadToken(s settings) {
+func (d *Description) takePadToken(s settings, fallback ...int) {
+	if len(fallback) > 0 && !s.has("pad_token_id") && fallback[0] < d.Vocab {
+		if d.HasPadToken, d.PadToken = true, fallback[0]; d.Stop.Tokens != nil {
+			d.Stop.Pad = int64(d.PadToken)
+		}
+	}
 	if pad := get[*int](s, nil, "pad_token_id"); pad != nil && *pad >= -d.Vocab && *pad < d.Vocab {
 		d.HasPadToken, d.PadToken = true, (*pad+d.Vocab)%d.Vocab
 	}
@@ -29,43 +34,69 @@ func (s settings) stop(ends ...int64) Stop {
 	default:
 		ends = []int64{get[int64](s, 0, "eos_token_id")}
 	}
-	if len(ends) == 0 {
-		return Stop{}
+	stop := Stop{Start: get[int64](s, 0, "decoder_start_token_id")}
+	if len(ends) > 0 {
+		stop.Tokens, stop.Pad = ends, get(s, ends[0], "pad_token_id")
 	}
-	return Stop{Tokens: ends, Pad: get(s, ends[0], "pad_token_id")}
+	return stop
 }
 
-// takeWindow limits the context to the length up to which attention is plainly causal.
-func (d *Description) takeWindow(s settings, fallback int) {
-	if d.Context = nullable(s, fallback, "sliding_window"); d.Context != 0 && d.Context < d.Longest {
-		s.refuse("sliding_window", fmt.Sprintf("goblock does not implement a window, and %d is shorter than max_position_embeddings", d.Context))
+// takeBiases gives biases to the parts named, as [arch.Variants.Biases] names them, if the key is true.
+func (d *Description) takeBiases(s settings, key string, parts ...string) {
+	if get(s, false, key) {
+		d.NoBias, d.Biases = false, strings.TrimPrefix(d.Biases+"+"+strings.Join(parts, "+"), "+")
 	}
 }
 
-// ropeBase reads RoPE's settings, which transformers 5 moved from the top level into rope_parameters.
-func (s settings) ropeBase(base float64) float64 {
-	base = get(s, base, "rope_theta")
-	only(s, "partial_rotary_factor", 1.0)
-	key := "rope_parameters"
-	if !s.isOff("rope_scaling") { // the older name replaces the whole of the newer
-		key = "rope_scaling"
+const fullAttention, slidingAttention = "full_attention", "sliding_attention"
+
+// takeWindows reads layer_types. Without that key, slides says which layers have the window.
+func (d *Description) takeWindows(s settings, window int, slides func(layer int) bool) {
+	kinds, marks := get[[]string](s, nil, "layer_types"), []byte{}
+	if d.readLayerTypes = true; kinds != nil && len(kinds) != d.Layers {
+		s.refuse("layer_types", "it must have an entry for each layer")
+		return
 	}
-	rope := s.object(key)
-	only(rope, "rope_type", "default")
-	if !rope.has("rope_type") {
-		only(rope, "type", "default")
+	for layer := range min(d.Layers, maxExperts) { // any more are refused later
+		switch {
+		case kinds == nil && (window == 0 || !slides(layer)), kinds != nil && kinds[layer] == fullAttention:
+			marks = append(marks, '0')
+		case kinds == nil, kinds[layer] == slidingAttention && window > 0:
+			marks = append(marks, '1')
+		default:
+			s.refuse("layer_types", fmt.Sprintf("goblock implements %q and, with a sliding_window, %q", fullAttention, slidingAttention))
+		}
 	}
-	only(rope, "partial_rotary_factor", 1.0)
-	base = get(rope, base, "rope_theta")
-	if base <= 0 {
-		s.refuse("rope_theta", "the base of RoPE must be above 0")
+	if slices.Contains(marks, '1') {
+		if d.Window = window; slices.Contains(marks, '0') {
+			d.WindowLayers = string(marks)
+		}
 	}
-	return base
 }
 
 var activations = map[string]arch.Activation{
 	"relu": arch.ReLU, "gelu": arch.GELU, "gelu_python": arch.GELU,
 	"gelu_new": arch.GELUTanh, "gelu_pytorch_tanh": arch.GELUTanh, "gelu_python_tanh": arch.GELUTanh,
+	"gelu_fast": arch.GELUTanh, "silu": arch.SiLU, "swish": arch.SiLU, "relu2": arch.ReLUSquared,
+}
+
+var gates = map[arch.Activation]arch.Activation{arch.SiLU: arch.SwiGLU, arch.GELU: arch.GeGLU, arch.GELUTanh: arch.GeGLUTanh, arch.ReLU: arch.ReGLU}
+
+// gate reads the activation of a gated feed-forward network.
+func (s settings) gate(key, fallback string) arch.Activation {
+	gated, known := gates[s.activation(key, fallback)]
+	if !known {
+		s.refuse(key, "goblock does not implement it as a gate")
+	}
+	return gated
+}
+
+// cap reads a soft cap, for which null means none.
+func (s settings) cap(key string, fallback float64) float64 {
+	if s.has(key) && s.isOff(key) {
+		return 0
+	}
+	return s.positive(fallback, key)
 }
 
 func (s settings) activation(key, fallback string) arch.Activation {
@@ -82,6 +113,12 @@ func (s settings) eps(key string, fallback float64) float64 {
 
 // tinyHeads are grouped, and wider than the model's width over their number.
 const tinyHeads = `"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4`
+
+// fewHeads keep a test model small, and its window is shorter than its cases.
+const (
+	fewHeads   = `"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "intermediate_size": 10`
+	tinyWindow = `"sliding_window": 3`
+)
 
 // tiny returns the config.json of a test model. A key that is given again replaces the earlier one.
 func tiny(modelType string, keys ...string) string {

@@ -13,13 +13,9 @@ var llama = register(Family{
 		Positions: arch.NoPositions, RoPE: arch.Halves,
 	},
 	read: func(s settings, d *Description) {
-		readLlama(s, d, llamaDefaults{hidden: 11008, context: 2048, eps: 1e-6, base: 1e4})
-		attention, feedForward := get(s, false, "attention_bias"), get(s, false, "mlp_bias")
-		if d.NoBias = !attention && !feedForward; !attention {
-			d.unbiased = []arch.Part{arch.SelfAttention}
-		} else if !feedForward {
-			d.unbiased = []arch.Part{arch.FeedForward}
-		}
+		readLlama(s, d, llamaDefaults{})
+		d.takeBiases(s, "attention_bias", "qkv", "out")
+		d.takeBiases(s, "mlp_bias", "up", "down")
 	},
 	Names: Names{
 		model:  table{"embed_tokens": at("embed_tokens"), "norm": at("norm"), "head": at("lm_head")},
@@ -30,12 +26,17 @@ var llama = register(Family{
 			"linear_gate": at("mlp.gate_proj"), "linear1": at("mlp.up_proj"), "linear2": at("mlp.down_proj"),
 		},
 	},
-	Tiny: map[string]string{"llama": tiny("llama", tinyHeads, `"intermediate_size": 20, "rope_theta": 500.0`)},
+	Tiny: map[string]string{
+		"llama": tiny("llama", tinyHeads, `"intermediate_size": 20, "rope_theta": 500.0`),
+		// Of its four frequencies one is kept, one is blended and two are slowed.
+		"llama3": tiny("llama", fewHeads, `"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "rope_theta": 50.0`,
+			`"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.5, "high_freq_factor": 1.5, "original_max_position_embeddings": 12}`),
+	},
 })
 
 // Meta's own checkpoints have no config.json.
 var _ = register(Family{
-	Name: "Llama, in Meta's names", Design: func(c arch.Config) arch.Config { c.RoPE = arch.Neighbours; return c }(llama.Design),
+	Name: "Llama, in Meta's names", Design: llama.but(func(c *arch.Config) { c.RoPE = arch.Neighbours }),
 	Names: Names{
 		model:  table{"embed_tokens": at("tok_embeddings"), "norm": at("norm"), "head": at("output")},
 		layers: "layers",
@@ -47,21 +48,31 @@ var _ = register(Family{
 	},
 })
 
-// llamaDefaults are where Llama and its kin differ.
+// llamaDefaults are what absent keys mean to one of Llama's kin. A zero is Llama's own value.
 type llamaDefaults struct {
-	hidden, context, kvHeads int
-	eps, base                float64
+	width, hidden, layers, heads, kvHeads, headWidth, vocabulary, context int
+
+	eps           float64
+	rope          ropeDefaults
+	gateKey, gate string
+	tied          bool
+	pad           []int
+	ends          []int64
+	ownRoPE       bool // the family reads RoPE's keys itself
 }
 
-func readLlama(s settings, d *Description, defaults llamaDefaults) {
-	if name := get(s, "silu", "hidden_act"); name != "silu" && name != "swish" {
-		s.refuse("hidden_act", `the only gate that goblock implements is "silu"`)
+func readLlama(s settings, d *Description, usual llamaDefaults) {
+	d.DModel, d.Heads = s.size(cmp.Or(usual.width, 4096), "hidden_size"), s.size(cmp.Or(usual.heads, 32), "num_attention_heads")
+	d.KVHeads, d.HeadDim = cmp.Or(nullable(s, usual.kvHeads, "num_key_value_heads"), d.Heads), get(s, usual.headWidth, "head_dim")
+	d.FeedForward, d.Layers = s.size(cmp.Or(usual.hidden, 11008), "intermediate_size"), s.size(cmp.Or(usual.layers, 32), "num_hidden_layers")
+	d.Vocab, d.Longest = s.size(cmp.Or(usual.vocabulary, 32000), "vocab_size"), s.size(cmp.Or(usual.context, 2048), "max_position_embeddings")
+	d.Activation, d.Eps = s.gate(cmp.Or(usual.gateKey, "hidden_act"), cmp.Or(usual.gate, "silu")), s.eps("rms_norm_eps", cmp.Or(usual.eps, 1e-6))
+	if usual.ends == nil {
+		usual.ends = []int64{2}
 	}
-	d.DModel, d.Heads, d.HeadDim = s.size(4096, "hidden_size"), s.size(32, "num_attention_heads"), get(s, 0, "head_dim")
-	d.KVHeads = cmp.Or(nullable(s, defaults.kvHeads, "num_key_value_heads"), d.Heads)
-	d.FeedForward, d.Layers = s.size(defaults.hidden, "intermediate_size"), s.size(32, "num_hidden_layers")
-	d.Vocab, d.Longest = s.size(32000, "vocab_size"), s.size(defaults.context, "max_position_embeddings")
-	d.RoPEBase, d.Eps = s.ropeBase(defaults.base), s.eps("rms_norm_eps", defaults.eps)
-	d.TieWeights, d.Stop = get(s, false, "tie_word_embeddings"), s.stop(2)
-	d.takePadToken(s)
+	d.TieWeights, d.Stop = get(s, usual.tied, "tie_word_embeddings"), s.stop(usual.ends...)
+	d.takePadToken(s, usual.pad...)
+	if !usual.ownRoPE {
+		d.takeRoPE(s, s.ropeParameters(), usual.rope)
+	}
 }

@@ -5,9 +5,9 @@ import "slices"
 var _ = register(Family{
 	Name: "Llama with a mixture of experts (as Mixtral)", Types: []string{"mixtral"}, Design: llama.Design,
 	read: func(s settings, d *Description) {
-		readLlama(s, d, llamaDefaults{hidden: 14336, context: 131072, kvHeads: 8, eps: 1e-5, base: 1e6})
+		readLlama(s, d, llamaDefaults{hidden: 14336, context: 131072, kvHeads: 8, eps: 1e-5, rope: ropeDefaults{base: 1e6}})
 		d.Experts, d.ExpertsPerToken = s.size(8, "num_local_experts", "num_experts"), s.size(2, "num_experts_per_tok")
-		d.takeWindow(s, 0)
+		d.Window = nullable(s, 0, "sliding_window")
 	},
 	Names: llama.Names.with(table{
 		"router":                slices.Concat(at("mlp.gate"), at("block_sparse_moe.gate")),

@@ -17,6 +17,9 @@ type Names struct {
 	// layers is the list of layers, and layer has the modules in one. There # stands for the number of an expert.
 	layers string
 	layer  table
+	// encoderLayers and encoderLayer are the same for an encoder beside a decoder.
+	encoderLayers string
+	encoderLayer  table
 }
 
 // with returns the names with some of a layer's replaced.
@@ -36,12 +39,20 @@ type place struct {
 	transposed bool
 	// stacked is set when one parameter holds all the experts, along a first axis.
 	stacked bool
+	// byHead is set when each head's queries, keys and values lie together.
+	byHead bool
 	// Ours is run number part of parts equal runs of rows.
 	part, parts int
 }
 
 func at(modules ...string) []place { return []place{{modules: modules}} }
 func conv1D(module string) []place { return []place{{modules: []string{module}, transposed: true}} }
+
+func byHead(module string) []place { return []place{{modules: []string{module}, byHead: true}} }
+
+func half(module string, part int) []place {
+	return []place{{modules: []string{module}, part: part, parts: 2}}
+}
 
 func stacked(parameter string, part, parts int) []place {
 	return []place{{modules: []string{parameter}, stacked: true, part: part, parts: parts}}
@@ -52,6 +63,9 @@ type Weight struct {
 	arch.Param
 	Places [][]Piece
 }
+
+// InLayer reports whether the weight is one layer's own. A relative bias is shared by a stack.
+func (w Weight) InLayer() bool { return w.Block != nil && w.Role != arch.RelativeBias }
 
 // Place returns the first place whose first tensor is there or, with none, the last.
 func (w Weight) Place(isThere func(name string) bool) (place []Piece) {
@@ -76,10 +90,19 @@ type Piece struct {
 
 // Layer returns the family's path of a block.
 func (n Names) Layer(b *arch.Block) string {
+	path, _ := n.block(b)
+	return path
+}
+
+func (n Names) block(b *arch.Block) (string, table) {
 	if n.layers == "" {
-		return b.Path
+		return b.Path, nil
 	}
-	return n.layers + b.Path[strings.LastIndex(b.Path, "."):]
+	number := b.Path[strings.LastIndex(b.Path, "."):]
+	if n.encoderLayers != "" && !b.Decodes() {
+		return n.encoderLayers + number, n.encoderLayer
+	}
+	return n.layers + number, n.layer
 }
 
 // Weights lists a model's weights, each with its places.
@@ -91,8 +114,9 @@ func (n Names) Weights(m *arch.Model) (weights []Weight) {
 		}
 		cut := strings.LastIndexAny(p.Path, "._")
 		ours, kind, scope, modules := p.Path[:cut], p.Path[cut+1:], "", n.model
-		if p.Block != nil {
-			ours, scope, modules = strings.TrimPrefix(ours, p.Block.Scope()), n.Layer(p.Block), n.layer
+		if w.InLayer() {
+			ours = strings.TrimPrefix(ours, p.Block.Scope())
+			scope, modules = n.block(p.Block)
 		}
 		for _, place := range modules[strings.Replace(ours, "."+strconv.Itoa(p.Expert-1)+".", ".#.", 1)] {
 			w.Places = append(w.Places, place.pieces(p, scope, kind))
@@ -110,14 +134,31 @@ func (at place) pieces(p arch.Param, scope, kind string) (pieces []Piece) {
 			piece.Rows = p.Branch.Attention.Rows()[i]
 		}
 		piece.Shape[0], piece.From = piece.Rows*max(at.parts, 1), piece.Rows*at.part
+		if at.parts > 0 {
+			piece.Module = ""
+		}
 		if at.stacked {
-			piece.Name, piece.Module, piece.From = module, "", piece.From+(p.Expert-1)*piece.Shape[0]
+			piece.Name, piece.From = module, piece.From+(p.Expert-1)*piece.Shape[0]
 			piece.Shape = slices.Insert(piece.Shape, 0, p.Branch.Mixture.Router.Out)
 		}
 		if piece.Transposed = at.transposed && !p.Bias; piece.Transposed {
 			slices.Reverse(piece.Shape)
 		}
 		pieces = append(pieces, piece)
+	}
+	if at.byHead {
+		return splitByHead(pieces[0], p.Branch.Attention)
+	}
+	return pieces
+}
+
+// splitByHead takes every head's queries from a fused projection, then the keys and then the values.
+func splitByHead(fused Piece, a *arch.Attention) (pieces []Piece) {
+	for part := range 3 {
+		for head := range a.Heads {
+			fused.From, fused.Rows = (3*head+part)*a.HeadWidth, a.HeadWidth
+			pieces = append(pieces, fused)
+		}
 	}
 	return pieces
 }

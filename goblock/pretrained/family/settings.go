@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -63,6 +64,15 @@ func (s settings) size(fallback int, keys ...string) int {
 	return max(size, 1)
 }
 
+// positive returns a number that must be above 0 if it is given.
+func (s settings) positive(fallback float64, key string) float64 {
+	value := get(s, fallback, key)
+	if value <= 0 && !s.isOff(key) {
+		s.refuse(key, "it must be above 0")
+	}
+	return value
+}
+
 func (s settings) has(key string) bool { return s.values[key] != nil }
 
 // isOff reports whether a key is absent, null, false or empty.
@@ -87,4 +97,15 @@ func (s settings) without(key, feature string) {
 func (s settings) object(key string) settings {
 	values := get[map[string]json.RawMessage](s, nil, key)
 	return settings{values, s.prefix + key + ".", s.problem}
+}
+
+// amended returns s with the keys of another object in place of its own.
+func (s settings) amended(other settings) settings {
+	if len(other.values) == 0 {
+		return s
+	}
+	values := map[string]json.RawMessage{}
+	maps.Copy(values, s.values)
+	maps.Copy(values, other.values)
+	return settings{values, other.prefix, s.problem}
 }

@@ -54,6 +54,21 @@ def beside_other_weights(model, folder):
 
 
 UNREAD = {"max_window_layers": 1, "attn_logit_softcapping": 2.0, "num_local_experts": 8}
+EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 6,
+    "experts_implementation": "eager",
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4}
+YARN = {
+    "type": "yarn",
+    "factor": 3.0,
+    "beta_fast": 1.5,
+    "beta_slow": 0.1,
+    "mscale": 2.0,
+    "mscale_all_dim": 0.5,
+}
 MODELS = {
     "llama-bare": (hf.LlamaModel, {**LLAMA, "pad_token_id": 3}, sharded),
     "mistral-classifier": (hf.MistralForSequenceClassification, MISTRAL, sharded),
@@ -87,7 +102,47 @@ MODELS = {
     "llama-tied": (hf.LlamaForCausalLM, {**LLAMA, "tie_word_embeddings": True}, in_bfloat16),
     "mistral": (hf.MistralForCausalLM, {**LLAMA, "sliding_window": 12, "head_dim": 6}, sharded),
     "mixtral-stacked": (hf.MixtralForCausalLM, {**LLAMA, "experts_implementation": "eager"}, pickled),
+    "qwen3-moe-stacked": (
+        hf.Qwen3MoeForCausalLM,
+        {**LLAMA, **EXPERTS, **WINDOW, "norm_topk_prob": True},
+        pickled,
+    ),
+    "qwen3-by-layer": (
+        hf.Qwen3ForCausalLM,
+        {
+            **LLAMA,
+            **WINDOW,
+            "head_dim": 6,
+            "attention_bias": True,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        sharded,
+    ),
+    "llama-yarn": (hf.LlamaForCausalLM, {**LLAMA, "head_dim": 16}, with_config(rope_scaling=YARN)),
+    "neox-in-sequence": (
+        hf.GPTNeoXForCausalLM,
+        {
+            **SIZES,
+            "intermediate_size": 10,
+            "use_parallel_residual": False,
+            "attention_bias": False,
+            "rotary_pct": 0.5,
+        },
+        sharded,
+    ),
+    "phi-tied": (hf.PhiForCausalLM, {**LLAMA, "tie_word_embeddings": True}, sharded),
+    "roberta-masked": (
+        hf.RobertaForMaskedLM,
+        {**LLAMA, "max_position_embeddings": 16, "pad_token_id": 3},
+        pickled,
+    ),
+    "distilbert-classifier": (hf.DistilBertForSequenceClassification, {**SIZES, "hidden_dim": 10}, sharded),
 }
+
+for model_type in sys.argv[2:]:
+    folder = Path(sys.argv[1], "defaults", model_type)
+    folder.mkdir(parents=True)
+    hf.AutoConfig.for_model(model_type).to_json_file(folder / "config.json", use_diff=False)
 
 torch.manual_seed(0)
 torch.set_num_threads(1)
@@ -108,7 +163,7 @@ for name, (kind, settings, save) in MODELS.items():
             model.to(getattr(torch, dtype))
             if hasattr(model.base_model, "rotary_emb"):  # its frequencies were rounded to float32
                 model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config)
-            run = model.base_model if name.startswith("bert") or name.endswith("classifier") else model
+            run = model.base_model if "bert" in name or name.endswith("classifier") else model
             recorded[f"output.{dtype}"] = run(recorded["input_ids"])[0].contiguous()
     with torch.enable_grad(), precision(torch.float64):
         run(recorded["input_ids"])[0].sum().backward()

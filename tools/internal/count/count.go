@@ -68,7 +68,8 @@ const (
 )
 
 var partOrder = []arch.Role{
-	arch.TokenTable, arch.PositionTable, arch.TypeTable, Attention, CrossAttention, Scores, arch.Router, MLP, Norms, arch.BranchFactor, arch.Logits,
+	arch.TokenTable, arch.PositionTable, arch.TypeTable, arch.RelativeBias,
+	Attention, CrossAttention, Scores, arch.Router, MLP, Norms, arch.BranchFactor, arch.Logits,
 }
 
 const (
@@ -78,8 +79,8 @@ const (
 	maxExact = 1 << 53
 )
 
-// Of counts a model, without the tensors named as absent. Attention is counted in full, as if no mask hid any key.
-func Of(c arch.Config, load Load, absent ...string) (*Counts, error) {
+// Of counts a model. Attention is counted in full, as if no mask hid any key.
+func Of(c arch.Config, load Load) (*Counts, error) {
 	if float64(max(c.Layers, c.DecoderLayers))*float64(c.Experts) > maxNetworks {
 		return nil, fmt.Errorf("the limit is %d experts in all layers together", maxNetworks)
 	}
@@ -88,9 +89,7 @@ func Of(c arch.Config, load Load, absent ...string) (*Counts, error) {
 	}
 	m, t := c.Model(), tally{parameters: sums{}, macs: sums{}}
 	for _, p := range m.Params() {
-		if !slices.Contains(absent, p.Path) {
-			t.addWeight(p, m)
-		}
+		t.addWeight(p, m)
 	}
 	for _, s := range m.Stacks() {
 		for i := range s.Blocks {

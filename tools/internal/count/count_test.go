@@ -11,8 +11,11 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/pretrained"
 	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/count"
+	"github.com/torchparity/torchparity/tools/internal/inspect"
 )
 
 func parse(t *testing.T, set string) suite.Settings {
@@ -155,6 +158,30 @@ func TestHuggingFaceFolders(t *testing.T) {
 	assert.ErrorContains(t, err, "not num_layers")
 	_, err = count.OfCheckpoint(dir+"mixtral/model.safetensors", "", parse(t, ""))
 	assert.ErrorContains(t, err, "give nhead", "the shapes show grouped or wider heads")
+}
+
+func TestEveryFamilyCountsWhatItStores(t *testing.T) {
+	folders, err := filepath.Glob("../../../fixtures/checkpoints/*")
+	require.NoError(t, err)
+	for _, dir := range folders {
+		checkpoint, err := pretrained.Describe(dir)
+		require.NoError(t, err)
+		c, err := checkpoint.Config.Resolve()
+		require.NoError(t, err)
+		file, err := tensorfile.Open(filepath.Join(dir, "model.safetensors"))
+		require.NoError(t, err)
+		stored := inspect.Summarise(file).Parameters
+		require.NoError(t, file.Close())
+
+		folder, err := count.OfCheckpoint(dir, "", parse(t, "seq=7"))
+		require.NoError(t, err)
+		assert.Equal(t, stored, folder.Parameters, dir)
+		heads := parse(t, "seq=7").With("nhead", c.Heads).With("num_kv_heads", c.KVHeads).With("head_dim", c.HeadDim)
+		weightsAlone, err := count.OfCheckpoint(filepath.Join(dir, "model.safetensors"), "", heads)
+		require.NoError(t, err)
+		assert.Equal(t, folder.ParameterParts, weightsAlone.ParameterParts, dir)
+		assert.Equal(t, folder.MACParts, weightsAlone.MACParts, dir)
+	}
 }
 
 func TestAStateDict(t *testing.T) {

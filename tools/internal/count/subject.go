@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/torchparity/torchparity/conformance/suite"
-	"github.com/torchparity/torchparity/goblock"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/pretrained"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/inspect"
@@ -18,7 +18,7 @@ import (
 // defaultSeq is the length counted for a model that has no context to say otherwise.
 const defaultSeq = 512
 
-func loadOf(settings suite.Settings, c goblock.Config) Load {
+func loadOf(settings suite.Settings, c arch.Config) Load {
 	return Load{
 		Batch: settings.Batch(1), Seq: settings.Seq(cmp.Or(c.Context, defaultSeq)),
 		ValueBytes: ValueBytes(cmp.Or(settings.Value("dtype"), suite.Float32)),
@@ -82,7 +82,7 @@ func ofPretrained(dir string, settings suite.Settings) (*Counts, error) {
 		return nil, fmt.Errorf("%w (to count by names and shapes alone, name the weights file)", err)
 	}
 	defer checkpoint.Close()
-	counts, err := Of(checkpoint.Config, loadOf(settings, checkpoint.Config), checkpoint.Zeros...)
+	counts, err := Of(checkpoint.Config, loadOf(settings, checkpoint.Config))
 	if err != nil {
 		return nil, err
 	}
@@ -109,9 +109,11 @@ func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error
 		}
 	}
 	base := suite.Default()
-	base.NHead = 1
+	if base.NHead = 1; found.Gated {
+		settings = settings.With("activation", arch.SwiGLU) // every gate counts the same
+	}
 	c := settings.Apply(base)
-	if c.Layer == suite.GPT && c.Context == 0 && c.Positions == "" {
+	if c.HasHead() && c.Context == 0 && c.Positions == "" {
 		c.Positions = "none" // there is no table of them
 	}
 	counts, err := ofConfig(c, settings)
@@ -125,7 +127,7 @@ func ofStateDict(summary *inspect.Summary, given suite.Settings) (*Counts, error
 		return nil, fmt.Errorf("it lacks some weights of the model that it looks like (%s): describe it with --set alone", found.Name)
 	}
 	counts.addOther(summary.Parameters - counts.Parameters)
-	if !given.Has("nhead") {
+	if !settings.Has("nhead") {
 		counts.Memory.AttentionWeights = math.NaN()
 		counts.Notes = append(counts.Notes, "Weights do not tell the number of heads: --set nhead=N gives the attention weights.")
 	}

@@ -12,12 +12,13 @@ type tally struct {
 
 func partOf(p arch.Param) string {
 	switch {
+	case p.Role == arch.Normaliser || p.Role == arch.HeadNorm:
+		return Norms
+	case p.Role == arch.RelativeBias:
 	case p.Part == arch.SelfAttention:
 		return Attention
 	case p.Part == arch.CrossAttention:
 		return CrossAttention
-	case p.Role == arch.Normaliser:
-		return Norms
 	case p.Part == arch.FeedForward && p.Role != arch.Router:
 		return MLP
 	}
@@ -37,7 +38,7 @@ func (t *tally) addWeight(p arch.Param, m *arch.Model) {
 
 	switch p.Role {
 	case arch.TokenTable:
-		if t.activations += float64(m.Width); m.Head != nil && m.Head.Tied {
+		if t.activations += float64(m.Width * len(m.Stacks())); m.Head != nil && m.Head.Tied {
 			t.tied, t.macs[Head], t.activations = size, size, t.activations+rows
 		}
 	case arch.Normaliser:

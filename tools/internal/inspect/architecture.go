@@ -1,7 +1,7 @@
 package inspect
 
 import (
-	"fmt"
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -23,9 +23,17 @@ type Architecture struct {
 	// Known is Settings as values. AttentionValues counts those in the matrices of every attention.
 	Known           suite.Settings `json:"-"`
 	AttentionValues int64          `json:"-"`
+	// Gated says that the feed-forward network has a gate, whose activation may be unknown.
+	Gated bool `json:"-"`
 }
 
 func (a *Architecture) set(key string, value any) { a.Known = a.Known.With(key, value) }
+
+func (a *Architecture) unknown(applies bool, names ...string) {
+	if applies {
+		a.Unknown = append(a.Unknown, names...)
+	}
+}
 
 // scope is the tensors under a prefix.
 type scope struct {
@@ -78,13 +86,25 @@ func (h holdings) biased(role arch.Role) bool {
 	return slices.ContainsFunc(h, func(one held) bool { return one.Role == role && one.Bias })
 }
 
+// biases returns the parts that have a bias, as the key biases names them.
+func (h holdings) biases() (parts []string) {
+	for i, role := range []arch.Role{arch.InProjection, arch.OutProjection, arch.Up, arch.Down, arch.Normaliser, arch.Logits} {
+		if h.biased(role) {
+			parts = append(parts, arch.Biased[i])
+		}
+	}
+	return parts
+}
+
 // stack is a numbered list of layers, or one layer that is in no list.
 type stack struct {
 	*naming
 	root    scope // what holds the list
 	listed  bool
 	layers  []holdings
-	decoder *stack // the other half of an nn.Transformer
+	decoder *stack // the other half of an encoder and a decoder
+	// alike names the other designs that have the very same weights.
+	alike []string
 }
 
 func recognise(stored tensorfile.Tensors) (found []Architecture) {
@@ -124,16 +144,36 @@ func recognise(stored tensorfile.Tensors) (found []Architecture) {
 	return found
 }
 
-// readLayer reads a layer in the naming that explains most of its tensors.
+// readLayer reads a layer in the naming that explains most of its tensors, and then asks for fewest others.
 func readLayer(layer scope) *stack {
 	best := &stack{root: layer, layers: []holdings{nil}}
 	for _, n := range namings {
 		h := layer.find(n.inLayer)
-		if h.of(arch.OutProjection) != nil && h.of(arch.Normaliser) != nil && h.of(arch.Down) != nil && len(h) > len(best.layers[0]) {
-			best.naming, best.layers[0] = n, h
+		if h.of(arch.OutProjection) == nil || h.of(arch.Down) == nil || h.of(arch.Normaliser) == nil && n != torchNN {
+			continue
+		}
+		order := len(h) - len(best.layers[0])
+		if order == 0 {
+			order = cmp.Or(len(best.inLayer)-len(n.inLayer), n.fitsBiases(h)-best.fitsBiases(h))
+		}
+		if order > 0 {
+			best.naming, best.layers[0], best.alike = n, h, nil
+		} else if order == 0 {
+			best.alike = append(best.alike, n.Name)
 		}
 	}
 	return best
+}
+
+// fitsBiases is 1 if the family always has the very biases of a layer, -1 if it always has others, and else 0.
+func (n *naming) fitsBiases(layer holdings) int {
+	switch strings.TrimSuffix(n.Design.Biases, "+head") {
+	case "":
+		return 0
+	case strings.Join(layer.biases(), "+"):
+		return 1
+	}
+	return -1
 }
 
 // pairHalves joins the stacks "encoder" and "decoder" of one parent, as in nn.Transformer.
@@ -146,7 +186,7 @@ func pairHalves(stacks []*stack) []*stack {
 	for _, s := range stacks {
 		parent, name := s.root.outer()
 		other := byRoot[parent.prefix+"decoder."]
-		if s.naming == torchNN && name == "encoder" && s.listed && other != nil && other.listed && other.crossAttends() {
+		if name == "encoder" && s.listed && other != nil && other.Family == s.Family && other.listed && other.crossAttends() {
 			s.decoder, joined[other] = other, true
 		}
 	}
@@ -155,120 +195,4 @@ func pairHalves(stacks []*stack) []*stack {
 
 func (s *stack) crossAttends() bool {
 	return slices.ContainsFunc(s.layers[0], func(h held) bool { return h.Part == arch.CrossAttention })
-}
-
-func (s *stack) describe() Architecture {
-	a, outside, layers := Architecture{Prefix: s.root.prefix}, s.root.find(s.outside), s.layers
-	name, kind := s.identify(outside)
-	a.Name = name
-	a.set("layer", kind)
-	s.describeLayer(&a)
-	if s.listed {
-		a.set("num_layers", len(s.layers))
-		if parent, _ := s.root.outer(); s.decoder != nil {
-			a.Prefix, layers = parent.prefix, slices.Concat(layers, s.decoder.layers)
-			a.set("num_decoder_layers", len(s.decoder.layers))
-		}
-		a.set("final_norm", outside.where(func(h held) bool { return h.Path == "norm.weight" }).of(arch.Normaliser) != nil)
-	}
-	if tokens := outside.of(arch.TokenTable); tokens != nil && (kind == arch.GPT || kind == arch.BERT) {
-		s.describeEmbeddings(&a, outside, kind)
-	}
-	if s.naming != torchNN {
-		design := suite.ConfigOf(s.Design)
-		a.set("norm_first", design.NormFirst)
-		for _, key := range design.Differences(suite.ConfigOf(arch.Config{Kind: kind, FinalNorm: design.FinalNorm})) {
-			a.set(key, design.Value(key))
-		}
-	}
-	for _, h := range slices.Concat(layers...) {
-		if !h.Bias && (h.Role == arch.InProjection || h.Role == arch.OutProjection) {
-			a.AttentionValues += int64(h.stored.Shape.Len())
-		}
-	}
-	a.Settings = a.Known.String()
-	return a
-}
-
-func (s *stack) identify(outside holdings) (string, arch.Kind) {
-	name, layer, list := "nn.TransformerEncoder", arch.EncoderLayer, arch.Encoder
-	if s.crossAttends() {
-		name, layer, list = "nn.TransformerDecoder", arch.DecoderLayer, arch.Decoder
-	}
-	switch {
-	case s.naming != torchNN:
-		return s.Name, s.Design.Kind
-	case s.decoder != nil:
-		return "nn.Transformer", arch.Transformer
-	case !s.listed:
-		return name + "Layer", layer
-	case outside.of(arch.TypeTable) != nil && outside.of(arch.TokenTable) != nil:
-		return "BERT on nn.TransformerEncoderLayer", arch.BERT
-	case outside.of(arch.TokenTable) != nil && list == arch.Encoder:
-		return "GPT on nn.TransformerEncoderLayer", arch.GPT
-	}
-	return name, list
-}
-
-func (s *stack) describeLayer(a *Architecture) {
-	layer, ours := s.layers[0], s.naming == torchNN
-	width, biased := layer.of(arch.Normaliser).Shape[0], layer.biased(arch.OutProjection)
-	down := layer.where(func(h held) bool { return h.Role == arch.Down && !h.Bias })[0]
-	a.set("d_model", width)
-	if down.transposed {
-		a.set("dim_feedforward", down.stored.Shape[0])
-	}
-	a.set("dim_feedforward", down.stored.Shape[len(down.stored.Shape)-1])
-	a.set("bias", biased)
-
-	unknown := func(applies bool, names ...string) {
-		if applies {
-			a.Unknown = append(a.Unknown, names...)
-		}
-	}
-	a.Unknown = []string{"the number of heads"}
-	switch in := layer.where(func(h held) bool { return h.Role == arch.InProjection && h.Part == arch.SelfAttention && !h.Bias }); {
-	case len(in) == 3 && 0 < in[1].stored.Shape[0] && in[1].stored.Shape[0] < in[0].stored.Shape[0]:
-		a.Unknown[0] += fmt.Sprintf(" (there are %d query heads to a key head)", in[0].stored.Shape[0]/in[1].stored.Shape[0])
-	case len(in) == 1 && in[0].stored.Shape.Len() != 3*width*width:
-		a.Unknown[0] += " (the fused projection shows that num_kv_heads or head_dim is set)"
-	}
-	unknown(ours, "norm order (pre or post)")
-	unknown(layer.of(arch.Gate) == nil, "the activation")
-	unknown(ours && !biased, "LayerNorm or RMSNorm")
-	unknown(s.Design.RoPE != "", "rope_base", "context")
-	unknown(true, "layer_norm_eps")
-	unknown(ours, "batch_first", "dropout")
-	if ours && layer.of(arch.Gate) != nil {
-		a.set("activation", arch.SwiGLU)
-	}
-	if biased && !layer.biased(arch.Normaliser) {
-		a.set("norm", "rms")
-	}
-	if scale := layer.of(arch.BranchFactor); scale != nil && scale.Shape.Len() == 1 {
-		a.set("layer_scale", arch.Scalar)
-	} else if scale != nil {
-		a.set("layer_scale", arch.PerChannel)
-	}
-	if router := layer.of(arch.Router); router != nil {
-		a.set("num_experts", router.Shape[0])
-		unknown(true, "experts_per_token")
-	}
-}
-
-func (s *stack) describeEmbeddings(a *Architecture, outside holdings, kind arch.Kind) {
-	tokens := outside.of(arch.TokenTable)
-	a.set("vocab_size", tokens.Shape[0])
-	if positions := outside.of(arch.PositionTable); positions != nil {
-		a.set("context", positions.Shape[0])
-	} else if s.naming == torchNN {
-		a.Unknown = append(a.Unknown, "how positions are encoded")
-	}
-	if types := outside.of(arch.TypeTable); types != nil {
-		a.set("type_vocab_size", types.Shape[0])
-	}
-	if parent, _ := s.root.outer(); kind == arch.GPT {
-		head := slices.Concat(outside, parent.find(s.outside)).of(arch.Logits)
-		a.set("tie_weights", head == nil || tensorfile.SameStorage(head, tokens))
-	}
 }

@@ -8,48 +8,60 @@ import (
 	"github.com/torchparity/torchparity/goblock/pretrained/family"
 )
 
-// naming holds every weight that a model of one family may have. Those of a layer are named from that layer.
+// naming holds every weight that a family may have with one kind of layer. Those of a layer are named from that layer.
 type naming struct {
 	*family.Family
-	list             string // the path of the list of layers
+	list             string // the path of the list of layers, from its stack
 	inLayer, outside []family.Weight
 }
 
 var (
-	torchNN = namingOf(&family.Family{Design: arch.Config{Kind: arch.BERT, FinalNorm: true, Activation: arch.SwiGLU, LayerScale: arch.Scalar}}, arch.GPT, arch.Decoder)
-	namings = func() []*naming {
-		all := []*naming{torchNN}
-		for _, f := range family.All {
-			all = append(all, namingOf(f))
-		}
-		return all
-	}()
+	torchNN = ourNaming()
+	namings = allNamings()
 )
 
-// namingOf lists the weights of the family's design and of any other kinds, with biases, and with experts and without.
-func namingOf(f *family.Family, kinds ...arch.Kind) *naming {
-	n, c := &naming{Family: f}, f.Design
-	c.DModel, c.Heads, c.Layers, c.TokenTypes, c.NoBias = 2, 1, 1, 1, false
-	for _, c.Kind = range append(kinds, c.Kind) {
-		for c.Experts = range 2 {
-			m := c.Model()
-			layer := f.Names.Layer(&m.Body.Blocks[0])
-			n.list = strings.TrimSuffix(layer, "0")
-			for _, w := range f.Names.Weights(m) {
-				if w.Block == nil {
-					n.outside = append(n.outside, w)
-					continue
-				}
+// ourNaming has torch.nn's names, and all that goblock adds to them.
+func ourNaming() *naming {
+	n := &naming{Family: &family.Family{}}
+	c := arch.Config{NormFirst: true, FinalNorm: true, Activation: arch.SwiGLU, LayerScale: arch.Scalar, Variants: arch.Variants{BranchNorm: "sandwich"}}
+	for _, c.Kind = range []arch.Kind{arch.GPT, arch.Decoder, arch.BERT} {
+		n.add(c, 0)
+	}
+	return n
+}
+
+func allNamings() []*naming {
+	all := []*naming{torchNN}
+	for _, f := range family.All {
+		for stack := range f.Design.Model().Stacks() {
+			n := &naming{Family: f}
+			n.add(f.Design, stack)
+			all = append(all, n)
+		}
+	}
+	return all
+}
+
+// add lists the weights of a design and one of its stacks, with all that a setting can switch on.
+func (n *naming) add(c arch.Config, stack int) {
+	c.DModel, c.Heads, c.Layers, c.TokenTypes, c.Biases, c.QKNorm = 2, 1, 1, 1, strings.Join(arch.Biased, "+"), "head"
+	for c.Experts = range 2 {
+		m := c.Model()
+		s := m.Stacks()[stack]
+		layer := n.Names.Layer(&s.Blocks[0])
+		n.list = strings.TrimPrefix(strings.TrimSuffix(layer, "0"), s.Path+".")
+		for _, w := range n.Names.Weights(m) {
+			known := slices.ContainsFunc(n.inLayer, func(other family.Weight) bool { return other.Path == w.Path })
+			if !w.InLayer() {
+				n.outside = append(n.outside, w)
+			} else if w.Block == &s.Blocks[0] && w.Places != nil && !known {
 				for _, place := range w.Places {
 					for i := range place {
 						place[i].Name = strings.TrimPrefix(place[i].Name, layer+".")
 					}
 				}
-				if !slices.ContainsFunc(n.inLayer, func(other family.Weight) bool { return other.Path == w.Path }) {
-					n.inLayer = append(n.inLayer, w)
-				}
+				n.inLayer = append(n.inLayer, w)
 			}
 		}
 	}
-	return n
 }

@@ -25,7 +25,6 @@ type Recipe struct {
 	Layers  []part   `json:"layers"`
 }
 
-// weight is zeros if it has no place.
 type weight struct {
 	Path   string           `json:"path"`
 	Shape  []int            `json:"shape"`
@@ -37,6 +36,8 @@ type part struct {
 	Path   string       `json:"path"`
 	Module string       `json:"module"`
 	Config suite.Config `json:"config"`
+	// Shared gives the model's path of each weight that a layer alone has as its own.
+	Shared map[string]string `json:"shared,omitempty"`
 	// Outputs and Inputs give the module whose output, or first argument, each stage is.
 	Outputs map[string]string `json:"outputs"`
 	Inputs  map[string]string `json:"inputs"`
@@ -52,35 +53,54 @@ func Of(text []byte) (*Recipe, error) {
 	r, modules := &Recipe{}, map[string]string{}
 	for _, w := range d.Weights() {
 		r.Weights = append(r.Weights, weight{w.Path, w.Shape, w.Places})
-		if len(w.Places) > 0 {
-			modules[w.Path] = w.Places[0][0].Module
-		}
+		modules[w.Path] = w.Places[0][0].Module
 	}
 	m, names := d.Model(), d.Family.Names
-	r.Whole = part{Config: suite.ConfigOf(d.Config), Outputs: map[string]string{}, Inputs: map[string]string{"embed": names.Layer(m.Blocks()[0])}}
-	if m.Body.Norm != nil {
-		r.Whole.Outputs[m.Body.Norm.Path] = modules[m.Body.Norm.Path+".weight"]
-	}
-	for _, b := range m.Blocks() {
-		layer := part{Path: b.Path, Module: names.Layer(b), Config: oneLayer(d.Config), Outputs: map[string]string{}, Inputs: map[string]string{}}
-		layer.findStages(b, func(n arch.Node) string { return modules[b.Scope()+n.Path+".weight"] })
-		r.Whole.Outputs[b.Path], r.Layers = layer.Module, append(r.Layers, layer)
+	r.Whole = part{Config: suite.ConfigOf(d.Config), Outputs: map[string]string{}, Inputs: map[string]string{}}
+	for _, s := range m.Stacks() {
+		r.Whole.Inputs[arch.Join(s.Path, m.Embedding.Path)] = names.Layer(&s.Blocks[0])
+		if s.Norm != nil {
+			path := arch.Join(s.Path, s.Norm.Path)
+			r.Whole.Outputs[path] = modules[path+".weight"]
+		}
+		for i := range s.Blocks {
+			b := &s.Blocks[i]
+			layer := part{Path: b.Path, Module: names.Layer(b), Outputs: map[string]string{}, Inputs: map[string]string{}}
+			layer.describeLayer(d.Config, s, b)
+			layer.findStages(b, func(n arch.Node) string { return modules[b.Scope()+n.Path+".weight"] })
+			r.Whole.Outputs[b.Path], r.Layers = layer.Module, append(r.Layers, layer)
+		}
 	}
 	return r, nil
 }
 
-func oneLayer(c arch.Config) suite.Config {
-	layer := suite.ConfigOf(c)
-	layer.Layer, layer.NumLayers, layer.FinalNorm = suite.Encoder, 0, false
-	layer.VocabSize, layer.Context, layer.Positions, layer.TypeVocabSize = 0, 0, "", 0
-	return layer
+// describeLayer states one block of a model as a layer by itself.
+func (p *part) describeLayer(c arch.Config, s *arch.Stack, b *arch.Block) {
+	a := b.Branch(arch.SelfAttention).Attention
+	if c.Window, c.WindowLayers, c.WindowRoPEBase = a.Window, "", 0; a.Rotary != nil {
+		if c.RoPEBase = a.Rotary.Base; a.Rotary.Scaling.Kind == "" {
+			c.RoPEScaling, c.RoPEFactor, c.RoPEContext, c.RoPELow, c.RoPEHigh, c.RoPEMagnitude = "", 0, 0, 0, 0, 0
+		}
+	}
+	if a.Relative != nil {
+		p.Shared = map[string]string{strings.TrimPrefix(a.Relative.Path, s.Path+".") + ".weight": a.Relative.Path + ".weight"}
+		if a.Relative.Causal {
+			c.ScoreBias = "relative_causal"
+		}
+	}
+	if c.Kind = arch.EncoderLayer; b.Decodes() {
+		c.Kind = arch.DecoderLayer
+	}
+	c.BatchFirst, c.Layers, c.DecoderLayers, c.FinalNorm, c.TokenTypes = true, 0, 0, false, 0
+	p.Config = suite.ConfigOf(c).Without(suite.Keys(suite.OfModel)...)
+	p.Config.Causal = s.Causal
 }
 
 // findStages finds those of a block's stages that some module takes or returns.
 func (p *part) findStages(b *arch.Block, module func(arch.Node) string) {
 	for step, branch := range b.Branches() {
 		nodes := []arch.Node{}
-		for _, n := range []*arch.Norm{branch.Before, step.Norm} {
+		for _, n := range []*arch.Norm{branch.Before, branch.After, step.Norm} {
 			if n != nil {
 				nodes = append(nodes, n.Node)
 			}
@@ -108,6 +128,8 @@ func (p *part) findStages(b *arch.Block, module func(arch.Node) string) {
 			p.Outputs[step.Path] = p.Module
 		} else if next := b.Steps[i+1].Branches[0].Before; next != nil {
 			p.Inputs[step.Path] = module(next.Node)
+		} else if next := b.Steps[i+1].Branches[0].MLP; next != nil {
+			p.Inputs[step.Path] = module(cmp.Or(next.Gate, &next.Up).Node)
 		}
 	}
 	maps.DeleteFunc(p.Outputs, func(_, module string) bool { return module == "" })
