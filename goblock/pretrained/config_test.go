@@ -56,6 +56,7 @@ func TestASettingThatIsNotImplementedIsNamed(t *testing.T) {
 		{"phi3", `"rope_scaling": {"type": "yarn", "factor": 2}`, "LongRoPE"},
 		{"bloom", `"apply_residual_connection_post_layernorm": true`, "apply_residual_connection_post_layernorm"},
 		{"bloom", `"pretraining_tp": 2, "slow_but_exact": true`, "slow_but_exact"},
+		{"bloom", `"n_layer": 4096, "n_head": 4096, "hidden_size": 4096`, "the limit"},
 		{"roberta", `"pad_token_id": null`, "pad_token_id"},
 		{"t5", `"feed_forward_proj": "gated-mish"`, "feed_forward_proj"},
 		{"t5", `"is_encoder_decoder": false`, "is_encoder_decoder"},

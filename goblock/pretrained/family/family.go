@@ -65,7 +65,8 @@ type Stop struct {
 	Start  int64
 }
 
-const maxExperts = 1 << 16
+// maxParts bounds the experts, and the heads, of all layers together, and with them the pieces to be listed.
+const maxParts = 1 << 16
 
 var hasHead = regexp.MustCompile(`ForCausalLM|LMHead|DoubleHeads|ForConditionalGeneration`)
 
@@ -103,14 +104,17 @@ func Describe(text []byte) (*Description, error) {
 	if !d.readLayerTypes && slices.ContainsFunc(get[[]string](s, nil, "layer_types"), func(kind string) bool { return kind != fullAttention }) {
 		s.refuse("layer_types", "this family's layers are all alike")
 	}
-	if float64(d.Experts)*float64(d.Layers) > maxExperts {
-		s.refuse("num_local_experts", fmt.Sprintf("the limit is %d experts in all layers together", maxExperts))
+	if float64(d.Experts)*float64(d.Layers) > maxParts {
+		s.refuse("num_local_experts", fmt.Sprintf("the limit is %d experts in all layers together", maxParts))
 	}
 	if *s.problem != nil {
 		return nil, *s.problem
 	}
 	if _, err := d.Resolve(); err != nil {
 		return nil, fmt.Errorf("config.json: %w", err)
+	}
+	if d.Heads*max(d.Layers, d.DecoderLayers) > maxParts {
+		return nil, fmt.Errorf("config.json: the limit is %d heads in all layers together", maxParts)
 	}
 	return d, nil
 }

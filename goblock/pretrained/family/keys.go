@@ -57,7 +57,7 @@ func (d *Description) takeWindows(s settings, window int, slides func(layer int)
 		s.refuse("layer_types", "it must have an entry for each layer")
 		return
 	}
-	for layer := range min(d.Layers, maxExperts) { // any more are refused later
+	for layer := range min(d.Layers, maxParts) { // any more are refused later
 		switch {
 		case kinds == nil && (window == 0 || !slides(layer)), kinds != nil && kinds[layer] == fullAttention:
 			marks = append(marks, '0')

@@ -7,8 +7,19 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
+	"github.com/torchparity/torchparity/goblock/pretrained/family"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
+
+// ourNaming has torch.nn's names, and all that goblock adds to them: what describeParts looks for.
+func ourNaming() *naming {
+	n := &naming{Family: &family.Family{}}
+	c := arch.Config{NormFirst: true, FinalNorm: true, Activation: arch.SwiGLU, LayerScale: arch.Scalar, Variants: arch.Variants{BranchNorm: "sandwich"}}
+	for _, c.Kind = range []arch.Kind{arch.GPT, arch.Decoder, arch.BERT} {
+		n.add(c, 0)
+	}
+	return n
+}
 
 func (s *stack) describe() Architecture {
 	model, layers := s.root, s.layers

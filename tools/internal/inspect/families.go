@@ -20,16 +20,6 @@ var (
 	namings = allNamings()
 )
 
-// ourNaming has torch.nn's names, and all that goblock adds to them.
-func ourNaming() *naming {
-	n := &naming{Family: &family.Family{}}
-	c := arch.Config{NormFirst: true, FinalNorm: true, Activation: arch.SwiGLU, LayerScale: arch.Scalar, Variants: arch.Variants{BranchNorm: "sandwich"}}
-	for _, c.Kind = range []arch.Kind{arch.GPT, arch.Decoder, arch.BERT} {
-		n.add(c, 0)
-	}
-	return n
-}
-
 func allNamings() []*naming {
 	all := []*naming{torchNN}
 	for _, f := range family.All {
