@@ -46,7 +46,7 @@ func TestAFaultThatShowsOnlyAtRealSizesFails(t *testing.T) {
 		set, summary string
 		hides        func(d spec.Dims, example, head, query, key int) bool
 	}{
-		"a window":         {narrow, "with length 2067 the block is right, and with 4133 it is not", func(_ spec.Dims, _, _, query, key int) bool { return query-key >= 4096 }},
+		"far keys":         {narrow, "with length 2067 the block is right, and with 4133 it is not", func(_ spec.Dims, _, _, _, key int) bool { return key >= 4096 }},
 		"at a pinned size": {narrow + ",d_model=64,nhead=4", "with length", func(_ spec.Dims, _, _, _, key int) bool { return key >= 64 }},
 		"examples":         {small, "with batch 18 the block is right, and with 35", func(_ spec.Dims, example, _, _, key int) bool { return example >= 32 && key == 1 }},
 		"heads":            {small, "with nhead 16 the block is right, and with 32", func(_ spec.Dims, _, head, _, key int) bool { return head >= 16 && key == 1 }},
@@ -207,4 +207,10 @@ func TestProbesKeepTheSettingsOfTheFixtures(t *testing.T) {
 	report, err := conformance.Review(t.Context(), inferenceOnly, conformance.ReviewOptions{Cases: recorded.Cases})
 	require.NoError(t, err)
 	assert.Equal(t, []string{"head-merge"}, ids(report))
+}
+
+func TestTheLengthOfAWindowIsFound(t *testing.T) {
+	report := review(t, &imitator{change: hiding(func(_ spec.Dims, _, _, query, key int) bool { return query-key >= 100 })}, narrow+",causal=true,batch_first=true")
+	require.Equal(t, []string{"sliding-window"}, ids(report))
+	assert.Equal(t, 100.0, *report.Findings[0].Value)
 }

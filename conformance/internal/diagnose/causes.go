@@ -49,6 +49,8 @@ func (q *Inquiry) diagnose() error {
 		}
 	}
 
+	// Where only long cases fail, the shortest of them says the most, and costs the least.
+	slices.SortStableFunc(failing, func(a, b *group) int { return a.shortestFailure() - b.shortestFailure() })
 	if err := q.searchAll(failing); err != nil {
 		return err
 	}

@@ -85,6 +85,12 @@ type Result struct {
 
 func (q *Inquiry) differs() bool { return slices.ContainsFunc(q.result.Counted, differs) }
 
+func (q *Inquiry) differsWhenShort() bool {
+	return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs && !isLong(o) })
+}
+
+func isLong(o *Observation) bool { return probe.SizeOf(o.Case).Length > 64 }
+
 // Run sends the cases, then the checks and the extremes and, if anything differs, the probes that a diagnosis needs.
 func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {
 	q.ctx = ctx
@@ -108,8 +114,8 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 			}
 		}
 	}
-	// Real sizes take most of the time, and could not save a block that has failed.
-	if q.result.Unstretched = q.differs() && !q.Lenient && !q.Closed; !q.result.Unstretched {
+	// Real sizes take most of the time, and could not save a block that has failed. They do show where long cases start to fail.
+	if q.result.Unstretched = q.differsWhenShort() && !q.Lenient && !q.Closed; !q.result.Unstretched {
 		if err := q.stretch(); err != nil {
 			return nil, err
 		}

@@ -102,7 +102,7 @@ func (q *Inquiry) planStretched(s *stretching, probes ...probe.Probe) []*Observa
 // stretch sends the far end of each stretch. Where the block refuses that, or is first wrong there, it sends the
 // nearer sizes too.
 func (q *Inquiry) stretch() error {
-	stretches, wasRight := q.planStretches(), !q.differs()
+	stretches, wasRight := q.planStretches(), !q.differsWhenShort()
 	var far, nearer []*Observation
 	for _, s := range stretches {
 		far = append(far, s.far)

@@ -9,6 +9,7 @@ import (
 	"gonum.org/v1/gonum/mat"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
@@ -65,6 +66,19 @@ func (f *fitting) count(guesses []float64) {
 		return true
 	}
 	found := func() bool { return f.loss <= float64(len(f.residuals)) }
+	if o := f.observations[0]; f.free[0][0].Form.Fades {
+		// A window spares the rows before its length. It may spare a few more, where the keys that it hides count for little.
+		spared := float64(o.lastRightRow() + 1)
+		below, _ := slices.BinarySearch(guesses, spared)
+		for _, value := range []float64{spared, spared - 1, spared - 2, guesses[max(below-1, 0)]} {
+			if spared > 1 && takes(value) && found() {
+				return
+			}
+		}
+		if o.isSlow() {
+			return
+		}
+	}
 	for _, guess := range slices.Backward(guesses) {
 		if !takes(guess) && found() {
 			return
@@ -242,4 +256,26 @@ func (f *fitting) simplify() {
 			}
 		}
 	}
+}
+
+// lastRightRow returns the last position at which every example's output is PyTorch's, or -1.
+func (o *Observation) lastRightRow() int {
+	got, want, size := o.Output(), o.wantOutput().Value, probe.SizeOf(o.Case)
+	if len(got.Shape) != 3 || !got.Shape.Equal(want.Shape) {
+		return -1
+	}
+	right := slices.Repeat([]bool{true}, size.Length)
+	for i, value := range got.Data {
+		position := i / got.Shape[2] % size.Length
+		if !o.Config.BatchFirst {
+			position = i / got.Shape[2] / size.Batch
+		}
+		right[position] = right[position] && math.Abs(value-want.Data[i]) <= o.Threshold()
+	}
+	for position, isRight := range slices.Backward(right) {
+		if isRight {
+			return position
+		}
+	}
+	return -1
 }

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
@@ -66,6 +67,17 @@ func (g *group) counted() []*Observation { return slices.Concat(g.checks, g.case
 // failingDType returns the finest precision in which a case fails, or "".
 func (g *group) failingDType() string {
 	return firstDType(tolerance.FinestFirst(), g.counted(), differs)
+}
+
+// shortestFailure returns the length of the shortest failing case, or 0 if that is not long.
+func (g *group) shortestFailure() int {
+	shortest := math.MaxInt32
+	for _, o := range g.counted() {
+		if o.Differs {
+			shortest = min(shortest, int(oneIf(isLong(o)))*probe.SizeOf(o.Case).Length)
+		}
+	}
+	return shortest
 }
 
 // firstDType returns the first of some dtypes in which an observation passes a test, or "".

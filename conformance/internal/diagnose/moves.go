@@ -123,7 +123,7 @@ func sortOf(site spec.Site) string {
 	if site.Role == arch.Gate || site.Role == arch.Up {
 		site.Role = arch.Down
 	}
-	return fmt.Sprint(site.Role, site.Traits&(spec.Padding|spec.Slice|spec.Weights))
+	return fmt.Sprint(site.Role, site.Traits&(spec.Padding|spec.Slice|spec.Weights|spec.Windowed|spec.HeadsNormed))
 }
 
 // revisions returns sets that differ from the current one in a choice that was open, and that account for

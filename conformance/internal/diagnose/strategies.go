@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
-	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
@@ -68,7 +67,7 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	const manyMisses = 40
 	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
 	a := &attempt{search: s, o: o}
-	if firstMiss && !s.giveUp && probe.SizeOf(o.Case).Length > 64 && !o.Output().Absent() {
+	if firstMiss && !s.giveUp && isLong(o) && !o.Output().Absent() {
 		if a.longOnly(); len(a.found) > 0 {
 			return s.choose(o, a.found), true
 		}
@@ -95,10 +94,9 @@ func (a *attempt) longOnly() {
 	a.o.visit(a.set)
 	a.budget, a.floor = a.budget+runs*a.o.work, 0
 	a.from(a.set, a.knownMoves(a.o, a.set)).explore(1, 1)
-	for _, form := range a.forms {
-		if form.Long && len(a.found) == 0 {
-			a.from(a.set, a.newMoves(a.o, a.set, []*fault.Form{form}, "", a.isHarmless)).explore(1, 1)
-		}
+	long := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Long })
+	for _, m := range a.newMoves(a.o, a.set, long, "", a.isHarmless) {
+		a.from(a.set, []move{m}).explore(1, 1)
 	}
 }
 

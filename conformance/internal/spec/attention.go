@@ -62,7 +62,7 @@ func (p *Pass) project(a *arch.Attention, traits Trait, s *Steps, sources [3]*Ar
 		if biases != nil {
 			bias = p.bias(Site{Stage: name, Name: biasName + "[" + letter + "]", Role: arch.InProjection}, s.UnpackBias(p, biases, part))
 		}
-		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits & (Cross | Grouped | Rotary | HeadsNormed)}
+		site := Site{Kind: AtProjection, Stage: name, Name: name + "." + letter, Traits: traits & (Cross | Grouped | Rotary | HeadsNormed | Windowed)}
 		if p.usual.Turn, p.usual.HeadNorm = a.Rotary != nil, [3]*arch.Norm{a.QNorm, a.KNorm}[part]; a.Rotary != nil {
 			p.usual.Rotary = *a.Rotary
 			site.Traits |= traitIf(a.Rotary.Width < a.HeadWidth, Partial) | traitIf(a.Rotary.Scaling.Kind != "", Scaled)
