@@ -173,6 +173,8 @@ func reach(form *fault.Form) string {
 		"embedding-scale": "layer=gpt", "position-offset": "layer=bert,position_offset=1,skip_padding=true",
 	}[form.Family.ID]
 	switch needs := func(trait spec.Trait) bool { return form.Needs&trait != 0 }; {
+	case strings.Contains(form.What, "over each head"):
+		set = "qk_norm=whole,norm=rms"
 	case strings.Contains(form.What, "before the norm"):
 		return "norm_first=false"
 	case strings.Contains(form.What, "cosines are multiplied"): // over a whole head, this is a wrong scale
@@ -187,12 +189,14 @@ func reach(form *fault.Form) string {
 		set = "attention_scale=0.3"
 	case needs(spec.Scaled):
 		set += ",scale_embeddings=true,head_scale=0.7"
+	case needs(spec.Windowed) && strings.Contains(form.What, "token"):
+		set = "window=2,chunks=4+1+3"
 	case needs(spec.Windowed):
-		set = "window=20"
+		set = "window=3"
 	case needs(spec.Capped) || form.Family.ID == "soft-cap" && form.At == spec.AtHead:
 		set = "layer=gpt,score_cap=2,logit_cap=2"
 	case needs(spec.Beside):
-		set = "layer=encoder,parallel=separate"
+		set = "layer=encoder,parallel=shared"
 	case needs(spec.Offset) && form.At == spec.AtNorm:
 		set = "norm_gain=offset"
 	}

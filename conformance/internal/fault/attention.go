@@ -57,9 +57,13 @@ var attention = []*Family{
 	},
 	{
 		ID: "tile-padding", Area: "Attention",
-		Explanation: "A tiled kernel fills its last tile of keys with zeros. Unless they are masked they score 0, and take a share of the softmax. Lengths that fill whole tiles hide it.",
+		Explanation: "A tiled kernel fills its last tile of keys with zeros, or with copies of the last key. Unless they are masked they take a share of the softmax. Lengths that fill whole tiles hide it.",
 		Fix:         "Set the scores past the last key to minus infinity.",
-		Forms:       []*Form{tilePadding("the zero keys that fill the last tile of {} are not masked", false), tilePadding("the zero keys that fill the last tile of {} are hidden only by a causal mask", true)},
+		Forms: []*Form{
+			tilePadding("the zero keys that fill the last tile of {} are not masked", false, zeroKeys),
+			tilePadding("the zero keys that fill the last tile of {} are hidden only by a causal mask", true, zeroKeys),
+			tilePadding("the last key is repeated to fill the last tile of {}", false, repeatedKey),
+		},
 	},
 	{
 		ID: "head-split", Area: "Attention",
@@ -193,24 +197,36 @@ func flooredAt(words string, floor float64) *Form {
 	}}
 }
 
-func tilePadding(what string, causalHides bool) *Form {
+// tilePadding is a form in which the spare keys of the last tile take part, as weigh says.
+func tilePadding(what string, causalHides bool, weigh func(p *spec.Pass, scores *spec.Array, spare float64, softmax spec.Transform) *spec.Array) *Form {
 	return &Form{What: what, At: spec.AtAttention, Guesses: doublings(8, 256), Whole: true, Change: func(s *spec.Steps, tile float64) {
-		softmax := s.Softmax
+		usual := s.Softmax
 		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
-			keys := p.Scores.Keys
-			spare := (int(tile) - keys%int(tile)) % int(tile)
+			softmax := func(p *spec.Pass, scores *spec.Array) *spec.Array { return usual(p, scores, normalise) }
+			spare := (int(tile) - p.Scores.Keys%int(tile)) % int(tile)
 			if spare == 0 || causalHides && p.Config.Causal && !p.Attention.Cross {
-				return softmax(p, scores, normalise)
+				return softmax(p, scores)
 			}
-			// One more key, which scores log(spare), takes as much as all the spare ones.
-			columns := make([]int, keys+1)
-			for key := range keys {
-				columns[key] = key
-			}
-			filled := p.Replace(p.Take(scores, 3, columns), math.Log(float64(spare)), func(i int) bool { return i%(keys+1) == keys })
-			return p.Take(softmax(p, filled, normalise), 3, columns[:keys])
+			return weigh(p, scores, float64(spare), softmax)
 		}
 	}}
+}
+
+// zeroKeys adds one key that scores log(spare), and so takes as much as all the spare ones.
+func zeroKeys(p *spec.Pass, scores *spec.Array, spare float64, softmax spec.Transform) *spec.Array {
+	keys := p.Scores.Keys
+	columns := make([]int, keys+1)
+	for key := range keys {
+		columns[key] = key
+	}
+	filled := p.Replace(p.Take(scores, 3, columns), math.Log(spare), func(i int) bool { return i%(keys+1) == keys })
+	return p.Take(softmax(p, filled), 3, columns[:keys])
+}
+
+func repeatedKey(p *spec.Pass, scores *spec.Array, spare float64, softmax spec.Transform) *spec.Array {
+	copies := p.Zeros(p.Scores.Keys)
+	copies.Data[p.Scores.Keys-1] = math.Log(1 + spare)
+	return softmax(p, p.Add(scores, copies))
 }
 
 // safeExponent is how far from 0 the argument of exp may go, with room to spare for a sum.

@@ -18,6 +18,9 @@ var distance = []*Family{
 			windowed("the window is one too wide", func(s *spec.Steps) { s.Window++ }),
 			windowed("the window is one too narrow", func(s *spec.Steps) { s.Window = max(s.Window-1, 1) }),
 			windowed("the window hides no later key", func(s *spec.Steps) { s.WindowOnPast = true }),
+			windowIn("the window is ignored once tokens are cached", func(c spec.Chunk) bool { return c.Start == 0 }),
+			windowIn("the window is ignored for single tokens", func(c spec.Chunk) bool { return c.End-c.Start > 1 }),
+			windowIn("the window holds only for single tokens", func(c spec.Chunk) bool { return c.End-c.Start == 1 }),
 			window("a query sees only the keys fewer than {} positions away", false),
 			window("a query sees no key {} or more positions before it", true),
 		),
@@ -80,6 +83,10 @@ var distance = []*Family{
 
 func windowed(what string, change func(*spec.Steps)) *Form {
 	return fixed(what, spec.AtAttention, spec.Windowed, change)
+}
+
+func windowIn(what string, applies func(spec.Chunk) bool) *Form {
+	return windowed(what, func(s *spec.Steps) { s.WindowIn = applies })
 }
 
 func window(what string, onPast bool) *Form {

@@ -237,6 +237,7 @@ var residuals = []*Family{
 			source("the branch reads the result of the branch before, without its skip", spec.Later, func(s spec.Streams) *spec.Array { return s.Branch }),
 			source("the branch reads the sum from before the norm", spec.Later, unnormedSum).unless(spec.Beside),
 			source("the branches run one after the other, and not in parallel", spec.Beside, func(s spec.Streams) *spec.Array { return s.Sum }),
+			fixed("the branch reads the layer's input, with no norm", spec.AtSublayer, spec.Beside, func(s *spec.Steps) { s.Unnormed = true }),
 			base("the branch is added to the layer's input", layerInput),
 			base("the branch is added to the result of the branch before", func(s spec.Streams) *spec.Array { return s.Branch }),
 			base("the branch is added to the sum from before the norm", unnormedSum).unless(spec.Beside),

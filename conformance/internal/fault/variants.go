@@ -61,6 +61,14 @@ var variants = []*Family{
 		Forms: []*Form{
 			fixed("QK-norm is left out", spec.AtProjection, spec.HeadsNormed, func(s *spec.Steps) { s.HeadNorm = nil }),
 			fixed("QK-norm comes after RoPE", spec.AtProjection, spec.HeadsNormed|spec.Rotary, func(s *spec.Steps) { s.NormLast = true }),
+			fixed("the statistics are taken over each head, and not over the whole width", spec.AtNorm, spec.HeadsNormed, func(s *spec.Steps) {
+				centre := s.Centre
+				s.Centre = func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Reshape(centre(p, byHead(p, x)), x.Shape...) }
+				s.Variance = func(p *spec.Pass, _, centred *spec.Array) *spec.Array {
+					heads := byHead(p, centred)
+					return p.Reshape(p.Add(p.Zeros(heads.Shape...), p.MeanSquare(heads)), centred.Shape...)
+				}
+			}),
 			fixed("q_norm and k_norm are mixed up", spec.AtProjection, spec.HeadsNormed, func(s *spec.Steps) {
 				other := *s.HeadNorm
 				other.Path = strings.NewReplacer("q_norm", "k_norm", "k_norm", "q_norm").Replace(other.Path)
@@ -124,6 +132,10 @@ var variants = []*Family{
 			position("positions start after the chunk itself", func(index int, c spec.Chunk) int { return index - c.Start + c.End }),
 		},
 	},
+}
+
+func byHead(p *spec.Pass, x *spec.Array) *spec.Array {
+	return p.Reshape(x, len(x.Data)/p.Attention.HeadWidth, p.Attention.HeadWidth)
 }
 
 func shares(what string, of spec.Transform) *Form {

@@ -25,7 +25,7 @@ func (p *Pass) layer(block *arch.Block, x, memory *Array, own string) *Array {
 			number++
 
 			input := around.Source(streams)
-			if around.NormFirst {
+			if around.NormFirst && !around.Unnormed {
 				input = p.borrowedNorm(norm, owner, input)
 			}
 			base := around.Base(streams)

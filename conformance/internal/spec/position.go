@@ -107,9 +107,11 @@ func (p *Pass) byDistance(a *arch.Attention, s *Steps, table, scores *Array) *Ar
 		scores = p.Add(scores, p.Reshape(p.Take(table, 0, places), d.Heads, d.Rows, d.Keys))
 	}
 	if s.Window > 0 {
+		chunks := p.chunks(d.Queries)
 		scores = p.Add(scores, p.byRow(func(row []float64, _, query int) {
+			applies := s.WindowIn == nil || chunks == nil || s.WindowIn(chunks[query])
 			for key := range row {
-				if row[key] = 0; query-key >= s.Window || key-query >= s.Window && !s.WindowOnPast {
+				if row[key] = 0; applies && (query-key >= s.Window || key-query >= s.Window && !s.WindowOnPast) {
 					row[key] = Hidden
 				}
 			}

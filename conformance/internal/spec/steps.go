@@ -115,6 +115,7 @@ type Steps struct {
 	// AtSublayer. Source picks what the branch reads, and Base what it is added to. Borrow, if not 0, is the number
 	// of the norm to use in place of its own.
 	Source, Base func(Streams) *Array
+	Unnormed     bool // the branch reads past a norm that it shares
 	Borrow       int
 	NormFirst    bool
 	Skip         func(x, normed *Array) *Array
@@ -147,7 +148,8 @@ type Steps struct {
 	Capping                  func(limit float64) Function // also AtHead
 	CapAt                    int                          // -1 before the scale, 0 after it, or 1 after the masks
 	Window                   int
-	WindowOnPast             bool // the window does not limit the future
+	WindowIn                 func(Chunk) bool // nil, or the chunks that have the window
+	WindowOnPast             bool             // the window does not limit the future
 	Slope                    func(head int, d Dims) float64
 	SignedDistance           bool                                  // ALiBi favours the keys far ahead
 	Bucket                   func(r arch.Relative, offset int) int // nil leaves the bias out
