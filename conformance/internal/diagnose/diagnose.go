@@ -89,7 +89,8 @@ func (q *Inquiry) differsWhenShort() bool {
 	return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs && !isLong(o) })
 }
 
-func isLong(o *Observation) bool { return probe.SizeOf(o.Case).Length > 64 }
+func lengthOf(o *Observation) int { return probe.SizeOf(o.Case).Length }
+func isLong(o *Observation) bool  { return lengthOf(o) > 64 }
 
 // Run sends the cases, then the checks and the extremes and, if anything differs, the probes that a diagnosis needs.
 func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {

@@ -74,7 +74,7 @@ func (g *group) shortestFailure() int {
 	shortest := math.MaxInt32
 	for _, o := range g.counted() {
 		if o.Differs {
-			shortest = min(shortest, int(oneIf(isLong(o)))*probe.SizeOf(o.Case).Length)
+			shortest = min(shortest, int(oneIf(isLong(o)))*lengthOf(o))
 		}
 	}
 	return shortest

@@ -5,6 +5,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // A strategy is one way to extend the set, so that it accounts for one more observation.
@@ -67,7 +68,7 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	const manyMisses = 40
 	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
 	a := &attempt{search: s, o: o}
-	if firstMiss && !s.giveUp && isLong(o) && !o.Output().Absent() {
+	if firstMiss && !s.giveUp && (isLong(o) || o.HasTag(suite.Extreme) && lengthOf(o) > lengthOf(s.first)) && !o.Output().Absent() {
 		if a.longOnly(); len(a.found) > 0 {
 			return s.choose(o, a.found), true
 		}
@@ -95,8 +96,13 @@ func (a *attempt) longOnly() {
 	a.budget, a.floor = a.budget+runs*a.o.work, 0
 	a.from(a.set, a.knownMoves(a.o, a.set)).explore(1, 1)
 	long := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Long })
-	for _, m := range a.newMoves(a.o, a.set, long, "", a.isHarmless) {
+	moves := a.newMoves(a.o, a.set, long, "", a.isHarmless)
+	for _, m := range moves {
 		a.from(a.set, []move{m}).explore(1, 1)
+	}
+	if !isLong(a.o) { // a window in the wrong layers is two changes
+		a.budget += 5 * runs * a.o.work
+		a.from(a.set, moves).explore(2, 8)
 	}
 }
 

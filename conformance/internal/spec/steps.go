@@ -45,7 +45,7 @@ const (
 
 // Trait is a set of facts about a site. Sites that differ in a trait are different sites, since programs
 // branch on these.
-type Trait uint64
+type Trait uint32
 
 // The traits.
 const (
