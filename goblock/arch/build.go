@@ -91,12 +91,7 @@ func (c Config) block(path string, where place) Block {
 		if c.BranchNorm != "" {
 			branch.After = c.norm("post_norm" + number)
 		}
-		switch c.LayerScale {
-		case PerChannel:
-			branch.Scale = &Scale{at("scale" + number), c.DModel}
-		case Scalar:
-			branch.Scale = &Scale{at("scale" + number), 1}
-		}
+		branch.Scale = c.scale("scale" + number)
 		if c.Parallel == "" || i == 0 {
 			b.Steps = append(b.Steps, step)
 		}

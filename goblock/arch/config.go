@@ -71,6 +71,10 @@ const (
 	Scalar     LayerScale = "scalar"  // ReZero
 )
 
+func (c Config) scale(path string) *Scale {
+	return map[LayerScale]*Scale{PerChannel: {at(path), c.DModel}, Scalar: {at(path), 1}}[c.LayerScale]
+}
+
 // Config is the short way to say a model. DModel and Heads are required. The other zero values are PyTorch's
 // defaults, except that Dropout is 0.
 type Config struct {

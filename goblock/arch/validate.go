@@ -22,12 +22,15 @@ func (m *Model) Validate() error {
 	if h := m.Head; h != nil {
 		v.require(h.In == m.Width && (!h.Tied || m.Embedding != nil && h.Out == m.Embedding.Tokens.Rows), "the head does not fit")
 	}
+	paths := map[string]bool{}
 	for _, s := range m.Stacks() {
 		v.require(len(s.Blocks) > 0, "a stack needs a block")
 		v.norm(s.Norm, m.Width)
 		for i := range s.Blocks {
 			b := &s.Blocks[i]
 			v.at = b.Path
+			v.require(!paths[b.Path], "two blocks have the same path")
+			paths[b.Path] = true
 			v.require(b.Decodes() == s.Blocks[0].Decodes() && (!b.Decodes() || s == &m.Body && (m.Embedding == nil || m.Encoder != nil)), "there is no memory to attend to")
 			v.block(b)
 		}
@@ -65,6 +68,8 @@ func (v *validation) norm(n *Norm, width int) {
 }
 
 func (v *validation) block(b *Block) {
+	v.require(len(b.Steps) > 0, "a block needs a step")
+	v.require(!slices.ContainsFunc(b.Steps, func(s Step) bool { return len(s.Branches) == 0 }), "a step needs a branch")
 	for step, branch := range b.Branches() {
 		for _, n := range []*Norm{branch.Before, branch.After, step.Norm} {
 			v.norm(n, v.width)
