@@ -1,6 +1,9 @@
 package conformance
 
-import "github.com/torchparity/torchparity/conformance/suite"
+import (
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
+)
 
 // Finding is one cause of a difference from PyTorch.
 type Finding struct {
@@ -21,6 +24,8 @@ type Finding struct {
 	Case string `json:"case"`
 	// Sites are all the places where the fault was seen.
 	Sites []string `json:"sites"`
+	// Source is where a class computes that stage.
+	Source arch.Origin `json:"source,omitzero"`
 	// Value is the eps, scale, fill or base that was fitted.
 	Value *float64 `json:"value,omitempty"`
 	// Allowed is set when the review was told to accept this finding, and reproduced it.
@@ -45,11 +50,23 @@ type Diagnosis struct {
 	// Skips lists what the block declined, so that partial cover is never taken for full.
 	Skips []Skip `json:"skips"`
 
-	// Built is the call that made a PyTorch class. Config, Constructor and WeightMap say what it was found to be.
+	// Built is the call that made a PyTorch class. Design, Config, Constructor and WeightMap say what it was found to be.
 	Built       string        `json:"built,omitempty"`
+	Design      *Design       `json:"design,omitempty"`
 	Config      *suite.Config `json:"config,omitempty"`
 	Constructor string        `json:"constructor,omitempty"`
 	WeightMap   []WeightRole  `json:"weight_map,omitempty"`
+}
+
+// Design is what a PyTorch class was compared with, for a person to check against what they meant.
+type Design struct {
+	// Name is empty for torch.nn's layers, and for stacks and models of them.
+	Name string `json:"name,omitempty"`
+	// Line gives every setting in words, and Set gives them as suite.ParseSettings takes them.
+	Line string `json:"line"`
+	Set  string `json:"set"`
+	// Adapted says what was done to the weights to make them fit the class.
+	Adapted []string `json:"adapted,omitempty"`
 }
 
 // ChecklistLine is one claim that blocks often get wrong, and how it fared.

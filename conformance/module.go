@@ -1,6 +1,9 @@
 package conformance
 
-import "github.com/torchparity/torchparity/conformance/suite"
+import (
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
+)
 
 // Module is what is known of a PyTorch class before it is reviewed. It is sent cases of its own
 // configuration, and of those that differ from it in Varies.
@@ -16,9 +19,14 @@ type Module struct {
 	Untried []string
 	// Modes lists those of "train" and "cache" in which the class was compared with itself.
 	Modes []string
-	// Constructor writes a configuration as the nearest PyTorch constructor.
-	Constructor func(suite.Config) string
-	WeightMap   []WeightRole
+	// Design says Config in words. Constructor is the nearest call of torch.nn, unless it is another design.
+	Design      *Design
+	Constructor string
+	// Sources says where the class computes each part, by the reference's paths.
+	Sources map[string]arch.Origin
+	// Settled lists the ids of findings that Config has as settings. They may be allowed, and are not found.
+	Settled   []string
+	WeightMap []WeightRole
 	// Parameters counts tied weights once.
 	Parameters int
 	// Causal is set when the class hides the future by itself.

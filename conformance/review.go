@@ -92,8 +92,8 @@ func (r *review) report() (*Report, error) {
 	report.Notes = r.maskedRowNotes()
 	for _, id := range r.Allow {
 		index := slices.IndexFunc(report.Findings, func(f Finding) bool { return f.ID == id })
-		if index < 0 && r.Module != nil && id == fault.ReducedPrecision.ID {
-			continue // in a class, a cast to float32 is a note
+		if index < 0 && r.Module != nil && (id == fault.ReducedPrecision.ID || slices.Contains(r.Module.Settled, id)) {
+			continue // in a class, a cast to float32 is a note, and a design has settings
 		} else if index < 0 {
 			return nil, fmt.Errorf("%s is allowed, but the block does not have it (%s); take it off the list", id, found(report.Findings))
 		}

@@ -2,9 +2,12 @@ package conformance
 
 import (
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // moduleFindings returns what only the class itself shows: its parameters, and the lines that it measured.
@@ -58,8 +61,26 @@ func (r *review) describeModule(report *Report) {
 	c := r.moduleConfig()
 	c.Causal = c.Causal || r.Module.Causal
 	report.Config, report.WeightMap, report.Notes = &c, r.Module.WeightMap, append(report.Notes, r.Module.Notes...)
-	report.Built = r.Module.Built
-	if r.Module.Constructor != nil {
-		report.Constructor = r.Module.Constructor(c)
+	report.Built, report.Design, report.Constructor = r.Module.Built, r.Module.Design, r.Module.Constructor
+	for i, f := range report.Findings {
+		report.Findings[i].Source = r.Module.sourceOf(f)
 	}
+}
+
+// sourceOf returns the line of a finding's stage, or else of the nearest part around it. A stage that does not say
+// which layer or expert it is in takes the first.
+func (m *Module) sourceOf(f Finding) arch.Origin {
+	stage, _, _ := strings.Cut(f.Stage, " ")
+	if strings.HasPrefix(f.ID, "rope-") {
+		stage = "self_attn.rope"
+	}
+	paths := slices.Sorted(maps.Keys(m.Sources))
+	for parts := strings.Split(stage, "."); len(parts) > 0; parts = parts[:len(parts)-1] {
+		for _, path := range paths {
+			if strings.HasSuffix("."+path, "."+strings.Join(parts, ".")) {
+				return m.Sources[path]
+			}
+		}
+	}
+	return arch.Origin{}
 }

@@ -53,7 +53,7 @@ def examine(request: dict[str, Any]) -> inferring.Inference:
     if torch.__version__ < "2":
         raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
     wanted = [request["class"], request["new"]]
-    namespace = vars(source.load(Path(request["file"]), request["stubs"] or [], wanted, request["call"]))
+    namespace = vars(source.find(request["file"], request["stubs"] or [], wanted, request["call"]))
     torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
     torch.set_default_dtype(torch.float32)
     settings = request["settings"]

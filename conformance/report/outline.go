@@ -106,6 +106,9 @@ func outlineOf(r *conformance.Report, room room) outline {
 	if r.Scope != nil {
 		o.Facts = append(o.Facts, field{Label: "Scope", Text: r.Scope.String()})
 	}
+	if d := r.Design; d != nil {
+		o.Facts = append(o.Facts, fields(field{Label: "Design", Text: d.Line}, field{Label: "Adapted", Text: strings.Join(d.Adapted, "; ")})...)
+	}
 	var notes section
 	if r.HasDiagnosis() && !room.detail { // the causes come straight after the verdict
 		notes.Fields = about

@@ -1,7 +1,9 @@
 package report
 
 import (
+	"fmt"
 	"math"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -17,12 +19,16 @@ func reviewHeadline(r *conformance.Report) string {
 			causes = append(causes, f.ID)
 		}
 	}
-	claim := "Equals PyTorch"
+	reference := "PyTorch"
+	if r.Design != nil && r.Design.Name != "" {
+		reference = r.Design.Name
+	}
+	claim := "Equals " + reference
 	switch {
 	case r.Verdict != conformance.VerdictPass && len(causes) > 0:
-		claim = "Differs from PyTorch: " + strings.Join(causes, ", ")
+		claim = "Differs from " + reference + ": " + strings.Join(causes, ", ")
 	case r.Verdict != conformance.VerdictPass:
-		claim = "Differs from PyTorch"
+		claim = "Differs from " + reference
 	case len(allowed) > 0:
 		claim += " but for " + strings.Join(allowed, ", ")
 	}
@@ -81,6 +87,9 @@ func finding(f conformance.Finding) card {
 	if f.Stage != "" {
 		c.Tags = append(c.Tags, "at "+f.Stage)
 	}
+	if f.Source.File != "" {
+		c.Tags = append(c.Tags, fmt.Sprintf("%s:%d", filepath.Base(f.Source.File), f.Source.Line))
+	}
 	if f.Kind != conformance.KindUnknown {
 		c.Tags = append(c.Tags, f.Kind)
 	}
@@ -115,6 +124,9 @@ func module(d *conformance.Diagnosis, room room) section {
 		Title:  "Your class",
 		Table:  &table{Columns: []column{{Title: "PyTorch's weight"}, {Title: "yours"}}},
 		Fields: fields(field{Label: "Built as", Text: d.Built, Code: true}, field{Label: "Nearest", Text: d.Constructor, Code: true}),
+	}
+	if d.Design != nil {
+		s.Fields = append(s.Fields, field{Label: "To demand it", Text: "--set " + d.Design.Set, Code: true})
 	}
 	roles := d.WeightMap
 	if !room.detail {

@@ -112,7 +112,12 @@ func (c Config) attention(part Part, where place) *Attention {
 		Scale: c.AttentionScale, Cap: c.ScoreCap, Out: Linear{at(path + ".out_proj"), c.Heads * c.HeadDim, c.DModel, c.hasBias("out")},
 	}
 	if c.QKNorm != "" {
-		a.QNorm, a.KNorm = c.norm(path+".q_norm"), c.norm(path+".k_norm")
+		inner := c
+		inner.RMSNorm, inner.Eps = c.QKNormKind == "rms" || c.QKNormKind == "" && c.RMSNorm, cmp.Or(c.QKNormEps, c.Eps)
+		if inner.Gain = cmp.Or(c.QKNormGain, c.Gain); inner.Gain == "weight" {
+			inner.Gain = ""
+		}
+		a.QNorm, a.KNorm = inner.norm(path+".q_norm"), inner.norm(path+".k_norm")
 		if a.QNorm.Width, a.KNorm.Width = c.HeadDim, c.HeadDim; c.QKNorm == "whole" {
 			a.QNorm.Width, a.KNorm.Width = a.Rows()[0], a.Rows()[1]
 		}

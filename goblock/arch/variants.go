@@ -24,6 +24,10 @@ type Variants struct {
 	Parallel string `json:"parallel,omitempty" is:"design" oneof:"none shared separate"`
 	// QKNorm normalises the queries and keys before any RoPE: each "head", or the "whole" width.
 	QKNorm string `json:"qk_norm,omitempty" is:"design" oneof:"none head whole"`
+	// Those norms are like the layer's others, but for a kind, an eps or a gain that is given here.
+	QKNormKind string  `json:"qk_norm_kind,omitempty" is:"design" oneof:"same layer rms"`
+	QKNormEps  float64 `json:"qk_norm_eps,omitempty" is:"size"`
+	QKNormGain string  `json:"qk_norm_gain,omitempty" is:"design" oneof:"same weight none"`
 
 	// RoPEFraction is the share of each head that RoPE turns, from its start; 0 means all.
 	RoPEFraction float64 `json:"rope_fraction,omitempty" is:"design"`
@@ -107,6 +111,7 @@ func (c Config) CheckVariants() error {
 		{c.hasBias("head") && !hasHead, "a bias in the head needs a model with a head"},
 		{(c.BranchNorm != "" || c.Parallel != "") && (!c.NormFirst || c.Kind == AttentionOnly), "branch_norm and parallel need a layer with norm_first"},
 		{c.Parallel != "" && c.decodes(), "parallel needs a layer with no cross-attention"},
+		{c.QKNorm == "" && (c.QKNormKind != "" || c.QKNormEps > 0 || c.QKNormGain != ""), "qk_norm_kind, qk_norm_eps and qk_norm_gain need qk_norm"},
 		{c.RoPE == "" && (c.RoPEFraction > 0 || c.RoPEScaling != "" || c.WindowRoPEBase > 0), "rope_fraction, rope_scaling and window_rope_base need rope"},
 		{c.RoPE != "" && (c.RoPEFraction > 1 || c.rotaryWidth() < 2 || c.rotaryWidth()%2 != 0), "rope_fraction must leave an even number of a head's features"},
 		{c.RoPEScaling == "" && (c.RoPEFactor > 0 || c.RoPEContext > 0), "rope_factor and rope_context need rope_scaling"},

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reviewing import CannotInfer, inferring, one_line, tensorfile
-from reviewing.claims import OPTIONS, SIZES, Claims
+from reviewing.claims import GIVEN, OPTIONS, SIZES, Claims
 from reviewing.inferring import Inference
 from reviewing.instance import Instance
 from reviewing.masking import Masker, Wanted
@@ -103,7 +103,7 @@ class Answerer:
         """The settings in which a case differs from the class as it was first built."""
         first = {"rope_base": 10000.0, "tie_weights": False, **self._config}
         asked = {"rope_base": 10000.0, "tie_weights": False, "num_kv_heads": config["nhead"], **config}
-        keys = [key for key in (*SIZES, *OPTIONS, "context") if key in self._varies and key != "causal"]
+        keys = [key for key in (*SIZES, *OPTIONS, *GIVEN, "context") if key in self._varies and key != "causal"]
         changes = {key: asked[key] for key in keys if key in asked and asked[key] != first.get(key)}
         if "num_kv_heads" in self._varies and asked["num_kv_heads"] != first.get(
             "num_kv_heads", asked["nhead"]
@@ -154,11 +154,16 @@ class Answerer:
         build = self._build(base, config, self._changes(config, max(length, memory_length)))
         instance, shapes = build.load(dtype, folder / "weights.safetensors")
         turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
+        supplied = build.found.trial.supplied(range(length), batch, dtype)
+        if "token_type_ids" in inputs:
+            if not base.trial.call.named("types") and inputs["token_type_ids"].any():
+                raise Unsupported("the class takes no token types")
+            supplied.update({a.name: inputs["token_type_ids"] for a in base.trial.call.named("types")})
 
         def call(x: Tensor, extra: Mapping[str, Any]) -> Tensor:
             # Copies, since the class may write into its input.
             arguments = (x.T if turned else x).clone(), None if memory is None else memory.clone()
-            output = base.trial.call(instance.module, *arguments, extra)
+            output = base.trial.call(instance.module, *arguments, {**supplied, **extra})
             return output.transpose(0, 1) if turned else output
 
         # Switching gradients off would select PyTorch's fused path, so only what they need is thrown away.

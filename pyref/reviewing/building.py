@@ -8,6 +8,9 @@ import dataclasses
 import inspect
 import itertools
 import json
+import math
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,6 +40,7 @@ _OPTIONS = (
     "layer_norm_eps",
     "norm_first",
     "rope_base",
+    "window",
 )
 
 # For arguments that have no default and that --set does not give.
@@ -46,10 +50,12 @@ _FALLBACKS = {
     "bias": True,
     "causal": False,
     "drop_path": 0.0,
+    "experts_per_token": 2,
     "final_norm": True,
     "layer_index": 0,
     "layer_norm_eps": 1e-5,
     "norm_first": True,
+    "num_experts": 4,
     "ratio": 4,
     "rope_base": 10000.0,
     "tie_weights": False,
@@ -104,6 +110,16 @@ class Recipe:
         if not isinstance(module, nn.Module):
             raise CannotInfer(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
         return module
+
+    def rotary(self) -> dict[str, float]:
+        """What the last build's arguments say of RoPE, for a layer that is given its tables."""
+        stated = {key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims}
+        for made, _, _ in self._made:
+            nested = vars(made).get("rope_parameters") if _is_of_transformers(type(made)) else None
+            for name, value in (nested or {}).items():
+                if (meaning := vocabulary.meaning(name, ())) in ("rope_base", "rope_fraction") and value:
+                    stated[meaning] = value
+        return stated
 
     def spelled(self) -> str:
         """The call that the last build made."""
@@ -177,6 +193,8 @@ class Recipe:
                 value = self._part(name, declared, (*outer, cls))
             elif is_config and (parameter.default is EMPTY or len(parameters) == 1):
                 value = self._config(declared, parameter.default, (*outer, cls))
+            elif _is_of_transformers(cls) and builds_config and self._is_for_models(meaning, outer[-1]):
+                value = parameter.default
             else:
                 value = self.value(name, meaning, parameter.default, builds_config)
             if value is EMPTY:
@@ -188,11 +206,18 @@ class Recipe:
         self._made.append((made, cls.__name__, passed))
         return made
 
+    def _is_for_models(self, meaning: str | None, owner: Any) -> bool:
+        """Whether a field can keep its default. A layer needs no fewer layers, whose kinds may be listed."""
+        return meaning in ("num_layers", "vocab_size") and bool(re.search(r"(Layer|Block)$", owner.__name__))
+
     def value(self, name: str, meaning: str | None, default: Any, is_field: bool) -> Any:
         """What to pass for an argument with this meaning and this default."""
         # A cache needs to be told which layer is calling, and the reference needs to know RoPE's base.
         is_needed = default is EMPTY or (default is None and meaning in ("layer_index", "rope_base"))
-        setting, values = options.setting(meaning), self.offered if is_needed else self.imposed
+        setting = options.setting(meaning)
+        if setting in ("num_experts", "experts_per_token") and type(default) is int:
+            is_needed = default > self.offered[setting]  # fewer will do, but a dense layer stays dense
+        values = self.offered if is_needed else self.imposed
         is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
         if setting and type(default) is int:
             self.defaults.setdefault(setting, default)
@@ -273,6 +298,12 @@ class Recipe:
 
     def _resized(self, config: Any) -> Any:
         """Sets the fields that a config's constructor does not reach, such as class attributes."""
+        if _is_of_transformers(type(config)):
+            # A model would choose this for its layers. Its special tokens may lie past a small vocabulary.
+            config._attn_implementation = "eager"
+            if (vars(config).get("pad_token_id") or 0) >= vars(config).get("vocab_size", math.inf):
+                config.pad_token_id = None
+            return config
         fields = _fields(config)
         changed = {}
         # A scale was worked out from the sizes as they are.
@@ -283,6 +314,10 @@ class Recipe:
         resized = _replaced(config, changed)
         self._made.append((resized, type(config).__name__, {**passed, **changed}))
         return resized
+
+
+def _is_of_transformers(cls: type) -> bool:
+    return any(base.__module__ == "transformers.configuration_utils" for base in getattr(cls, "__mro__", ()))
 
 
 def _replaced(config: Any, changed: dict[str, Any]) -> Any:
@@ -363,7 +398,8 @@ def _names(expression: str) -> list[str]:
 
 
 def _derived(sizes: Mapping[str, Any]) -> dict[str, int]:
-    return {"head_dim": sizes["d_model"] // sizes["nhead"], "num_kv_heads": sizes["nhead"]}
+    width = sizes["d_model"] // sizes["nhead"]
+    return {"head_dim": width, "rope_width": width // 2, "num_kv_heads": sizes["nhead"]}
 
 
 def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -439,6 +475,6 @@ def _indexes_config(cls: Any) -> bool:
     return _has_width([key for key in constants if isinstance(key, str)])
 
 
-def _foreignness(cls: Any) -> Callable[[type], tuple[bool, int]]:
+def _foreignness(cls: Any) -> Callable[[type], tuple[int, int]]:
     """Ranks config classes for a module: one that shares its name's start, and then the fullest."""
-    return lambda config: (config.__name__[:3] != cls.__name__[:3], -len(_parameters(config)))
+    return lambda config: (-len(os.path.commonprefix([config.__name__, cls.__name__])), -len(_parameters(config)))

@@ -36,6 +36,7 @@ class _Custom:
         Callable[[list[Any]], Caches] | None
     )  # the next, from what was returned; None if it is filled in place
     counting: str  # how positions are given: "number", "tensor", "guessed" or "start only"
+    cuts_tables: bool  # the class is given RoPE's tables from position 0, and takes its own rows
 
 
 def measure(found: Inference) -> list[dict[str, Any]]:
@@ -70,7 +71,8 @@ class _Decoder:
             ["number", "tensor", "start only"] if self._call.named("start", "positions") else ["number"]
         )
         countings += ["guessed"] if self._counters() else []
-        return itertools.starmap(_Custom, itertools.product(makes, picks, countings))
+        cuts = [False, True] if self._found.trial.tables.packing else [False]
+        return itertools.starmap(_Custom, itertools.product(makes, picks, countings, cuts))
 
     def _cache_classes(self) -> Iterator[Callable[[], Any]]:
         recipe = dataclasses.replace(self._found.recipe)
@@ -143,7 +145,9 @@ class _Decoder:
         outputs, start = [], 0
         for size in pieces:
             trial = self._trial(size)
+            places = range(0 if custom.cuts_tables else start, start + size)
             extra = {
+                **trial.supplied(places, trial.batch, torch.float32),
                 **{argument.name: True for argument in self._call.named("cache_flag")},
                 **dict(zip(self._holders, caches)),
                 **self._positions(custom.counting, start, size),

@@ -20,9 +20,11 @@ _ROLES = [
     ("start", r"(start|input|cur|current|cache)(pos|position|idx|index)|(pos|position|cache)?offset"),
     ("start", r"(past|cache)(kv|keyvalues?)?(len|length)|start|step"),
     ("cache_flag", r"(use|return|with|update)(kv)?(cache|past|kv|present)"),
-    ("cache", r".*(cache|past).*|(incremental|layer)?state|prev(kv)?"),
+    ("cache", r"(?!cos|sin|rope|freqs).*(cache|past).*|(incremental|layer)?state|prev(kv)?"),
     ("unused", r".*headmask|(output|need|return).*|(cu|max).*len(gth)?s?"),
-    ("rotation", r".*(freqs|rope|rotary).*|cos|sin|positionembeddings"),
+    ("rotation", r".*(freqs|rope|rotary).*|(cos|sin|cis)+(emb|table)?|positionembeddings(global|local)?"),
+    ("alibi", r"alibi(bias)?"),
+    ("types", r"(token)?typeids|segment(s|ids|info)?"),
     ("lengths", r".*len(gth)?s?"),
     ("causal_flag", r"(tgt|src|use|is)?(is)?causal|(use|apply)causalmask"),
     ("mask", r".*mask.*|(attn|attention)bias|.*pad(ding|ded|s)?"),
@@ -81,7 +83,7 @@ class Call:
 
     def unknown(self) -> list[str]:
         """The required arguments that nothing here knows how to fill."""
-        return [a.name for a in self.named("maybe_mask", "rotation", "unused") if a.required]
+        return [a.name for a in self.named("maybe_mask", "unused") if a.required]
 
     def advice(self) -> str:
         """A --call for the user to complete. As it stands it would only repeat what was tried."""
@@ -96,6 +98,8 @@ class Call:
 def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> Any:
     if role == "positions":
         return torch.arange(x.shape[1]).expand(x.shape[:2])
+    if role == "types":
+        return torch.zeros_like(x)
     return {"input": x, "targets": x, "memory": memory, "training": module.training, "start": 0}.get(role)
 
 
@@ -155,6 +159,11 @@ def calls(module: nn.Module, expression: str | None, namespace: Mapping[str, Any
         if targets := [a for a in reading if a.role == "targets"]:
             # Some models give the logits of every position only when they are given targets.
             readings.append([dataclasses.replace(a, required=True) if a in targets else a for a in reading])
+    # Layers that only their own model calls often need what their signature leaves optional.
+    for roles in (("positions",), ("positions", "mask")):
+        if any(a.role == roles[-1] and not a.required for a in arguments):
+            base = readings[-1] if "memory" in (a.role for a in arguments if not a.required) else arguments
+            readings.append([dataclasses.replace(a, required=a.required or a.role in roles) for a in base])
     return [Call(tuple(reading)) for reading in readings]
 
 
@@ -176,7 +185,7 @@ def _role(parameter: inspect.Parameter, first: str) -> str:
         return ("input" if required else "unused") if attends_to_itself else "memory"
     if role == "cache" and isinstance(parameter.default, bool):
         return "cache_flag"
-    if role in ("mask", "memory", "lengths") and not required and parameter.default is not None:
+    if role in ("mask", "memory", "lengths", "rotation", "alibi") and not required and parameter.default is not None:
         return "causal_flag" if role == "mask" and parameter.default is False else "unused"
     if role == "causal_flag" and parameter.default is True:
         return "unused"

@@ -7,11 +7,12 @@ is a claim only if the class changes with it.
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 
-from reviewing import inferring, vocabulary
+from reviewing import designs, inferring, vocabulary
 from reviewing.building import Claim
 from reviewing.inferring import Inference
 from reviewing.rebuilding import rebuild
@@ -20,6 +21,9 @@ OPTIONS = (
     *("norm_first", "activation", "layer_norm_eps", "bias", "batch_first"),
     *("causal", "rope_base", "final_norm", "tie_weights"),
 )
+# A class has these only where an argument gives them. Each has a value at which its effect is plain to see.
+GIVEN: dict[str, Any] = {"window": 4, "score_cap": 0.5, "logit_cap": 0.5, "attention_scale": 0.5}
+GIVEN.update(rope_fraction=0.75, experts_per_token=3, relative_distance=20, routing="plain")
 SIZES = ("d_model", "nhead", "dim_feedforward")
 
 
@@ -37,10 +41,15 @@ class Claims:
 
 
 def read(found: Inference) -> Claims:
-    claims = Claims(dict(found.anatomy.config))
+    seen = found.anatomy.config
+    claims = Claims(dict(seen) if found.anatomy.is_another_design else designs.plain(seen))
+    _read_tables(found, claims.config)
+    for key in GIVEN:
+        if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
+            _read_given(found, claims, key)
     for key in OPTIONS:
         if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
-            _read_option(found, claims, key)
+            (_read_activation if key == "activation" else _read_option)(found, claims, key)
     _read_heads(found, claims)
     _read_widths(found, claims)
     if "dropout" in found.recipe.claims and _build(found, {"dropout": 0.0}):
@@ -55,8 +64,14 @@ def read(found: Inference) -> Claims:
 
 def _applies(key: str, config: dict[str, Any]) -> bool:
     needs: dict[str, bool] = {
-        "activation": config["activation"] != "swiglu",
-        "batch_first": config["layer"] != "gpt",
+        "activation": config["layer"] != "attention",
+        "norm_first": config["layer"] != "attention",
+        "bias": "biases" not in config,
+        "rope_fraction": "rope" in config,
+        "experts_per_token": "num_experts" in config,
+        "routing": "num_experts" in config,
+        "relative_distance": "relative_buckets" in config,
+        "batch_first": "vocab_size" not in config,
         "causal": config["layer"] != "gpt",
         "rope_base": "rope" in config,
         "final_norm": "num_layers" in config,
@@ -71,8 +86,6 @@ def _agreed(made: list[Claim]) -> Any:
 
 
 def _another(key: str, value: Any) -> Any:
-    if key == "activation":
-        return "gelu" if value == "relu" else "relu"
     return not value if isinstance(value, bool) else 0.25 if key == "layer_norm_eps" else 2.0 * value
 
 
@@ -104,10 +117,76 @@ def _acts(found: Inference, other: Inference) -> bool:
     return before is None or after is None or not torch.equal(before.nan_to_num(), after.nan_to_num())
 
 
-def _read_option(found: Inference, claims: Claims, key: str) -> None:
+def _read_tables(found: Inference, config: dict[str, Any]) -> None:
+    """A class that cannot run without RoPE's tables claims to turn by them."""
+    tables = found.trial.tables
+    if tables.packing and (found.trial.needs_tables or "rope" in config):
+        config.setdefault("rope", "halves")
+        config["rope_base"] = tables.base
+        width = found.anatomy.attentions[0].head_dim
+        if tables.fraction < 1 and int(tables.fraction * width) == config.get("rope_fraction", 1) * width:
+            config["rope_fraction"] = tables.fraction
+    elif "rope" in found.settings:
+        config.pop("rope_base", None)  # that key comes with a base of 10000, unless more is said
+
+
+def _read_given(found: Inference, claims: Claims, key: str) -> None:
     made, config = found.recipe.claims[key], claims.config
     value = _agreed(made)
-    if value in (None, "other"):
+    if value is None or (key != "routing" and value <= 0):
+        return
+    if made[0].name == "scale" and not math.isclose(value, found.anatomy.attentions[0].scale):
+        return  # so short a name may be about anything
+    other = _build(found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1})
+    is_idle = other is None or not _acts(found, other)
+    if is_idle and all(claim.is_field for claim in made) and key != "relative_distance":
+        return
+    if key == "logit_cap" and config["layer"] != "gpt":
+        config["score_cap"] = value  # in a layer, the only logits are the scores
+        return
+    config[key] = value
+    if other and key == "window" and value != GIVEN[key]:
+        _read_window(found, other, claims)
+    if other and key in ("window", "score_cap", "logit_cap") and config[key] == value:
+        claims.varies.append(key)
+
+
+def _read_window(found: Inference, narrow: Inference, claims: Claims) -> None:
+    """Which layers have the window and, where it reaches both ways, how it is counted."""
+    config, size = claims.config, GIVEN["window"]
+    reaches = [attention.reach or size for attention in narrow.anatomy.attentions]
+    layers = "".join(str(int(reach < found.trial.length)) for reach in reaches)
+    if "0" in layers and "1" in layers and len(layers) == config.get("num_layers"):
+        config["window_layers"] = layers
+    if not found.is_causal and min(reaches) == size // 2 + 1:
+        config["window"] = config["window"] // 2 + 1
+
+
+def _read_activation(found: Inference, claims: Claims, key: str) -> None:
+    made, config = found.recipe.claims[key], claims.config
+    functions = {gated: function for function, gated in designs.GATED.items()}
+    is_gated, seen = config[key] in functions, functions.get(config[key], config[key])
+    value = _agreed(made)
+    # GELU's name is also given to its approximation.
+    if value in (None, "other") or (value, seen) == ("gelu", "gelu_tanh"):
+        value = seen
+    if not found.anatomy.is_another_design and value == "gelu_tanh":
+        value = "gelu"
+    other = _try(found, {key: "gelu" if value in ("relu", "silu") else "silu" if is_gated else "relu"})
+    if all(claim.is_field for claim in made) and not (other and _acts(found, other)):
+        return
+    config[key] = designs.GATED.get(value, config[key]) if is_gated else value
+    if other and (other.anatomy.config[key] in functions) == is_gated:
+        is_approximate = found.anatomy.is_another_design and "tanh" in other.anatomy.config[key]
+        claims.varies += [] if is_approximate else [key]
+
+
+def _read_option(found: Inference, claims: Claims, key: str) -> None:
+    made, config = found.recipe.claims[key], claims.config
+    if key == "rope_base" and found.trial.tables.packing:
+        return  # it is about tables that the class is given
+    value = _agreed(made)
+    if value is None:
         value = config.get(key, made[0].value)
     other = _try(found, {key: _another(key, value)})
     # Layers that are built from a config leave causality to the mask that they are given.
@@ -119,9 +198,11 @@ def _read_option(found: Inference, claims: Claims, key: str) -> None:
         return
     if key not in ("bias", "tie_weights") or value:  # some biases and not all are compared with all
         config[key] = value
-    if other is None:
+    if other is None or (key == "bias" and found.anatomy.is_another_design and "biases" in other.anatomy.config):
         return
     claims.varies.append(key)
+    if key == "layer_norm_eps" and "qk_norm_eps" in other.anatomy.config:
+        config["qk_norm_eps"] = other.anatomy.config["qk_norm_eps"]  # it does not follow the argument
     if key in ("bias", "tie_weights"):
         more, fewer = (found, other) if value == (key == "bias") else (other, found)
         _count(claims, made, more, fewer)
@@ -156,7 +237,8 @@ def _read_heads(found: Inference, claims: Claims) -> None:
     if "d_model" in found.settings:
         options = [{"nhead": count} for count in counts if width % (2 * count) == 0][:1]
     else:
-        options = [{"nhead": counts[0], "d_model": 10 * counts[0]}, {"d_model": 10 * heads}]
+        each = 2 * inferring.ROTARY_WIDTH if "rope" in config else 10
+        options = [{"nhead": counts[0], "d_model": each * counts[0]}, {"d_model": each * heads}]
     seen = [(given, heads)]
     for sizes in options:
         other = None if sizes.keys() & found.settings.keys() else _build(found, sizes)
@@ -164,7 +246,8 @@ def _read_heads(found: Inference, claims: Claims) -> None:
             continue
         now = other.anatomy.config
         seen.append((_agreed(other.recipe.claims.get("nhead", [])), now["nhead"]))
-        if now["nhead"] == sizes.get("nhead", heads) and given in (None, heads):
+        follows = now["nhead"] == sizes.get("nhead", heads) and given in (None, heads)
+        if follows and all(now.get(key) == config.get(key) for key in ("rope_fraction", "head_dim")):
             claims.varies += sizes
             claims.fixed_feedforward = now["dim_feedforward"] == config["dim_feedforward"]
             break

@@ -17,6 +17,15 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     pieces = [result for build in builds for result in caching.measure(build)]
     return {
         "config": claims.config,
+        "another_design": found.anatomy.is_another_design,
+        "seen": found.anatomy.config,
+        "sources": {
+            path: {"file": origin[0], "line": origin[1]}
+            for path, origin in found.anatomy.origins.items()
+            if origin
+        },
+        "offset_gains": found.anatomy.offsets,
+        "given_tables": bool(found.trial.tables.packing),
         "varies": claims.varies,
         "fixed_feedforward": claims.fixed_feedforward,
         "built": found.recipe.spelled(),
@@ -59,7 +68,8 @@ def _upcasts(found: Inference) -> bool:
 def _untried(found: Inference, has_cache: bool) -> list[str]:
     call, masker = found.trial.call, Masker(found)
     exercised = {argument.name for argument in found.masks} | {masker.flag}
-    roles = ["input", "memory", "training", "targets"]
+    roles = ["input", "memory", "training", "targets", "types"]
+    roles += ["rotation"] if found.trial.tables.packing else ["alibi"] if found.trial.tables.alibi else []
     roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
     untried = [
         f"forward's {a.name}" for a in call.arguments if a.role not in roles and a.name not in exercised

@@ -230,7 +230,7 @@ def _drops(found: Inference) -> list[dict[str, Any]]:
     trial, mode = _in_training(found), _Averaging()
     _run(trial, mode)
     config = found.anatomy.config
-    widths = config["d_model"], config["dim_feedforward"], config["d_model"] // config["nhead"]
+    widths = config["d_model"], config["dim_feedforward"], found.anatomy.attentions[0].head_dim
     scores = {(trial.length, keys) for keys in (trial.length, trial.memory_length) if keys not in widths}
     if trial.length in (*widths, trial.heads):
         scores.clear()  # they could not be told from features
@@ -238,7 +238,7 @@ def _drops(found: Inference) -> list[dict[str, Any]]:
     original = trial.instance.flat()
     silenced = original.clone()
     for name, labels in found.weights.roles.items():
-        if "out_proj" in name or "linear2" in name:
+        if "out_proj" in name or "linear2" in name or "post_norm" in name:
             silenced[labels] = 0
     has_all_outputs = all(attention.out for attention in found.anatomy.attentions)
     trial.instance.load(silenced)

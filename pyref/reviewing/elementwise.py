@@ -22,7 +22,9 @@ from reviewing.graph import (
     Projection,
     Scores,
     Statistic,
+    Step,
     Sum,
+    here,
 )
 
 _ADDS = ("add", "sub", "rsub")
@@ -106,9 +108,31 @@ class Elementwise:
             if name in _ADDS and constants and node.positions is None:
                 node.positions, node.adds_constant = constants[0].expand(shape), True
             node.scale *= scalar if name == "mul" and scalar else 1
-        elif isinstance(node, Projection) and output.is_complex() and name == "mul":
-            node.partners[labels - node.start] = labels.flip(-1)
+        elif output.is_complex() and name == "mul":
+            self._rotate(labels, labels.flip(-1))
+        if isinstance(node, (Projection, Scores)) or self._is_normed_projection(node):
+            step = Step(name, here(), self._graph.before(labels, [Normed]), _real(output).clone(), scalar)
+            step.parameter = parameters[0].labels.expand(shape) if parameters else None
+            self._record(step, [table for table in constants if table.dim()])
         return labels
+
+    def _record(self, step: Step, tables: list[Tensor]) -> None:
+        if tables and tables[0].is_complex():  # a cosine and a sine
+            tables = [part[..., None] for part in (tables[0].real, tables[0].imag)]
+        steps = [dataclasses.replace(step, constant=table.expand(step.labels.shape)) for table in tables]
+        self._graph.steps += steps or [step]
+
+    def _is_normed_projection(self, node: Node | None) -> bool:
+        return isinstance(node, Normed) and isinstance(node.norm.source, Projection)
+
+    def _rotate(self, own: Tensor, partners: Tensor) -> bool:
+        """Notes that features of one projection, normed or not, are mixed in pairs, if they are."""
+        own, partners = (self._graph.before(labels, [Normed]) for labels in (own, partners))
+        node = self._graph.latest(own)
+        if not isinstance(node, Projection) or not node.holds(own).all():
+            return False
+        node.partners[own - node.start] = partners
+        return True
 
     def _integers(self, name: str, source: Operand, scalar: float | None, output: Tensor) -> Tensor:
         """Token ids keep their labels through copies; comparisons give constants."""
@@ -123,17 +147,15 @@ class Elementwise:
         if torch.equal(a, b) or first.node is None or last.node is None:
             return a
         depth = max(first.node.depth, last.node.depth)
-        if isinstance(first.node, Projection) and isinstance(last.node, Projection):
-            if name == "mul":
-                values = first.values.expand(shape), last.values.expand(shape)
-                return self._graph.add(Gate(shape, depth, (a, b), *values)).labels()
-            if first.node is last.node and bool(first.node.holds(a).all()):
-                first.node.partners[a - first.node.start] = b  # a rotation mixes features in pairs
-                return a
+        if name == "mul" and isinstance(first.node, Projection) and isinstance(last.node, Projection):
+            values = first.values.expand(shape), last.values.expand(shape)
+            return self._graph.add(Gate(shape, depth, (a, b), *values)).labels()
+        if first.node is last.node and self._rotate(a, b):
+            return a
         latest = torch.maximum(a, b)
         if isinstance(first.node, (Scores, Context)) and type(first.node) is type(last.node):
             return latest  # attention computed piece by piece
-        return self._graph.add(Sum(shape, depth, latest)).labels()
+        return self._graph.add(Sum(shape, depth, latest, (first.node, last.node))).labels()
 
     def _normalise(self, name: str, norm: Norm, labels: Tensor) -> Tensor:
         norm.centres |= name in _ADDS
@@ -154,6 +176,8 @@ class Elementwise:
     def _shift(self, node: Node, labels: Tensor, shift: Tensor, output: Tensor) -> None:
         if isinstance(node, Normed) and node.norm.shift is None:
             node.norm.shift = _vector(shift)
+        elif isinstance(node, Embedding) and len(_vector(shift)) == labels.shape[-1]:
+            node.types = shift
         elif isinstance(node, Embedding):
             node.positions, node.adds_constant = shift.expand(labels.shape), False
         # In x + h @ w + b the bias meets a sum, and still belongs to the product.
@@ -163,6 +187,10 @@ class Elementwise:
                 held = owner.holds(labels)
                 owner.biases[labels[held] - owner.start] = shift.expand(labels.shape)[held]
                 owner.values[labels[held] - owner.start] = output.detach()[held].to(owner.values.dtype)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
 def _shaped(labels: Tensor, like: Tensor) -> Tensor:

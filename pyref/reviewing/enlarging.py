@@ -7,6 +7,7 @@ by side, in whatever order the heads and projections are. For any other layout t
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -37,12 +38,12 @@ def enlarge(weights: WeightMap, small: Shapes, large: Shapes, factor: int) -> We
 
     landing, roles = torch.cat(origins), {}
     # The feed-forward network may keep its width. Its first matrix then grows along one axis only.
-    first = next(labels for name, labels in weights.roles.items() if name.endswith("linear1.weight"))
-    owner = weights.owner(first)
-    keeps_hidden = math.prod(large[owner]) < math.prod(small[owner]) * factor**2
+    owners = [weights.owner(labels) for name, labels in weights.roles.items() if "linear1.weight" in name]
+    keeps_hidden = any(math.prod(large[owner]) < math.prod(small[owner]) * factor**2 for owner in owners)
     for name, labels in weights.roles.items():
         kept = _kept_axis(name, keeps_hidden)
         axes = [axis for axis, size in enumerate(labels.shape) if size > 1 and axis != kept]
+        axes = [] if name.endswith("relative_bias.weight") else axes
         spread = _spread(landing[labels], axes, factor, strides)
         if spread is None:
             return None
@@ -52,9 +53,8 @@ def enlarge(weights: WeightMap, small: Shapes, large: Shapes, factor: int) -> We
 
 def _kept_axis(name: str, keeps_hidden: bool) -> int | None:
     """The axis of one of PyTorch's weights that counts something other than features which grow."""
-    if name.startswith(("embed_", "head.")) or (
-        keeps_hidden and ("linear1." in name or "linear_gate." in name)
-    ):
+    has_fixed_rows = re.search(r"^embed_(?!norm)|^head\.|router\.", name)
+    if has_fixed_rows or (keeps_hidden and ("linear1." in name or "linear_gate." in name)):
         return 0
     return 1 if keeps_hidden and name.endswith("linear2.weight") else None
 

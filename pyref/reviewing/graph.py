@@ -10,11 +10,38 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import math
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Origin = tuple[str, int]  # a file and a line
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+
+def here() -> Origin | None:
+    """The innermost line that is running in the class's own code."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not traced.__code__:
+        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<", "--")):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def traced(call: Callable[[], Tensor]) -> Tensor:
+    """Marks the frame at which `here` stops looking."""
+    return call()
+
+
+def at(place: Node | Origin | None) -> str:
+    origin = place.origin if isinstance(place, Node) else place
+    return f" at {os.path.basename(origin[0])}:{origin[1]}" if origin else ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +51,7 @@ class Node:
     shape: tuple[int, ...]
     depth: int  # how many attentions and feed-forward networks lie before it
     start: int = dataclasses.field(init=False, default=0)
+    origin: Origin | None = dataclasses.field(init=False, default=None)
 
     def labels(self) -> Tensor:
         return torch.arange(self.start, self.start + math.prod(self.shape)).view(self.shape)
@@ -48,6 +76,7 @@ class Embedding(Node):
     table: Tensor
     positions: Tensor | None = None  # what was added: a parameter's labels, or a constant's values
     adds_constant: bool = False
+    types: Tensor | None = None  # the labels of a row that was added to every token
     scale: float = 1.0
 
 
@@ -88,6 +117,7 @@ class Context(Product):
 @dataclasses.dataclass(eq=False)
 class Sum(Node):
     latest: Tensor  # the labels of the term that was computed last
+    terms: tuple[Node, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,6 +133,7 @@ class Norm:
 
     source: Node
     eps: float | None = None
+    width: int = 0  # how many features share a statistic
     gain: Tensor | None = None
     gain_offset: float = 0.0  # 1 where the code multiplies by 1 + weight
     shift: Tensor | None = None
@@ -122,13 +153,28 @@ class Normed(Node):
     latest: Tensor  # the labels of its input
 
 
+@dataclasses.dataclass
+class Step:
+    """An element-wise operation on projected features or on scores. Its tensors have one shape."""
+
+    name: str
+    origin: Origin | None
+    labels: Tensor
+    result: Tensor
+    scalar: float | None = None
+    constant: Tensor | None = None  # an operand that is a table of constants
+    parameter: Tensor | None = None  # the labels of an operand that is a parameter
+
+
 N = TypeVar("N", bound=Node)
 
 
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.used: set[Node] = set()
+        self.used: dict[Node, Origin | None] = {}  # parameters, and where each is first used
+        self.steps: list[Step] = []
+        self.routers: dict[Node, int] = {}  # the projections that choose experts, and how many for a token
         self.gains: list[tuple[Node, Tensor]] = []  # parameters that multiplied something other than a norm
         self.constants: list[Tensor] = []  # constant operands, among which a causal mask would be
         self.triangles: list[Tensor] = []  # what tril and triu made, whether or not it was then used
@@ -138,7 +184,7 @@ class Graph:
         self._end = 1
 
     def add(self, node: N) -> N:
-        node.start = self._end
+        node.start, node.origin = self._end, here() if not isinstance(node, (Parameter, Input)) else None
         self._end += math.prod(node.shape)
         self._starts.append(node.start)
         self.nodes.append(node)
@@ -157,6 +203,22 @@ class Graph:
 
     def of_kind(self, kind: type[N]) -> list[N]:
         return [node for node in self.nodes if isinstance(node, kind)]
+
+    def steps_on(self, labels: Tensor) -> Iterator[Step]:
+        """The steps that any of these elements went through, laid out as they are. NaN stands for the rest."""
+        for step in self.steps:
+            if not torch.isin(labels, step.labels).any():
+                continue
+            ordered, order = step.labels.flatten().sort()
+            places = torch.searchsorted(ordered, labels.contiguous()).clamp(max=len(ordered) - 1)
+            index, met = order[places], ordered[places] == labels
+            result, constant = (
+                None if t is None else t.flatten()[index].float().where(met, torch.nan)
+                for t in (step.result, step.constant)
+            )
+            assert result is not None
+            parameter = None if step.parameter is None else step.parameter.flatten()[index] * met
+            yield Step(step.name, step.origin, labels, result, step.scalar, constant, parameter)
 
     def keys_attended(self) -> int:
         """How many positions the first attention mixes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
@@ -9,10 +10,11 @@ from typing import Any
 
 import torch
 
-from reviewing import CannotInfer, one_line, probing
+from reviewing import CannotInfer, one_line, probing, tables
 from reviewing.anatomy import Anatomy, dissect
 from reviewing.building import Recipe
 from reviewing.calling import Call, calls
+from reviewing.graph import Projection
 from reviewing.instance import Instance
 from reviewing.masks import MaskArgument
 from reviewing.trial import Trial, trials
@@ -20,6 +22,10 @@ from reviewing.weights import WeightMap
 
 # A class that takes this length is taken to have no limit, unless it holds a table of up to this many rows.
 _LONG, _TABLE = 300, 4096
+# A head this wide has enough frequencies to tell RoPE's base from a scaling, and its pairing if it is partial.
+ROTARY_WIDTH = 16
+# How many of the plainest calls each form of RoPE's tables is tried with.
+_CALLS_PER_FORM = 12
 
 
 @dataclasses.dataclass
@@ -30,7 +36,7 @@ class Inference:
     weights: WeightMap
     special_ids: set[int]
     settings: Mapping[str, Any]  # what --set demands
-    # Norms that only serve a cross-attention which this build lacks.
+    # Parameters that only serve another output, or a cross-attention which this build lacks.
     idle: list[str] = dataclasses.field(default_factory=list)
     masks: list[MaskArgument] = dataclasses.field(default_factory=list)
     is_causal: bool = False  # it hides the future with no mask given
@@ -39,10 +45,6 @@ class Inference:
 
 class _NotABlock(CannotInfer):
     """The class ran, so another size would not help."""
-
-
-class _Unfilled(CannotInfer):
-    """The class needs arguments that nothing here can make, at any size."""
 
 
 def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[str, Any]) -> Inference:
@@ -55,15 +57,47 @@ def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[s
             continue
         try:
             found = _run_and_dissect(recipe, expression, settings)
-        except (_NotABlock, _Unfilled):
+        except _NotABlock:
             raise
         except CannotInfer as failure:
             failures.append(failure)
             defaults = {**recipe.defaults, **defaults}
             continue
+        found = _refitted(found, expression)
         probe(found)
         return found
     raise failures[0]
+
+
+def _refitted(found: Inference, expression: str | None) -> Inference:
+    """Builds the class again wherever the first build shows that another would say more about it."""
+    for suggest in (_later_layer, _own_key_heads, _wider_heads, _wider_heads):
+        changes = suggest(found)
+        if changes and not changes.keys() & found.settings.keys() and changes.keys() <= found.recipe.claims.keys():
+            with contextlib.suppress(CannotInfer):
+                found = _run_and_dissect(found.recipe.changed(changes), expression, found.settings)
+    return found
+
+
+def _later_layer(found: Inference) -> dict[str, int]:
+    """A model's first layer may leave its norm to the embeddings."""
+    return {"layer_index": 1} if any(note.startswith("No norm") for note in found.anatomy.notes) else {}
+
+
+def _own_key_heads(found: Inference) -> dict[str, int]:
+    """A class whose defaults share key heads is reviewed with shared ones."""
+    defaults, heads = found.recipe.defaults, found.anatomy.config["nhead"]
+    shared = defaults.get("num_kv_heads", 0)
+    if not 0 < shared < defaults.get("nhead", heads):
+        return {}
+    return {"num_kv_heads": next(n for n in (shared, 2, 1) if heads % n == 0 and (n < heads or n == 1))}
+
+
+def _wider_heads(found: Inference) -> dict[str, int]:
+    config = found.anatomy.config
+    width = ROTARY_WIDTH * (4 if "rope_scaling" in config else 1)
+    is_narrow = "rope" in config and found.anatomy.attentions[0].head_dim < width
+    return {"d_model": config["nhead"] * width} if is_narrow else {}
 
 
 def _may_need_own_sizes(failures: list[CannotInfer], width: int) -> bool:
@@ -105,7 +139,7 @@ def _run_and_dissect(recipe: Recipe, expression: str | None, settings: Mapping[s
         # An optional memory that the class runs with and has no attention for, though it may have the norm.
         is_off = any(isinstance(failure, _NotABlock) for failure in failures) and not call.named("memory")
         if is_off and all(len(instance.shapes()[name]) == 1 for name in found.weights.unused):
-            return dataclasses.replace(found, idle=found.weights.unused)
+            return dataclasses.replace(found, idle=found.idle + found.weights.unused)
         # Unused parameters are the class's fault only under the likeliest reading. Under another, a decoder
         # may just have been called without its memory.
         likeliest = found if index == 0 else likeliest
@@ -118,9 +152,8 @@ def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mappin
     """The first call in which attention goes along the sequence; failing that, any that runs."""
     tried: list[Trial] = []
     running: list[Trial] = []
-    for trial in trials(
-        instance, call, recipe.offered["d_model"], recipe.offered["nhead"], settings.get("seq")
-    ):
+    sizes = recipe.offered["d_model"], recipe.offered["nhead"], settings.get("seq")
+    for trial in _with_tables(recipe, list(trials(instance, call, *sizes)), settings):
         tried.append(trial)
         if not instance.make_parameters(trial.attempt):
             continue
@@ -141,8 +174,30 @@ def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mappin
         raise CannotInfer(f"--call failed: {cause}")
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
-    kind = _Unfilled if call.named("rotation") and unknown else CannotInfer
-    raise kind(f"cannot call {recipe.name}: {cause}.{_advice(recipe, call)}")
+    raise CannotInfer(f"cannot call {recipe.name}: {cause}.{_advice(recipe, call)}")
+
+
+def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
+    """The calls, with tables of positions in the form that forward takes them in, if it takes any."""
+    call, instance = plain[0].call, plain[0].instance
+    if not call.named("rotation", "alibi"):
+        return plain
+    bare = [trial for trial in plain[:_CALLS_PER_FORM] if instance.make_parameters(trial.attempt)]
+    stated = {**recipe.rotary(), **settings}
+    first = None
+    for form in tables.forms(call, stated.get("rope_base", 10000.0), stated.get("rope_fraction") or 1.0):
+        calls = (dataclasses.replace(trial, tables=form) for trial in bare[:1] or plain[:_CALLS_PER_FORM])
+        if trial := next((trial for trial in calls if instance.make_parameters(trial.attempt)), None):
+            if trial.is_relative():
+                first = form
+                break
+            # Where no form is right, the cases will show what the class does with the likeliest.
+            first = first or (form if not bare or _turns(trial) else None)
+    return [dataclasses.replace(t, tables=first, needs_tables=not bare) for t in plain] if first else plain
+
+
+def _turns(trial: Trial) -> bool:
+    return any(node.partners.any() for node in trial.trace().of_kind(Projection))
 
 
 def _advice(recipe: Recipe, call: Call | None) -> str:
@@ -168,12 +223,14 @@ def _attends_along_sequence(trial: Trial) -> bool:
     return trial.trace().keys_attended() != trial.batch  # a fault mixes both ways, or neither
 
 
-def match(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inference:
+def match(
+    recipe: Recipe, trial: Trial, settings: Mapping[str, Any], is_another_design: bool | None = None
+) -> Inference:
     try:
         # One example if it can be, so that a loop over the batch does not look like a stack.
         single = dataclasses.replace(trial, batch=1)
         graph = (trial if single.attempt() is None else single).trace()
-        anatomy = dissect(graph, settings)
+        anatomy = dissect(graph, settings, is_another_design)
         weights = WeightMap(graph, anatomy)
         if anatomy.config["layer"].startswith("decoder") != bool(trial.call.named("memory")):
             raise CannotInfer("it has two attentions and no memory, or a memory and one attention")
@@ -185,7 +242,7 @@ def match(recipe: Recipe, trial: Trial, settings: Mapping[str, Any]) -> Inferenc
             f"{recipe.name} runs, but cannot be matched with PyTorch's block: {cause}."
             f"{_advice(recipe, trial.call)}"
         ) from failure
-    return Inference(recipe, trial, anatomy, weights, graph.special_ids, settings)
+    return Inference(recipe, trial, anatomy, weights, graph.special_ids, settings, anatomy.beside)
 
 
 def probe(found: Inference) -> None:
@@ -204,7 +261,7 @@ def probe(found: Inference) -> None:
     found.lengths = _lengths(found.trial, max(_LONG, found.settings.get("seq", 0)))
     config = {**found.anatomy.config, "batch_first": trial.batch_first, "causal": found.is_causal}
     found.anatomy = dataclasses.replace(found.anatomy, config=config)
-    if config["layer"] == "gpt":
+    if "vocab_size" in config:
         if not trial.batch_first and not found.anatomy.positions_first:
             found.anatomy.notes.append("Attention runs along the batch axis: is batch_first=True missing?")
         config.setdefault("context", min(found.lengths[1] or _LONG, found.recipe.offered["context"]))

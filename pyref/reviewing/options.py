@@ -10,12 +10,24 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
+from reviewing.designs import GATED
+
 EMPTY = inspect.Parameter.empty
 
 # The ways in which a required argument may want its activation, each shown by an example.
 ACTIVATION_FORMS = ("relu", nn.ReLU(), nn.ReLU)
 
 _SETTINGS = {"norm_last": "norm_first", "norm_order": "norm_first", "some_bias": "bias"}
+_SETTINGS.update(attention_scalar="attention_scale", renormalises="routing")
+# Matched in order against the name of a string, function or class, in lower case and without underscores.
+_FUNCTIONS = {
+    "gelu_tanh": r".*(gelu|geglu).*(tanh|new|fast).*|(new|fast|tanh)gelu.*",
+    "gelu": r".*(gelu|geglu).*",
+    "relu": r"relu|reglu",
+    "silu": r"(silu|swish|swiglu)(activation)?",
+    "relu_squared": r"relu2|relusquared?(activation)?|squared?relu",
+}
+_MODULES = {"relu": (nn.ReLU, F.relu), "gelu": (nn.GELU, F.gelu), "silu": (nn.SiLU, F.silu)}
 _ORDER = re.compile(r"(pre|post)([-_ ]?(layer)?_?(norm|ln))?", re.IGNORECASE)
 
 
@@ -31,6 +43,10 @@ def write(meaning: str, value: Any, like: Any) -> Any:
         found = _ORDER.fullmatch(like) if isinstance(like, str) else None
         word = "pre" if value else "post"
         return _cased(word, found[1]) + (found[2] or "") if found else EMPTY
+    if meaning == "renormalises":
+        return not value
+    if meaning == "attention_scalar" and value:
+        return round(value**-2) if isinstance(like, int) else value**-2
     if like is not EMPTY and like is not None and not _same_kind(like, value):
         return EMPTY
     return not value if meaning == "norm_last" else value
@@ -43,7 +59,12 @@ def read(meaning: str, argument: Any) -> Any:
         name = (
             argument if isinstance(argument, str) else getattr(function, "__name__", type(function).__name__)
         )
-        return "gelu" if "gelu" in name.lower() else "relu" if name.lower() == "relu" else None
+        name = name.lower().replace("_", "") + ("tanh" if getattr(function, "approximate", "") == "tanh" else "")
+        return next((known for known, pattern in _FUNCTIONS.items() if re.fullmatch(pattern, name)), None)
+    if meaning == "renormalises":
+        return {True: "", False: "plain"}.get(argument)
+    if meaning == "attention_scalar":
+        return argument**-0.5 if type(argument) in (int, float) and argument > 0 else None
     if meaning == "norm_order":
         found = _ORDER.fullmatch(argument) if isinstance(argument, str) else None
         return found[1].lower() == "pre" if found else None
@@ -63,9 +84,14 @@ def _cased(word: str, like: str) -> str:
 
 
 def _activation(name: str, like: Any) -> Any:
-    if name not in ("relu", "gelu") or like is None:
+    name = next((function for function, gated in GATED.items() if gated == name), name)
+    if like is not EMPTY and read("activation", like) == name:
+        return like
+    if isinstance(like, str) and like.lower() in GATED.values():
+        return _cased(GATED.get(name, name), like)
+    if name not in _MODULES or like is None:
         return name if isinstance(like, str) else EMPTY
-    cls, function = (nn.ReLU, F.relu) if name == "relu" else (nn.GELU, F.gelu)
+    cls, function = _MODULES[name]
     if isinstance(like, str):
         return cls.__name__ if hasattr(nn, like) and like[0].isupper() else _cased(name, like or name)
     if isinstance(like.func if isinstance(like, functools.partial) else like, type):

@@ -17,7 +17,9 @@ from reviewing.masks import Unsupported
 REFUSALS = (NotImplementedError, AssertionError, ValueError, KeyError)
 
 # With the same parameters, only these settings can give one another role.
-_REWIRING = {"norm_first", "final_norm", "nhead"}
+_REWIRING = {"norm_first", "final_norm", "nhead", "window"}
+# In another design, what these do is also read again.
+_DESIGNING = {"activation", "layer_norm_eps"}
 
 # The head width at which a wide build is traced.
 _NARROW = 4
@@ -49,12 +51,13 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
         except Exception:
             if not is_alike:
                 raise
-    if is_alike and not (runs and _REWIRING & changes.keys()):
+    is_another = found.anatomy.is_another_design
+    if is_alike and not (runs and changes.keys() & (_REWIRING | (_DESIGNING if is_another else set()))):
         return rebuilt
     if enlarged := _from_narrower(found, rebuilt, changes):
         return enlarged
     try:
-        traced = inferring.match(recipe, trial, found.settings)
+        traced = inferring.match(recipe, trial, found.settings, is_another)
     except CannotInfer as failure:
         if is_alike:
             return rebuilt  # the cases will show what it does with the weights where they were
@@ -69,7 +72,8 @@ def _from_narrower(found: Inference, wide: Inference, changes: Mapping[str, Any]
     """
     sizes = wide.recipe.offered
     width, hidden = sizes["d_model"] // wide.trial.heads, sizes["dim_feedforward"]
-    factor = next((n for n in range(width // _NARROW, 2, -1) if width % (2 * n) == 0), None)
+    narrowest = inferring.ROTARY_WIDTH if "rope_fraction" in found.anatomy.config else _NARROW
+    factor = next((n for n in range(width // narrowest, 2, -1) if width % (2 * n) == 0), None)
     if factor is None or "d_model" not in wide.recipe.claims or "head_dim" in found.settings:
         return None
     narrowed = {

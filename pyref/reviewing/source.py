@@ -63,6 +63,20 @@ def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str
     return module
 
 
+def find(name: str, stubs: Sequence[str], wanted: Sequence[str], call: str) -> ModuleType:
+    """Loads a file or a dotted module. One of the user's own is run as a file is, and any other is imported."""
+    stem = Path(*name.split("."))
+    for path in [Path(name)] if name.endswith(".py") else [stem.with_suffix(".py"), stem / "__init__.py"]:
+        if name.endswith(".py") or path.is_file():
+            return load(path, stubs, wanted, call)
+    sys.dont_write_bytecode = True
+    sys.meta_path.insert(0, _StubFinder(stubs))
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise CannotInfer(f"importing {name} with {sys.executable} failed: {one_line(error)}") from error
+
+
 def skipped(namespace: Mapping[str, Any]) -> list[str]:
     """Notes on the statements that failed or were not run, if there were any."""
     return [note for script in namespace.get(_SCRIPTS, []) for note in script.notes()]

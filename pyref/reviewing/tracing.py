@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,7 +24,10 @@ from reviewing.graph import (
     Projection,
     Scores,
     Statistic,
+    Step,
     Sum,
+    here,
+    traced,
 )
 
 # Operations that only move elements about. Views need no entry: they share their labels with their base.
@@ -59,7 +63,7 @@ def trace(
         if given is not None:
             tracer.labels(given).copy_(graph.add(Input(tuple(given.shape), 0, given is memory)).labels())
     with tracer:
-        output = call()
+        output = traced(call)
     graph.output = graph.latest(tracer.labels(output))
     return graph
 
@@ -122,7 +126,9 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         labels = self.labels(tensor).clone()
         node = self.graph.latest(labels)
         if isinstance(node, Parameter):
-            self.graph.used.update(self.graph.owners(labels))
+            self.graph.used = {**dict.fromkeys(self.graph.owners(labels), here()), **self.graph.used}
+        if node in self.graph.routers:  # an expert's share is a number to multiply by, like any other
+            labels, node = torch.zeros_like(labels), None
         return Operand(tensor.detach().clone(), labels, node)
 
     def watch(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -138,10 +144,15 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
             return result
         if "scaled_dot_product" in name:
             self._attend(named, outputs[0])
+        elif name == "topk" and isinstance(operands[0].node, Projection):
+            self._route(operands[0], *outputs)
         elif name in _MOVES:
             self._move(func, name, named, operands, outputs[0])
         elif name in PRODUCTS:
             self._multiply(operands, outputs[0])
+            if named.get("alpha", 1) != 1:
+                labels = self.labels(outputs[0]).clone()
+                self.graph.steps.append(Step("mul", here(), labels, outputs[0].detach(), named["alpha"]))
         elif name == "convolution" and named["groups"] == 1 and set(named["weight"].shape[2:]) == {1}:
             self._convolve(operands, outputs[0])
         elif "norm" in name and "eps" in named:
@@ -160,12 +171,19 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         q, k, v = named["query"], named["key"], named["value"]
         if named.get("is_causal"):
             self.graph.constants.append(torch.ones(q.shape[-2], k.shape[-2]).tril())
-        if named.get("attn_mask") is not None:
-            self.graph.constants.append(named["attn_mask"])
         with self:
-            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1).flatten(0, 1) for t in (k, v))
-            context = q.flatten(0, 1).bmm(k.mT).bmm(v).view(output.shape)
+            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+            scores = q @ k.mT * (named.get("scale") or q.shape[-1] ** -0.5)
+            scores = scores if named.get("attn_mask") is None else scores + named["attn_mask"]
+            context = scores.softmax(-1) @ v
         self._write(output, self.labels(context))
+
+    def _route(self, ranked: Operand, shares: Tensor, chosen: Tensor) -> None:
+        """Sends the tokens to the experts in turn, so that every expert is seen."""
+        assert ranked.node
+        self.graph.routers[ranked.node] = chosen.shape[-1]
+        chosen.copy_(torch.arange(chosen.numel()).view(chosen.shape) % ranked.values.shape[-1])
+        shares.copy_(ranked.values.gather(-1, chosen))
 
     def _move(
         self, func: Any, name: str, named: dict[str, Any], operands: list[Operand], output: Tensor
@@ -237,6 +255,7 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
             return
         eps = torch.finfo(torch.float32).eps if named["eps"] is None else named["eps"]
         norm = Norm(source.node, eps, centres="rms" not in name, has_scaled=True)
+        norm.width = math.prod(named.get("normalized_shape", output.shape[-1:]))
         if named.get("weight") is not None:
             self._elementwise.give_gain(norm, self._operand(named["weight"]))
         if named.get("bias") is not None and (bias := self._operand(named["bias"])).node:
@@ -254,6 +273,7 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
             self._write(outputs[0], self.graph.add(Sum(tuple(latest.shape), node.depth, latest)).labels())
             return
         norm = self._elementwise.open_norm(node)
+        norm.width = norm.width or source.values.numel() // outputs[0].numel()
         for output in outputs:
             self._write(output, self.graph.add(Statistic(tuple(output.shape), node.depth, norm)).labels())
 

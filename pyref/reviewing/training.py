@@ -61,11 +61,16 @@ def _without_gradient(found: Inference, trial: Trial) -> list[str]:
     noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
     (output * noise).sum().backward()  # type: ignore[no-untyped-call]
     fixed = found.weights.roles.get("embed_positions.weight")  # a table of sines is often a frozen parameter
+    roles = found.weights.roles
+    # So few tokens may not reach every expert. The cases compare their gradients.
+    experts = {found.weights.owner(labels) for name, labels in roles.items() if "experts." in name}
+    reached = any(instance.parameters[name].grad is not None for name in experts)
     names = [
         name
         for name, parameter in instance.parameters.items()
         if parameter.grad is None
         and name not in found.idle
+        and not (reached and name in experts)
         and (parameter.requires_grad or fixed is None or name != found.weights.spell(fixed))
     ]
     gradient = instance.flat_gradient()

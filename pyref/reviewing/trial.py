@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reviewing import masks
+from reviewing import masks, tables
 from reviewing.calling import Call, output_of
 from reviewing.graph import Graph
 from reviewing.instance import Instance
+from reviewing.tables import Tables
 from reviewing.tracing import trace
 
 # Stand-ins tried for masks that are required, the likeliest first. Both show everything.
@@ -23,6 +24,8 @@ _STAND_IN_SHAPES = ("B11S", "TS", "BS", "BTS", "B1S", "B1TS", "BHTS", "TSB")
 _STAND_IN_ENCODINGS = (masks.TRUE_KEEPS, masks.TRUE_HIDES, masks.ONE_KEEPS, masks.ADDED)
 _MAX_STAND_INS = 600
 _MAX_TRIALS = 2500
+# Other tokens move this far when an expert is given one token more.
+_ROUNDING = 4e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,24 @@ class Trial:
     # For each required mask, a shape, an encoding and whether it is the memory's, in which it hides nothing.
     stand_ins: Mapping[str, tuple[str, str, bool]] = dataclasses.field(default_factory=dict)
     training_seed: int = 0  # if not 0, the class is in train mode, and this seeds its dropout
+    tables: Tables = dataclasses.field(default_factory=Tables)
+    needs_tables: bool = False  # it does not run without them
+
+    def supplied(self, places: range, batch: int, dtype: torch.dtype) -> dict[str, Any]:
+        """The tables of positions that forward takes, for tokens at these places."""
+        if not self.tables.packing and not self.tables.alibi:
+            return {}
+        width = tables.head_width(self.instance.module) or self.width // self.heads
+        return self.tables.values(self.call, (batch, self.heads, width), places, dtype)
+
+    def is_relative(self) -> bool:
+        """Whether RoPE's tables act, and only by the distance between tokens, as in the right form."""
+        later = self.supplied(range(3, 3 + self.length), self.batch, torch.float32)
+        other = dataclasses.replace(self, tables=dataclasses.replace(self.tables, base=3.0))
+        first, moved, changed = self.attempt(), self.attempt(later), other.attempt()
+        if first is None or moved is None or changed is None:
+            return False
+        return bool((moved - first).abs().max() < 1e-2 * (changed - first).abs().max())
 
     def sizes(self, is_cross: bool) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.length, self.memory_length if is_cross else self.length
@@ -116,7 +137,7 @@ class Trial:
         """Which outputs, as (batch, position), move when the second example's middle input does."""
         x, memory = self.inputs()
         before, after = (self.attempt(extra, (given, memory)) for given in (x, nudge(x, 1, self.length // 2)))
-        return None if before is None or after is None else (after - before).abs().amax(-1) > 0
+        return None if before is None or after is None else (after - before).abs().amax(-1) > _ROUNDING
 
     def _lay_out(self, tensor: Tensor) -> Tensor:
         laid_out = tensor if self.batch_first else tensor.transpose(0, 1)
@@ -137,6 +158,7 @@ class Trial:
             )
             for name, (shape, encoding, is_cross) in self.stand_ins.items()
         }
+        values.update(self.supplied(range(self.length), self.batch, self.instance.dtype))
         with self.instance.precision():
             return self.call.result(self.instance.module, x, memory, {**values, **(extra or {})})
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reviewing import CannotInfer
 from reviewing.anatomy import Anatomy
-from reviewing.graph import Graph, Parameter
+from reviewing.graph import Graph, Parameter, at
 from reviewing.masks import Unsupported
 
 
@@ -38,12 +38,13 @@ class WeightMap:
         shared = []
         for name, node in parameters.items():
             labels = node.labels()
-            if name in self.unused:
+            if name in self.unused or name in anatomy.beside:
                 continue
             if int(uses[labels].max()) > 1:
                 shared.append(name)
             if not (uses[labels].any() or spare[labels].any()):
-                raise CannotInfer(f"its parameter {name} {list(node.shape)} has no counterpart")
+                where = at(graph.used[node])
+                raise CannotInfer(f"its parameter {name} {list(node.shape)}, used{where}, has no counterpart")
         if shared:
             self.notes.append(
                 f"Used in several places that have weights of their own in PyTorch: {_some(shared)}."
@@ -82,7 +83,7 @@ class WeightMap:
         for name, place in reversed(self._places.items()):
             if name in weights:
                 values = weights[name].flatten().to(dtype)
-                flat[place] = values - 1 if self._offsets.get(name) else values
+                flat[place] = values - 1 if name in self._offsets else values
         return flat
 
     def gradients(self, flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:

@@ -8,14 +8,16 @@ same at every position, and otherwise stays as stored, so that the review finds 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from reviewing import CannotInfer
-from reviewing.graph import Context, Gate, Graph, Node, Normed, Projection, Scores
+from reviewing.graph import Context, Gate, Graph, Node, Norm, Normed, Origin, Projection, Scores, at
 
 
 @dataclasses.dataclass
@@ -24,6 +26,7 @@ class Linear:
 
     weight: Tensor
     bias: Tensor
+    origin: Origin | None
 
 
 @dataclasses.dataclass
@@ -33,10 +36,21 @@ class Attention:
     v: Linear
     out: Linear | None
     head_dim: int
-    rope: str | None
     entry: Node  # what the queries are projected from
     start: int
-    end: int
+    last: Node
+    q_norm: Norm | None
+    k_norm: Norm | None
+    rope: str | None
+    turned: Tensor  # the labels of the features of one head that RoPE turns, at the first two positions
+    scores: Tensor  # the labels of one head's, by query and key
+    scale: float
+    reach: int | None  # how many keys the last query sees, if there is a softmax to tell from
+    origins: dict[str, Origin | None]
+
+    @property
+    def end(self) -> int:
+        return self.last.start
 
 
 @dataclasses.dataclass
@@ -45,15 +59,34 @@ class FeedForward:
     gate: Linear | None
     down: Linear
     activation: str
+    is_exact: bool  # the activation is that one, and not only nearest to it
+    activated_at: Origin | None
     entry: Node
     start: int
-    end: int
+    last: Node
+    mixture: Mixture | None = None  # of which this is the first expert
 
+    @property
+    def end(self) -> int:
+        return self.last.start
+
+
+@dataclasses.dataclass
+class Mixture:
+    router: Linear
+    experts: list[FeedForward]
+    per_token: int
+    renormalises: bool
+
+
+Sublayer = Union[Attention, FeedForward]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "relu_squared": lambda x: F.relu(x) ** 2,
     "leaky_relu": F.leaky_relu,
     "tanh": torch.tanh,
     "none": torch.clone,
@@ -67,11 +100,13 @@ class Wiring:
         self.graph = graph
         self._weights: dict[int, Tensor] = {}
         self._biases: dict[int, int] = {}
+        self._origins: dict[int, Origin | None] = {}
         for node in graph.of_kind(Projection):
             rows = node.right.mT.flatten(0, 1)
             biases = node.biases.view(node.shape).amax(1).flatten()
             for feature, row, bias in zip(rows[:, 0].tolist(), rows, biases.tolist()):
                 self._weights.setdefault(feature, row)
+                self._origins.setdefault(feature, node.origin)
                 self._biases[feature] = bias or self._biases.get(feature, 0)
         self._rank = {feature: rank for rank, feature in enumerate(self._weights)}
 
@@ -91,21 +126,22 @@ class Wiring:
 
     def linear(self, features: Sequence[int]) -> Linear:
         weight = torch.stack([self._weights[feature] for feature in features])
-        return Linear(weight, torch.tensor([self._biases[feature] for feature in features]))
+        bias = torch.tensor([self._biases[feature] for feature in features])
+        return Linear(weight, bias, self._origins[features[0]])
 
     def _stored(self, features: Iterable[int]) -> list[int]:
         return sorted(set(features) - {0}, key=self._rank.__getitem__)
 
-    def consume(self, nodes: Sequence[Projection]) -> tuple[Tensor, Linear]:
+    def consume(self, nodes: Sequence[Projection], part: slice = slice(None)) -> tuple[Tensor, Linear]:
         """What one token feeds into a linear layer that may be applied in pieces, and that layer."""
-        inputs = torch.cat([node.left[:, 0].flatten() for node in nodes])
-        rows = torch.cat([node.right.flatten(0, 1) for node in nodes])
+        inputs = torch.cat([node.left[part, 0].flatten() for node in nodes])
+        rows = torch.cat([node.right[part].flatten(0, 1) for node in nodes])
         firsts: dict[int, int] = {}
         for place, label in enumerate(rows[:, 0].tolist()):
             firsts.setdefault(label, place)
         places = list(firsts.values())
-        bias = torch.stack([node.biases.view(node.shape).amax((0, 1)) for node in nodes]).amax(0)
-        return inputs[places], Linear(rows[places].T, bias)
+        bias = torch.stack([node.biases.view(node.shape)[part].amax((0, 1)) for node in nodes]).amax(0)
+        return inputs[places], Linear(rows[places].T, bias, nodes[0].origin)
 
     def attention(self, contexts: Sequence[Context], outs: Sequence[Projection]) -> Attention:
         sides = {node: self._sides(node, context) for context in contexts for node in self._scores(context)}
@@ -113,7 +149,11 @@ class Wiring:
         values = [context.right for context in contexts]
         q, k, v = (self._stored(self._all(operands)) for operands in (queries, keys, values))
         if not (q and k and v):
-            raise CannotInfer("its attention does not project each of the queries, keys and values")
+            raise CannotInfer(
+                f"its attention{at(contexts[0])} does not project each of the queries, keys and values"
+            )
+        if isinstance(normed := self.graph.latest(values[0]), Normed):
+            raise CannotInfer(f"the norm of its values{at(normed)} is in no design that is known here")
         entry = self.graph.latest(self.graph.before(queries[0], [Normed]))
         assert isinstance(entry, Projection)
         head_dim, width = queries[0].shape[-1], entry.left.shape[-1]
@@ -122,7 +162,8 @@ class Wiring:
             q, k, v = fused[:width], fused[width:-width], fused[-width:]
 
         out = None
-        rope = self._rope(queries[0]) or self._rope(keys[0])
+        rotated = queries[0] if self._rope(queries[0]) else keys[0]
+        rope = self._rope(rotated)
         if outs:
             inputs, out = self.consume(outs)
             is_plain = len(q) == len(k) == len(v) and not rope
@@ -131,9 +172,30 @@ class Wiring:
                 if wired and [sorted(order) for order in wired[:3]] == [sorted(q), sorted(k), sorted(v)]:
                     q, k, v, columns = wired
                     out.weight = out.weight[:, columns]
-        linears = self.linear(q), self.linear(k), self.linear(v)
-        end = max(node.start for node in (*contexts, *outs))
-        return Attention(*linears, out, head_dim, rope, entry.source, entry.start, end)
+        turned = self.graph.before(rotated[0, :2], [Normed])[:, self.features(rotated[0, -1], True) > 0]
+        scores = contexts[0].left[0]
+        origins = {"": next(iter(sides)).origin, "in_proj": entry.origin}
+        origins.update({"rope": step.origin for step in self.graph.steps_on(turned) if step.name == "mul"})
+        weights = [step.result for step in self.graph.steps_on(scores[-1]) if "softmax" in step.name]
+        q_norm, k_norm = (self.graph.latest(side[0]) for side in (queries, keys))
+        return Attention(
+            *(self.linear(q), self.linear(k), self.linear(v), out, head_dim, entry.source, entry.start),
+            last=max((*contexts, *outs), key=lambda node: node.start),
+            q_norm=q_norm.norm if isinstance(q_norm, Normed) else None,
+            k_norm=k_norm.norm if isinstance(k_norm, Normed) else None,
+            rope=rope,
+            turned=turned,
+            scores=scores,
+            scale=math.prod(self._scale(labels[0, 0, :1]) for labels in (queries[0], keys[0], scores[None])),
+            reach=int((weights[0] > 0).sum()) if weights else None,
+            origins=origins,
+        )
+
+    def _scale(self, labels: Tensor) -> float:
+        """The product of the numbers that an element was multiplied by."""
+        steps = self.graph.steps_on(self.graph.before(labels, [Normed]))
+        powers = {"mul": 1, "div": -1}
+        return math.prod(abs(step.scalar) ** powers.get(step.name, 0) for step in steps if step.scalar)
 
     def _scores(self, context: Context) -> list[Scores]:
         return [node for node in self.graph.owners(context.left) if isinstance(node, Scores)]
@@ -192,35 +254,66 @@ class Wiring:
         return order
 
     def feed_forward(self, downs: Sequence[Projection]) -> FeedForward:
-        hidden, down = self.consume(downs)
+        routers = [node for node in self.graph.routers if node.depth == downs[0].depth - 1]
+        if not routers:
+            return self._network(downs)
+        router = routers[0]
+        assert isinstance(router, Projection)
+        experts = [self._network([node], slice(n, n + 1)) for node in downs for n in range(len(node.right))]
+        experts = list({int(e.down.weight.min()): e for e in experts}.values())
+        experts.sort(key=lambda expert: int(expert.down.weight.min()))
+        if len(experts) != router.shape[-1]:
+            raise CannotInfer(
+                f"its router{at(router)} chooses among {router.shape[-1]} experts, and {len(experts)} "
+                "feed-forward networks ran. Experts that every token uses are in no design that is known here"
+            )
+        for step in self.graph.steps_on(router.labels()):
+            if step.name not in ("add", "softmax", "to_copy", "clone"):
+                raise CannotInfer(f"its router applies {step.name}{at(step.origin)}, and not a softmax alone")
+        firsts = torch.cat([node.labels()[..., 0].flatten() for node in downs])
+        shares = [step.constant for step in self.graph.steps_on(firsts) if step.name == "mul"]
+        mean = sum(float(s.nansum()) for s in shares if s is not None) / math.prod(router.shape[:-1])
+        linear = self.linear(router.right[0, 0].tolist())
+        mixture = Mixture(linear, experts, self.graph.routers[router], not 0 < mean < 0.999)
+        return dataclasses.replace(experts[0], mixture=mixture, start=router.start, last=downs[-1])
+
+    def _network(self, downs: Sequence[Projection], part: slice = slice(None)) -> FeedForward:
+        hidden, down = self.consume(downs, part)
         node = downs[0].source
         activated, values, gate = downs[0].left, downs[0].consumed, None
         if isinstance(node, Gate):
             first, second = (factor.flatten()[hidden - node.start] for factor in node.factors)
             activated, values = node.factors[0], node.first_values
-            if self._activation(activated, values) == "none":
+            if self._activation(activated, values)[0] == "none":
                 first, second, activated, values = second, first, node.factors[1], node.second_values
             gate, hidden = self._projected(first), second
         up = self.graph.latest(hidden)
         assert isinstance(up, Projection)
+        steps = [step for step in self.graph.steps_on(activated.flatten()[:1]) if step.parameter is None]
+        origin = steps[0].origin if steps else up.origin
         activation = self._activation(activated, values)
         return FeedForward(
-            self._projected(hidden), gate, down, activation, up.source, up.start, downs[-1].start
+            self._projected(hidden), gate, down, *activation, origin, up.source, up.start, downs[-1]
         )
 
     def _projected(self, labels: Tensor) -> Linear:
         features = self.features(labels).tolist()
         if 0 in features:
-            raise CannotInfer("its feed-forward network is not two linear layers with an activation between")
+            raise CannotInfer(
+                f"its feed-forward network{at(self.graph.latest(labels))} is not two linear layers with an "
+                "activation between"
+            )
         return self.linear(features)
 
-    def _activation(self, labels: Tensor, after: Tensor) -> str:
-        """The nearest of the usual activations."""
+    def _activation(self, labels: Tensor, after: Tensor) -> tuple[str, bool]:
+        """The nearest of the usual activations, and whether it is that one."""
         node = self.graph.latest(labels)
         if not isinstance(node, Projection):
-            return "none"
+            return "none", False
         held = node.holds(labels)
         before, after = node.values[labels[held] - node.start].nan_to_num(), after[held].nan_to_num()
         # A quantile, so that dropout left on in eval mode does not decide.
-        gaps = {name: (f(before) - after).abs()[:4096].quantile(0.7) for name, f in _ACTIVATIONS.items()}
-        return min(gaps, key=lambda name: float(gaps[name]))
+        gaps = {name: (f(before) - after).abs()[:4096] for name, f in _ACTIVATIONS.items()}
+        sizes = {name: (float(gap.quantile(0.7)), float(gap.mean())) for name, gap in gaps.items()}
+        nearest = min(sizes, key=sizes.__getitem__)
+        return nearest, sizes[nearest][0] < 1e-6

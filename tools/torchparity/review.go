@@ -35,7 +35,7 @@ type review struct {
 func newReviewCommand(out *output) *cobra.Command {
 	r := &review{out: out}
 	cmd := &cobra.Command{
-		Use:   "review [flags] (FILE.py:Class | -- COMMAND...)",
+		Use:   "review [flags] (FILE.py:Class | package.module:Class | -- COMMAND...)",
 		Short: "Check your block against PyTorch, and name its faults",
 		Long: `Check your block against PyTorch, say where it first differs, and name the causes.
 

@@ -189,7 +189,7 @@ func train(c *suite.Config) { c.Training, c.Dropout = true, cmp.Or(c.Dropout, 0.
 func otherEps(c *suite.Config) { c.LayerNormEps = max(100*c.LayerNormEps, 1e-6) }
 
 func otherActivation(c *suite.Config) {
-	if other, known := map[string]string{"relu": "gelu", "gelu": "relu"}[c.Activation]; known {
+	if other, known := map[string]string{"relu": "gelu", "gelu": "relu", "silu": "gelu", "swiglu": "geglu", "geglu": "swiglu", "reglu": "geglu"}[c.Activation]; known {
 		c.Activation = other
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"time"
 
@@ -24,6 +25,7 @@ import (
 
 // Class says where a class is, and whatever cannot be inferred about it.
 type Class struct {
+	// File is a Python file, or the dotted name of a module.
 	File, Name string
 	// New and Call are Python expressions that build the class and call it. Empty ones are inferred.
 	New, Call string
@@ -31,13 +33,19 @@ type Class struct {
 	Stubs []string
 }
 
-// ParseClass reads "FILE.py:Class".
+var dottedName = regexp.MustCompile(`^[\pL_][\pL\d_]*(\.[\pL_][\pL\d_]*)*$`)
+
+// ParseClass reads "FILE.py:Class" or "package.module:Class".
 func ParseClass(text string) (Class, error) {
 	colon := strings.LastIndex(text, ":")
-	if colon < 0 || !strings.HasSuffix(text[:colon], ".py") || colon == len(text)-1 {
-		return Class{}, fmt.Errorf("%q is not FILE.py:Class, such as model.py:Block; a command goes after --", text)
+	class := Class{File: text[:max(colon, 0)], Name: text[colon+1:]}
+	isFile := strings.HasSuffix(class.File, ".py")
+	if class.Name == "" || !isFile && !dottedName.MatchString(class.File) {
+		return Class{}, fmt.Errorf("%q is not FILE.py:Class or package.module:Class, such as model.py:Block; a command goes after --", text)
 	}
-	class := Class{File: text[:colon], Name: text[colon+1:]}
+	if !isFile {
+		return class, nil
+	}
 	_, err := os.Stat(class.File)
 	return class, err
 }
@@ -61,19 +69,12 @@ func (p *Python) Close() { p.session.Close() }
 
 // Load runs the class's file and examines the class. It returns the options for a review of p as that class.
 func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
-	options, err := forOneBuild(options)
-	if err != nil {
-		return options, err
-	}
-	settings, err := typed(options.Settings)
-	if err != nil {
-		return options, err
-	}
+	options = forOneBuild(options)
 	request := map[string]any{
 		"file": class.File, "class": class.Name, "new": class.New, "call": class.Call,
-		"stubs": class.Stubs, "settings": settings,
+		"stubs": class.Stubs, "settings": options.Settings.Values(),
 	}
-	found := description{Config: suite.Default()}
+	found := description{Config: suite.Default(), Seen: suite.Default()}
 	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {
 		return options, err
 	}

@@ -1,20 +1,26 @@
 package pyclass
 
 import (
-	"cmp"
-	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // description is what Python saw of a class.
 type description struct {
 	// Config has the constructor's claims in place of what was seen.
-	Config           suite.Config             `json:"config"`
+	Config suite.Config `json:"config"`
+	// Seen is what the class computes. A plain layer is compared with less than that.
+	Seen             suite.Config             `json:"seen"`
+	AnotherDesign    bool                     `json:"another_design"`
+	Sources          map[string]arch.Origin   `json:"sources"`
+	OffsetGains      []string                 `json:"offset_gains"`
+	GivenTables      bool                     `json:"given_tables"`
 	Varies           []string                 `json:"varies"`
 	FixedFeedForward bool                     `json:"fixed_feedforward"`
 	Built            string                   `json:"built"`
@@ -34,31 +40,18 @@ type description struct {
 	Notes            []string                 `json:"notes"`
 }
 
-// shapeKeys are the settings that decide which weights there are, and their shapes. A case cannot be put to
-// a class that differs in one of them.
-var shapeKeys = []string{
-	"layer", "d_model", "dim_feedforward", "num_layers", "vocab_size", "context", "num_kv_heads", "head_dim",
-	"num_experts", "layer_scale",
-}
-
 // reviewOptions settles what the class is compared with: what it was found to be, but for what --set demands.
 func (d description) reviewOptions(name string, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
 	settings := options.Settings
-	if err := d.checkVariants(name, settings); err != nil {
-		return options, err
-	}
 	config := d.reference(settings)
-	if err := d.checkShapes(name, config); err != nil {
-		return options, err
-	}
 	if err := config.Validate(); err != nil {
 		return options, fmt.Errorf("%s cannot be compared with PyTorch: %w", name, err)
 	}
-	if d.OnlyLength > 0 && !settings.Has("seq") {
-		var err error
-		if options.Settings, err = suite.ParseSettings(fmt.Sprintf("%s,seq=%d", settings, d.OnlyLength)); err != nil {
-			return options, err
-		}
+	if err := d.checkShapes(name, config); err != nil {
+		return options, err
+	}
+	if d.OnlyLength > 0 {
+		options.Settings = settings.With("seq", d.OnlyLength)
 	}
 	inTraining := d.Dropout.findings(config, d.Training)
 	module := &conformance.Module{
@@ -67,7 +60,9 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		FixedFeedForward: d.FixedFeedForward,
 		Built:            d.Built,
 		Untried:          d.Untried,
-		Constructor:      constructor,
+		Design:           designOf(config, d.AnotherDesign),
+		Sources:          d.Sources,
+		Settled:          settled(config),
 		WeightMap:        d.WeightMap,
 		Parameters:       d.Parameters,
 		Causal:           d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
@@ -75,6 +70,9 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		Measured:         d.Training.checklist(inTraining),
 		Findings:         append(d.findings(), inTraining...),
 		Notes:            d.notes(settings),
+	}
+	if module.Design.Adapted = d.adaptations(); !d.AnotherDesign {
+		module.Constructor = constructor(config)
 	}
 	if slices.Contains(d.Varies, "context") {
 		module.MaxLength = 0 // it is built again for a longer case
@@ -98,66 +96,72 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 func (d description) reference(settings suite.Settings) suite.Config {
 	config := d.Config
 	config.Dropout = 0
-	config.Norm = "" // unless --set asks for RMSNorm, keeping the mean is a finding
-	if !config.IsLayer() && config.NormFirst {
+	if !config.IsLayer() && config.NormFirst && config.Layer != suite.BERT {
 		config.FinalNorm = true
 	}
-	if config.IsModel() {
-		config.BatchFirst, config.Causal = true, true
-	}
+	config.BatchFirst, config.Causal = config.BatchFirst || config.IsModel(), config.Causal || config.HasHead()
 	return settings.Apply(config)
 }
 
-// checkVariants refuses a class that is one of the variants of the block which --set did not ask for.
-func (d description) checkVariants(name string, settings suite.Settings) error {
-	var asked []string
-	unasked := false
-	for _, variant := range []struct {
-		key   string
-		value any
-		is    bool
-	}{
-		{"norm", d.Config.Norm, d.Config.Norm != ""},
-		{"activation", d.Config.Activation, d.Config.Activation == "swiglu"},
-		{"rope", d.Config.Rope, d.Config.Rope != ""},
-		{"num_kv_heads", d.Config.NumKVHeads, d.Config.NumKVHeads > 0},
-		{"head_dim", d.Config.HeadDim, d.Config.HeadDim > 0},
-		{"layer_scale", d.Config.LayerScale, d.Config.LayerScale != ""},
+// settled returns the findings that the reference has as settings. Allowing one of them asks for nothing more.
+func settled(c suite.Config) (ids []string) {
+	for id, isSetting := range map[string]bool{
+		"gelu-tanh": strings.HasSuffix(c.Activation, "_tanh"), "norm-mean-kept": c.Norm != "", "bias-dropped": c.Biases != "",
+		"norm-affine-dropped": c.Gain == arch.NoGain, "parallel-branches": c.Parallel != "", "rope-base": c.RopeBase > 0,
+		"attention-scale": c.AttentionScale > 0, "sliding-window": c.Window > 0, "soft-cap": c.ScoreCap+c.LogitCap > 0,
 	} {
-		if variant.is && !settings.Has(variant.key) {
-			asked = append(asked, fmt.Sprintf("%s=%v", variant.key, variant.value))
-			unasked = unasked || variant.key != "norm"
+		if isSetting {
+			ids = append(ids, id)
 		}
 	}
-	if !unasked {
-		return nil
-	}
-	return fmt.Errorf("%s is a variant of PyTorch's block. If it is meant to be, say so with --set %s",
-		name, strings.TrimPrefix(settings.String()+","+strings.Join(asked, ","), ","))
+	return ids
 }
 
-// checkShapes refuses a class that has no place for the reference's weights.
+// checkShapes refuses a class that has no place for the reference's matrices. What else differs is left to the review.
 func (d description) checkShapes(name string, reference suite.Config) error {
-	var sides [2]map[string]json.RawMessage
-	for i, config := range []suite.Config{d.Config, reference} {
-		// As widths, so that only another number of heads, which needs no other weights, is left to the review.
-		config.NumKVHeads, config.HeadDim = config.KVHeads()*config.HeadWidth(), config.NHead*config.HeadWidth()
-		var err error
-		if sides[i], err = fields(config); err != nil {
-			return err
+	shapes := func(c suite.Config) map[string]string {
+		found := map[string]string{"layer": c.Layer}
+		for _, p := range c.Model().Params() {
+			if !p.Bias && !slices.Contains([]arch.Role{arch.Normaliser, arch.HeadNorm, arch.Gate, arch.Logits}, p.Role) {
+				found[p.Path] = p.Shape.String()
+			}
+		}
+		return found
+	}
+	if maps.Equal(shapes(d.Config), shapes(reference)) {
+		return nil
+	}
+	var differences []string
+	for _, key := range d.Config.Differences(reference) {
+		if slices.Contains(suite.Keys(suite.Design, suite.Size), key) {
+			differences = append(differences, fmt.Sprintf("%s %#v, and --set asks for %#v", key, d.Config.Value(key), reference.Value(key)))
 		}
 	}
-	for _, key := range shapeKeys {
-		found, wanted := cmp.Or(string(sides[0][key]), "none"), cmp.Or(string(sides[1][key]), "none")
-		if found == wanted {
-			continue
-		}
-		if key == "num_kv_heads" || key == "head_dim" {
-			key = "projections, by its heads and " + key + ", of width"
-		}
-		return fmt.Errorf("%s was built with %s %s, and --set asks for %s: change --set, or build it so with --new", name, key, found, wanted)
+	return fmt.Errorf("%s was built with %s: change --set, or build it so with --new", name, strings.Join(differences, "; "))
+}
+
+// adaptations lists what was done to the reference's weights on their way into the class. A checkpoint needs the same.
+func (d description) adaptations() (done []string) {
+	if len(d.OffsetGains) > 0 {
+		done = append(done, "the class multiplies by 1 + w, so 1 was taken from "+some(d.OffsetGains))
 	}
-	return nil
+	var rearranged []string
+	for _, role := range d.WeightMap {
+		if strings.Contains(role.Source, "(rearranged)") {
+			rearranged = append(rearranged, role.Name)
+		}
+	}
+	if rearranged != nil {
+		done = append(done, "the class keeps its features in another order, so these were rearranged: "+some(rearranged))
+	}
+	return done
+}
+
+func some(names []string) string {
+	if len(names) > 3 {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:3], ", "), len(names)-3)
+	}
+	return strings.Join(names, ", ")
 }
 
 func (d description) notes(settings suite.Settings) []string {
@@ -170,8 +174,17 @@ func (d description) notes(settings suite.Settings) []string {
 		notes = append(notes, "The class reads its input as (sequence, batch, features). "+
 			"If it is meant to take the batch first, add --set batch_first=true.")
 	}
-	if d.Config.Norm != "" && !settings.Has("norm") {
-		notes = append(notes, "If RMSNorm is what the class is meant to have, add --set norm=rms.")
+	var meant suite.Settings
+	for _, key := range d.Seen.Extensions() {
+		if !d.AnotherDesign && !settings.Has(key) && d.Seen.Value(key) != d.Config.Value(key) && slices.Contains(suite.Keys(suite.Design), key) {
+			meant = meant.With(key, d.Seen.Value(key))
+		}
+	}
+	if meant.Keys() != nil {
+		notes = append(notes, fmt.Sprintf("If the class is meant to depart from torch.nn's layer as it does, add --set %s.", meant))
+	}
+	if d.GivenTables {
+		notes = append(notes, "RoPE's tables were made by the review, so the code that makes yours was not checked.")
 	}
 	if d.Dropout.Unfamiliar != "" {
 		notes = append(notes, "Train mode was not compared with eval mode: the class is random there in a way that is no dropout ("+d.Dropout.Unfamiliar+").")

@@ -1,0 +1,100 @@
+"""Reads from a Graph how an attention tells positions apart: by RoPE, ALiBi or a relative bias.
+
+What is read here becomes the reference, which the class is then compared with. So a misreading cannot pass a
+class, and where nothing known fits, the usual value stands and the review names the difference.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reviewing.graph import Graph, Parameter
+from reviewing.wiring import Attention
+
+_CLOSE = 1e-4
+_CONTEXTS = [2**power for power in range(4, 21)]
+
+
+def rotary(graph: Graph, attention: Attention) -> dict[str, Any]:
+    """RoPE's settings, under the keys of config.json."""
+    if not attention.rope:
+        return {}
+    config: dict[str, Any] = {"rope": attention.rope}
+    width = attention.turned.shape[1]
+    if width < attention.head_dim:
+        config["rope_fraction"] = width / attention.head_dim
+    factors = [step.constant for step in graph.steps_on(attention.turned) if step.name == "mul"]
+    tables = [factor.double() for factor in factors if factor is not None]
+    if not tables or width < 4:
+        return config
+    # At position 0 the sine is 0, which tells it from the cosine. At position 1 the angle is the frequency.
+    at_zero, at_one = torch.stack(tables).nan_to_num().unbind(1)
+    cos, sin = (at_one.where(at_zero != 0, 0).sum(0), at_one.where(at_zero == 0, 0).abs().sum(0))
+    rates = torch.atan2(sin, cos).sort(descending=True).values[::2]
+    if not rates.min() > 0:
+        return config
+    # A base is written somewhere in the code. One that is not comes from a slip in the exponent.
+    base = float(rates[0] / rates[1]) ** len(rates)
+    files = {node.origin[0] for node in graph.nodes if node.origin}
+    base = next((n for file in files for n in _numbers(file) if math.isclose(n, base, rel_tol=_CLOSE)), 0)
+    if base <= 1:
+        return config
+    return {**config, "rope_base": base, **_scaling(rates, base)}
+
+
+@functools.cache
+def _numbers(file: str) -> list[float]:
+    nodes = ast.walk(ast.parse(Path(file).read_bytes())) if Path(file).is_file() else iter(())
+    values = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return [float(value) for value in values if isinstance(value, (int, float)) and abs(value) < 1e30]
+
+
+def _scaling(rates: Tensor, base: float) -> dict[str, Any]:
+    """The scaling that turns the plain frequencies into these, with the usual bounds of its blend."""
+    pairs = torch.arange(len(rates), dtype=torch.float64)
+    plain = base ** -(pairs / len(rates))
+    factor = float(f"{float(plain[-1] / rates[-1]):.4g}")
+    if factor <= 1:
+        return {}
+
+    def slowed(kind: str, context: int) -> Tensor:
+        """The share of each frequency that is divided by the factor."""
+        if kind == "llama3":
+            return ((4 - context * plain / math.tau) / 3).clamp(0, 1)
+        low, high = (len(rates) * math.log(context / turns / math.tau, base) for turns in (32, 1))
+        low, high = max(math.floor(low), 0), min(math.ceil(high), 2 * len(rates) - 1)
+        return ((pairs - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+    if torch.allclose(rates, plain / factor, rtol=_CLOSE, atol=0):
+        return {"rope_scaling": "linear", "rope_factor": factor}
+    for kind, context in itertools.product(("llama3", "yarn"), _CONTEXTS):
+        if torch.allclose(rates, plain.lerp(plain / factor, slowed(kind, context)), rtol=_CLOSE, atol=0):
+            return {"rope_scaling": kind, "rope_factor": factor, "rope_context": context}
+    return {}
+
+
+def score_bias(graph: Graph, attention: Attention) -> tuple[dict[str, Any], Parameter | None]:
+    """The settings of what is added to the scores by distance, and the table of a relative bias."""
+    for step in graph.steps_on(attention.scores):
+        if step.name not in ("add", "sub"):
+            continue
+        if step.parameter is not None and isinstance(table := graph.latest(step.parameter), Parameter):
+            buckets = (step.parameter - table.start) // table.shape[-1]
+            # T5 counts the nearest keys one by one: those before in its first half, those after in its second.
+            if len(table.shape) == 2 and buckets[-1, -3:].tolist() == [2, 1, 0]:
+                kinds = {0: "relative_causal", table.shape[0] // 2 + 1: "relative"}
+                if kind := kinds.get(int(buckets[0, 1])):
+                    return {"score_bias": kind, "relative_buckets": table.shape[0]}, table
+        elif step.constant is not None:
+            slopes = step.constant[-1, -3:].double().diff()
+            if 0 < abs(slopes[0]) < 1e3 and math.isclose(slopes[0], slopes[1], rel_tol=_CLOSE):
+                return {"score_bias": "alibi"}, None
+    return {}, None
