@@ -22,6 +22,9 @@ func (r *review) findings() []Finding {
 		if cause.Case != nil {
 			f.Case = cause.Case.ID()
 		}
+		if len(cause.Changes) > 0 && !slices.ContainsFunc(cause.Changes, func(c fault.Change) bool { return !c.Form.Choice }) {
+			f.Kind = KindDesignChoice
+		}
 		for _, c := range cause.Changes {
 			if name := siteName(c.Site); !slices.Contains(f.Sites, name) {
 				f.Sites = append(f.Sites, name)

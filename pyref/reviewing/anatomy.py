@@ -14,7 +14,19 @@ import torch
 from torch import Tensor
 
 from reviewing import CannotInfer, designs, norms, positions
-from reviewing.graph import Context, Embedding, Gate, Graph, Norm, Normed, Origin, Parameter, Projection, Sum, at
+from reviewing.graph import (
+    Context,
+    Embedding,
+    Gate,
+    Graph,
+    Norm,
+    Normed,
+    Origin,
+    Parameter,
+    Projection,
+    Sum,
+    at,
+)
 from reviewing.wiring import Attention, FeedForward, Linear, Sublayer, Wiring
 
 # The words of the key "biases", and how the names of their weights end.
@@ -241,7 +253,9 @@ def _add_norms(anatomy: Anatomy, reference: Mapping[str, Any]) -> None:
             elif labels is not None and is_inner:
                 raise CannotInfer(f"the norm{at(norm.output)} has weights of its own for each head")
             elif labels is not None:
-                anatomy.notes.append(f"{name}.{key} has {len(labels)} value(s), and not one for each feature.")
+                anatomy.notes.append(
+                    f"{name}.{key} has {len(labels)} value(s), and not one for each feature."
+                )
         if norm.gain_offset and reference.get("norm_gain") is None:
             anatomy.offsets.append(f"{name}.weight")
 
@@ -262,7 +276,9 @@ def _add_biases(anatomy: Anatomy) -> None:
         labels = anatomy.roles.pop("head.bias")
         anatomy.spares.append((labels, 0.0))
         anatomy.head_biases = len(labels)
-        anatomy.notes.append("The head has a bias, which the reference lacks. It was set to 0 and not counted.")
+        anatomy.notes.append(
+            "The head has a bias, which the reference lacks. It was set to 0 and not counted."
+        )
 
 
 def _add_linear(anatomy: Anatomy, name: str, linear: Linear | None) -> None:
@@ -279,7 +295,9 @@ def _add_attention(anatomy: Anatomy, name: str, attention: Attention) -> None:
         raise CannotInfer(f"its attention{at(attention.last)} has keys and values of different widths")
     anatomy.roles[f"{name}.in_proj_weight"] = torch.cat([part.weight for part in parts])
     anatomy.roles[f"{name}.in_proj_bias"] = torch.cat([part.bias for part in parts])
-    anatomy.origins.update({f"{name}.{part}".rstrip("."): origin for part, origin in attention.origins.items()})
+    anatomy.origins.update(
+        {f"{name}.{part}".rstrip("."): origin for part, origin in attention.origins.items()}
+    )
     _add_linear(anatomy, f"{name}.out_proj", attention.out)
     for part, norm in (("q_norm", attention.q_norm), ("k_norm", attention.k_norm)):
         anatomy.norms.update({f"{name}.{part}": norm} if norm else {})
@@ -335,7 +353,9 @@ def _add_model(anatomy: Anatomy, graph: Graph, wiring: Wiring, embedding: Embedd
             del anatomy.roles["head.weight"]
     elif head:
         later = [node for node in graph.of_kind(Projection) if node.start > head.start]
-        owners = [owner for node in later for part in (node.right, node.biases) for owner in graph.owners(part)]
+        owners = [
+            owner for node in later for part in (node.right, node.biases) for owner in graph.owners(part)
+        ]
         anatomy.beside = [owner.name for owner in owners if isinstance(owner, Parameter)]
     if is_bert and embedding.types is not None and (table := graph.latest(embedding.types)):
         anatomy.roles["embed_types.weight"], config["type_vocab_size"] = table.labels(), table.shape[0]

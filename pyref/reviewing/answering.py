@@ -103,7 +103,9 @@ class Answerer:
         """The settings in which a case differs from the class as it was first built."""
         first = {"rope_base": 10000.0, "tie_weights": False, **self._config}
         asked = {"rope_base": 10000.0, "tie_weights": False, "num_kv_heads": config["nhead"], **config}
-        keys = [key for key in (*SIZES, *OPTIONS, *GIVEN, "context") if key in self._varies and key != "causal"]
+        keys = [
+            key for key in (*SIZES, *OPTIONS, *GIVEN, "context") if key in self._varies and key != "causal"
+        ]
         changes = {key: asked[key] for key in keys if key in asked and asked[key] != first.get(key)}
         if "num_kv_heads" in self._varies and asked["num_kv_heads"] != first.get(
             "num_kv_heads", asked["nhead"]

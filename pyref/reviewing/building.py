@@ -113,7 +113,9 @@ class Recipe:
 
     def rotary(self) -> dict[str, float]:
         """What the last build's arguments say of RoPE, for a layer that is given its tables."""
-        stated = {key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims}
+        stated = {
+            key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims
+        }
         for made, _, _ in self._made:
             nested = vars(made).get("rope_parameters") if _is_of_transformers(type(made)) else None
             for name, value in (nested or {}).items():
@@ -422,12 +424,20 @@ def _parameters(cls: Any) -> dict[str, inspect.Parameter]:
         if owner in (nn.Module, object) or (owner is not cls and "__init__" not in vars(owner)):
             continue
         is_module = isinstance(owner, type) and issubclass(owner, nn.Module)
-        parameters = list(inspect.signature(owner.__init__ if is_module else owner).parameters.values())
+        parameters = list(inspect.signature(_init(owner) if is_module else owner).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         found.update({p.name: p for p in named[is_module:] if p.name not in found})
         if len(named) == len(parameters) or found:
             return found
     return found or _keywords_read(cls)
+
+
+def _init(cls: Any) -> Any:
+    """The constructor as it was written, which a class decorator may have put inside another."""
+    if not inspect.isfunction(cls.__init__) or cls.__init__.__name__ == "__init__":
+        return cls.__init__
+    inner = inspect.getclosurevars(cls.__init__).nonlocals.values()
+    return next((f for f in inner if getattr(f, "__name__", "") == "__init__"), cls.__init__)
 
 
 def _keywords_read(cls: Any) -> dict[str, inspect.Parameter]:
@@ -477,4 +487,7 @@ def _indexes_config(cls: Any) -> bool:
 
 def _foreignness(cls: Any) -> Callable[[type], tuple[int, int]]:
     """Ranks config classes for a module: one that shares its name's start, and then the fullest."""
-    return lambda config: (-len(os.path.commonprefix([config.__name__, cls.__name__])), -len(_parameters(config)))
+    return lambda config: (
+        -len(os.path.commonprefix([config.__name__, cls.__name__])),
+        -len(_parameters(config)),
+    )

@@ -185,7 +185,11 @@ def _role(parameter: inspect.Parameter, first: str) -> str:
         return ("input" if required else "unused") if attends_to_itself else "memory"
     if role == "cache" and isinstance(parameter.default, bool):
         return "cache_flag"
-    if role in ("mask", "memory", "lengths", "rotation", "alibi") and not required and parameter.default is not None:
+    if (
+        role in ("mask", "memory", "lengths", "rotation", "alibi")
+        and not required
+        and parameter.default is not None
+    ):
         return "causal_flag" if role == "mask" and parameter.default is False else "unused"
     if role == "causal_flag" and parameter.default is True:
         return "unused"

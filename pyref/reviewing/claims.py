@@ -198,7 +198,9 @@ def _read_option(found: Inference, claims: Claims, key: str) -> None:
         return
     if key not in ("bias", "tie_weights") or value:  # some biases and not all are compared with all
         config[key] = value
-    if other is None or (key == "bias" and found.anatomy.is_another_design and "biases" in other.anatomy.config):
+    if other is None or (
+        key == "bias" and found.anatomy.is_another_design and "biases" in other.anatomy.config
+    ):
         return
     claims.varies.append(key)
     if key == "layer_norm_eps" and "qk_norm_eps" in other.anatomy.config:

@@ -179,6 +179,7 @@ class Graph:
         self.constants: list[Tensor] = []  # constant operands, among which a causal mask would be
         self.triangles: list[Tensor] = []  # what tril and triu made, whether or not it was then used
         self.special_ids: set[int] = set()  # token ids that the code singles out, as it would padding
+        self.numbers: list[float] = []  # those that the module keeps, in attributes or in a config
         self.output: Node | None = None
         self._starts: list[int] = []
         self._end = 1

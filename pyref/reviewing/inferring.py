@@ -73,7 +73,11 @@ def _refitted(found: Inference, expression: str | None) -> Inference:
     """Builds the class again wherever the first build shows that another would say more about it."""
     for suggest in (_later_layer, _own_key_heads, _wider_heads, _wider_heads):
         changes = suggest(found)
-        if changes and not changes.keys() & found.settings.keys() and changes.keys() <= found.recipe.claims.keys():
+        if (
+            changes
+            and not changes.keys() & found.settings.keys()
+            and changes.keys() <= found.recipe.claims.keys()
+        ):
             with contextlib.suppress(CannotInfer):
                 found = _run_and_dissect(found.recipe.changed(changes), expression, found.settings)
     return found

@@ -111,6 +111,9 @@ class Instance:
         plain = [v for m in self.module.modules() for v in vars(m).values() if isinstance(v, Tensor)]
         return [t for t in (*self.module.buffers(), *plain) if not nn.parameter.is_lazy(t)]
 
+    def held_numbers(self) -> list[float]:
+        return [number for module in self.module.modules() for number in _numbers(vars(module), depth=4)]
+
     def flat(self) -> Tensor:
         return torch.cat([torch.zeros(1), *(p.detach().flatten() for p in self.parameters.values())])
 
@@ -132,6 +135,14 @@ class Instance:
                 noise = torch.randn(parameter.shape, generator=generator)
                 is_matrix = sum(size > 1 for size in parameter.shape) > 1
                 parameter.copy_(noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise)
+
+
+def _numbers(value: Any, depth: int) -> Iterator[float]:
+    if type(value) in (int, float):
+        yield float(value)
+    elif depth and not isinstance(value, (nn.Module, Tensor)) and not callable(value):
+        for item in (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values():
+            yield from _numbers(item, depth - 1)
 
 
 def _copy_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,9 @@ def read(meaning: str, argument: Any) -> Any:
         name = (
             argument if isinstance(argument, str) else getattr(function, "__name__", type(function).__name__)
         )
-        name = name.lower().replace("_", "") + ("tanh" if getattr(function, "approximate", "") == "tanh" else "")
+        name = name.lower().replace("_", "") + (
+            "tanh" if getattr(function, "approximate", "") == "tanh" else ""
+        )
         return next((known for known, pattern in _FUNCTIONS.items() if re.fullmatch(pattern, name)), None)
     if meaning == "renormalises":
         return {True: "", False: "plain"}.get(argument)

@@ -41,10 +41,11 @@ def rotary(graph: Graph, attention: Attention) -> dict[str, Any]:
     rates = torch.atan2(sin, cos).sort(descending=True).values[::2]
     if not rates.min() > 0:
         return config
-    # A base is written somewhere in the code. One that is not comes from a slip in the exponent.
+    # A base is written somewhere in the code or its config. One that is not comes from a slip in the exponent.
     base = float(rates[0] / rates[1]) ** len(rates)
     files = {node.origin[0] for node in graph.nodes if node.origin}
-    base = next((n for file in files for n in _numbers(file) if math.isclose(n, base, rel_tol=_CLOSE)), 0)
+    written = [*graph.numbers, *(number for file in files for number in _numbers(file))]
+    base = next((n for n in written if math.isclose(n, base, rel_tol=_CLOSE)), 0)
     if base <= 1:
         return config
     return {**config, "rope_base": base, **_scaling(rates, base)}

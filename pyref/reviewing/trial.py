@@ -131,7 +131,9 @@ class Trial:
         x, memory = (None if given is None else self._lay_out(given) for given in self.inputs())
         assert x is not None
         self.restart()
-        return trace(self.instance.parameters, x, memory, lambda: output_of(self._call(x, memory, None), x))
+        graph = trace(self.instance.parameters, x, memory, lambda: output_of(self._call(x, memory, None), x))
+        graph.numbers = self.instance.held_numbers()
+        return graph
 
     def dependence(self, extra: Mapping[str, Any] | None = None) -> Tensor | None:
         """Which outputs, as (batch, position), move when the second example's middle input does."""

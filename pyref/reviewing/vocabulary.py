@@ -42,14 +42,20 @@ _MEANINGS = [
     ("attention_scalar", r"querypreattnscalar"),
     ("relative_distance", r"(rel|relative)?(attention|pos)?maxdistance"),
     ("num_experts", rf"(moe)?{_COUNT}(local|routed)?experts?"),
-    ("experts_per_token", rf"{_COUNT}expertsper(tok|token)|(moe|router)?topk|{_COUNT}(active|activated)experts"),
+    (
+        "experts_per_token",
+        rf"{_COUNT}expertsper(tok|token)|(moe|router)?topk|{_COUNT}(active|activated)experts",
+    ),
     ("renormalises", r"normtopkprob|renormali[sz]e"),
     (
         "ratio",
         rf"{_FFN}?(hidden)?(ratio|mult|multiplier|expansion|expand|widening|widen)(factor|ratio|rate)?",
     ),
     ("ratio", rf"{_FFN}(factor|scale)"),
-    ("num_kv_heads", rf"{_COUNT}(kv|keyvalue)(heads?|groups)|kvn(um)?heads?|{_COUNT}(querygroups|localheads)"),
+    (
+        "num_kv_heads",
+        rf"{_COUNT}(kv|keyvalue)(heads?|groups)|kvn(um)?heads?|{_COUNT}(querygroups|localheads)",
+    ),
     ("nhead", rf"{_COUNT}{_PART}(attention|attn|att|query|q)?{_COUNT}heads?(num|count)?|n?h"),
     ("head_dim", rf"(attention|attn)?head{_SIZE}|kvchannels|(d|dim)(head|perhead|k|v|q|kv|key|value)"),
     ("num_layers", rf"{_COUNT}{_PART}(layers|blocks)|(n|num){_PART}(layer|block)|depth|n|layer(num|count)"),

@@ -15,7 +15,7 @@ var attention = []*Family{
 		Explanation: "Scores are multiplied by 1/sqrt(head width), where the head width is d_model / nhead. Another scale makes attention too sharp or too flat.",
 		Fix:         "Multiply the scores, once, by 1/sqrt(head width), or by attention_scale if that is given.",
 		Forms: []*Form{
-			scale("the scores are not scaled (scale 1)", func(spec.Dims) float64 { return 1 }),
+			scale("the scores are not scaled (scale 1)", func(spec.Dims) float64 { return 1 }).onPurpose(),
 			scale("the scale is 1/sqrt(d_model)", func(d spec.Dims) float64 { return power(d.Heads*d.Width, -0.5) }),
 			scale("the scale is 1/head width", func(d spec.Dims) float64 { return power(d.Width, -1) }),
 			scale("the scale is sqrt(head width)", func(d spec.Dims) float64 { return power(d.Width, 0.5) }),

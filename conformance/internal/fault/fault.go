@@ -36,6 +36,8 @@ type Form struct {
 	// Guesses are the values, in rising order, from which a fitted form's search starts. It stays between
 	// the first and the last, since an absurd value can imitate some other fault.
 	Guesses []float64
+	// Choice is set when published models take this form on purpose, though not the others of its family.
+	Choice bool
 	// Whole is set when the value is a count, such as a window's length.
 	Whole bool
 	// Fades is set when a larger value does less, so that a case which shows nothing rules out only the smaller ones.
@@ -190,4 +192,9 @@ func decades(sign float64, first, last int) []float64 {
 	}
 	slices.Sort(values)
 	return values
+}
+
+func (f *Form) onPurpose() *Form {
+	f.Choice = true
+	return f
 }

@@ -79,6 +79,12 @@ func (m *Maker) ordinary(c suite.Config) []recipe {
 	if c.Rope != "" {
 		recipes = append(recipes, recipe{role: "rope-base", configure: func(c *suite.Config) { c.RopeBase = 500 }})
 	}
+	if m.Fixed && c.Window > 3 { // a class's own window may be longer than any case
+		recipes = append(recipes, recipe{role: "short-window", configure: func(c *suite.Config) { c.Window = 3 }})
+	}
+	if m.Fixed && c.ScoreCap > 0 {
+		recipes = append(recipes, recipe{role: "low-cap", configure: func(c *suite.Config) { c.ScoreCap = 1 }})
+	}
 	if m.Fixed && c.NumKVHeads == 0 && c.NHead%2 == 0 {
 		recipes = append(recipes, recipe{role: "key-heads", configure: func(c *suite.Config) { c.NumKVHeads = c.NHead / 2 }})
 	}

@@ -178,15 +178,13 @@ func TestWhatCannotBeInferredIsAnError(t *testing.T) {
 		{subject{class: "encoders.py:Obscure"}, "--new 'Obscure(plan=...)'"},
 		{subject{class: "encoders.py:Obscure", new: "Obscure([d_model, nhead, 40])"}, "--call 'block(x, ...)'"},
 		{subject{class: "options.py:Huge"}, "cannot call Huge"},
-		{subject{class: "options.py:Rotary"}, "nothing says what to pass as freqs_cos and freqs_sin"},
+		{subject{class: "options.py:Rotary"}, "neither attention nor a feed-forward network"},
 		{subject{class: "encoders.py:Obscure", new: "Obscure(oops)"}, "--new failed: NameError"},
 		{subject{class: "encoders.py:Wrapped", call: "block(x, 1, 2, 3)"}, "--call failed"},
 		{subject{class: "encoders.py:Wrapped", call: "block(x"}, "--call is not a Python expression"},
 		{subject{class: "encoders.py:Blok"}, "no class Blok"},
-		{subject{class: "encoders.py:SelfAttention"}, "one call runs: attention."},
-		{subject{class: "encoders.py:Fixed", set: "d_model=64"}, "d_model 40, and --set asks for 64"},
+		{subject{class: "encoders.py:Fixed", set: "d_model=60"}, "d_model 40, and --set asks for 60"},
 		{subject{class: "encoders.py:Wrapped", set: "layer=decoder"}, `layer "encoder"`},
-		{subject{class: "models.py:Llama"}, "--set norm=rms,activation=swiglu,rope=halves"},
 		{subject{class: "scripts/imports.py:Block"}, "--stub no_such_plots,no_such_tables"},
 	} {
 		t.Run(test.String(), func(t *testing.T) {
