@@ -169,10 +169,12 @@ func reach(form *fault.Form) string {
 		"moe-not-renormalised": "num_experts=3", "routing": "num_experts=4,routing=plain",
 		"cache-mask-offset": "chunks=2+1+3", "cache-position-offset": "layer=gpt,chunks=2+1+3",
 		"rope-axis": "rope=halves,num_kv_heads=2", "qk-norm": "qk_norm=head,rope=halves", "norm-mean-subtracted": "norm=rms",
-		"alibi-slopes": "score_bias=alibi", "relative-bias": "score_bias=relative",
+		"alibi-slopes": "score_bias=alibi", "relative-bias": "score_bias=relative,relative_buckets=8,relative_distance=20",
 		"embedding-scale": "layer=gpt", "position-offset": "layer=bert,position_offset=1,skip_padding=true",
 	}[form.Family.ID]
 	switch needs := func(trait spec.Trait) bool { return form.Needs&trait != 0 }; {
+	case strings.Contains(form.What, "window use"):
+		set = "num_layers=2,final_norm=false,rope=halves,window=3,window_layers=10,window_rope_base=50"
 	case strings.Contains(form.What, "over each head"):
 		set = "qk_norm=whole,norm=rms"
 	case strings.Contains(form.What, "before the norm"):
@@ -200,6 +202,9 @@ func reach(form *fault.Form) string {
 	case needs(spec.Offset) && form.At == spec.AtNorm:
 		set = "norm_gain=offset"
 	}
+	if set != "" && !strings.Contains(set, "layer=") { // a variant is the same in a decoder, and in either layout
+		set += ",layer=encoder,batch_first=true"
+	}
 	return strings.Trim("norm_first=true,"+set, ",")
 }
 
@@ -214,8 +219,8 @@ func TestFormsAreNamed(t *testing.T) {
 		if form.Whole {
 			value = math.Round(value)
 		}
-		if form.Whole && (form.At == spec.AtRouter || form.Family.ID == "rope-width") {
-			value = map[spec.Kind]float64{spec.AtRouter: 3, spec.AtProjection: 12}[form.At]
+		if small := map[string]float64{"routing": 3, "rope-width": 12, "sliding-window": 11, "relative-bias": 9}[form.Family.ID]; form.Whole && small > 0 {
+			value = small
 		}
 		if random.IntN(20) != 0 && !*everyForm {
 			continue

@@ -1,12 +1,14 @@
 package conformance_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/builtin"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // goblock and the spec share no arithmetic, so each checks the other in combinations that no fixture has.
@@ -37,5 +39,30 @@ func TestGoblockAndTheSpecAgreeOnEveryVariant(t *testing.T) {
 				assert.Zero(t, report.Skipped)
 			})
 		}
+	}
+}
+
+// Most public reports of wrong ports are of a field of the configuration that was dropped or misread.
+func TestAMisreadSettingIsNamed(t *testing.T) {
+	const layers = "layer=encoder_stack,num_layers=2,norm_first=true,final_norm=false,batch_first=true,activation=geglu,causal=true,dtype=float32,"
+	for name, test := range map[string]struct {
+		set, id string
+		misread func(*suite.Config)
+	}{
+		"a window in every layer":  {"window=6,window_layers=10,seq=9", "sliding-window", func(c *suite.Config) { c.WindowLayers = "" }},
+		"a window in the others":   {"window=6,window_layers=10,context=40", "sliding-window", func(c *suite.Config) { c.WindowLayers = "01" }},
+		"one base for every layer": {"rope=halves,window=3,window_layers=10,window_rope_base=50", "rope-base", func(c *suite.Config) { c.WindowRoPEBase = 0 }},
+		"the usual gate":           {"norm=rms", "activation-swapped", func(c *suite.Config) { c.Activation = "swiglu" }},
+		"the usual scale":          {"attention_scale=0.1", "attention-scale", func(c *suite.Config) { c.AttentionScale = 0 }},
+		"a plain gain":             {"norm_gain=offset,qk_norm=head", "norm-gain-offset", func(c *suite.Config) { c.Gain = "" }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			set := layers + test.set
+			if strings.Contains(set, "context") { // which keeps the long cases short
+				set = strings.Replace(set, "encoder_stack", "gpt", 1)
+			}
+			assert.Equal(t, []string{test.id}, ids(review(t, &imitator{before: test.misread}, set)))
+		})
 	}
 }

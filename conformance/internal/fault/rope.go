@@ -1,9 +1,11 @@
 package fault
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -96,6 +98,8 @@ var rope = []*Family{
 			turning("the exponent is -4i/width", func(s *spec.Steps) { s.Rotary.Base *= s.Rotary.Base }),
 			turning("the exponent is +2i/width", func(s *spec.Steps) { s.Rotary.Base = 1 / s.Rotary.Base }),
 			reshaped("the exponent is -2i/d_model", func(r *arch.Rotary, _, model int) { r.Base = math.Pow(r.Base, float64(r.Width)/float64(model)) }),
+			baseFrom("the layers with a window use rope_base", suite.Config.RotaryBase).only(spec.Windowed),
+			baseFrom("the layers with no window use window_rope_base", func(c suite.Config) float64 { return cmp.Or(c.WindowRoPEBase, c.RotaryBase()) }).unless(spec.Windowed),
 			fittedTurn("RoPE's base is {}", 0, decades(1, 0, 8), func(r *arch.Rotary, base float64) { r.Base = base }),
 			fittedTurn("RoPE's base is {} times rope_base", 0, decades(1, -3, 3), func(r *arch.Rotary, factor float64) { r.Base *= factor }),
 		},
@@ -135,16 +139,25 @@ func rotating(what string, rotate func(*spec.Pass, *spec.Array, *spec.Steps, []i
 	return turning(what, func(s *spec.Steps) { s.Rotate = rotate })
 }
 
-// reshaped changes RoPE in a way that depends on the widths of a head and of the model.
-func reshaped(what string, change func(r *arch.Rotary, head, model int)) *Form {
+// adjusted changes RoPE once the pass and the heads are known.
+func adjusted(what string, change func(r *arch.Rotary, p *spec.Pass)) *Form {
 	return turning(what, func(s *spec.Steps) {
 		rotate := s.Rotate
 		s.Rotate = func(p *spec.Pass, x *spec.Array, s *spec.Steps, positions []int) *spec.Array {
 			changed := *s
-			change(&changed.Rotary, x.Shape[3], p.Model.Width)
+			change(&changed.Rotary, p)
 			return rotate(p, x, &changed, positions)
 		}
 	})
+}
+
+// reshaped changes RoPE in a way that depends on the widths of a head and of the model.
+func reshaped(what string, change func(r *arch.Rotary, head, model int)) *Form {
+	return adjusted(what, func(r *arch.Rotary, p *spec.Pass) { change(r, p.Attention.HeadWidth, p.Model.Width) })
+}
+
+func baseFrom(what string, base func(suite.Config) float64) *Form {
+	return adjusted(what, func(r *arch.Rotary, p *spec.Pass) { r.Base = base(p.Config) })
 }
 
 func scaling(what string, change func(*arch.Scaling)) *Form {
