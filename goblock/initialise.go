@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/rand/v2"
 
+	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -68,7 +69,13 @@ func Filled[T tensor.Float](values func(Parameter) []T) Weights[T] {
 
 // made returns weights whose values are made on demand, so that none is ever left over.
 func made[T tensor.Float](values func(request) ([]T, error)) Weights[T] {
-	return newWeights(values, func() []error { return nil })
+	return newWeights(func(r request) ([]*op.Param[T], error) {
+		data, err := values(r)
+		if err != nil {
+			return nil, err
+		}
+		return cut(data, r), nil
+	}, func() []error { return nil })
 }
 
 // Parameters describes the state dict of a configuration, without making its values.

@@ -41,7 +41,7 @@ func Load[T tensor.Float](tensors tensorfile.Tensors, c Config) (*Model[T], erro
 				return nil, err
 			}
 		}
-		return Build(newWeights(s.values, s.leftOver), c)
+		return Build(newWeights(s.params, s.leftOver), c)
 	}
 	tried := found
 	if c.Prefix != "" {
@@ -118,14 +118,14 @@ func (s *stored[T]) checkTied() error {
 	headName, tableName := s.prefix+headPath+".weight", s.prefix+tokensPath+".weight"
 	head, table := s.tensors[headName], s.tensors[tableName]
 	s.asked[headName] = true
-	if head == nil || table == nil || s.shapesOnly {
+	if head == nil || table == nil || s.shapesOnly || tensorfile.SameStorage(head, table) {
 		return nil
 	}
-	headValues, err := s.read(headName, table.Shape)
+	headValues, err := s.values(headName, table.Shape)
 	if err != nil {
 		return err
 	}
-	tableValues, err := s.read(tableName, table.Shape)
+	tableValues, err := s.values(tableName, table.Shape)
 	if err == nil && !slices.Equal(headValues, tableValues) {
 		err = fmt.Errorf("the weights are to be tied, and %s differs from %s", headName, tableName)
 	}

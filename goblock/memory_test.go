@@ -14,6 +14,7 @@ import (
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 func allocated(f func()) (objects, bytes uint64) {
@@ -57,4 +58,17 @@ func TestMemoryIsLinearInLengthAndFlatInDepth(t *testing.T) {
 	}
 	assert.Less(t, bytes(1, 2000), 10*bytes(1, 200))
 	assert.Less(t, bytes(32, 200), 1.1*bytes(8, 200))
+}
+
+func TestHalfWeightsLoadInAboutTheirOwnSize(t *testing.T) {
+	if !op.KeepsHalves[float32]() {
+		t.Skip("these kernels widen weights as they are loaded")
+	}
+	const out, in = 8192, 128
+	raw := make([]byte, 2*out*in)
+	weight := tensorfile.Encoded(tensorfile.BFloat16, tensor.Shape{out, in}, func() ([]byte, error) { return raw, nil })
+	w := goblock.Stored[float32](tensorfile.Tensors{"weight": weight})
+	_, bytes := allocated(func() { goblock.NewLinear(w, in, out, false) })
+	require.NoError(t, w.Err())
+	assert.InEpsilon(t, len(raw), bytes, 0.1)
 }

@@ -5,15 +5,17 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // Stored returns the weights of a state dict, converted to T. Besides PyTorch's fused in_proj_weight
 // and in_proj_bias it takes q_proj.weight or q_proj_weight, and so on for k, v and the biases.
+// Matrices in float16 or bfloat16 stay so where [op.KeepsHalves], which changes no bit of any result.
 func Stored[T tensor.Float](tensors tensorfile.Tensors) Weights[T] {
 	s := &stored[T]{tensors: tensors, asked: map[string]bool{}}
-	return newWeights(s.values, s.leftOver)
+	return newWeights(s.params, s.leftOver)
 }
 
 // stored is a source that reads tensors, all of whose names start with prefix.
@@ -24,7 +26,7 @@ type stored[T tensor.Float] struct {
 	asked      map[string]bool
 }
 
-func (s *stored[T]) values(r request) ([]T, error) {
+func (s *stored[T]) params(r request) ([]*op.Param[T], error) {
 	name := s.prefix + r.Name
 	if _, fused := s.tensors[name]; !fused && len(r.rows) == 3 {
 		module, kind, _ := strings.Cut(name, "in_proj_")
@@ -38,20 +40,48 @@ func (s *stored[T]) values(r request) ([]T, error) {
 			}
 		}
 	}
-	return s.read(name, r.Shape)
+	return s.read(name, r)
 }
 
-func (s *stored[T]) joined(names []string, r request) (data []T, firstErr error) {
+func (s *stored[T]) joined(names []string, r request) (parts []*op.Param[T], firstErr error) {
 	for i, name := range names {
-		part, err := s.read(name, append(tensor.Shape{r.rows[i]}, r.Shape[1:]...))
-		if data = append(data, part...); firstErr == nil {
+		one := r
+		one.Shape, one.rows = append(tensor.Shape{r.rows[i]}, r.Shape[1:]...), r.rows[i:i+1]
+		part, err := s.read(name, one)
+		if parts = append(parts, part...); firstErr == nil {
 			firstErr = err
 		}
 	}
-	return data, firstErr
+	return parts, firstErr
 }
 
-func (s *stored[T]) read(name string, shape tensor.Shape) ([]T, error) {
+var halfFormats = map[tensorfile.DType]op.Half{tensorfile.Float16: op.Float16, tensorfile.BFloat16: op.BFloat16}
+
+func (s *stored[T]) read(name string, r request) ([]*op.Param[T], error) {
+	t, err := s.find(name, r.Shape)
+	if err != nil || s.shapesOnly {
+		return nil, err
+	}
+	if format, isHalf := halfFormats[t.DType]; isHalf && len(r.Shape) == 2 && op.KeepsHalves[T]() {
+		return readHalves[T](t, format, r.rows)
+	}
+	values, err := tensorfile.Values[T](t)
+	if err != nil {
+		return nil, err
+	}
+	return cut(values.Data, r), nil
+}
+
+func readHalves[T tensor.Float](t *tensorfile.Tensor, format op.Half, rows []int) ([]*op.Param[T], error) {
+	data, err := t.Reader()
+	parts := make([]*op.Param[T], len(rows))
+	for i := 0; err == nil && i < len(rows); i++ {
+		parts[i], err = op.ReadHalves[T](data, format, rows[i], t.Shape[1])
+	}
+	return parts, err
+}
+
+func (s *stored[T]) find(name string, shape tensor.Shape) (*tensorfile.Tensor, error) {
 	s.asked[name] = true
 	switch t := s.tensors[name]; {
 	case t == nil:
@@ -60,12 +90,18 @@ func (s *stored[T]) read(name string, shape tensor.Shape) ([]T, error) {
 		return nil, fmt.Errorf("%s has shape %v, and the model needs %v", name, t.Shape, shape)
 	case !isWeight(t):
 		return nil, fmt.Errorf("%s is stored as %s: quantised weights are not supported", name, t.DType)
-	case s.shapesOnly:
-		return nil, nil
 	default:
-		values, err := tensorfile.Values[T](t)
-		return values.Data, err
+		return t, nil
 	}
+}
+
+func (s *stored[T]) values(name string, shape tensor.Shape) ([]T, error) {
+	t, err := s.find(name, shape)
+	if err != nil {
+		return nil, err
+	}
+	values, err := tensorfile.Values[T](t)
+	return values.Data, err
 }
 
 // isWeight tells what could be a weight from buffers, such as masks, ids and counters.

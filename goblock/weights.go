@@ -47,14 +47,14 @@ type request struct {
 
 // source is where values come from.
 type source[T tensor.Float] struct {
-	// values returns the tensor's data, or nil if only the shapes are wanted.
-	values func(request) ([]T, error)
+	// params returns the tensor's parts, or nil if only the shapes are wanted.
+	params func(request) ([]*op.Param[T], error)
 	// leftOver reports what the source holds that nothing asked for.
 	leftOver func() []error
 }
 
-func newWeights[T tensor.Float](values func(request) ([]T, error), leftOver func() []error) Weights[T] {
-	return Weights[T]{ledger: &ledger[T]{source: source[T]{values, leftOver}, byName: map[string]int{}}}
+func newWeights[T tensor.Float](params func(request) ([]*op.Param[T], error), leftOver func() []error) Weights[T] {
+	return Weights[T]{ledger: &ledger[T]{source: source[T]{params, leftOver}, byName: map[string]int{}}}
 }
 
 // At returns the weights of a submodule.
@@ -108,15 +108,21 @@ func (w Weights[T]) split(name string, init initialiser, rows []int, rest ...int
 		w.problems = append(w.problems, fmt.Errorf("%s, of shape %v, is too large for this machine", e.Name, shape))
 		return e.parts
 	}
-	data, err := w.source.values(request{e.Parameter, rows, init})
+	parts, err := w.source.params(request{e.Parameter, rows, init})
 	if err != nil {
 		w.problems = append(w.problems, err)
 	}
-	for i := 0; err == nil && len(data) > 0; i++ {
-		part := append(tensor.Shape{rows[i]}, rest...)
-		e.parts[i], data = op.NewParam(tensor.Of(data[:part.Len()], part...)), data[part.Len():]
-	}
+	copy(e.parts, parts)
 	return e.parts
+}
+
+// cut makes a parameter of each run of rows.
+func cut[T tensor.Float](data []T, r request) (parts []*op.Param[T]) {
+	for _, rows := range r.rows {
+		part := append(tensor.Shape{rows}, r.Shape[1:]...)
+		parts, data = append(parts, op.NewParam(tensor.Of(data[:part.Len()], part...))), data[part.Len():]
+	}
+	return parts
 }
 
 // Parameters describes the tensors handed out so far, in order. A tied weight stands once.

@@ -42,6 +42,7 @@ func (p *Pass[T]) Adam(w *Param[T], m *Moments[T], u Update) {
 		return
 	}
 	require(u.Validate() == nil, "the settings of Adam are out of range")
+	w.widen()
 	if m.steps++; m.mean == nil {
 		m.mean, m.square = kernel.Alloc[T](len(w.data)), kernel.Alloc[T](len(w.data))
 	}

@@ -42,7 +42,7 @@ func (p *Pass[T]) Backward(y *Value[T], grad []T) {
 // Gradient returns a copy of a parameter's gradient: the sum over all its uses, or zeros if it had none.
 func (p *Pass[T]) Gradient(w *Param[T]) tensor.Tensor[T] {
 	if g := p.gradients[w]; g != nil && g.reached {
-		return w.unpack(g.data)
+		return w.unpack(g.data, kernel.Full)
 	}
 	return tensor.New[T](w.shape...)
 }
@@ -69,7 +69,7 @@ func (p *Pass[T]) accumulate(x *Value[T], grad []T) {
 func (p *Pass[T]) paramGradient(w *Param[T]) (data, sofar []T) {
 	g := p.gradients[w]
 	if g == nil {
-		g = &gradient[T]{data: kernel.Alloc[T](len(w.data))}
+		g = &gradient[T]{data: kernel.Alloc[T](w.size())}
 		p.gradients[w] = g
 	}
 	if g.reached {

@@ -36,7 +36,7 @@ func (p *Pass[T]) byDistance(d *Distances[T], heads, queries, keys int) []T {
 	}
 	for i := 0; d.Table != nil && i < span; i++ {
 		require(d.Table.shape[1] == heads, "the relative bias does not fit the heads")
-		d.Table.packed(d.Table.data).Row(row, d.bucket(i-queries+1), 1)
+		d.Table.matrix().Row(row, d.bucket(i-queries+1), 1)
 		for head, value := range row {
 			addends[head*span+i] += value
 		}

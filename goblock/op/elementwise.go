@@ -46,7 +46,7 @@ func (p *Pass[T]) Mul(a, b *Value[T]) *Value[T] {
 // Scale multiplies x by a learned factor: one for each feature, or one for all.
 func (p *Pass[T]) Scale(x *Value[T], factor *Param[T]) *Value[T] {
 	count := len(factor.data)
-	require(count == 1 || count == x.Width, "Scale needs one factor, or one for each feature")
+	require(factor.format == kernel.Full && (count == 1 || count == x.Width), "Scale needs one factor, or one for each feature")
 	factors := p.scratch(x.Width)
 	for i := range factors {
 		factors[i] = factor.data[i%count]

@@ -32,7 +32,7 @@ func (l lookup) index(row int) int {
 }
 
 func (p *Pass[T]) embed(l lookup, table *Param[T], scale T, pad int) *Value[T] {
-	w := table.packed(table.data)
+	w := table.matrix()
 	y := p.value(l.Layout, w.In)
 	for row := range l.Rows() {
 		require(l.index(row) >= 0 && l.index(row) < w.Out, "an id lies outside the table")

@@ -51,14 +51,14 @@ func (p *Pass[T]) Activated(stage string, x *Value[T], w, bias *Param[T], a Acti
 }
 
 func (p *Pass[T]) linear(y, x *Value[T], w, bias *Param[T], then kernel.Map[T], out []T) {
-	require(w.packed(nil).In == x.Width, "the input's width is not the weight's")
-	p.engine.Linear(x.Rows(), y.Data, x.Data, w.packed(w.data), bias.vector(y.Width), then, out)
+	require(w.matrix().In == x.Width, "the input's width is not the weight's")
+	p.engine.Linear(x.Rows(), y.Data, x.Data, w.matrix(), bias.vector(y.Width), then, out)
 	if !p.Record {
 		return
 	}
 	p.record(y, func(grad []T) {
 		dx := p.like(x).Data
-		p.engine.InputGradient(x.Rows(), dx, grad, w.packed(w.data), x.grad)
+		p.engine.InputGradient(x.Rows(), dx, grad, w.matrix(), x.grad)
 		x.grad = dx
 		dw, sofar := p.paramGradient(w)
 		p.engine.WeightGradient(x.Rows(), w.packed(dw), grad, x.Data, sofar)

@@ -10,8 +10,9 @@ import (
 // Param is a learned vector or matrix. A matrix is packed for the kernels once, and kept only so.
 // Any number of passes may read a Param at once.
 type Param[T tensor.Float] struct {
-	shape tensor.Shape
-	data  []T
+	shape  tensor.Shape
+	data   []T
+	format kernel.Format
 }
 
 // NewParam copies a vector, or a matrix of PyTorch's shape (outputs, inputs).
@@ -30,20 +31,35 @@ func NewParam[T tensor.Float](t tensor.Tensor[T]) *Param[T] {
 }
 
 // Tensor returns a copy of the parameter's values.
-func (w *Param[T]) Tensor() tensor.Tensor[T] { return w.unpack(w.data) }
+func (w *Param[T]) Tensor() tensor.Tensor[T] { return w.unpack(w.data, w.format) }
 
-// packed views data that is laid out as w's own is.
+// size returns the length of w's data in full precision, and so of its gradient.
+func (w *Param[T]) size() int {
+	if w.format != kernel.Full {
+		return 2 * len(w.data)
+	}
+	return len(w.data)
+}
+
+// matrix views w's own values.
+func (w *Param[T]) matrix() kernel.Packed[T] {
+	m := w.packed(w.data)
+	m.Format = w.format
+	return m
+}
+
+// packed views data in full precision that is laid out as w's own is.
 func (w *Param[T]) packed(data []T) kernel.Packed[T] {
 	require(len(w.shape) == 2, "the parameter must be a matrix")
 	return kernel.Packed[T]{Data: data, Out: w.shape[0], In: w.shape[1]}
 }
 
-func (w *Param[T]) unpack(data []T) tensor.Tensor[T] {
+func (w *Param[T]) unpack(data []T, format kernel.Format) tensor.Tensor[T] {
 	t := tensor.New[T](w.shape...)
 	if len(w.shape) == 1 {
 		copy(t.Data, data)
 	} else {
-		kernel.Sets[T]()[0].Unpack(t.Data, w.packed(data))
+		kernel.Sets[T]()[0].Unpack(t.Data, kernel.Packed[T]{Data: data, Out: w.shape[0], In: w.shape[1], Format: format})
 	}
 	return t
 }

@@ -7,7 +7,6 @@
 package pretrained
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -144,52 +143,49 @@ func (c *Checkpoint) Close() error {
 	return c.file.Close()
 }
 
-// Load reads the weights, converted to T.
+// Load reads the weights, converted to T as [goblock.Stored] does.
 func Load[T tensor.Float](c *Checkpoint) (*goblock.Model[T], error) {
 	if c == nil || c.file == nil {
 		return nil, errors.New("the checkpoint has no weights: open one with Read")
 	}
-	r := &reader[T]{}
-	for _, other := range c.tied[1:] {
-		if !tensorfile.SameStorage(other, c.tied[0]) && !slices.Equal(r.read(other), r.read(c.tied[0])) {
-			r.err = cmp.Or(r.err, errors.New("the weights are to be tied, and the table of tokens differs from the head or from another copy"))
-		}
-	}
-	model, err := goblock.Build(goblock.Filled(func(p goblock.Parameter) []T { return r.join(c.pieces[p.Name], p.Shape) }), c.Config)
-	if err = cmp.Or(r.err, err); err != nil {
+	model, err := build[T](c)
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.dir, err)
 	}
 	return model, nil
 }
 
-// reader remembers its first error, and the last two tensors read, which may hold all of a layer's experts.
-type reader[T tensor.Float] struct {
-	err    error
-	stored [2]*tensorfile.Tensor
-	values [2][]T
+func build[T tensor.Float](c *Checkpoint) (*goblock.Model[T], error) {
+	if err := checkTied[T](c.tied); err != nil {
+		return nil, err
+	}
+	parameters, err := goblock.Parameters(c.Config)
+	if err != nil {
+		return nil, err
+	}
+	tensors, j := tensorfile.Tensors{}, &joiner{}
+	for _, p := range parameters {
+		tensors[p.Name] = j.join(c.pieces[p.Name], p.Shape)
+	}
+	return goblock.Build(goblock.Stored[T](tensors), c.Config)
 }
 
-func (r *reader[T]) read(stored *tensorfile.Tensor) []T {
-	if i := slices.Index(r.stored[:], stored); i >= 0 {
-		return r.values[i]
-	}
-	values, err := tensorfile.Values[T](stored)
-	r.err, r.stored, r.values = cmp.Or(r.err, err), [2]*tensorfile.Tensor{stored, r.stored[0]}, [2][]T{values.Data, r.values[0]}
-	return values.Data
-}
-
-// join returns the pieces one above the other.
-func (r *reader[T]) join(pieces []piece, shape tensor.Shape) (data []T) {
-	width := shape.Len() / shape[0]
-	for _, p := range pieces {
-		if p.Transposed {
-			p.stored = p.stored.Transposed()
+func checkTied[T tensor.Float](tied []*tensorfile.Tensor) error {
+	for _, other := range tied[1:] {
+		if tensorfile.SameStorage(other, tied[0]) {
+			continue
 		}
-		values := r.read(p.stored)
-		if r.err != nil || len(values) == shape.Len() && len(pieces) == 1 {
-			return values
+		table, err := tensorfile.Values[T](tied[0])
+		if err != nil {
+			return err
 		}
-		data = append(data, values[p.From*width:][:p.Rows*width]...)
+		twin, err := tensorfile.Values[T](other)
+		if err != nil {
+			return err
+		}
+		if !slices.Equal(table.Data, twin.Data) {
+			return errors.New("the weights are to be tied, and the table of tokens differs from the head or from another copy")
+		}
 	}
-	return data
+	return nil
 }

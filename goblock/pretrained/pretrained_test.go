@@ -314,3 +314,22 @@ func TestARealModel(t *testing.T) {
 		t.Logf("%s, %d new tokens: off by %.2g, threshold %.2g", c.ID(), c.Config.Generate, result.MaxDiff, result.Threshold)
 	}
 }
+
+// Fused, stacked and transposed matrices are cut and joined in their own dtype, or in a wider one where they differ.
+func TestHalfCheckpointsLoadTheirOwnValues(t *testing.T) {
+	for _, model := range families {
+		for _, dtypes := range [][]tensorfile.DType{{tensorfile.BFloat16}, {tensorfile.Float16, tensorfile.BFloat16, tensorfile.Float32}} {
+			load := func(stored func(*tensorfile.Tensor) *tensorfile.Tensor) map[string]tensor.Tensor[float32] {
+				loaded, err := pretrained.Open[float32](edited(t, model, func(_ map[string]any, w tensorfile.Tensors) {
+					for i, name := range w.Names() {
+						w[name] = stored(w[name].As(dtypes[i%len(dtypes)]))
+					}
+				}))
+				require.NoError(t, err, model)
+				return loaded.Weights().StateDict()
+			}
+			widened := load(func(w *tensorfile.Tensor) *tensorfile.Tensor { return tensorfile.From(values[float32](t, w)) })
+			assert.Equal(t, widened, load(func(w *tensorfile.Tensor) *tensorfile.Tensor { return w }), model)
+		}
+	}
+}

@@ -89,6 +89,11 @@ func Computed[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[
 	}}
 }
 
+// Encoded is Computed for values of any dtype, as the bytes that [Tensor.Reader] would give.
+func Encoded(dtype DType, shape tensor.Shape, data func() ([]byte, error)) *Tensor {
+	return &Tensor{DType: dtype, Shape: slices.Clone(shape), compute: data}
+}
+
 // As returns t cast to float16, bfloat16, float32 or float64, rounding as PyTorch does when the data is read.
 // A tensor that does not hold floats, such as a bool mask, is returned as it is.
 func (t *Tensor) As(dtype DType) *Tensor {

@@ -1515,6 +1515,3176 @@ done3:
 	VZEROUPPER
 	RET
 
+// func avx2Float32Float16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// Requires: AVX, CMOV, F16C, FMA3, MMX+
+TEXT ·avx2Float32Float16Tile(SB), NOSPLIT, $16-224
+	MOVQ a_Data_base+56(FP), CX
+	MOVQ a_Stride+80(FP), R8
+	SHLQ $0x02, R8
+	MOVQ aStep+88(FP), R9
+	SHLQ $0x02, R9
+	MOVQ b_Stride+120(FP), R10
+	SHLQ $0x02, R10
+	MOVQ ahead_Data_base+160(FP), R11
+	MOVQ ahead_Stride+184(FP), R12
+	SHLQ $0x02, R12
+	XORQ AX, AX
+
+rows1:
+	MOVQ  c_Stride+48(FP), DX
+	SHLQ  $0x02, DX
+	IMULQ AX, DX
+	MOVQ  c_Data_base+24(FP), BX
+	ADDQ  BX, DX
+	MOVQ  DX, (SP)
+	MOVQ  add_Stride+152(FP), DX
+	SHLQ  $0x02, DX
+	IMULQ AX, DX
+	MOVQ  add_Data_base+128(FP), BX
+	ADDQ  BX, DX
+	MOVQ  DX, 8(SP)
+	XORQ  DX, DX
+
+tile2:
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*2), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller5
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    wide_Data_base+192(FP), R13
+	LEAQ    (R13)(DX*4), R13
+	MOVQ    depth+16(FP), R14
+	PCALIGN $0x40
+
+repeat6:
+	VCVTPH2PS    (DI), Y13
+	VMOVUPS      Y13, (R13)
+	VCVTPH2PS    16(DI), Y14
+	VMOVUPS      Y14, 32(R13)
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VFMADD231PS  Y13, Y12, Y0
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (BX)(R8*1), Y12
+	VFMADD231PS  Y13, Y12, Y2
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (BX)(R8*2), Y12
+	VFMADD231PS  Y13, Y12, Y4
+	VFMADD231PS  Y14, Y12, Y5
+	VBROADCASTSS (SI), Y12
+	VFMADD231PS  Y13, Y12, Y6
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (SI)(R8*1), Y12
+	VFMADD231PS  Y13, Y12, Y8
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R8*2), Y12
+	VFMADD231PS  Y13, Y12, Y10
+	VFMADD231PS  Y14, Y12, Y11
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	ADDQ         $0x00000100, R13
+	DECQ         R14
+	JG           repeat6
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y13
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store7
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y0, Y0
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y2, Y2
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y4, Y4
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y6, Y6
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y8, Y8
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y9, Y9
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y10, Y10
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y11, Y11
+
+store7:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMASKMOVPS Y9, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y10, (BX)
+	VMASKMOVPS Y11, Y13, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller5:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    wide_Data_base+192(FP), R13
+	LEAQ    (R13)(DX*4), R13
+	MOVQ    depth+16(FP), R14
+	PCALIGN $0x40
+
+repeat8:
+	VCVTPH2PS    (DI), Y7
+	VMOVUPS      Y7, (R13)
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (BX)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS (SI), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS (SI)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y4
+	VBROADCASTSS (SI)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	ADDQ         $0x00000100, R13
+	DECQ         R14
+	JG           repeat8
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store9
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y4, Y4
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store9:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y4, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y5, Y7, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller4:
+	CMPQ    R13, $0x04
+	JLE     smaller10
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller11
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat12:
+	VCVTPH2PS    (DI), Y11
+	VCVTPH2PS    16(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y10
+	VFMADD231PS  Y11, Y10, Y0
+	VFMADD231PS  Y12, Y10, Y1
+	VBROADCASTSS (BX)(R8*1), Y10
+	VFMADD231PS  Y11, Y10, Y2
+	VFMADD231PS  Y12, Y10, Y3
+	VBROADCASTSS (BX)(R8*2), Y10
+	VFMADD231PS  Y11, Y10, Y4
+	VFMADD231PS  Y12, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y11, Y10, Y6
+	VFMADD231PS  Y12, Y10, Y7
+	VBROADCASTSS (SI)(R8*1), Y10
+	VFMADD231PS  Y11, Y10, Y8
+	VFMADD231PS  Y12, Y10, Y9
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat12
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y11
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store13
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y0, Y0
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y2, Y2
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y4, Y4
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y6, Y6
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y8, Y8
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y9, Y9
+
+store13:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMASKMOVPS Y9, Y11, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller11:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat14:
+	VCVTPH2PS    (DI), Y6
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y5
+	VFMADD231PS  Y6, Y5, Y0
+	VBROADCASTSS (BX)(R8*1), Y5
+	VFMADD231PS  Y6, Y5, Y1
+	VBROADCASTSS (BX)(R8*2), Y5
+	VFMADD231PS  Y6, Y5, Y2
+	VBROADCASTSS (SI), Y5
+	VFMADD231PS  Y6, Y5, Y3
+	VBROADCASTSS (SI)(R8*1), Y5
+	VFMADD231PS  Y6, Y5, Y4
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat14
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y6
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store15
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y4, Y4
+
+store15:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y4, Y6, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller10:
+	CMPQ    R13, $0x03
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller17
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat18:
+	VCVTPH2PS    (DI), Y9
+	VCVTPH2PS    16(DI), Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VFMADD231PS  Y10, Y8, Y1
+	VBROADCASTSS (BX)(R8*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VFMADD231PS  Y10, Y8, Y3
+	VBROADCASTSS (BX)(R8*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VFMADD231PS  Y10, Y8, Y5
+	VBROADCASTSS (SI), Y8
+	VFMADD231PS  Y9, Y8, Y6
+	VFMADD231PS  Y10, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat18
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store19
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store19:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y9, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller17:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat20:
+	VCVTPH2PS    (DI), Y5
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS (BX)(R8*1), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS (BX)(R8*2), Y4
+	VFMADD231PS  Y5, Y4, Y2
+	VBROADCASTSS (SI), Y4
+	VFMADD231PS  Y5, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat20
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store21
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store21:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y5, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller16:
+	CMPQ    R13, $0x02
+	JLE     smaller22
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x08
+	JLE     smaller23
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat24:
+	VCVTPH2PS    (DI), Y7
+	VCVTPH2PS    16(DI), Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VFMADD231PS  Y8, Y6, Y1
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VFMADD231PS  Y8, Y6, Y3
+	VBROADCASTSS (BX)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y4
+	VFMADD231PS  Y8, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat24
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store25
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y2, Y2
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store25:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y7, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y7, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y7, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller23:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat26:
+	VCVTPH2PS    (DI), Y4
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y3
+	VFMADD231PS  Y4, Y3, Y0
+	VBROADCASTSS (BX)(R8*1), Y3
+	VFMADD231PS  Y4, Y3, Y1
+	VBROADCASTSS (BX)(R8*2), Y3
+	VFMADD231PS  Y4, Y3, Y2
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat26
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y4
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store27
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y2, Y2
+
+store27:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y4, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y4, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y4, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller22:
+	CMPQ    R13, $0x01
+	JLE     smaller28
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller29
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat30:
+	VCVTPH2PS    (DI), Y9
+	VCVTPH2PS    16(DI), Y10
+	VCVTPH2PS    32(DI), Y11
+	VCVTPH2PS    48(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VFMADD231PS  Y10, Y8, Y1
+	VFMADD231PS  Y11, Y8, Y2
+	VFMADD231PS  Y12, Y8, Y3
+	VBROADCASTSS (BX)(R8*1), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VFMADD231PS  Y10, Y8, Y5
+	VFMADD231PS  Y11, Y8, Y6
+	VFMADD231PS  Y12, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat30
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store31
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMASKMOVPS   96(BX), Y9, Y8
+	VADDPS       Y8, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y5, Y5
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   96(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store31:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y9, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPS Y7, Y9, 96(BX)
+	ADDQ       $0x20, DX
+	JMP        done3
+
+smaller29:
+	CMPQ    SI, $0x10
+	JLE     smaller32
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat33:
+	VCVTPH2PS    (DI), Y7
+	VCVTPH2PS    16(DI), Y8
+	VCVTPH2PS    32(DI), Y9
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VFMADD231PS  Y8, Y6, Y1
+	VFMADD231PS  Y9, Y6, Y2
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VFMADD231PS  Y8, Y6, Y4
+	VFMADD231PS  Y9, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat33
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store34
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y1, Y1
+	VMASKMOVPS   64(BX), Y7, Y6
+	VADDPS       Y6, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   64(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store34:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y7, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPS Y5, Y7, 64(BX)
+	ADDQ       $0x18, DX
+	JMP        done3
+
+smaller32:
+	CMPQ    SI, $0x08
+	JLE     smaller35
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat36:
+	VCVTPH2PS    (DI), Y5
+	VCVTPH2PS    16(DI), Y6
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VFMADD231PS  Y6, Y4, Y1
+	VBROADCASTSS (BX)(R8*1), Y4
+	VFMADD231PS  Y5, Y4, Y2
+	VFMADD231PS  Y6, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat36
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store37
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMASKMOVPS   32(BX), Y5, Y4
+	VADDPS       Y4, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y2, Y2
+	VMASKMOVPS   32(BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store37:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y5, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y5, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller35:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat38:
+	VCVTPH2PS    (DI), Y3
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y2
+	VFMADD231PS  Y3, Y2, Y0
+	VBROADCASTSS (BX)(R8*1), Y2
+	VFMADD231PS  Y3, Y2, Y1
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat38
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y3
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store39
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y3, Y2
+	VADDPS       Y2, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y3, Y2
+	VADDPS       Y2, Y1, Y1
+
+store39:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y3, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y3, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller28:
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x38
+	JLE     smaller40
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat41:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VCVTPH2PS    (DI), Y9
+	VFMADD231PS  Y9, Y8, Y0
+	VCVTPH2PS    16(DI), Y9
+	VFMADD231PS  Y9, Y8, Y1
+	VCVTPH2PS    32(DI), Y9
+	VFMADD231PS  Y9, Y8, Y2
+	VCVTPH2PS    48(DI), Y9
+	VFMADD231PS  Y9, Y8, Y3
+	VCVTPH2PS    64(DI), Y9
+	VFMADD231PS  Y9, Y8, Y4
+	VCVTPH2PS    80(DI), Y9
+	VFMADD231PS  Y9, Y8, Y5
+	VCVTPH2PS    96(DI), Y9
+	VFMADD231PS  Y9, Y8, Y6
+	VCVTPH2PS    112(DI), Y9
+	VFMADD231PS  Y9, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat41
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x38, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store42
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMOVUPS      96(BX), Y8
+	VADDPS       Y8, Y3, Y3
+	VMOVUPS      128(BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMOVUPS      160(BX), Y8
+	VADDPS       Y8, Y5, Y5
+	VMOVUPS      192(BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   224(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store42:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMASKMOVPS Y7, Y9, 224(BX)
+	ADDQ       $0x40, DX
+	JMP        done3
+
+smaller40:
+	CMPQ    SI, $0x30
+	JLE     smaller43
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat44:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y7
+	VCVTPH2PS    (DI), Y8
+	VFMADD231PS  Y8, Y7, Y0
+	VCVTPH2PS    16(DI), Y8
+	VFMADD231PS  Y8, Y7, Y1
+	VCVTPH2PS    32(DI), Y8
+	VFMADD231PS  Y8, Y7, Y2
+	VCVTPH2PS    48(DI), Y8
+	VFMADD231PS  Y8, Y7, Y3
+	VCVTPH2PS    64(DI), Y8
+	VFMADD231PS  Y8, Y7, Y4
+	VCVTPH2PS    80(DI), Y8
+	VFMADD231PS  Y8, Y7, Y5
+	VCVTPH2PS    96(DI), Y8
+	VFMADD231PS  Y8, Y7, Y6
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat44
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x30, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y8
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store45
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y7
+	VADDPS       Y7, Y0, Y0
+	VMOVUPS      32(BX), Y7
+	VADDPS       Y7, Y1, Y1
+	VMOVUPS      64(BX), Y7
+	VADDPS       Y7, Y2, Y2
+	VMOVUPS      96(BX), Y7
+	VADDPS       Y7, Y3, Y3
+	VMOVUPS      128(BX), Y7
+	VADDPS       Y7, Y4, Y4
+	VMOVUPS      160(BX), Y7
+	VADDPS       Y7, Y5, Y5
+	VMASKMOVPS   192(BX), Y8, Y7
+	VADDPS       Y7, Y6, Y6
+
+store45:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMASKMOVPS Y6, Y8, 192(BX)
+	ADDQ       $0x38, DX
+	JMP        done3
+
+smaller43:
+	CMPQ    SI, $0x28
+	JLE     smaller46
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat47:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VCVTPH2PS    (DI), Y7
+	VFMADD231PS  Y7, Y6, Y0
+	VCVTPH2PS    16(DI), Y7
+	VFMADD231PS  Y7, Y6, Y1
+	VCVTPH2PS    32(DI), Y7
+	VFMADD231PS  Y7, Y6, Y2
+	VCVTPH2PS    48(DI), Y7
+	VFMADD231PS  Y7, Y6, Y3
+	VCVTPH2PS    64(DI), Y7
+	VFMADD231PS  Y7, Y6, Y4
+	VCVTPH2PS    80(DI), Y7
+	VFMADD231PS  Y7, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat47
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x28, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store48
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y1, Y1
+	VMOVUPS      64(BX), Y6
+	VADDPS       Y6, Y2, Y2
+	VMOVUPS      96(BX), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      128(BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   160(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store48:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMASKMOVPS Y5, Y7, 160(BX)
+	ADDQ       $0x30, DX
+	JMP        done3
+
+smaller46:
+	CMPQ    SI, $0x20
+	JLE     smaller49
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat50:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y5
+	VCVTPH2PS    (DI), Y6
+	VFMADD231PS  Y6, Y5, Y0
+	VCVTPH2PS    16(DI), Y6
+	VFMADD231PS  Y6, Y5, Y1
+	VCVTPH2PS    32(DI), Y6
+	VFMADD231PS  Y6, Y5, Y2
+	VCVTPH2PS    48(DI), Y6
+	VFMADD231PS  Y6, Y5, Y3
+	VCVTPH2PS    64(DI), Y6
+	VFMADD231PS  Y6, Y5, Y4
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat50
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x20, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y6
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store51
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y5
+	VADDPS       Y5, Y0, Y0
+	VMOVUPS      32(BX), Y5
+	VADDPS       Y5, Y1, Y1
+	VMOVUPS      64(BX), Y5
+	VADDPS       Y5, Y2, Y2
+	VMOVUPS      96(BX), Y5
+	VADDPS       Y5, Y3, Y3
+	VMASKMOVPS   128(BX), Y6, Y5
+	VADDPS       Y5, Y4, Y4
+
+store51:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMASKMOVPS Y4, Y6, 128(BX)
+	ADDQ       $0x28, DX
+	JMP        done3
+
+smaller49:
+	CMPQ    SI, $0x18
+	JLE     smaller52
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat53:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VCVTPH2PS    (DI), Y5
+	VFMADD231PS  Y5, Y4, Y0
+	VCVTPH2PS    16(DI), Y5
+	VFMADD231PS  Y5, Y4, Y1
+	VCVTPH2PS    32(DI), Y5
+	VFMADD231PS  Y5, Y4, Y2
+	VCVTPH2PS    48(DI), Y5
+	VFMADD231PS  Y5, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat53
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store54
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMOVUPS      32(BX), Y4
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      64(BX), Y4
+	VADDPS       Y4, Y2, Y2
+	VMASKMOVPS   96(BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store54:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y5, 96(BX)
+	ADDQ       $0x20, DX
+	JMP        done3
+
+smaller52:
+	CMPQ    SI, $0x10
+	JLE     smaller55
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat56:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y3
+	VCVTPH2PS    (DI), Y4
+	VFMADD231PS  Y4, Y3, Y0
+	VCVTPH2PS    16(DI), Y4
+	VFMADD231PS  Y4, Y3, Y1
+	VCVTPH2PS    32(DI), Y4
+	VFMADD231PS  Y4, Y3, Y2
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat56
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y4
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store57
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y3
+	VADDPS       Y3, Y0, Y0
+	VMOVUPS      32(BX), Y3
+	VADDPS       Y3, Y1, Y1
+	VMASKMOVPS   64(BX), Y4, Y3
+	VADDPS       Y3, Y2, Y2
+
+store57:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y4, 64(BX)
+	ADDQ       $0x18, DX
+	JMP        done3
+
+smaller55:
+	CMPQ    SI, $0x08
+	JLE     smaller58
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat59:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y2
+	VCVTPH2PS    (DI), Y3
+	VFMADD231PS  Y3, Y2, Y0
+	VCVTPH2PS    16(DI), Y3
+	VFMADD231PS  Y3, Y2, Y1
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat59
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y3
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store60
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y2
+	VADDPS       Y2, Y0, Y0
+	VMASKMOVPS   32(BX), Y3, Y2
+	VADDPS       Y2, Y1, Y1
+
+store60:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y3, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller58:
+	VXORPS  Y0, Y0, Y0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat61:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y1
+	VCVTPH2PS    (DI), Y2
+	VFMADD231PS  Y2, Y1, Y0
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat61
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y2
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store62
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y2, Y1
+	VADDPS       Y1, Y0, Y0
+
+store62:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y2, (BX)
+	ADDQ       $0x08, DX
+
+done3:
+	CMPQ   DX, cols+8(FP)
+	JL     tile2
+	IMUL3Q $0x06, R8, DX
+	ADDQ   DX, CX
+	ADDQ   $0x06, AX
+	CMPQ   AX, rows+0(FP)
+	JL     rows1
+	VZEROUPPER
+	RET
+
+// func avx2Float32Bfloat16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·avx2Float32Bfloat16Tile(SB), NOSPLIT, $16-224
+	MOVQ a_Data_base+56(FP), CX
+	MOVQ a_Stride+80(FP), R8
+	SHLQ $0x02, R8
+	MOVQ aStep+88(FP), R9
+	SHLQ $0x02, R9
+	MOVQ b_Stride+120(FP), R10
+	SHLQ $0x02, R10
+	MOVQ ahead_Data_base+160(FP), R11
+	MOVQ ahead_Stride+184(FP), R12
+	SHLQ $0x02, R12
+	XORQ AX, AX
+
+rows1:
+	MOVQ  c_Stride+48(FP), DX
+	SHLQ  $0x02, DX
+	IMULQ AX, DX
+	MOVQ  c_Data_base+24(FP), BX
+	ADDQ  BX, DX
+	MOVQ  DX, (SP)
+	MOVQ  add_Stride+152(FP), DX
+	SHLQ  $0x02, DX
+	IMULQ AX, DX
+	MOVQ  add_Data_base+128(FP), BX
+	ADDQ  BX, DX
+	MOVQ  DX, 8(SP)
+	XORQ  DX, DX
+
+tile2:
+	MOVQ    CX, BX
+	LEAQ    (CX)(R8*2), SI
+	ADDQ    R8, SI
+	MOVQ    b_Data_base+96(FP), DI
+	LEAQ    (DI)(DX*2), DI
+	MOVQ    rows+0(FP), R13
+	SUBQ    AX, R13
+	CMPQ    R13, $0x05
+	JLE     smaller4
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller5
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    wide_Data_base+192(FP), R13
+	LEAQ    (R13)(DX*4), R13
+	MOVQ    depth+16(FP), R14
+	PCALIGN $0x40
+
+repeat6:
+	VPMOVZXWD    (DI), Y13
+	VPSLLD       $0x10, Y13, Y13
+	VMOVUPS      Y13, (R13)
+	VPMOVZXWD    16(DI), Y14
+	VPSLLD       $0x10, Y14, Y14
+	VMOVUPS      Y14, 32(R13)
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VFMADD231PS  Y13, Y12, Y0
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (BX)(R8*1), Y12
+	VFMADD231PS  Y13, Y12, Y2
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (BX)(R8*2), Y12
+	VFMADD231PS  Y13, Y12, Y4
+	VFMADD231PS  Y14, Y12, Y5
+	VBROADCASTSS (SI), Y12
+	VFMADD231PS  Y13, Y12, Y6
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (SI)(R8*1), Y12
+	VFMADD231PS  Y13, Y12, Y8
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R8*2), Y12
+	VFMADD231PS  Y13, Y12, Y10
+	VFMADD231PS  Y14, Y12, Y11
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	ADDQ         $0x00000100, R13
+	DECQ         R14
+	JG           repeat6
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y13
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store7
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y0, Y0
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y2, Y2
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y4, Y4
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y6, Y6
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y8, Y8
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y9, Y9
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y10, Y10
+	VMASKMOVPS   32(BX), Y13, Y12
+	VADDPS       Y12, Y11, Y11
+
+store7:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMASKMOVPS Y9, Y13, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y10, (BX)
+	VMASKMOVPS Y11, Y13, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller5:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    wide_Data_base+192(FP), R13
+	LEAQ    (R13)(DX*4), R13
+	MOVQ    depth+16(FP), R14
+	PCALIGN $0x40
+
+repeat8:
+	VPMOVZXWD    (DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VMOVUPS      Y7, (R13)
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (BX)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS (SI), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS (SI)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y4
+	VBROADCASTSS (SI)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	ADDQ         $0x00000100, R13
+	DECQ         R14
+	JG           repeat8
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store9
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y4, Y4
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store9:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y4, Y7, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y5, Y7, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller4:
+	CMPQ    R13, $0x04
+	JLE     smaller10
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller11
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat12:
+	VPMOVZXWD    (DI), Y11
+	VPSLLD       $0x10, Y11, Y11
+	VPMOVZXWD    16(DI), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y10
+	VFMADD231PS  Y11, Y10, Y0
+	VFMADD231PS  Y12, Y10, Y1
+	VBROADCASTSS (BX)(R8*1), Y10
+	VFMADD231PS  Y11, Y10, Y2
+	VFMADD231PS  Y12, Y10, Y3
+	VBROADCASTSS (BX)(R8*2), Y10
+	VFMADD231PS  Y11, Y10, Y4
+	VFMADD231PS  Y12, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y11, Y10, Y6
+	VFMADD231PS  Y12, Y10, Y7
+	VBROADCASTSS (SI)(R8*1), Y10
+	VFMADD231PS  Y11, Y10, Y8
+	VFMADD231PS  Y12, Y10, Y9
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat12
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y11
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store13
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y0, Y0
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y2, Y2
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y4, Y4
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y6, Y6
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y10
+	VADDPS       Y10, Y8, Y8
+	VMASKMOVPS   32(BX), Y11, Y10
+	VADDPS       Y10, Y9, Y9
+
+store13:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y11, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMASKMOVPS Y9, Y11, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller11:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat14:
+	VPMOVZXWD    (DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y5
+	VFMADD231PS  Y6, Y5, Y0
+	VBROADCASTSS (BX)(R8*1), Y5
+	VFMADD231PS  Y6, Y5, Y1
+	VBROADCASTSS (BX)(R8*2), Y5
+	VFMADD231PS  Y6, Y5, Y2
+	VBROADCASTSS (SI), Y5
+	VFMADD231PS  Y6, Y5, Y3
+	VBROADCASTSS (SI)(R8*1), Y5
+	VFMADD231PS  Y6, Y5, Y4
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat14
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y6
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store15
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y3, Y3
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y6, Y5
+	VADDPS       Y5, Y4, Y4
+
+store15:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y6, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y4, Y6, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller10:
+	CMPQ    R13, $0x03
+	JLE     smaller16
+	MOVQ    cols+8(FP), R13
+	SUBQ    DX, R13
+	CMPQ    R13, $0x08
+	JLE     smaller17
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat18:
+	VPMOVZXWD    (DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VPMOVZXWD    16(DI), Y10
+	VPSLLD       $0x10, Y10, Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VFMADD231PS  Y10, Y8, Y1
+	VBROADCASTSS (BX)(R8*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VFMADD231PS  Y10, Y8, Y3
+	VBROADCASTSS (BX)(R8*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VFMADD231PS  Y10, Y8, Y5
+	VBROADCASTSS (SI), Y8
+	VFMADD231PS  Y9, Y8, Y6
+	VFMADD231PS  Y10, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat18
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store19
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   32(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store19:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y9, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMASKMOVPS Y7, Y9, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller17:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), R13
+	PCALIGN $0x40
+
+repeat20:
+	VPMOVZXWD    (DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS (BX)(R8*1), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS (BX)(R8*2), Y4
+	VFMADD231PS  Y5, Y4, Y2
+	VBROADCASTSS (SI), Y4
+	VFMADD231PS  Y5, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R9, SI
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         R13
+	JG           repeat20
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store21
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y2, Y2
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store21:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y5, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y3, Y5, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller16:
+	CMPQ    R13, $0x02
+	JLE     smaller22
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x08
+	JLE     smaller23
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat24:
+	VPMOVZXWD    (DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VPMOVZXWD    16(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VFMADD231PS  Y8, Y6, Y1
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VFMADD231PS  Y8, Y6, Y3
+	VBROADCASTSS (BX)(R8*2), Y6
+	VFMADD231PS  Y7, Y6, Y4
+	VFMADD231PS  Y8, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat24
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store25
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y2, Y2
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   32(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store25:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y7, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y7, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMASKMOVPS Y5, Y7, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller23:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat26:
+	VPMOVZXWD    (DI), Y4
+	VPSLLD       $0x10, Y4, Y4
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y3
+	VFMADD231PS  Y4, Y3, Y0
+	VBROADCASTSS (BX)(R8*1), Y3
+	VFMADD231PS  Y4, Y3, Y1
+	VBROADCASTSS (BX)(R8*2), Y3
+	VFMADD231PS  Y4, Y3, Y2
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat26
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y4
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store27
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y1, Y1
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y4, Y3
+	VADDPS       Y3, Y2, Y2
+
+store27:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y4, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y4, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y2, Y4, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller22:
+	CMPQ    R13, $0x01
+	JLE     smaller28
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x18
+	JLE     smaller29
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat30:
+	VPMOVZXWD    (DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VPMOVZXWD    16(DI), Y10
+	VPSLLD       $0x10, Y10, Y10
+	VPMOVZXWD    32(DI), Y11
+	VPSLLD       $0x10, Y11, Y11
+	VPMOVZXWD    48(DI), Y12
+	VPSLLD       $0x10, Y12, Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VFMADD231PS  Y10, Y8, Y1
+	VFMADD231PS  Y11, Y8, Y2
+	VFMADD231PS  Y12, Y8, Y3
+	VBROADCASTSS (BX)(R8*1), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VFMADD231PS  Y10, Y8, Y5
+	VFMADD231PS  Y11, Y8, Y6
+	VFMADD231PS  Y12, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat30
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store31
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMASKMOVPS   96(BX), Y9, Y8
+	VADDPS       Y8, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y5, Y5
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   96(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store31:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y9, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPS Y7, Y9, 96(BX)
+	ADDQ       $0x20, DX
+	JMP        done3
+
+smaller29:
+	CMPQ    SI, $0x10
+	JLE     smaller32
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat33:
+	VPMOVZXWD    (DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VPMOVZXWD    16(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VPMOVZXWD    32(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VFMADD231PS  Y8, Y6, Y1
+	VFMADD231PS  Y9, Y6, Y2
+	VBROADCASTSS (BX)(R8*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VFMADD231PS  Y8, Y6, Y4
+	VFMADD231PS  Y9, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat33
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store34
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y1, Y1
+	VMASKMOVPS   64(BX), Y7, Y6
+	VADDPS       Y6, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   64(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store34:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y7, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPS Y5, Y7, 64(BX)
+	ADDQ       $0x18, DX
+	JMP        done3
+
+smaller32:
+	CMPQ    SI, $0x08
+	JLE     smaller35
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat36:
+	VPMOVZXWD    (DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VPMOVZXWD    16(DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VFMADD231PS  Y6, Y4, Y1
+	VBROADCASTSS (BX)(R8*1), Y4
+	VFMADD231PS  Y5, Y4, Y2
+	VFMADD231PS  Y6, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat36
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store37
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMASKMOVPS   32(BX), Y5, Y4
+	VADDPS       Y4, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y2, Y2
+	VMASKMOVPS   32(BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store37:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y5, 32(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y2, (BX)
+	VMASKMOVPS Y3, Y5, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller35:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat38:
+	VPMOVZXWD    (DI), Y3
+	VPSLLD       $0x10, Y3, Y3
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y2
+	VFMADD231PS  Y3, Y2, Y0
+	VBROADCASTSS (BX)(R8*1), Y2
+	VFMADD231PS  Y3, Y2, Y1
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat38
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y3
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store39
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y3, Y2
+	VADDPS       Y2, Y0, Y0
+	ADDQ         SI, BX
+	VMASKMOVPS   (BX), Y3, Y2
+	VADDPS       Y2, Y1, Y1
+
+store39:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y3, (BX)
+	ADDQ       SI, BX
+	VMASKMOVPS Y1, Y3, (BX)
+	ADDQ       $0x08, DX
+	JMP        done3
+
+smaller28:
+	MOVQ    cols+8(FP), SI
+	SUBQ    DX, SI
+	CMPQ    SI, $0x38
+	JLE     smaller40
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat41:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VPMOVZXWD    (DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y0
+	VPMOVZXWD    16(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y1
+	VPMOVZXWD    32(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y2
+	VPMOVZXWD    48(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y3
+	VPMOVZXWD    64(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y4
+	VPMOVZXWD    80(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y5
+	VPMOVZXWD    96(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y6
+	VPMOVZXWD    112(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y8, Y7
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat41
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x38, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y9
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store42
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y8
+	VADDPS       Y8, Y0, Y0
+	VMOVUPS      32(BX), Y8
+	VADDPS       Y8, Y1, Y1
+	VMOVUPS      64(BX), Y8
+	VADDPS       Y8, Y2, Y2
+	VMOVUPS      96(BX), Y8
+	VADDPS       Y8, Y3, Y3
+	VMOVUPS      128(BX), Y8
+	VADDPS       Y8, Y4, Y4
+	VMOVUPS      160(BX), Y8
+	VADDPS       Y8, Y5, Y5
+	VMOVUPS      192(BX), Y8
+	VADDPS       Y8, Y6, Y6
+	VMASKMOVPS   224(BX), Y9, Y8
+	VADDPS       Y8, Y7, Y7
+
+store42:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMASKMOVPS Y7, Y9, 224(BX)
+	ADDQ       $0x40, DX
+	JMP        done3
+
+smaller40:
+	CMPQ    SI, $0x30
+	JLE     smaller43
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat44:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y7
+	VPMOVZXWD    (DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y0
+	VPMOVZXWD    16(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y1
+	VPMOVZXWD    32(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y2
+	VPMOVZXWD    48(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y3
+	VPMOVZXWD    64(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y4
+	VPMOVZXWD    80(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y5
+	VPMOVZXWD    96(DI), Y8
+	VPSLLD       $0x10, Y8, Y8
+	VFMADD231PS  Y8, Y7, Y6
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat44
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x30, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y8
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store45
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y7
+	VADDPS       Y7, Y0, Y0
+	VMOVUPS      32(BX), Y7
+	VADDPS       Y7, Y1, Y1
+	VMOVUPS      64(BX), Y7
+	VADDPS       Y7, Y2, Y2
+	VMOVUPS      96(BX), Y7
+	VADDPS       Y7, Y3, Y3
+	VMOVUPS      128(BX), Y7
+	VADDPS       Y7, Y4, Y4
+	VMOVUPS      160(BX), Y7
+	VADDPS       Y7, Y5, Y5
+	VMASKMOVPS   192(BX), Y8, Y7
+	VADDPS       Y7, Y6, Y6
+
+store45:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMASKMOVPS Y6, Y8, 192(BX)
+	ADDQ       $0x38, DX
+	JMP        done3
+
+smaller43:
+	CMPQ    SI, $0x28
+	JLE     smaller46
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat47:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VPMOVZXWD    (DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y0
+	VPMOVZXWD    16(DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y1
+	VPMOVZXWD    32(DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y2
+	VPMOVZXWD    48(DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y3
+	VPMOVZXWD    64(DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y4
+	VPMOVZXWD    80(DI), Y7
+	VPSLLD       $0x10, Y7, Y7
+	VFMADD231PS  Y7, Y6, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat47
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x28, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y7
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store48
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y1, Y1
+	VMOVUPS      64(BX), Y6
+	VADDPS       Y6, Y2, Y2
+	VMOVUPS      96(BX), Y6
+	VADDPS       Y6, Y3, Y3
+	VMOVUPS      128(BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMASKMOVPS   160(BX), Y7, Y6
+	VADDPS       Y6, Y5, Y5
+
+store48:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMASKMOVPS Y5, Y7, 160(BX)
+	ADDQ       $0x30, DX
+	JMP        done3
+
+smaller46:
+	CMPQ    SI, $0x20
+	JLE     smaller49
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat50:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y5
+	VPMOVZXWD    (DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y5, Y0
+	VPMOVZXWD    16(DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y5, Y1
+	VPMOVZXWD    32(DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y5, Y2
+	VPMOVZXWD    48(DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y5, Y3
+	VPMOVZXWD    64(DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y5, Y4
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat50
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x20, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y6
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store51
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y5
+	VADDPS       Y5, Y0, Y0
+	VMOVUPS      32(BX), Y5
+	VADDPS       Y5, Y1, Y1
+	VMOVUPS      64(BX), Y5
+	VADDPS       Y5, Y2, Y2
+	VMOVUPS      96(BX), Y5
+	VADDPS       Y5, Y3, Y3
+	VMASKMOVPS   128(BX), Y6, Y5
+	VADDPS       Y5, Y4, Y4
+
+store51:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMASKMOVPS Y4, Y6, 128(BX)
+	ADDQ       $0x28, DX
+	JMP        done3
+
+smaller49:
+	CMPQ    SI, $0x18
+	JLE     smaller52
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat53:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y4
+	VPMOVZXWD    (DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VFMADD231PS  Y5, Y4, Y0
+	VPMOVZXWD    16(DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VFMADD231PS  Y5, Y4, Y1
+	VPMOVZXWD    32(DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VFMADD231PS  Y5, Y4, Y2
+	VPMOVZXWD    48(DI), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VFMADD231PS  Y5, Y4, Y3
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat53
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y5
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store54
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y4
+	VADDPS       Y4, Y0, Y0
+	VMOVUPS      32(BX), Y4
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      64(BX), Y4
+	VADDPS       Y4, Y2, Y2
+	VMASKMOVPS   96(BX), Y5, Y4
+	VADDPS       Y4, Y3, Y3
+
+store54:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y5, 96(BX)
+	ADDQ       $0x20, DX
+	JMP        done3
+
+smaller52:
+	CMPQ    SI, $0x10
+	JLE     smaller55
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat56:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y3
+	VPMOVZXWD    (DI), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFMADD231PS  Y4, Y3, Y0
+	VPMOVZXWD    16(DI), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFMADD231PS  Y4, Y3, Y1
+	VPMOVZXWD    32(DI), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VFMADD231PS  Y4, Y3, Y2
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat56
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y4
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store57
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y3
+	VADDPS       Y3, Y0, Y0
+	VMOVUPS      32(BX), Y3
+	VADDPS       Y3, Y1, Y1
+	VMASKMOVPS   64(BX), Y4, Y3
+	VADDPS       Y3, Y2, Y2
+
+store57:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y4, 64(BX)
+	ADDQ       $0x18, DX
+	JMP        done3
+
+smaller55:
+	CMPQ    SI, $0x08
+	JLE     smaller58
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat59:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y2
+	VPMOVZXWD    (DI), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VFMADD231PS  Y3, Y2, Y0
+	VPMOVZXWD    16(DI), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VFMADD231PS  Y3, Y2, Y1
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat59
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y3
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store60
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y2
+	VADDPS       Y2, Y0, Y0
+	VMASKMOVPS   32(BX), Y3, Y2
+	VADDPS       Y2, Y1, Y1
+
+store60:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMASKMOVPS Y1, Y3, 32(BX)
+	ADDQ       $0x10, DX
+	JMP        done3
+
+smaller58:
+	VXORPS  Y0, Y0, Y0
+	MOVQ    depth+16(FP), SI
+	PCALIGN $0x40
+
+repeat61:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y1
+	VPMOVZXWD    (DI), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VFMADD231PS  Y2, Y1, Y0
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	ADDQ         R12, R11
+	DECQ         SI
+	JG           repeat61
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x00, BX
+	MOVQ         $0x00000008, SI
+	CMPQ         BX, SI
+	CMOVQLT      BX, SI
+	NEGQ         SI
+	LEAQ         avx2Float32Table<>+32(SB), BX
+	VMOVUPS      (BX)(SI*4), Y2
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store62
+	MOVQ         add_Stride+152(FP), BX
+	SHLQ         $0x02, BX
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMASKMOVPS   (BX), Y2, Y1
+	VADDPS       Y1, Y0, Y0
+
+store62:
+	MOVQ       c_Stride+48(FP), BX
+	SHLQ       $0x02, BX
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMASKMOVPS Y0, Y2, (BX)
+	ADDQ       $0x08, DX
+
+done3:
+	CMPQ   DX, cols+8(FP)
+	JL     tile2
+	IMUL3Q $0x06, R8, DX
+	ADDQ   DX, CX
+	ADDQ   $0x06, AX
+	CMPQ   AX, rows+0(FP)
+	JL     rows1
+	VZEROUPPER
+	RET
+
 // func avx2Float32Transpose(rows int, cols int, dst struct{Data []float32; Stride int}, src struct{Data []float32; Stride int})
 // Requires: AVX, CMOV
 TEXT ·avx2Float32Transpose(SB), NOSPLIT, $0-80

@@ -9,6 +9,7 @@ import "github.com/torchparity/torchparity/goblock/tensor"
 type Packed[T tensor.Float] struct {
 	Data    []T
 	Out, In int
+	Format  Format // only weights may be other than Full
 }
 
 // PackedLen returns the length of a Packed's data.
@@ -29,6 +30,7 @@ func (s *Set[T]) Pack(w Packed[T], values []T) {
 
 // Unpack writes w to row-major values.
 func (s *Set[T]) Unpack(values []T, w Packed[T]) {
+	w = w.Widened()
 	for out := 0; out < w.Out; out += panelWidth[T]() {
 		s.transpose(w.In, min(panelWidth[T](), w.Out-out), Rows(values, w.In).At(out, 0), w.at(0, out))
 	}
@@ -36,6 +38,13 @@ func (s *Set[T]) Unpack(values []T, w Packed[T]) {
 
 // Row sets dst to scale times the weights of one output.
 func (w Packed[T]) Row(dst []T, out int, scale T) {
+	if w.Format != Full {
+		column := w.halves(0, out)
+		for i := range dst {
+			dst[i] = scale * T(w.Format.value(column[i*panelWidth[T]()]))
+		}
+		return
+	}
 	column := w.at(0, out)
 	for i := range dst {
 		dst[i] = scale * column.Data[i*column.Stride]

@@ -97,7 +97,9 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 	j.Engine, j.transposed = e, e.product.transposed
 	j.panels = ceilDiv(j.cols, width)
 	j.chunk = roundUp(ceilDiv(j.depth, ceilDiv(j.depth, maxDepth)), width)
-	if j.side != fromWeights {
+	if j.w.Format != Full {
+		e.reserve((j.chunk + width) * width) // with a square to widen into before it is transposed
+	} else if j.side != fromWeights {
 		e.reserve(j.chunk * width)
 	}
 
@@ -133,8 +135,12 @@ func (j *productJob[T]) Do(task, worker int) {
 	c, add := j.c.At(row, offset), j.add.At(row, offset)
 	for k := 0; k < j.depth; k += j.chunk {
 		depth := min(j.chunk, j.depth-k)
-		b, ahead := j.right(k, col, depth, cols, rows, j.scratch[worker])
-		j.tile(rows, cols, depth, c, j.a.At(row, k*j.aStep), j.aStep, b, add, ahead)
+		if a := j.a.At(row, k*j.aStep); j.side == fromWeights && j.w.Format != Full {
+			j.multiplyHalves(rows, cols, depth, k, col, c, a, add, j.scratch[worker])
+		} else {
+			b, ahead := j.right(k, col, depth, cols, rows, j.scratch[worker])
+			j.tile(rows, cols, depth, c, a, j.aStep, b, add, ahead)
+		}
 		add = c
 	}
 	if j.then != nil {
@@ -148,18 +154,30 @@ func (j *productJob[T]) right(k, col, depth, cols, rows int, scratch []T) (b, ah
 	b = Rows(scratch, width)
 	switch j.side {
 	case fromWeights:
-		// The next part of the weights follows in memory. Spread fetching it over this part's tiles.
 		b = j.w.at(k, col)
-		if len(b.Data) == depth*width {
-			return b, Repeated(j.w.Data)
-		}
-		return b, Rows(b.Data[depth*width:], min(lineWidth[T](), ceilDiv(width, ceilDiv(rows, tileRows))))
+		return b, b.following(depth, rows)
 	case fromTransposedWeights:
 		for done := 0; done < depth; done += width {
-			j.transpose(cols, min(width, depth-done), b.At(done, 0), j.w.at(col, k+done))
+			var square Matrix[T]
+			if j.w.Format == Full {
+				square = j.w.at(col, k+done)
+			} else {
+				square = b.At(j.chunk, 0)
+				j.w.widen(square.Data[:cols*width], col, k+done)
+			}
+			j.transpose(cols, min(width, depth-done), b.At(done, 0), square)
 		}
 	case fromRows:
 		j.Scale(depth, cols, b, j.b.At(k, col), Matrix[T]{}, Matrix[T]{}, 1)
 	}
 	return b, Repeated(scratch)
+}
+
+// following returns the weights that come after depth rows of m, so that fetching them is spread over
+// the tiles of a product of that many rows.
+func (m Matrix[T]) following(depth, rows int) Matrix[T] {
+	if len(m.Data) == depth*m.Stride {
+		return Repeated(m.Data)
+	}
+	return Rows(m.Data[depth*m.Stride:], min(lineWidth[T](), ceilDiv(m.Stride, ceilDiv(rows, tileRows))))
 }

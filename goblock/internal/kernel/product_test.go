@@ -38,7 +38,7 @@ func checkProducts[T tensor.Float](t *rapid.T, set *Set[T]) {
 	}
 
 	e := NewEngine(set, rapid.IntRange(1, 2).Draw(t, "threads"))
-	packed := func() Packed[T] { return Packed[T]{guarded[T](t, PackedLen[T](out, in), true), out, in} }
+	packed := func() Packed[T] { return Packed[T]{guarded[T](t, PackedLen[T](out, in), true), out, in, Full} }
 	w, dw, y, dx, sums := packed(), packed(), normals[T](t, rows*out), normals[T](t, rows*in), guarded[T](t, out, true)
 	set.Pack(w, weights)
 	e.Linear(rows, y, x, w, bias, set.ReLU, y)

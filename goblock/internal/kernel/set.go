@@ -25,6 +25,8 @@ type Set[T tensor.Float] struct {
 	// The rows of b must be readable up to a multiple of 64 bytes. Meanwhile it prefetches from
 	// ahead, moving on by ahead.Stride for each step of k.
 	tile func(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead Matrix[T])
+	// Only the x86 sets for float32 have these. The others widen a panel first.
+	float16Tile, bfloat16Tile halfTile[T]
 
 	transpose    func(rows, cols int, dst, src Matrix[T])
 	softmax      func(rows, cols int, scores, top, sum, fade Matrix[T])

@@ -8,6 +8,12 @@ package kernel
 func avx512Float32Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead Matrix[float32])
 
 //go:noescape
+func avx512Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+
+//go:noescape
+func avx512Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+
+//go:noescape
 func avx512Float32Transpose(rows, cols int, dst, src Matrix[float32])
 
 //go:noescape
@@ -76,6 +82,8 @@ func avx512Float32Peak(turns int) (flops int)
 var avx512Float32 = Set[float32]{
 	Name:             "avx512",
 	tile:             avx512Float32Tile,
+	float16Tile:      avx512Float32Float16Tile,
+	bfloat16Tile:     avx512Float32Bfloat16Tile,
 	transpose:        avx512Float32Transpose,
 	Scale:            avx512Float32Scale,
 	Add:              avx512Float32Add,
@@ -200,6 +208,12 @@ var avx512Float64 = Set[float64]{
 func avx2Float32Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead Matrix[float32])
 
 //go:noescape
+func avx2Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+
+//go:noescape
+func avx2Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+
+//go:noescape
 func avx2Float32Transpose(rows, cols int, dst, src Matrix[float32])
 
 //go:noescape
@@ -268,6 +282,8 @@ func avx2Float32Peak(turns int) (flops int)
 var avx2Float32 = Set[float32]{
 	Name:             "avx2",
 	tile:             avx2Float32Tile,
+	float16Tile:      avx2Float32Float16Tile,
+	bfloat16Tile:     avx2Float32Bfloat16Tile,
 	transpose:        avx2Float32Transpose,
 	Scale:            avx2Float32Scale,
 	Add:              avx2Float32Add,

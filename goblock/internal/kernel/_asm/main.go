@@ -51,6 +51,9 @@ func main() {
 // set emits every kernel, and returns their Go declarations and the Set that lists them.
 func (e *emitter) set() string {
 	e.tile()
+	if e.size == 4 {
+		e.halfTiles()
+	}
 	e.transpose()
 	e.arithmetic()
 	e.activations()

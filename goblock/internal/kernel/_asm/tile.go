@@ -26,49 +26,61 @@ func (e *emitter) tileVectors(rows int) int {
 type tileState struct {
 	column, upperA, lowerA, aStride, aStep, b, bStride, ahead, aheadStep reg.Register
 	c, add                                                               operand.Mem // rows at the top of the tile
+
+	widen widener // nil unless b is in 16 bits
 }
 
 // tile emits c = a·b + add as a walk over register tiles, with code for each shape of tile.
 func (e *emitter) tile() {
 	const signature = "(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead Matrix[T])"
-	e.function("tile", signature, func() {
-		row, a := e.GP64(), e.base("a")
-		t := tileState{
-			column: e.GP64(), upperA: e.GP64(), lowerA: e.GP64(), b: e.GP64(),
-			aStride: e.stride("a"), aStep: e.inBytes(e.argument("aStep")), bStride: e.stride("b"),
-			ahead: e.base("ahead"), aheadStep: e.stride("ahead"),
-			c: e.AllocLocal(8), add: e.AllocLocal(8),
-		}
-		nextRows, nextTile, tileDone := e.label("rows"), e.label("tile"), e.label("done")
-		e.XORQ(row, row)
+	e.function("tile", signature, func() { e.walkTiles(nil) })
+}
 
-		e.place(nextRows)
-		e.MOVQ(e.rowOf("c", row), t.c)
-		e.MOVQ(e.rowOf("add", row), t.add)
-		e.XORQ(t.column, t.column)
+func (e *emitter) walkTiles(widen widener) {
+	row, a := e.GP64(), e.base("a")
+	t := tileState{
+		column: e.GP64(), upperA: e.GP64(), lowerA: e.GP64(), b: e.GP64(),
+		aStride: e.stride("a"), aStep: e.inBytes(e.argument("aStep")), bStride: e.stride("b"),
+		ahead: e.base("ahead"), aheadStep: e.stride("ahead"),
+		c: e.AllocLocal(8), add: e.AllocLocal(8), widen: widen,
+	}
+	nextRows, nextTile, tileDone := e.label("rows"), e.label("tile"), e.label("done")
+	e.XORQ(row, row)
 
-		e.place(nextTile)
-		e.MOVQ(a, t.upperA)
-		e.LEAQ(operand.Mem{Base: a, Index: t.aStride, Scale: 2}, t.lowerA)
-		e.ADDQ(t.aStride, t.lowerA)
-		e.LEAQ(e.at(e.base("b"), t.column), t.b)
-		e.largest(tileRows, e.remaining("rows", row), 1, func(rows int) {
-			e.largest(e.tileVectors(rows), e.remaining("cols", t.column), e.lanes, func(vectors int) {
-				e.registerTile(t, rows, vectors)
-				e.JMP(tileDone)
-			})
+	e.place(nextRows)
+	e.MOVQ(e.rowOf("c", row), t.c)
+	e.MOVQ(e.rowOf("add", row), t.add)
+	e.XORQ(t.column, t.column)
+
+	e.place(nextTile)
+	e.MOVQ(a, t.upperA)
+	e.LEAQ(operand.Mem{Base: a, Index: t.aStride, Scale: 2}, t.lowerA)
+	e.ADDQ(t.aStride, t.lowerA)
+	e.LEAQ(operand.Mem{Base: e.base("b"), Index: t.column, Scale: uint8(e.weightSize(t))}, t.b)
+	e.largest(tileRows, e.remaining("rows", row), 1, func(rows int) {
+		e.largest(e.tileVectors(rows), e.remaining("cols", t.column), e.lanes, func(vectors int) {
+			e.registerTile(t, rows, vectors)
+			e.JMP(tileDone)
 		})
-
-		e.place(tileDone)
-		e.CMPQ(t.column, e.argument("cols"))
-		e.JL(nextTile)
-		height := e.GP64()
-		e.IMUL3Q(operand.U8(tileRows), t.aStride, height)
-		e.ADDQ(height, a)
-		e.ADDQ(operand.U8(tileRows), row)
-		e.CMPQ(row, e.argument("rows"))
-		e.JL(nextRows)
 	})
+
+	e.place(tileDone)
+	e.CMPQ(t.column, e.argument("cols"))
+	e.JL(nextTile)
+	height := e.GP64()
+	e.IMUL3Q(operand.U8(tileRows), t.aStride, height)
+	e.ADDQ(height, a)
+	e.ADDQ(operand.U8(tileRows), row)
+	e.CMPQ(row, e.argument("rows"))
+	e.JL(nextRows)
+}
+
+// weightSize returns the bytes in an element of b.
+func (e *emitter) weightSize(t tileState) int {
+	if t.widen != nil {
+		return 2
+	}
+	return e.size
 }
 
 // rowOf returns the address of one row of a Matrix parameter.
@@ -112,13 +124,17 @@ func (e *emitter) registerTile(t tileState, rows, vectors int) {
 	for _, sum := range sums {
 		e.VXORPS(sum, sum, sum)
 	}
+	var wide reg.Register
+	if t.widen != nil && rows == tileRows {
+		wide = e.base("wide")
+		e.LEAQ(e.at(wide, t.column), wide)
+	}
 	e.repeat(e.argument("depth"), func() {
-		b := make([]operand.Op, vectors)
-		for v := range b {
-			b[v] = operand.Mem{Base: t.b, Disp: v * e.width}
-			if rows > 1 { // a single row uses each weight once, straight from memory
-				e.VMOVUPS(b[v], weights[v])
-				b[v] = weights[v]
+		for v := 0; rows > 1 && v < vectors; v++ { // a single row uses each weight once, as it comes from memory
+			if from := e.weight(t, v, weights[v]); t.widen == nil {
+				e.VMOVUPS(from, weights[v])
+			} else if wide != nil {
+				e.VMOVUPS(from, operand.Mem{Base: wide, Disp: v * e.width})
 			}
 		}
 		e.PREFETCHT1(operand.Mem{Base: t.ahead})
@@ -128,8 +144,12 @@ func (e *emitter) registerTile(t tileState, rows, vectors int) {
 				element = element.Idx(t.aStride, uint8(r%3))
 			}
 			e.broadcastInto(element, scalar[0])
-			for v := range b {
-				byType(e, e.VFMADD231PS, e.VFMADD231PD)(b[v], scalar[0], sums[r*vectors+v])
+			for v := range vectors {
+				var b operand.Op = weights[v]
+				if rows == 1 {
+					b = e.weight(t, v, weights[0])
+				}
+				byType(e, e.VFMADD231PS, e.VFMADD231PD)(b, scalar[0], sums[r*vectors+v])
 			}
 		}
 		e.ADDQ(t.aStep, t.upperA)
@@ -138,8 +158,21 @@ func (e *emitter) registerTile(t tileState, rows, vectors int) {
 		}
 		e.ADDQ(t.bStride, t.b)
 		e.ADDQ(t.aheadStep, t.ahead)
+		if wide != nil {
+			e.ADDQ(operand.U32(panelBytes), wide)
+		}
 	})
 	e.finishTile(t, sums, scalar, vectors)
+}
+
+// weight returns vector v of b's present row: its address, or else the register into which it was widened.
+func (e *emitter) weight(t tileState, v int, into reg.Register) operand.Op {
+	address := operand.Mem{Base: t.b, Disp: v * e.lanes * e.weightSize(t)}
+	if t.widen == nil {
+		return address
+	}
+	t.widen(address, into)
+	return into
 }
 
 // finishTile adds the addend, if there is one, and stores the sums. Only the last vector can be partial.
