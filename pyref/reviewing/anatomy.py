@@ -58,16 +58,20 @@ def dissect(graph: Graph, settings: Mapping[str, Any], is_another_design: bool |
     wiring, anatomy = Wiring(graph), Anatomy()
     sublayers = _sublayers(graph, wiring)
     pattern = "".join("A" if isinstance(sublayer, Attention) else "F" for sublayer in sublayers)
-    if not re.fullmatch("A|(AF)+|(AAF)+", pattern):
+    if not re.fullmatch("A|(AF)+|(AF)*(AAF)+", pattern):
         raise CannotInfer(_describe_pattern(pattern, sublayers))
     anatomy.attentions = [sublayer for sublayer in sublayers if isinstance(sublayer, Attention)]
     _add_attention_settings(anatomy, graph, anatomy.attentions[0])
-    stream = [norm for norm in norms.of_the_stream(graph) if not norms.is_memory(norm.source)]
-    stray = []
+    stream, stray = norms.of_the_stream(graph), []
     if pattern == "A":
         _add_attention_alone(anatomy, graph, stream)
+    elif (encoded := pattern.find("AA")) > 0:
+        stray = _add_halves(anatomy, graph, sublayers[:encoded], sublayers[encoded:], stream)
     else:
-        stray = _add_layers(anatomy, graph, wiring, sublayers, stream, settings)
+        stream = [norm for norm in stream if not norms.is_memory(norm.source)]
+        stray = _add_layers(anatomy, graph, sublayers, stream, settings)
+    if embeddings := graph.of_kind(Embedding):
+        _add_model(anatomy, graph, wiring, embeddings[0])
     _add_norm_settings(anatomy)
 
     config = anatomy.config
@@ -100,12 +104,13 @@ def _sublayers(graph: Graph, wiring: Wiring) -> list[Sublayer]:
         else:
             sublayers.append(wiring.feed_forward([node for node in nodes if isinstance(node, Projection)]))
     # Branches that read the same input may be computed in either order.
-    return sorted(sublayers, key=lambda sublayer: (sublayer.entry.depth, isinstance(sublayer, FeedForward)))
+    for i, (first, second) in enumerate(zip(sublayers, sublayers[1:])):
+        if isinstance(first, FeedForward) and first.entry.depth == second.entry.depth:
+            sublayers[i : i + 2] = second, first
+    return sublayers
 
 
 def _describe_pattern(pattern: str, sublayers: Sequence[Sublayer]) -> str:
-    if re.fullmatch("(AF)+(AAF)+", pattern):
-        return "it holds both an encoder and a decoder, which are reviewed one at a time"
     names = {"A": "attention", "F": "feed-forward"}
     steps = ", ".join(names[step] + at(sublayer.last) for step, sublayer in zip(pattern[:8], sublayers))
     return (
@@ -126,13 +131,34 @@ def _add_attention_alone(anatomy: Anatomy, graph: Graph, stream: Sequence[Norm])
     _add_attention(anatomy, "self_attn", attention)
 
 
+def _add_halves(
+    anatomy: Anatomy,
+    graph: Graph,
+    encoder: Sequence[Sublayer],
+    decoder: Sequence[Sublayer],
+    stream: list[Norm],
+) -> list[Norm]:
+    """An encoder, and a decoder that attends to it. Returns the norms that have no place."""
+    config = anatomy.config
+    # Between the two lie the encoder's last norm, and the decoder's first, which nothing comes before.
+    ends = {norm: decoder[0].start if norm.source.depth else encoder[-1].end for norm in stream}
+    early = [norm for norm in stream if norm.output and norm.output.start < ends[norm]]
+    stray = _add_layers(anatomy, graph, encoder, early, {}, "encoder.")
+    depth = config["num_layers"]
+    stray += _add_layers(anatomy, graph, decoder, [n for n in stream if n not in early], {}, "decoder.")
+    config.update({} if config["num_layers"] == depth else {"num_decoder_layers": config["num_layers"]})
+    config.update(layer="transformer", num_layers=depth)
+    anatomy.attentions.sort(key=lambda attention: attention.start < decoder[0].start)
+    return stray
+
+
 def _add_layers(
     anatomy: Anatomy,
     graph: Graph,
-    wiring: Wiring,
     sublayers: Sequence[Sublayer],
     stream: list[Norm],
     settings: Mapping[str, Any],
+    scope: str = "",
 ) -> list[Norm]:
     """Returns the norms that have no place."""
     config, embeddings = anatomy.config, graph.of_kind(Embedding)
@@ -153,10 +179,10 @@ def _add_layers(
     _add_network_settings(anatomy, network)
 
     is_stack = bool({"num_layers", "final_norm"} & settings.keys()) or "stack" in settings.get("layer", "")
-    is_stack |= len(sublayers) > size or bool(embeddings)
+    is_stack |= len(sublayers) > size or bool(embeddings or scope)
     is_stack |= bool(placed.final) and _is_listed(graph, sublayers)
     for index, (sublayer, norm) in enumerate(zip(sublayers, placed.main)):
-        prefix, place = f"layers.{index // size}." if is_stack else "", index % size + 1
+        prefix, place = f"{scope}layers.{index // size}." if is_stack else "", index % size + 1
         if isinstance(sublayer, Attention):
             _add_attention(anatomy, prefix + ("self_attn" if place == 1 else "multihead_attn"), sublayer)
         else:
@@ -172,9 +198,7 @@ def _add_layers(
         config["layer"] += "_stack"
         config.update(num_layers=len(sublayers) // size, final_norm=placed.final is not None)
         if placed.final and settings.get("final_norm", True):
-            anatomy.norms["norm"] = placed.final
-    if embeddings:
-        _add_model(anatomy, graph, wiring, embeddings[0])
+            anatomy.norms[f"{scope}norm"] = placed.final
     return placed.stray + ([placed.final] if placed.final and not is_stack else [])
 
 

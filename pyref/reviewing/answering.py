@@ -137,14 +137,15 @@ class Answerer:
         self, dtype: torch.dtype, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         name = next(name for name in ("input_ids", "tgt", "src") if name in inputs)
+        other = "src" if name == "tgt" and "src" in inputs else "memory"
         given = {
             key: inputs[key].to(dtype).requires_grad_() if inputs[key].is_floating_point() else inputs[key]
-            for key in (name, "memory")
+            for key in (name, other)
             if key in inputs
         }
-        x, memory = given[name], given.get("memory")
+        x, memory = given[name], given.get(other)
         time = 1 if config["batch_first"] else 0
-        batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get("memory", x).shape[time]
+        batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get(other, x).shape[time]
         self._check_taken(x, length)
         wanted = Wanted.of_case(config, inputs, batch)
         base, masker = self._bases.get(wanted.is_causal) or self._bases[self._found.is_causal]

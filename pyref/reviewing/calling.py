@@ -21,7 +21,7 @@ _ROLES = [
     ("start", r"(past|cache)(kv|keyvalues?)?(len|length)|start|step"),
     ("cache_flag", r"(use|return|with|update)(kv)?(cache|past|kv|present)"),
     ("cache", r"(?!cos|sin|rope|freqs).*(cache|past).*|(incremental|layer)?state|prev(kv)?"),
-    ("unused", r".*headmask|(output|need|return).*|(cu|max).*len(gth)?s?"),
+    ("unused", r".*(head|position|maskedout)mask|.*maskedpos|(output|need|return).*|(cu|max).*len(gth)?s?"),
     ("rotation", r".*(freqs|rope|rotary).*|(cos|sin|cis)+(emb|table)?|positionembeddings(global|local)?"),
     ("alibi", r"alibi(bias)?"),
     ("types", r"(token)?typeids|segment(s|ids|info)?"),
@@ -46,7 +46,9 @@ _INPUT_NAMES = ("x", "src", "tgt", "input_ids")
 @dataclasses.dataclass(frozen=True)
 class Argument:
     name: str
-    role: str  # "input", one of _ROLES, or "maybe_mask" for an optional argument with an unusual name
+    # "input", one of _ROLES, "maybe_mask" for an optional argument with an unusual name, or "twin" for one
+    # that is given the same as the argument that `default` names.
+    role: str
     required: bool
     positional: bool = False
     default: Any = None
@@ -72,7 +74,9 @@ class Call:
         """All that the module returns. `extra` holds masks and flags under the class's own names."""
         values = {}
         for argument in self.arguments:
-            if argument.name in extra:
+            if argument.role == "twin":
+                values[argument.name] = extra.get(argument.default)
+            elif argument.name in extra:
                 values[argument.name] = extra[argument.name]
             elif argument.required or argument.positional or argument.role in ("memory", "training"):
                 values[argument.name] = _value(argument.role, module, x, memory)
@@ -80,6 +84,21 @@ class Call:
             args = [values.pop(argument.name) for argument in self.arguments if argument.positional]
             return module(*args, **values)
         return eval(self.expression, {**self.namespace, **dict.fromkeys(_MODULE_NAMES, module), **values})
+
+    def with_encoder(self) -> Call:
+        """The call of a class that encodes its own memory. Padding is hidden from both attentions over it."""
+        masks = self.named("mask")
+        crossing = {"pad" in a.name: a.name for a in masks if re.search("mem|cross", a.name)}
+        own = [a for a in (*masks, *self.named("causal_flag")) if re.match("src|source|enc", a.name)]
+        padding = next((a for a in own if "pad" in a.name), next((a for a in own if a in masks), None))
+
+        def recast(argument: Argument) -> Argument:
+            if argument is not padding:
+                return dataclasses.replace(argument, role="unused") if argument in own else argument
+            twin = crossing.get("pad" in argument.name)
+            return dataclasses.replace(argument, role="twin", default=twin) if twin else argument
+
+        return dataclasses.replace(self, arguments=tuple(map(recast, self.arguments)))
 
     def unknown(self) -> list[str]:
         """The required arguments that nothing here knows how to fill."""

@@ -137,7 +137,12 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
         return
     if made[0].name == "scale" and not math.isclose(value, found.anatomy.attentions[0].scale):
         return  # so short a name may be about anything
-    other = _build(found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1})
+    is_fixed = any(claim.is_fixed for claim in made)
+    other = (
+        None
+        if is_fixed
+        else _build(found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1})
+    )
     is_idle = other is None or not _acts(found, other)
     if is_idle and all(claim.is_field for claim in made) and key != "relative_distance":
         return
@@ -202,6 +207,10 @@ def _read_option(found: Inference, claims: Claims, key: str) -> None:
         key == "bias" and found.anatomy.is_another_design and "biases" in other.anatomy.config
     ):
         return
+    if all(claim.is_field for claim in made) and other.anatomy.config.get("norm") != found.anatomy.config.get(
+        "norm"
+    ):
+        return  # a config may tell the kind of norm by which eps it has
     claims.varies.append(key)
     if key == "layer_norm_eps" and "qk_norm_eps" in other.anatomy.config:
         config["qk_norm_eps"] = other.anatomy.config["qk_norm_eps"]  # it does not follow the argument

@@ -68,7 +68,7 @@ def _upcasts(found: Inference) -> bool:
 def _untried(found: Inference, has_cache: bool) -> list[str]:
     call, masker = found.trial.call, Masker(found)
     exercised = {argument.name for argument in found.masks} | {masker.flag}
-    roles = ["input", "memory", "training", "targets", "types"]
+    roles = ["input", "memory", "training", "targets", "types", "twin"]
     roles += ["rotation"] if found.trial.tables.packing else ["alibi"] if found.trial.tables.alibi else []
     roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
     untried = [

@@ -12,7 +12,9 @@ import dataclasses
 import math
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import TypeVar
 
@@ -21,17 +23,23 @@ from torch import Tensor
 
 Origin = tuple[str, int]  # a file and a line
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_NOT_ITS_OWN = (*(f"{Path(file).parent}{os.sep}" for file in (__file__, torch.__file__)), "<", "--")
 
 
 def here() -> Origin | None:
     """The innermost line that is running in the class's own code."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not traced.__code__:
-        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<", "--")):
+        if not frame.f_code.co_filename.startswith(_NOT_ITS_OWN):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def raised_at(error: BaseException) -> Origin | None:
+    """The innermost line of the class's own code that an error came through."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_ITS_OWN)]
+    return (frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
 def traced(call: Callable[[], Tensor]) -> Tensor:
@@ -41,7 +49,7 @@ def traced(call: Callable[[], Tensor]) -> Tensor:
 
 def at(place: Node | Origin | None) -> str:
     origin = place.origin if isinstance(place, Node) else place
-    return f" at {os.path.basename(origin[0])}:{origin[1]}" if origin else ""
+    return f" at {Path(origin[0]).name}:{origin[1]}" if origin else ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -206,7 +214,7 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, kind)]
 
     def steps_on(self, labels: Tensor) -> Iterator[Step]:
-        """The steps that any of these elements went through, laid out as they are. NaN stands for the rest."""
+        """The steps that any of these elements went through, in their layout. NaN stands for the rest."""
         for step in self.steps:
             if not torch.isin(labels, step.labels).any():
                 continue

@@ -14,7 +14,7 @@ from reviewing import CannotInfer, one_line, probing, tables
 from reviewing.anatomy import Anatomy, dissect
 from reviewing.building import Recipe
 from reviewing.calling import Call, calls
-from reviewing.graph import Projection
+from reviewing.graph import Projection, at, raised_at
 from reviewing.instance import Instance
 from reviewing.masks import MaskArgument
 from reviewing.trial import Trial, trials
@@ -22,7 +22,7 @@ from reviewing.weights import WeightMap
 
 # A class that takes this length is taken to have no limit, unless it holds a table of up to this many rows.
 _LONG, _TABLE = 300, 4096
-# A head this wide has enough frequencies to tell RoPE's base from a scaling, and its pairing if it is partial.
+# A head this wide can tell RoPE's base from a scaling, and its pairing if it is partial.
 ROTARY_WIDTH = 16
 # How many of the plainest calls each form of RoPE's tables is tried with.
 _CALLS_PER_FORM = 12
@@ -108,7 +108,7 @@ def _may_need_own_sizes(failures: list[CannotInfer], width: int) -> bool:
     """Default sizes can be huge, so they are tried only if the constructor or an error asks for them."""
     if all(failure.__cause__ for failure in failures):  # it was never built
         return True
-    first, *_ = str(failures[0]).partition("it raised")[2].splitlines() or [""]
+    first, *_ = re.split(r"\n| at \S+:\d", str(failures[0]).partition("it raised")[2])
     return any(n >= 32 and not (width % n and n % width) for n in map(int, re.findall(r"\d+", first)))
 
 
@@ -116,7 +116,7 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
     try:
         return Instance(recipe.build, dtype)
     except Exception as error:
-        cause = str(error) if isinstance(error, CannotInfer) else one_line(error)
+        cause = str(error) if isinstance(error, CannotInfer) else one_line(error) + at(raised_at(error))
         if recipe.new is not None:
             raise CannotInfer(f"--new failed: {cause}") from error
         raise CannotInfer(f"cannot build {recipe.name}: {cause}.{_advice(recipe, None)}") from error
@@ -173,9 +173,12 @@ def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mappin
     try:
         cause = f"for an input of {list(telling.inputs()[0].shape)} it returned {list(telling.run().shape)}"
     except Exception as error:
-        cause = f"on an input of {list(telling.inputs()[0].shape)} it raised {one_line(error)}"
+        raised = one_line(error) + at(raised_at(error))
+        cause = f"on an input of {list(telling.inputs()[0].shape)} it raised {raised}"
     if call.expression is not None:
         raise CannotInfer(f"--call failed: {cause}")
+    if (unfilled := call.named("rotation")) and not telling.tables.packing:
+        cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
     raise CannotInfer(f"cannot call {recipe.name}: {cause}.{_advice(recipe, call)}")
@@ -196,11 +199,13 @@ def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]
                 first = form
                 break
             # Where no form is right, the cases will show what the class does with the likeliest.
-            first = first or (form if not bare or _turns(trial) else None)
+            first = first or (form if not bare or _turns_by_tables(trial, bare[0]) else None)
     return [dataclasses.replace(t, tables=first, needs_tables=not bare) for t in plain] if first else plain
 
 
-def _turns(trial: Trial) -> bool:
+def _turns_by_tables(trial: Trial, bare: Trial) -> bool:
+    if torch.equal(trial.run(), bare.run()):
+        return False
     return any(node.partners.any() for node in trial.trace().of_kind(Projection))
 
 
@@ -224,7 +229,10 @@ def _attends_along_sequence(trial: Trial) -> bool:
     along, across = bool(moved[1].any()), bool(moved[:, trial.length // 2].any())
     if along != across:
         return along
-    return trial.trace().keys_attended() != trial.batch  # a fault mixes both ways, or neither
+    try:
+        return trial.trace().keys_attended() != trial.batch  # a fault mixes both ways, or neither
+    except Exception:
+        return True  # matching it will say what cannot be followed
 
 
 def match(
@@ -236,12 +244,12 @@ def match(
         graph = (trial if single.attempt() is None else single).trace()
         anatomy = dissect(graph, settings, is_another_design)
         weights = WeightMap(graph, anatomy)
-        if anatomy.config["layer"].startswith("decoder") != bool(trial.call.named("memory")):
+        if anatomy.config["layer"].startswith(("decoder", "transformer")) != bool(trial.call.named("memory")):
             raise CannotInfer("it has two attentions and no memory, or a memory and one attention")
     except Exception as failure:  # code can be stranger than any rule here expects
-        cause = (
-            failure if isinstance(failure, CannotInfer) else f"following it failed with {one_line(failure)}"
-        )
+        cause = str(failure)
+        if not isinstance(failure, CannotInfer):
+            cause = f"following it failed{at(raised_at(failure))} with {one_line(failure)}"
         raise _NotABlock(
             f"{recipe.name} runs, but cannot be matched with PyTorch's block: {cause}."
             f"{_advice(recipe, trial.call)}"
@@ -253,6 +261,8 @@ def probe(found: Inference) -> None:
     """Finds what the masks take, whether the class hides the future, and how long a sequence may be."""
     heads = found.anatomy.config["nhead"]
     trial = dataclasses.replace(found.trial, heads=heads)
+    if found.anatomy.config["layer"] == "transformer":
+        trial = dataclasses.replace(trial, call=trial.call.with_encoder())
     if trial.batch == heads:
         trial = dataclasses.replace(trial, batch=5)
     try:

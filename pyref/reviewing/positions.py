@@ -41,7 +41,7 @@ def rotary(graph: Graph, attention: Attention) -> dict[str, Any]:
     rates = torch.atan2(sin, cos).sort(descending=True).values[::2]
     if not rates.min() > 0:
         return config
-    # A base is written somewhere in the code or its config. One that is not comes from a slip in the exponent.
+    # A base is written in the code or its config. One that is not comes from a slip in the exponent.
     base = float(rates[0] / rates[1]) ** len(rates)
     files = {node.origin[0] for node in graph.nodes if node.origin}
     written = [*graph.numbers, *(number for file in files for number in _numbers(file))]
@@ -89,7 +89,7 @@ def score_bias(graph: Graph, attention: Attention) -> tuple[dict[str, Any], Para
             continue
         if step.parameter is not None and isinstance(table := graph.latest(step.parameter), Parameter):
             buckets = (step.parameter - table.start) // table.shape[-1]
-            # T5 counts the nearest keys one by one: those before in its first half, those after in its second.
+            # T5 counts the nearest keys one by one: the past in its first half, the future in its second.
             if len(table.shape) == 2 and buckets[-1, -3:].tolist() == [2, 1, 0]:
                 kinds = {0: "relative_causal", table.shape[0] // 2 + 1: "relative"}
                 if kind := kinds.get(int(buckets[0, 1])):

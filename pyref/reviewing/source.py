@@ -64,7 +64,7 @@ def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str
 
 
 def find(name: str, stubs: Sequence[str], wanted: Sequence[str], call: str) -> ModuleType:
-    """Loads a file or a dotted module. One of the user's own is run as a file is, and any other is imported."""
+    """Loads a file or a dotted module. One under this folder is run as a file is; any other is imported."""
     stem = Path(*name.split("."))
     for path in [Path(name)] if name.endswith(".py") else [stem.with_suffix(".py"), stem / "__init__.py"]:
         if name.endswith(".py") or path.is_file():

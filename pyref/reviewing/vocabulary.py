@@ -56,7 +56,7 @@ _MEANINGS = [
         "num_kv_heads",
         rf"{_COUNT}(kv|keyvalue)(heads?|groups)|kvn(um)?heads?|{_COUNT}(querygroups|localheads)",
     ),
-    ("nhead", rf"{_COUNT}{_PART}(attention|attn|att|query|q)?{_COUNT}heads?(num|count)?|n?h"),
+    ("nhead", rf"{_COUNT}{_PART}(self|cross)?(attention|attn|att|query|q)?{_COUNT}heads?(num|count)?|n?h"),
     ("head_dim", rf"(attention|attn)?head{_SIZE}|kvchannels|(d|dim)(head|perhead|k|v|q|kv|key|value)"),
     ("num_layers", rf"{_COUNT}{_PART}(layers|blocks)|(n|num){_PART}(layer|block)|depth|n|layer(num|count)"),
     ("vocab_size", rf"(src|tgt|trg)?{_COUNT}vocab(ulary)?(size)?|(n|num)(tokens?|embeddings)"),

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reviewing import CannotInfer
-from reviewing.graph import Context, Gate, Graph, Node, Norm, Normed, Origin, Projection, Scores, at
+from reviewing.graph import Context, Gate, Graph, Node, Norm, Normed, Origin, Projection, Scores, Step, at
 
 
 @dataclasses.dataclass
@@ -81,6 +81,7 @@ class Mixture:
 
 Sublayer = Union[Attention, FeedForward]
 
+_COPIES = ("to_copy", "clone")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -125,6 +126,9 @@ class Wiring:
         return found
 
     def linear(self, features: Sequence[int]) -> Linear:
+        if len({len(self._weights[feature]) for feature in features}) > 1:
+            where = at(self._origins[features[-1]])
+            raise CannotInfer(f"its projection{where} goes through a latent of another width")
         weight = torch.stack([self._weights[feature] for feature in features])
         bias = torch.tensor([self._biases[feature] for feature in features])
         return Linear(weight, bias, self._origins[features[0]])
@@ -175,7 +179,9 @@ class Wiring:
         turned = self.graph.before(rotated[0, :2], [Normed])[:, self.features(rotated[0, -1], True) > 0]
         scores = contexts[0].left[0]
         origins = {"": next(iter(sides)).origin, "in_proj": entry.origin}
-        origins.update({"rope": step.origin for step in self.graph.steps_on(turned) if step.name == "mul"})
+        origins["rope"] = next(
+            (s.origin for s in self.graph.steps_on(turned) if s.constant is not None), None
+        )
         weights = [step.result for step in self.graph.steps_on(scores[-1]) if "softmax" in step.name]
         q_norm, k_norm = (self.graph.latest(side[0]) for side in (queries, keys))
         return Attention(
@@ -268,7 +274,7 @@ class Wiring:
                 "feed-forward networks ran. Experts that every token uses are in no design that is known here"
             )
         for step in self.graph.steps_on(router.labels()):
-            if step.name not in ("add", "softmax", "to_copy", "clone"):
+            if step.name not in ("add", "softmax", *_COPIES):
                 raise CannotInfer(f"its router applies {step.name}{at(step.origin)}, and not a softmax alone")
         firsts = torch.cat([node.labels()[..., 0].flatten() for node in downs])
         shares = [step.constant for step in self.graph.steps_on(firsts) if step.name == "mul"]
@@ -284,17 +290,22 @@ class Wiring:
         if isinstance(node, Gate):
             first, second = (factor.flatten()[hidden - node.start] for factor in node.factors)
             activated, values = node.factors[0], node.first_values
-            if self._activation(activated, values)[0] == "none":
+            if not self._activating(activated) and self._activating(node.factors[1]):
                 first, second, activated, values = second, first, node.factors[1], node.second_values
             gate, hidden = self._projected(first), second
         up = self.graph.latest(hidden)
         assert isinstance(up, Projection)
-        steps = [step for step in self.graph.steps_on(activated.flatten()[:1]) if step.parameter is None]
+        steps = self._activating(activated)
         origin = steps[0].origin if steps else up.origin
         activation = self._activation(activated, values)
         return FeedForward(
             self._projected(hidden), gate, down, *activation, origin, up.source, up.start, downs[-1]
         )
+
+    def _activating(self, labels: Tensor) -> list[Step]:
+        """What was done to projected features, other than adding a bias, copying or scaling them."""
+        steps = self.graph.steps_on(labels.flatten()[:1])
+        return [s for s in steps if s.parameter is None and s.name not in (*_COPIES, "mul", "div", "add")]
 
     def _projected(self, labels: Tensor) -> Linear:
         features = self.features(labels).tolist()

@@ -55,7 +55,10 @@ func (s subject) review(t *testing.T) (*conformance.Report, error) {
 		shared.python, shared.err = pyclass.Start(context.WithoutCancel(t.Context()), interpreter, 0, nil)
 	})
 	require.NoError(t, shared.err)
-	class, err := pyclass.ParseClass(filepath.Join("testdata", s.class))
+	if strings.Contains(s.class, ".py:") {
+		s.class = filepath.Join("testdata", s.class)
+	}
+	class, err := pyclass.ParseClass(s.class)
 	require.NoError(t, err)
 	class.New, class.Call, class.Stubs = s.new, s.call, strings.Fields(s.stub)
 	settings, err := suite.ParseSettings(s.set)

@@ -92,6 +92,9 @@ func constructor(c suite.Config) string {
 		c.LayerNormEps, python[c.BatchFirst], python[c.NormFirst], python[c.Bias])
 	if c.IsLayer() {
 		return call
+	} else if c.HasEncoder() {
+		depths := fmt.Sprintf("Transformer(num_encoder_layers=%d, num_decoder_layers=%d, ", c.NumLayers, c.DecoderLayers())
+		return strings.Replace(call, "TransformerDecoderLayer(", depths, 1)
 	}
 	norm := "None"
 	if c.FinalNorm {
