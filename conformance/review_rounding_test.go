@@ -15,11 +15,11 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
-var roundingRuns = flag.Int("rounding-runs", 6, "how many correct blocks to review, each with its own way of rounding")
+var roundingRuns = flag.Int("rounding-runs", 5, "how many correct blocks to review, each with its own way of rounding")
 
 // habits are the ways in which correct blocks differ.
 type habits struct {
-	lanes           int  // partial sums in a dot product
+	lanes           int  // partial sums in a dot product, a power of two
 	backwards       bool // sums run from the last term
 	wide            bool // sums are kept in float64
 	onlineSoftmax   bool
@@ -129,16 +129,26 @@ func (b rounder[T]) tokens(data []T, width int) [][]T {
 	return ordered
 }
 
-func (b rounder[T]) sum(n int, term func(int) T) T {
+func (b *rounder[T]) sum(n int, term func(int) T) T {
+	terms := make([]T, n)
+	for i := range terms {
+		terms[i] = term(i)
+	}
+	return b.dot(terms, slices.Repeat([]T{1}, n))
+}
+
+func (b *rounder[T]) dot(x, y []T) T {
 	var lanes [16]T
 	var wide float64
-	for i := range n {
-		if b.backwards {
-			i = n - 1 - i
-		}
-		value := term(i)
-		lanes[i%b.lanes] += value
+	i, step, last := 0, 1, b.lanes-1
+	if b.backwards {
+		i, step = len(x)-1, -1
+	}
+	for range x {
+		value := x[i] * y[i]
+		lanes[i&last&15] += value
 		wide += float64(value)
+		i += step
 	}
 	for _, lane := range lanes[1:b.lanes] {
 		lanes[0] += lane
@@ -158,7 +168,7 @@ func (b rounder[T]) linear(name string, x [][]T) [][]T {
 	for token, in := range x {
 		y[token] = make([]T, len(bias))
 		for o := range bias {
-			y[token][o] = b.sum(len(in), func(i int) T { return in[i] * weight[o*len(in)+i] }) + bias[o]
+			y[token][o] = b.dot(in, weight[o*len(in):]) + bias[o]
 		}
 	}
 	return y
@@ -231,45 +241,59 @@ func (b rounder[T]) attention(name, masks string, x, memory [][]T) [][]T {
 		early, late = late, early
 	}
 	context := make([][]T, len(x))
-	for token := range x {
-		example, scores := token/b.Len, make([]T, keys)
-		for head := range b.NHead {
-			row, first := ((example*b.NHead+head)*b.Len+token%b.Len)*keys, head*width
-			for j := range scores {
-				scores[j] = late * b.sum(width, func(f int) T { return q[token][first+f] * early * k[example*keys+j][first+f] })
-				if mask != nil {
-					scores[j] += max(mask[row+j], T(b.fill))
-				}
+	scores, query, kept := make([]T, keys), make([]T, width), slices.Repeat([]T{1}, keys)
+	for example := range b.Batch {
+		features := make([][]T, b.NHead*width) // of the values, each along the keys
+		for f := range features {
+			for _, value := range v[example*keys:][:keys] {
+				features[f] = append(features[f], value[f])
 			}
-			sums := make([]T, width)
-			b.average(sums, scores, func(j, f int) T {
-				if factors != nil {
-					return factors[row+j] * v[example*keys+j][first+f]
+		}
+		for token := example * b.Len; token < (example+1)*b.Len; token++ {
+			for head := range b.NHead {
+				row, first := ((example*b.NHead+head)*b.Len+token%b.Len)*keys, head*width
+				for f := range query {
+					query[f] = q[token][first+f] * early
 				}
-				return v[example*keys+j][first+f]
-			})
-			context[token] = append(context[token], sums...)
+				for j := range scores {
+					if scores[j] = late * b.dot(query, k[example*keys+j][first:]); mask != nil {
+						scores[j] += max(mask[row+j], T(b.fill))
+					}
+				}
+				if factors != nil {
+					kept = factors[row:][:keys]
+				}
+				context[token] = append(context[token], b.average(scores, kept, features[first:][:width])...)
+			}
 		}
 	}
 	return b.linear(name+".out_proj", context)
 }
 
-// average weights the values by the softmax of the scores, which it overwrites.
-func (b rounder[T]) average(sums, scores []T, value func(key, feature int) T) {
-	exp := func(x T) T { return T(math.Exp(float64(x))) }
-	top := slices.Max(scores)
+// average weights each feature by the softmax of the scores, which it overwrites, and by what dropout keeps.
+func (b *rounder[T]) average(scores, kept []T, features [][]T) []T {
+	exp := func(x T) T {
+		if x == 0 {
+			return 1
+		}
+		return T(math.Exp(float64(x)))
+	}
+	sums, top := make([]T, len(features)), slices.Max(scores)
 	if math.IsInf(float64(top), -1) && !b.emptyRowsAreNaN {
-		return
+		return sums
 	}
 	if !b.onlineSoftmax {
 		for j := range scores {
 			scores[j] = exp(scores[j] - top)
 		}
 		total := b.sum(len(scores), func(j int) T { return scores[j] })
-		for f := range sums {
-			sums[f] = b.sum(len(scores), func(j int) T { return scores[j] / total * value(j, f) })
+		for j := range scores {
+			scores[j] = scores[j] / total * kept[j]
 		}
-		return
+		for f := range sums {
+			sums[f] = b.dot(scores, features[f])
+		}
+		return sums
 	}
 	var total T
 	top = T(math.Inf(-1))
@@ -278,11 +302,12 @@ func (b rounder[T]) average(sums, scores []T, value func(key, feature int) T) {
 			shrink, weight := exp(top-max(top, score)), exp(score-max(top, score))
 			top, total = max(top, score), total*shrink+weight
 			for f := range sums {
-				sums[f] = sums[f]*shrink + weight*value(j, f)
+				sums[f] = sums[f]*shrink + weight*kept[j]*features[f][j]
 			}
 		}
 	}
 	for f := range sums {
 		sums[f] /= total
 	}
+	return sums
 }

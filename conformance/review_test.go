@@ -302,17 +302,17 @@ func TestStagesNeverAccuse(t *testing.T) {
 
 func TestAllow(t *testing.T) {
 	tanh := &imitator{change: with("gelu-tanh")}
-	report := review(t, tanh, narrow, "gelu-tanh")
+	report := review(t, tanh, small, "gelu-tanh")
 	assert.Equal(t, conformance.VerdictPass, report.Verdict)
 	assert.True(t, report.Findings[0].Allowed)
 	assert.Equal(t, conformance.KindDesignChoice, report.Findings[0].Kind)
 
-	assert.Equal(t, conformance.VerdictFail, review(t, &imitator{change: with("gelu-tanh", "norm-eps-value")}, narrow, "gelu-tanh").Verdict)
+	assert.Equal(t, conformance.VerdictFail, review(t, &imitator{change: with("gelu-tanh", "norm-eps-value")}, small, "gelu-tanh").Verdict)
 	report = review(t, &imitator{change: with("batch-layout")}, narrow, "batch-layout")
 	assert.Equal(t, conformance.VerdictFail, report.Verdict, "errors are not matches")
 
 	for allowed, problem := range map[string]string{"gelu-tan": "not the id", "unexplained": "not the id", "head-split": "does not have it"} {
-		_, err := conformance.Review(t.Context(), tanh, options(t, narrow, "gelu-tanh", allowed))
+		_, err := conformance.Review(t.Context(), tanh, options(t, small, "gelu-tanh", allowed))
 		assert.ErrorContains(t, err, problem)
 	}
 }
@@ -370,14 +370,14 @@ func TestTheFirstWrongGradientIsNamed(t *testing.T) {
 			steps.Centre = func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Sub(x, spec.Detach(p.Mean(x))) }
 		}
 	}
-	for _, size := range []string{"", ",d_model=40,nhead=5,batch=2,seq=9"} {
+	for _, size := range []string{",seq=5", ",d_model=40,nhead=5,batch=2,seq=9"} {
 		set := narrow + ",gradients=true" + size
 		assert.Equal(t, conformance.VerdictPass, review(t, &imitator{}, set).Verdict)
 		report := review(t, &imitator{change: detached}, set)
 		require.Equal(t, []string{conformance.Unexplained}, ids(report))
 		assert.Contains(t, report.Findings[0].Summary, "grad.self_attn.out_proj.")
 	}
-	assert.Equal(t, conformance.VerdictPass, review(t, &imitator{change: with("gelu-tanh")}, narrow+",gradients=true", "gelu-tanh").Verdict)
+	assert.Equal(t, conformance.VerdictPass, review(t, &imitator{change: with("gelu-tanh")}, small+",gradients=true", "gelu-tanh").Verdict)
 }
 
 func TestAnySize(t *testing.T) {
@@ -446,9 +446,9 @@ func TestReviewCasesHoldsWhatADiagnosisAsksFor(t *testing.T) {
 // goblock shares nothing with the spec, so this holds the cases made from the spec, and their thresholds, to account.
 func TestGoblockPassesWhateverIsAskedFor(t *testing.T) {
 	for _, set := range []string{
-		"layer=transformer,norm_first=false,final_norm=true,batch_first=false,activation=relu",
+		"layer=transformer,norm_first=false,final_norm=true,batch_first=false,activation=relu,seq=70",
 		"layer=bert", "layer=gpt,generate=4", "layer=gpt,chunks=3+1+2,rope=halves,positions=none,num_kv_heads=1,norm=rms",
-		"layer=gpt,gradients=true,loss=cross_entropy", "optimizer=adamw", "vocab_size=50,positions=sinusoidal,scale_embeddings=true",
+		"layer=gpt,gradients=true,loss=cross_entropy,seq=70", "optimizer=adamw", "vocab_size=50,positions=sinusoidal,scale_embeddings=true,seq=70",
 		narrow + ",num_experts=3,layer_scale=channel,head_dim=5",
 		narrow + ",training=true,dropout=0.3,bias=false,causal=true",
 		"layer=decoder,activation=relu,batch_first=true,gradients=true,d_model=160,batch=2,seq=33",

@@ -65,11 +65,11 @@ func TestSetFixesTheSizes(t *testing.T) {
 	conformancetest.Run(t, func(c *testCase) []float32 {
 		require.Equal(t, []int{40, 5, 56}, []int{c.DModel, c.NHead, c.DimFeedforward})
 		return forward(c)
-	}, conformancetest.Set(settings), conformancetest.Set("d_model=40,nhead=5,dim_feedforward=56"))
+	}, conformancetest.Set(settings), conformancetest.Set("d_model=40,nhead=5,dim_feedforward=56,seq=9"))
 }
 
 func TestFixturesReplacesTheCases(t *testing.T) {
-	r := run(t, forward, conformancetest.Fixtures(fixtures.FS), conformancetest.Set("d_model=64"))
+	r := run(t, forward, conformancetest.Fixtures(fixtures.FS), conformancetest.Set("d_model=64,seq=12"))
 	assert.False(t, r.failed, r.text)
 	r = run(t, forward, conformancetest.Fixtures(fstest.MapFS{}))
 	assert.True(t, r.failed)
@@ -97,7 +97,7 @@ func TestAFaultIsNamedWithTheWeightNeverRead(t *testing.T) {
 	assert.Contains(t, r.text, "bias-dropped")
 	assert.Contains(t, r.text, "Never read: self_attn.v_proj.bias\n")
 
-	r = run(t, withoutValueBias, conformancetest.Allow("bias-dropped"))
+	r = run(t, withoutValueBias, conformancetest.Allow("bias-dropped"), conformancetest.Set("seq=6"))
 	assert.False(t, r.failed, r.text)
 }
 

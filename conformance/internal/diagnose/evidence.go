@@ -42,6 +42,8 @@ func (s *search) dropUnproven() {
 			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool {
 				// A value that follows the heads' width by some unknown rule would be another in the real cases.
 				elsewhere := form.Fitted() && (form.At == spec.AtAttention || form.At == spec.AtProjection) && o.Config.HeadWidth() != s.headWidth
+				// Which tensor a branch reads shows only while the branches before it act.
+				elsewhere = elsewhere || form.At == spec.AtSublayer && form.Needs != 0 && o.Part != ""
 				return !elsewhere && (form.Sign == fault.ByNoise || s.isSound(o)) && s.shows(o, s.set, fault.Of(form))
 			})
 		}

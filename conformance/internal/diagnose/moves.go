@@ -50,7 +50,7 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
 			continue
 		}
-		like := fault.Change{Form: form, Value: form.Mildest(), Site: spec.Site{Scope: scope}}
+		like := fault.Change{Form: form, Value: form.Mildest(lengthOf(o)), Site: spec.Site{Scope: scope}}
 		here := changesLike(like, sites, root, filter)
 		for _, changes := range siteGroups(here) {
 			moves = append(moves, move{changes, form.Fitted()})

@@ -43,6 +43,12 @@ var strategies = []strategy{
 		a.found = a.unproven
 		a.acceptRevised(excused)
 	}},
+	{name: "a new fault in one layer", needsOutput: true, firstMissOnly: true, try: func(a *attempt) {
+		for _, scope := range a.scopes {
+			a.scoped = append(a.scoped, a.from(a.set, a.allMoves(a.o, a.set, scope)))
+			a.scoped[len(a.scoped)-1].explore(1, 1)
+		}
+	}},
 	{name: "several new faults", needsOutput: true, firstMissOnly: true, try: (*attempt).combine},
 }
 
@@ -52,9 +58,10 @@ type attempt struct {
 	o *Observation
 	// found are the sets that account for o, with evidence for each new form. Those in unproven lack it for a known form.
 	found, unproven []fault.Set
-	// revised and anyFault are left by one strategy for those after it.
+	// revised, anyFault and scoped are left by one strategy for those after it.
 	revised  []fault.Set
 	anyFault *explorer
+	scoped   []*explorer
 }
 
 // explain returns a set that accounts for one more observation.
@@ -126,9 +133,7 @@ func (a *attempt) combine() {
 	for _, root := range a.revised[:min(len(a.revised), mostRevised)] {
 		explorers = append(explorers, a.from(root, a.allMoves(a.o, root, "")))
 	}
-	for _, scope := range a.scopes {
-		explorers = append(explorers, a.from(a.set, a.allMoves(a.o, a.set, scope)))
-	}
+	explorers = append(explorers, a.scoped...)
 	for _, shape := range []struct{ depth, width int }{{1, 1}, {3, 3}, {2, 40}} {
 		for _, e := range explorers {
 			e.explore(shape.depth, shape.width)

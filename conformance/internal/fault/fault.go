@@ -105,9 +105,12 @@ func (f *Form) AppliesAt(site spec.Site) bool {
 // Fitted reports whether the form has a value to be found.
 func (f *Form) Fitted() bool { return f.Guesses != nil }
 
-// Mildest returns the value at which the form is first held against the cases that a block has right.
-func (f *Form) Mildest() float64 {
+// Mildest returns the value at which the form is held against the cases that a block has right, when one of some
+// length is wrong.
+func (f *Form) Mildest(length int) float64 {
 	switch {
+	case f.Fades && f.Whole:
+		return max(f.Guesses[0], float64(length-1))
 	case f.Fades:
 		return slices.Max(f.Guesses)
 	case f.Fitted():
