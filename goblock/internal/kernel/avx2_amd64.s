@@ -1515,9 +1515,9 @@ done3:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Float16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// func avx2Float32Float16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, further struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·avx2Float32Float16Tile(SB), NOSPLIT, $16-224
+TEXT ·avx2Float32Float16Tile(SB), NOSPLIT, $16-256
 	MOVQ a_Data_base+56(FP), CX
 	MOVQ a_Stride+80(FP), R8
 	SHLQ $0x02, R8
@@ -1571,7 +1571,7 @@ tile2:
 	VXORPS  Y9, Y9, Y9
 	VXORPS  Y10, Y10, Y10
 	VXORPS  Y11, Y11, Y11
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -1685,7 +1685,7 @@ smaller5:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -2546,11 +2546,15 @@ smaller28:
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat41:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y8
 	VCVTPH2PS    (DI), Y9
 	VFMADD231PS  Y9, Y8, Y0
@@ -2571,7 +2575,7 @@ repeat41:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat41
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2632,11 +2636,15 @@ smaller40:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat44:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y7
 	VCVTPH2PS    (DI), Y8
 	VFMADD231PS  Y8, Y7, Y0
@@ -2655,7 +2663,7 @@ repeat44:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat44
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2712,11 +2720,15 @@ smaller43:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat47:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y6
 	VCVTPH2PS    (DI), Y7
 	VFMADD231PS  Y7, Y6, Y0
@@ -2733,7 +2745,7 @@ repeat47:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat47
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2786,11 +2798,15 @@ smaller46:
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat50:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y5
 	VCVTPH2PS    (DI), Y6
 	VFMADD231PS  Y6, Y5, Y0
@@ -2805,7 +2821,7 @@ repeat50:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat50
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2854,11 +2870,15 @@ smaller49:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat53:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y4
 	VCVTPH2PS    (DI), Y5
 	VFMADD231PS  Y5, Y4, Y0
@@ -2871,7 +2891,7 @@ repeat53:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat53
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2916,11 +2936,15 @@ smaller52:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat56:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y3
 	VCVTPH2PS    (DI), Y4
 	VFMADD231PS  Y4, Y3, Y0
@@ -2931,7 +2955,7 @@ repeat56:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat56
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -2972,11 +2996,15 @@ smaller55:
 	JLE     smaller58
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat59:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y2
 	VCVTPH2PS    (DI), Y3
 	VFMADD231PS  Y3, Y2, Y0
@@ -2985,7 +3013,7 @@ repeat59:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -3020,18 +3048,22 @@ store60:
 
 smaller58:
 	VXORPS  Y0, Y0, Y0
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat61:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y1
 	VCVTPH2PS    (DI), Y2
 	VFMADD231PS  Y2, Y1, Y0
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat61
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -3071,9 +3103,9 @@ done3:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Bfloat16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// func avx2Float32Bfloat16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, further struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float32Bfloat16Tile(SB), NOSPLIT, $16-224
+TEXT ·avx2Float32Bfloat16Tile(SB), NOSPLIT, $16-256
 	MOVQ a_Data_base+56(FP), CX
 	MOVQ a_Stride+80(FP), R8
 	SHLQ $0x02, R8
@@ -3127,7 +3159,7 @@ tile2:
 	VXORPS  Y9, Y9, Y9
 	VXORPS  Y10, Y10, Y10
 	VXORPS  Y11, Y11, Y11
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -3243,7 +3275,7 @@ smaller5:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -4124,11 +4156,15 @@ smaller28:
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat41:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y8
 	VPMOVZXWD    (DI), Y9
 	VPSLLD       $0x10, Y9, Y9
@@ -4157,7 +4193,7 @@ repeat41:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat41
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4218,11 +4254,15 @@ smaller40:
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat44:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y7
 	VPMOVZXWD    (DI), Y8
 	VPSLLD       $0x10, Y8, Y8
@@ -4248,7 +4288,7 @@ repeat44:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat44
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4305,11 +4345,15 @@ smaller43:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat47:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y6
 	VPMOVZXWD    (DI), Y7
 	VPSLLD       $0x10, Y7, Y7
@@ -4332,7 +4376,7 @@ repeat47:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat47
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4385,11 +4429,15 @@ smaller46:
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat50:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y5
 	VPMOVZXWD    (DI), Y6
 	VPSLLD       $0x10, Y6, Y6
@@ -4409,7 +4457,7 @@ repeat50:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat50
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4458,11 +4506,15 @@ smaller49:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat53:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y4
 	VPMOVZXWD    (DI), Y5
 	VPSLLD       $0x10, Y5, Y5
@@ -4479,7 +4531,7 @@ repeat53:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat53
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4524,11 +4576,15 @@ smaller52:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat56:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y3
 	VPMOVZXWD    (DI), Y4
 	VPSLLD       $0x10, Y4, Y4
@@ -4542,7 +4598,7 @@ repeat56:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat56
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4583,11 +4639,15 @@ smaller55:
 	JLE     smaller58
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat59:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y2
 	VPMOVZXWD    (DI), Y3
 	VPSLLD       $0x10, Y3, Y3
@@ -4598,7 +4658,7 @@ repeat59:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4633,11 +4693,15 @@ store60:
 
 smaller58:
 	VXORPS  Y0, Y0, Y0
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat61:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Y1
 	VPMOVZXWD    (DI), Y2
 	VPSLLD       $0x10, Y2, Y2
@@ -4645,7 +4709,7 @@ repeat61:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat61
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX

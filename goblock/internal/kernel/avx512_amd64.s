@@ -2313,9 +2313,9 @@ done3:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Float16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// func avx512Float32Float16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, further struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
 // Requires: AVX, AVX512DQ, AVX512F, CMOV, MMX+
-TEXT ·avx512Float32Float16Tile(SB), NOSPLIT, $16-224
+TEXT ·avx512Float32Float16Tile(SB), NOSPLIT, $16-256
 	MOVQ a_Data_base+56(FP), CX
 	MOVQ a_Stride+80(FP), R8
 	SHLQ $0x02, R8
@@ -2381,7 +2381,7 @@ tile2:
 	VXORPS  Z21, Z21, Z21
 	VXORPS  Z22, Z22, Z22
 	VXORPS  Z23, Z23, Z23
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -2562,7 +2562,7 @@ smaller5:
 	VXORPS  Z15, Z15, Z15
 	VXORPS  Z16, Z16, Z16
 	VXORPS  Z17, Z17, Z17
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -2711,7 +2711,7 @@ smaller8:
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -2826,7 +2826,7 @@ smaller11:
 	VXORPS  Z3, Z3, Z3
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -4433,11 +4433,15 @@ smaller52:
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
 	VXORPS  Z3, Z3, Z3
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat65:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z4
 	VCVTPH2PS    (DI), Z5
 	VFMADD231PS  Z5, Z4, Z0
@@ -4450,7 +4454,7 @@ repeat65:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat65
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4496,11 +4500,15 @@ smaller64:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat68:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z3
 	VCVTPH2PS    (DI), Z4
 	VFMADD231PS  Z4, Z3, Z0
@@ -4511,7 +4519,7 @@ repeat68:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat68
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4553,11 +4561,15 @@ smaller67:
 	JLE     smaller70
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat71:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z2
 	VCVTPH2PS    (DI), Z3
 	VFMADD231PS  Z3, Z2, Z0
@@ -4566,7 +4578,7 @@ repeat71:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat71
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4602,18 +4614,22 @@ store72:
 
 smaller70:
 	VXORPS  Z0, Z0, Z0
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat73:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z1
 	VCVTPH2PS    (DI), Z2
 	VFMADD231PS  Z2, Z1, Z0
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat73
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -4654,9 +4670,9 @@ done3:
 	VZEROUPPER
 	RET
 
-// func avx512Float32Bfloat16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
+// func avx512Float32Bfloat16Tile(rows int, cols int, depth int, c struct{Data []float32; Stride int}, a struct{Data []float32; Stride int}, aStep int, b struct{Data []float32; Stride int}, add struct{Data []float32; Stride int}, ahead struct{Data []float32; Stride int}, further struct{Data []float32; Stride int}, wide struct{Data []float32; Stride int})
 // Requires: AVX, AVX512DQ, AVX512F, CMOV, MMX+
-TEXT ·avx512Float32Bfloat16Tile(SB), NOSPLIT, $16-224
+TEXT ·avx512Float32Bfloat16Tile(SB), NOSPLIT, $16-256
 	MOVQ a_Data_base+56(FP), CX
 	MOVQ a_Stride+80(FP), R8
 	SHLQ $0x02, R8
@@ -4722,7 +4738,7 @@ tile2:
 	VXORPS  Z21, Z21, Z21
 	VXORPS  Z22, Z22, Z22
 	VXORPS  Z23, Z23, Z23
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -4907,7 +4923,7 @@ smaller5:
 	VXORPS  Z15, Z15, Z15
 	VXORPS  Z16, Z16, Z16
 	VXORPS  Z17, Z17, Z17
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -5059,7 +5075,7 @@ smaller8:
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -5176,7 +5192,7 @@ smaller11:
 	VXORPS  Z3, Z3, Z3
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
-	MOVQ    wide_Data_base+192(FP), R13
+	MOVQ    wide_Data_base+224(FP), R13
 	LEAQ    (R13)(DX*4), R13
 	MOVQ    depth+16(FP), R14
 	PCALIGN $0x40
@@ -6824,11 +6840,15 @@ smaller52:
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
 	VXORPS  Z3, Z3, Z3
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat65:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z4
 	VPMOVZXWD    (DI), Z5
 	VPSLLD       $0x10, Z5, Z5
@@ -6845,7 +6865,7 @@ repeat65:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat65
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -6891,11 +6911,15 @@ smaller64:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat68:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z3
 	VPMOVZXWD    (DI), Z4
 	VPSLLD       $0x10, Z4, Z4
@@ -6909,7 +6933,7 @@ repeat68:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat68
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -6951,11 +6975,15 @@ smaller67:
 	JLE     smaller70
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat71:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z2
 	VPMOVZXWD    (DI), Z3
 	VPSLLD       $0x10, Z3, Z3
@@ -6966,7 +6994,7 @@ repeat71:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat71
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
@@ -7002,11 +7030,15 @@ store72:
 
 smaller70:
 	VXORPS  Z0, Z0, Z0
-	MOVQ    depth+16(FP), SI
+	MOVQ    further_Data_base+192(FP), SI
+	MOVQ    depth+16(FP), R13
 	PCALIGN $0x40
 
 repeat73:
 	PREFETCHT1   (R11)
+	PREFETCHT1   (SI)
+	MOVQ         further_Stride+216(FP), R14
+	LEAQ         (SI)(R14*4), SI
 	VBROADCASTSS (BX), Z1
 	VPMOVZXWD    (DI), Z2
 	VPSLLD       $0x10, Z2, Z2
@@ -7014,7 +7046,7 @@ repeat73:
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	ADDQ         R12, R11
-	DECQ         SI
+	DECQ         R13
 	JG           repeat73
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX

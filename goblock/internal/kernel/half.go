@@ -22,8 +22,9 @@ const (
 )
 
 // halfTile is Set.tile for at most tileRows rows, and a b in 16 bits. With tileRows rows it also leaves
-// b, widened, in the panel wide. That costs little beside the arithmetic, and serves any further rows.
-type halfTile[T tensor.Float] func(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead, wide Matrix[T])
+// b, widened, in the panel wide. That costs little beside the arithmetic, and serves the rows after them.
+// With one row it prefetches from further as well as from ahead.
+type halfTile[T tensor.Float] func(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead, further, wide Matrix[T])
 
 // KeepsHalves reports whether weights are best left in 16 bits, because this processor's tile widens them.
 func KeepsHalves[T tensor.Float]() bool { return Sets[T]()[0].float16Tile != nil }
@@ -102,9 +103,16 @@ func (j *productJob[T]) multiplyHalves(rows, cols, depth, k, col int, c, a, add 
 	width := panelWidth[T]()
 	b, wide := Rows(viewAs[T](j.w.halves(k, col)), width/2), Rows(scratch, width)
 	ahead, done := b.following(depth, rows), 0
+	further := ahead
+	if rows == 1 && len(b.Data) > depth*b.Stride*4/3 {
+		// One row waits on memory, which serves three streams faster than two. So the tile prefetches
+		// the last third of this part of the weights, and the middle third of the next.
+		third, step := depth*b.Stride/3, ceilDiv(b.Stride, 3)
+		ahead, further = Rows(b.Data[2*third:], step), Rows(b.Data[4*third:], step)
+	}
 	if tile := j.halfTile(j.w.Format); tile != nil {
 		done = min(rows, tileRows)
-		tile(done, cols, depth, c, a, j.aStep, b, add, ahead, wide)
+		tile(done, cols, depth, c, a, j.aStep, b, add, ahead, further, wide)
 	} else {
 		j.w.widen(scratch[:depth*width], k, col)
 	}

@@ -8,10 +8,10 @@ package kernel
 func avx512Float32Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead Matrix[float32])
 
 //go:noescape
-func avx512Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+func avx512Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, further, wide Matrix[float32])
 
 //go:noescape
-func avx512Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+func avx512Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, further, wide Matrix[float32])
 
 //go:noescape
 func avx512Float32Transpose(rows, cols int, dst, src Matrix[float32])
@@ -208,10 +208,10 @@ var avx512Float64 = Set[float64]{
 func avx2Float32Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead Matrix[float32])
 
 //go:noescape
-func avx2Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+func avx2Float32Float16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, further, wide Matrix[float32])
 
 //go:noescape
-func avx2Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, wide Matrix[float32])
+func avx2Float32Bfloat16Tile(rows, cols, depth int, c, a Matrix[float32], aStep int, b, add, ahead, further, wide Matrix[float32])
 
 //go:noescape
 func avx2Float32Transpose(rows, cols int, dst, src Matrix[float32])

@@ -13,7 +13,7 @@ type widener func(from operand.Mem, to reg.Register)
 
 // halfTiles emits the tile for each 16-bit format of weights. Every processor with AVX2 and FMA has F16C.
 func (e *emitter) halfTiles() {
-	const signature = "(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead, wide Matrix[T])"
+	const signature = "(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead, further, wide Matrix[T])"
 	e.function("float16Tile", signature, func() {
 		e.walkTiles(func(from operand.Mem, to reg.Register) { e.VCVTPH2PS(from, to) })
 	})

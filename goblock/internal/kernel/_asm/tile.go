@@ -124,7 +124,10 @@ func (e *emitter) registerTile(t tileState, rows, vectors int) {
 	for _, sum := range sums {
 		e.VXORPS(sum, sum, sum)
 	}
-	var wide reg.Register
+	var further, wide reg.Register
+	if t.widen != nil && rows == 1 {
+		further = e.base("further")
+	}
 	if t.widen != nil && rows == tileRows {
 		wide = e.base("wide")
 		e.LEAQ(e.at(wide, t.column), wide)
@@ -138,6 +141,10 @@ func (e *emitter) registerTile(t tileState, rows, vectors int) {
 			}
 		}
 		e.PREFETCHT1(operand.Mem{Base: t.ahead})
+		if further != nil {
+			e.PREFETCHT1(operand.Mem{Base: further})
+			e.advance(further, e.argument("further", "Stride"))
+		}
 		for r := range rows {
 			element := operand.Mem{Base: []reg.Register{t.upperA, t.lowerA}[r/3]}
 			if r%3 > 0 {
