@@ -1,4 +1,4 @@
-"""Runs PyTorch or ONNX Runtime for whoever times goblock beside it: peer.py ENGINE THREADS.
+"""Runs PyTorch, ONNX Runtime or OpenVINO for whoever times goblock beside it: peer.py ENGINE THREADS.
 
 Each line of standard input calls one method of the engine, and gets one line of JSON in reply.
 """
@@ -19,6 +19,10 @@ def load(name: str, threads: int) -> Engine:
         from timing.onnx_engine import OnnxRuntime
 
         return OnnxRuntime(threads)
+    if name == "openvino":
+        from timing.openvino_engine import OpenVino
+
+        return OpenVino(threads)
     from timing.torch_engine import Compiled, PyTorch
 
     return {"pytorch": PyTorch, "torch.compile": Compiled}[name](threads)

@@ -26,7 +26,7 @@ func newBenchCommand(out *output) *cobra.Command {
 	var f benchFlags
 	cmd := &cobra.Command{
 		Use:   "bench",
-		Short: "Time goblock, alone or beside PyTorch and ONNX Runtime",
+		Short: "Time goblock, alone or beside PyTorch, ONNX Runtime and OpenVINO",
 		Long: `Times a float32 pre-norm GELU encoder layer on random weights, at eight shapes. --set changes the layer.
 If it gives any of batch, seq, d_model, nhead and dim_feedforward, only that shape is timed, and the
 others default to 1, 128, 512, 8 and 2048. gradients=true times forward and backward together.
@@ -43,16 +43,16 @@ and each peer's with goblock's. The exit status is 1 if one differs.`,
 	}
 	flags := cmd.Flags()
 	settingsFlag(cmd, &f.set, "`key=value,...` of config.json, and batch and seq")
-	flags.BoolVar(&f.peers, "peers", false, "time PyTorch and ONNX Runtime too, which are installed if need be")
+	flags.BoolVar(&f.peers, "peers", false, "time PyTorch, ONNX Runtime and OpenVINO too, which are installed if need be")
 	flags.BoolVar(&f.compile, "compile", false, "as --peers, and time torch.compile too; it needs a C++ compiler and several minutes")
 	flags.BoolVar(&f.padded, "padded", false, "mask the end of each example, a quarter of the batch in all")
 	flags.Uint64Var(&f.awkward, "awkward", 0, "draw eight shapes of odd sizes from this `seed`")
-	flags.StringVar(&f.Kernels, "kernels", "", "`set` of kernels: "+strings.Join(op.Kernels(), ", ")+"; avx2 holds PyTorch to AVX2 too")
+	flags.StringVar(&f.Kernels, "kernels", "", "`set` of kernels: "+strings.Join(op.Kernels(), ", ")+"; avx2 holds PyTorch and OpenVINO to AVX2 too")
 	flags.IntVar(&f.Threads, "threads", 0, "threads of each engine (default: all cores)")
 	flags.IntVar(&f.Rounds, "rounds", 5, "turns of each engine at each shape")
 	flags.DurationVar(&f.Turn, "turn", 100*time.Millisecond, "length of a turn, which is at least one call")
 	flags.StringVar(&f.Python, "python", "", "`path` of a Python that has PyTorch")
-	flags.StringVar(&f.ONNXPython, "onnx-python", "", "`path` of a Python that has onnxruntime and safetensors")
+	flags.StringVar(&f.ONNXPython, "onnx-python", "", "`path` of a Python that has onnxruntime, openvino and safetensors")
 	return cmd
 }
 
@@ -75,7 +75,7 @@ func (f *benchFlags) run(cmd *cobra.Command, out *output) error {
 		return err
 	}
 	if f.peers || f.compile {
-		f.Peers = []string{peer.PyTorch, peer.ONNXRuntime}
+		f.Peers = []string{peer.PyTorch, peer.ONNXRuntime, peer.OpenVINO}
 	}
 	if f.compile {
 		f.Peers = append(f.Peers, peer.Compiled)

@@ -1,4 +1,4 @@
-// Package bench times goblock's public API, alone or in turn with PyTorch and ONNX Runtime.
+// Package bench times goblock's public API, alone or in turn with PyTorch, ONNX Runtime and OpenVINO.
 // Every engine gets the same weights, inputs and threads, and its answer is checked before it is timed.
 package bench
 
@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -31,7 +32,7 @@ type Options struct {
 	Rounds int
 	Turn   time.Duration
 
-	// Peers are the engines to time beside goblock. Python runs PyTorch, and ONNXPython runs ONNX Runtime.
+	// Peers are the engines to time beside goblock. Python runs PyTorch, and ONNXPython those that run its export.
 	// Either may be empty, to be found or installed.
 	Peers              []string
 	Python, ONNXPython string
@@ -150,8 +151,9 @@ func (s *session) prepare(job Job, c *suite.Case, want tensorfile.Tensors) (cont
 	if err := errors.Join(subprocess.WriteCase(dir, c), writePublished(dir, job.Config)); err != nil {
 		return nil, err
 	}
+	export := sync.OnceValue(func() error { return s.exporter.Call("export", map[string]any{"folder": dir}, nil) })
 	for _, p := range s.peers {
-		paths, err := s.load(p, dir)
+		paths, err := s.load(p, dir, export)
 		if refusal, refused := errors.AsType[peer.Refusal](err); refused {
 			s.report.cannotRun(p.Engine, refusal.Error())
 		} else if err != nil {

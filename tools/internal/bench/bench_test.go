@@ -17,7 +17,7 @@ import (
 	"github.com/torchparity/torchparity/tools/testenv"
 )
 
-var withONNX = flag.Bool("onnxruntime", false, "test ONNX Runtime as a peer too, and install it if need be")
+var withONNX = flag.Bool("onnx", false, "test ONNX Runtime and OpenVINO as peers too, and install them if need be")
 
 const small = "batch=3,seq=9,d_model=24,nhead=4,dim_feedforward=40,"
 
@@ -37,7 +37,7 @@ func TestPeersComputeWhatGoblockDoes(t *testing.T) {
 	o := quick()
 	o.Python, o.Peers, o.Threads = testenv.Python(t), []string{peer.PyTorch}, 1
 	if *withONNX {
-		o.Peers = append(o.Peers, peer.ONNXRuntime)
+		o.Peers = append(o.Peers, peer.ONNXRuntime, peer.OpenVINO)
 	}
 	s := &session{Options: o, report: newReport(Job{}, o)}
 	defer s.closePeers()

@@ -8,25 +8,29 @@ import (
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
 )
 
-var (
-	// onnxPackages get an environment of their own: installing ONNX Runtime beside PyTorch can downgrade it.
-	onnxPackages = []string{"onnxruntime", "safetensors"}
-	// exportPackages are what PyTorch needs to export any job.
-	exportPackages = []string{"transformers", "onnx", "onnxscript"}
-)
+// exportPackages are what PyTorch needs to export any job.
+var exportPackages = []string{"transformers", "onnx", "onnxscript"}
 
-// startPeers fails if PyTorch cannot start. An ONNX Runtime that cannot is reported, and the rest goes on.
+// runsONNX tells the engines that run PyTorch's export. Each is named as its package is.
+func runsONNX(engine string) bool { return engine == peer.ONNXRuntime || engine == peer.OpenVINO }
+
+// startPeers fails if PyTorch cannot start. Another engine that cannot is reported, and the rest goes on,
+// unless it is the ONNX Runtime that the user named.
 func (s *session) startPeers(ctx context.Context) error {
 	for _, engine := range s.Peers {
 		if engine == peer.ONNXRuntime && s.Kernels == "avx2" && op.Kernels()[0] != "avx2" {
 			s.report.cannotRun(engine, "it has no switch that holds it to AVX2")
 			continue
 		}
+		if engine == peer.OpenVINO && s.ONNXPython != "" && !pyenv.Has(ctx, s.ONNXPython, engine) {
+			s.report.cannotRun(engine, s.ONNXPython+" does not have it")
+			continue
+		}
 		p, err := s.startPeer(ctx, engine)
 		switch {
 		case err == nil:
 			s.peers, s.report.Versions[engine] = append(s.peers, p), p.Version
-		case engine == peer.ONNXRuntime && s.ONNXPython == "" && ctx.Err() == nil:
+		case (engine == peer.OpenVINO || engine == peer.ONNXRuntime && s.ONNXPython == "") && ctx.Err() == nil:
 			s.report.cannotRun(engine, err.Error())
 		default:
 			return err
@@ -36,7 +40,7 @@ func (s *session) startPeers(ctx context.Context) error {
 }
 
 func (s *session) startPeer(ctx context.Context, engine string) (*peer.Peer, error) {
-	if engine == peer.ONNXRuntime {
+	if runsONNX(engine) && s.exporter == nil {
 		if err := s.startExporter(ctx); err != nil {
 			return nil, err
 		}
@@ -63,25 +67,25 @@ func (s *session) startExporter(ctx context.Context) error {
 }
 
 // load has a peer read the case in dir, and returns its paths.
-func (s *session) load(p *peer.Peer, dir string) (paths []string, err error) {
-	folder := map[string]any{"folder": dir}
-	if p.Engine == peer.ONNXRuntime {
-		if err := s.exporter.Call("export", folder, nil); err != nil {
+func (s *session) load(p *peer.Peer, dir string, export func() error) (paths []string, err error) {
+	if runsONNX(p.Engine) {
+		if err := export(); err != nil {
 			return nil, err
 		}
 	}
-	err = p.Call("prepare", folder, &paths)
+	err = p.Call("prepare", map[string]any{"folder": dir}, &paths)
 	return paths, err
 }
 
 func (s *session) interpreter(ctx context.Context, engine string) (string, error) {
 	switch {
-	case engine != peer.ONNXRuntime:
+	case !runsONNX(engine):
 		return s.Cache.Resolve(ctx, s.Python, "transformers>=5")
 	case s.ONNXPython != "":
 		return pyenv.Locate(s.ONNXPython)
 	}
-	env, err := s.Cache.Ensure(ctx, pyenv.Spec{Packages: onnxPackages})
+	// Each gets an environment of its own: installing one beside PyTorch can downgrade that.
+	env, err := s.Cache.Ensure(ctx, pyenv.Spec{Packages: []string{engine, "safetensors"}})
 	return env.Python, err
 }
 

@@ -14,13 +14,14 @@ const (
 	PyTorch     = "pytorch"
 	Compiled    = "torch.compile"
 	ONNXRuntime = "onnxruntime"
+	OpenVINO    = "openvino"
 )
 
 // Options say which engine to start, and how.
 type Options struct {
 	Engine, Python string
 	Threads        int
-	// AVX2 keeps PyTorch's three libraries of kernels from using anything later.
+	// AVX2 keeps PyTorch's three libraries of kernels, and OpenVINO, from using anything later.
 	AVX2 bool
 }
 
@@ -66,6 +67,7 @@ func (o Options) environment() []string {
 		// By default glibc gives each large tensor back to the system, and PyTorch pays for its pages again
 		// on every call. This keeps them, as jemalloc and tcmalloc do, and in huge pages, as goblock does.
 		"GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x1000000000:glibc.malloc.hugetlb=1",
+		"ORT_DISABLE_TELEMETRY=1",
 	}
 	if o.AVX2 {
 		env = append(env, "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2")

@@ -78,7 +78,7 @@ func (s Spec) condaPackages() (packages, wheels []string) {
 	}
 	for _, requirement := range s.Packages {
 		switch name, _, _ := strings.Cut(requirement, "=="); name {
-		case "onnx", "onnxscript", "onnxruntime": // conda-forge's lag, and need another protobuf than its PyTorch does
+		case "onnx", "onnxscript", "onnxruntime", "openvino": // conda-forge's lag, and need another protobuf than its PyTorch does
 			packages = append(packages, "pip")
 			wheels = append(wheels, requirement)
 		default:
