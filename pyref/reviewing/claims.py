@@ -144,7 +144,7 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
         else _build(found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1})
     )
     is_idle = other is None or not _acts(found, other)
-    if is_idle and all(claim.is_field for claim in made) and key != "relative_distance":
+    if is_idle and all(claim.is_field for claim in made) and not _is_taken(found, key, value):
         return
     if key == "logit_cap" and config["layer"] != "gpt":
         config["score_cap"] = value  # in a layer, the only logits are the scores
@@ -154,6 +154,14 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
         _read_window(found, other, claims)
     if other and key in ("window", "score_cap", "logit_cap") and config[key] == value:
         claims.varies.append(key)
+
+
+def _is_taken(found: Inference, key: str, value: Any) -> bool:
+    """Whether the class copies a field out of its config, and so means to use it."""
+    if key == "window" and any(mask.state == "works" for mask in found.masks):
+        return False  # it may be left to the mask
+    kept = (item for module in found.trial.instance.module.modules() for item in vars(module).items())
+    return any(vocabulary.meaning(name, ()) == key and held == value for name, held in kept)
 
 
 def _read_window(found: Inference, narrow: Inference, claims: Claims) -> None:

@@ -47,6 +47,8 @@ def write(meaning: str, value: Any, like: Any) -> Any:
         return not value
     if meaning == "attention_scalar" and value:
         return round(value**-2) if isinstance(like, int) else value**-2
+    if type(like) is float and type(value) is int:  # JSON does not tell 1.0 from 1
+        return float(value)
     if like is not EMPTY and like is not None and not _same_kind(like, value):
         return EMPTY
     return not value if meaning == "norm_last" else value
