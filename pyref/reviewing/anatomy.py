@@ -269,7 +269,7 @@ def _add_norms(anatomy: Anatomy, reference: Mapping[str, Any]) -> None:
     for name, norm in anatomy.norms.items():
         if anatomy.config.get("branch_norm") == "after" and not reference.get("branch_norm"):
             name = name.replace("post_", "")
-        anatomy.origins[name] = norm.output and norm.output.origin
+        anatomy.origins[name] = norm.output.origin if norm.output else None
         is_inner = name.endswith(("q_norm", "k_norm"))
         for key, labels in (("weight", norm.gain), ("bias", norm.shift)):
             if labels is not None and len(labels) == (norm.width if is_inner else anatomy.config["d_model"]):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from reviewing import CannotInfer
 from reviewing.vocabulary import squeeze
@@ -21,6 +22,7 @@ _ROLES = [
     ("start", r"(past|cache)(kv|keyvalues?)?(len|length)|start|step"),
     ("cache_flag", r"(use|return|with|update)(kv)?(cache|past|kv|present)"),
     ("cache", r"(?!cos|sin|rope|freqs).*(cache|past).*|(incremental|layer)?state|prev(kv)?"),
+    ("boundaries", r"cu(seq)?lens"),
     ("unused", r".*(head|position|maskedout)mask|.*maskedpos|(output|need|return).*|(cu|max).*len(gth)?s?"),
     ("rotation", r".*(freqs|rope|rotary).*|(cos|sin|cis)+(emb|table)?|positionembeddings(global|local)?"),
     ("alibi", r"alibi(bias)?"),
@@ -80,10 +82,22 @@ class Call:
                 values[argument.name] = extra[argument.name]
             elif argument.required or argument.positional or argument.role in ("memory", "training"):
                 values[argument.name] = _value(argument.role, module, x, memory)
+        if any(a.required for a in self.named("boundaries")):
+            return self._packed(module, x, values)
         if self.expression is None:
             args = [values.pop(argument.name) for argument in self.arguments if argument.positional]
             return module(*args, **values)
         return eval(self.expression, {**self.namespace, **dict.fromkeys(_MODULE_NAMES, module), **values})
+
+    def _packed(self, module: nn.Module, x: Tensor, values: dict[str, Any]) -> Tensor:
+        """Calls a class that takes its examples end to end, and the places at which they start."""
+        batch, length, _ = x.shape
+        for argument in self.named("boundaries"):
+            values[argument.name] = torch.arange(batch + 1, dtype=torch.int32) * length
+        for name in values.keys() & {argument.name for argument in self.named("rotation")}:
+            values[name] = tree_map_only(Tensor, lambda table: torch.cat([table] * batch), values[name])
+        values.pop(self.arguments[0].name)
+        return next(tensors_in(module(x.flatten(0, 1), **values))).view(batch, length, -1)
 
     def with_encoder(self) -> Call:
         """The call of a class that encodes its own memory. Padding is hidden from both attentions over it."""

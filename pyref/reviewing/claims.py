@@ -266,7 +266,10 @@ def _read_heads(found: Inference, claims: Claims) -> None:
         now = other.anatomy.config
         seen.append((_agreed(other.recipe.claims.get("nhead", [])), now["nhead"]))
         follows = now["nhead"] == sizes.get("nhead", heads) and given in (None, heads)
-        if follows and all(now.get(key) == config.get(key) for key in ("rope_fraction", "head_dim")):
+        if now.get("rope_fraction") != config.get("rope_fraction"):
+            claims.untried.append("wider heads, of which RoPE turns another share")
+            break
+        if follows and now.get("head_dim") == config.get("head_dim"):
             claims.varies += sizes
             claims.fixed_feedforward = now["dim_feedforward"] == config["dim_feedforward"]
             break

@@ -69,6 +69,7 @@ def _untried(found: Inference, has_cache: bool) -> list[str]:
     call, masker = found.trial.call, Masker(found)
     exercised = {argument.name for argument in found.masks} | {masker.flag}
     roles = ["input", "memory", "training", "targets", "types", "twin"]
+    roles += ["boundaries"] if any(a.required for a in call.named("boundaries")) else []
     roles += ["rotation"] if found.trial.tables.packing else ["alibi"] if found.trial.tables.alibi else []
     roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
     untried = [

@@ -72,7 +72,7 @@ def _slopes(heads: int) -> Tensor:
     """Those of Press et al.: of the power of two below, and then every other one of the power above."""
     power = 2 ** int(math.log2(heads))
     steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
-    return 2 ** (-4 * torch.tensor(steps, dtype=torch.float64) / power)
+    return torch.exp2(-4 * torch.tensor(steps, dtype=torch.float64) / power)
 
 
 def _is_one_part(name: str) -> bool:
