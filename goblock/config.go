@@ -6,26 +6,47 @@ import "github.com/torchparity/torchparity/goblock/arch"
 // documents the rest. For any other model, see [Assemble].
 type Config = arch.Config
 
-// The types of Config's fields.
 type (
-	Kind       = arch.Kind
+	// Kind says which model a Config builds.
+	Kind = arch.Kind
+	// Activation is the feed-forward network's nonlinearity.
 	Activation = arch.Activation
-	RoPE       = arch.RoPE
-	Positions  = arch.Positions
+	// RoPE says which features rotary embeddings turn together.
+	RoPE = arch.RoPE
+	// Positions is what is added to token embeddings.
+	Positions = arch.Positions
+	// LayerScale is a learned factor on each branch.
 	LayerScale = arch.LayerScale
-	Variants   = arch.Variants
+	// Variants are the ways in which today's models depart from torch.nn's layer.
+	Variants = arch.Variants
 )
 
-// The values of those fields.
+// The values of those types.
 const (
-	EncoderLayer, DecoderLayer, Encoder, Decoder = arch.EncoderLayer, arch.DecoderLayer, arch.Encoder, arch.Decoder
-	Transformer, GPT, BERT                       = arch.Transformer, arch.GPT, arch.BERT
-	Seq2Seq, AttentionOnly                       = arch.Seq2Seq, arch.AttentionOnly
+	EncoderLayer  = arch.EncoderLayer
+	DecoderLayer  = arch.DecoderLayer
+	Encoder       = arch.Encoder
+	Decoder       = arch.Decoder
+	Transformer   = arch.Transformer
+	GPT           = arch.GPT
+	BERT          = arch.BERT
+	Seq2Seq       = arch.Seq2Seq
+	AttentionOnly = arch.AttentionOnly
 
-	ReLU, GELU, GELUTanh, SwiGLU     = arch.ReLU, arch.GELU, arch.GELUTanh, arch.SwiGLU
-	SiLU, ReLUSquared                = arch.SiLU, arch.ReLUSquared
-	GeGLU, GeGLUTanh, ReGLU          = arch.GeGLU, arch.GeGLUTanh, arch.ReGLU
-	Halves, Neighbours               = arch.Halves, arch.Neighbours
-	Learned, Sinusoidal, NoPositions = arch.Learned, arch.Sinusoidal, arch.NoPositions
-	PerChannel, Scalar               = arch.PerChannel, arch.Scalar
+	ReLU        = arch.ReLU
+	GELU        = arch.GELU
+	GELUTanh    = arch.GELUTanh
+	SwiGLU      = arch.SwiGLU
+	SiLU        = arch.SiLU
+	ReLUSquared = arch.ReLUSquared
+	GeGLU       = arch.GeGLU
+	GeGLUTanh   = arch.GeGLUTanh
+	ReGLU       = arch.ReGLU
+	Halves      = arch.Halves
+	Neighbours  = arch.Neighbours
+	Learned     = arch.Learned
+	Sinusoidal  = arch.Sinusoidal
+	NoPositions = arch.NoPositions
+	PerChannel  = arch.PerChannel
+	Scalar      = arch.Scalar
 )

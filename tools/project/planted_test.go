@@ -16,7 +16,7 @@ import (
 // Each shows in cases that the others leave alone.
 func TestRunCatchesBugsPlantedInGoblock(t *testing.T) {
 	bugs := []struct{ file, right, wrong, cases, stage string }{
-		{"goblock/feedforward.go", "GELU: op.GELU,", "GELU: op.GELUTanh,", "encoder-pre-gelu-nomask-eval", "activation"},
+		{"goblock/feedforward.go", `"gelu": op.GELU,`, `"gelu": op.GELUTanh,`, "encoder-pre-gelu-nomask-eval", "activation"},
 		{"goblock/block.go", "c.Memory, c.Cross,", "c.Memory, op.Masks[T]{},", "decoder-post-relu-memory*-eval", "multihead_attn.weights"},
 		{"goblock/op/linear.go", "p.engine.SiLUBackward", "p.engine.GELUBackward", "gradients-encoder-swiglu", "grad.linear_gate."},
 	}

@@ -32,7 +32,7 @@ var distance = []*Family{
 		Forms: []*Form{
 			slopes("ALiBi is left out", func(int, spec.Dims) float64 { return 0 }),
 			slopes("the slopes are 2^(-8(h+1)/nhead), though nhead is no power of two", func(h int, d spec.Dims) float64 { return geometric(h+1, d) }),
-			slopes("the slopes count the heads from 0", func(h int, d spec.Dims) float64 { return geometric(h, d) }),
+			slopes("the slopes count the heads from 0", geometric),
 			slopes("the slopes are 2^-(h+1), whatever nhead is", func(h int, _ spec.Dims) float64 { return power(2, -float64(h+1)) }),
 			slopes("the slopes are in reverse order", func(h int, d spec.Dims) float64 { return spec.Slope(d.Heads-1-h, d) }),
 			slopes("every head has the first slope", func(_ int, d spec.Dims) float64 { return spec.Slope(0, d) }),
