@@ -256,7 +256,7 @@ def _read_heads(found: Inference, claims: Claims) -> None:
     if "d_model" in found.settings:
         options = [{"nhead": count} for count in counts if width % (2 * count) == 0][:1]
     else:
-        each = 2 * inferring.ROTARY_WIDTH if "rope" in config else 10
+        each = 2 * inferring.ROTARY_WIDTH if "rope_fraction" in config else 10
         options = [{"nhead": counts[0], "d_model": each * counts[0]}, {"d_model": each * heads}]
     seen = [(given, heads)]
     for sizes in options:
