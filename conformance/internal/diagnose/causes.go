@@ -137,7 +137,7 @@ func (q *Inquiry) searchAll(groups []*group) error {
 // part of a full budget that it gets.
 func (q *Inquiry) search(g *group, s search, share float64) search {
 	// The budget is about a second, or for larger cases a number of runs within a limit.
-	const least, runs, most = 1.5e8, 4000, 1.5e9
+	const least, runs, most = 2e8, 5000, 1.5e9
 	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
 	s.headWidth = g.template.Config.HeadWidth()
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
