@@ -43,6 +43,9 @@ class Options:
     branch_norm: str = ""
     parallel: str = ""
     qk_norm: str = ""
+    qk_norm_kind: str = ""
+    qk_norm_eps: float = 0.0
+    qk_norm_gain: str = ""
     rope_base: float = 10000.0
     rope_fraction: float = 1.0
     rope_scaling: str = "default"
@@ -174,7 +177,13 @@ class Attention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.zeros(sum(self.rows))) if has_bias(config, "qkv") else None
         if self.options.qk_norm:
             whole = self.options.qk_norm == "whole"
-            self.q_norm, self.k_norm = (norm(config, rows if whole else self.width) for rows in self.rows[:2])
+            own = {
+                **config,
+                "norm": self.options.qk_norm_kind or self.options.norm,
+                "layer_norm_eps": self.options.qk_norm_eps or config["layer_norm_eps"],
+                "norm_gain": (self.options.qk_norm_gain or self.options.norm_gain).replace("weight", ""),
+            }
+            self.q_norm, self.k_norm = (norm(own, rows if whole else self.width) for rows in self.rows[:2])
         self.out_proj = nn.Linear(self.rows[0], config["d_model"], bias=has_bias(config, "out"))
         self.q, self.k, self.v, self.weights, self.context = (Stage() for _ in range(5))
 

@@ -3,6 +3,7 @@ package bench
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 
@@ -154,12 +155,30 @@ func (j Job) flops() float64 {
 	for example := range j.Batch {
 		keys := float64(j.length(example))
 		hidden := keys * (keys - 1) / 2 // pairs of a query and a later key
-		macs += seq*(body+head) + perKey*(seq*keys-causal*hidden)
+		macs += seq*(body+head) + perKey*(seq*keys-causal*hidden-j.beyondWindow(keys))
 	}
 	if c.Gradients {
 		macs *= 3 // each product has two more going back
 	}
 	return 2 * macs
+}
+
+// beyondWindow counts the pairs that a window hides and a causal mask does not, as an average over the attentions.
+func (j Job) beyondWindow(keys float64) float64 {
+	var pairs, attentions float64
+	for _, stack := range j.Config.Model().Stacks() {
+		for i := range stack.Blocks {
+			for _, branch := range stack.Blocks[i].Branches() {
+				if a := branch.Attention; a != nil {
+					attentions++
+					if far := keys - float64(a.Window); a.Window > 0 && far > 0 {
+						pairs += far * (far + 1) * (1 - math.Ceil(j.causalShare())/2)
+					}
+				}
+			}
+		}
+	}
+	return pairs / attentions
 }
 
 // causalShare is the share of the model's attentions that are causal.
