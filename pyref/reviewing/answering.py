@@ -146,7 +146,7 @@ class Answerer:
         x, memory = given[name], given.get(other)
         time = 1 if config["batch_first"] else 0
         batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get(other, x).shape[time]
-        self._check_taken(x, length)
+        self._check_taken(x, length, config)
         wanted = Wanted.of_case(config, inputs, batch)
         base, masker = self._bases.get(wanted.is_causal) or self._bases[self._found.is_causal]
         is_long = batch * config["nhead"] * length * length > _MANY_SCORES
@@ -193,13 +193,16 @@ class Answerer:
                 raise
             raise Unsupported(f"the backward pass raises {one_line(error)}") from error
 
-    def _check_taken(self, x: Tensor, length: int) -> None:
+    def _check_taken(self, x: Tensor, length: int, config: Mapping[str, Any]) -> None:
         only, longest = self._found.lengths
         if only and length != only:
             raise Unsupported(f"the class takes sequences of length {only} only")
         if longest and length > longest and "context" not in self._varies:
             raise Unsupported(f"the class takes sequences up to length {longest}")
-        if not x.is_floating_point() and self._found.special_ids & set(x.flatten().tolist()):
+        special = self._found.special_ids
+        if config.get("skip_padding") and not config.get("gradients"):
+            special = special - {config["position_offset"] - 1}  # the reference knows this one
+        if not x.is_floating_point() and special & set(x.flatten().tolist()):
             raise Unsupported("the class treats one of the token ids as padding")
 
 

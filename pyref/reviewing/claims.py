@@ -47,6 +47,9 @@ def read(found: Inference) -> Claims:
     for key in GIVEN:
         if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
             _read_given(found, claims, key)
+    for key in ("score_cap", "logit_cap", "attention_scale", "window"):
+        if key not in found.recipe.claims and key not in found.settings:
+            _read_held(found, claims, key)
     for key in OPTIONS:
         if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
             (_read_activation if key == "activation" else _read_option)(found, claims, key)
@@ -154,6 +157,48 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
         _read_window(found, other, claims)
     if other and key in ("window", "score_cap", "logit_cap") and config[key] == value:
         claims.varies.append(key)
+
+
+def _read_held(found: Inference, claims: Claims, key: str) -> None:
+    """A config that was made out of sight, as by a function in --new, still gives what is seen to act."""
+    modules = found.trial.instance.attributes()
+    configs = [vars(held["config"]) for held in modules if hasattr(held.get("config"), "__dict__")]
+
+    def numbers(holders: list[dict[str, Any]], meaning: str) -> list[tuple[dict[str, Any], str, Any]]:
+        items = [(holder, *item) for holder in holders for item in holder.items()]
+        items = [item for item in items if type(item[2]) in (int, float) and item[2] > 0]
+        return [item for item in items if vocabulary.meaning(item[1], ()) == meaning]
+
+    if key == "attention_scale":
+        seen = found.anatomy.attentions[0]
+        given = [n for *_, n in numbers(configs, key)] + [
+            n**-0.5 for *_, n in numbers(configs, "attention_scalar")
+        ]
+        if scale := next((n for n in given if math.isclose(n, seen.scale, rel_tol=1e-6)), None):
+            claims.config.update({} if math.isclose(scale, seen.head_dim**-0.5) else {key: scale})
+        return
+    if not (fields := numbers(configs, key)) or (key == "logit_cap" and claims.config["layer"] != "gpt"):
+        return
+    value, before, narrow = fields[0][2], found.trial.attempt(), None
+    places = [(holder, name) for holder, name, n in fields + numbers(modules, key) if n == value]
+    try:
+        for holder, name in places:
+            holder[name] = 1 if key == "window" else 1e-3
+        after = found.trial.attempt()
+        if before is None or after is None or torch.equal(before.nan_to_num(), after.nan_to_num()):
+            return
+        if key == "window":
+            for holder, name in places:
+                holder[name] = GIVEN[key]
+            narrow = inferring.match(
+                found.recipe, found.trial, found.settings, found.anatomy.is_another_design
+            )
+    finally:
+        for holder, name in places:
+            holder[name] = value
+    claims.config[key] = value
+    if narrow:
+        _read_window(found, narrow, claims)
 
 
 def _is_taken(found: Inference, key: str, value: Any) -> bool:

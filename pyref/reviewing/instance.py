@@ -111,6 +111,10 @@ class Instance:
         plain = [v for m in self.module.modules() for v in vars(m).values() if isinstance(v, Tensor)]
         return [t for t in (*self.module.buffers(), *plain) if not nn.parameter.is_lazy(t)]
 
+    def attributes(self) -> list[dict[str, Any]]:
+        """Each module's attributes, as every call starts with them."""
+        return [state for _, state in self._states]
+
     def held_numbers(self) -> list[float]:
         return [number for module in self.module.modules() for number in _numbers(vars(module), depth=4)]
 

@@ -25,13 +25,16 @@ class Wanted:
     padding: Mask | None = None
     memory: Mask | None = None
     memory_padding: Mask | None = None
+    has_window: bool = False
 
     @staticmethod
     def of_case(config: Mapping[str, Any], inputs: Mapping[str, Tensor], batch: int) -> Wanted:
         own = "tgt" if "tgt" in inputs else "src"
         names = [f"{side}_{kind}" for side in (own, "memory") for kind in ("mask", "key_padding_mask")]
         given = [Mask.from_pytorch(inputs[n], batch, "padding" in n) if n in inputs else None for n in names]
-        return Wanted(config["causal"] or config["layer"] == "gpt", *given)
+        attention, padding, memory, memory_padding = given
+        is_causal = config["causal"] or config["layer"] == "gpt"
+        return Wanted(is_causal, attention, padding, memory, memory_padding, "window" in config)
 
 
 def causal_mask(length: int) -> Mask:
@@ -81,6 +84,8 @@ class Masker:
         # A class that makes its own causal mask is first left to: giving it one would cover a fault there.
         if found.is_causal:
             ways += [(routed, {}) for routed in unmasked if all(map(self._stays_causal.get, routed))]
+        if ways and wanted.has_window and found.anatomy.config["layer"] == "gpt":
+            return ways  # a whole model takes a mask over the queries in place of all its own, windows too
         ways += [(routed, {}) for routed in masked]
         if self.flag:
             ways += [(routed, {self.flag: True}) for routed in masked[:1]]

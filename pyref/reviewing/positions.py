@@ -10,6 +10,7 @@ import ast
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,16 @@ def rotary(graph: Graph, attention: Attention) -> dict[str, Any]:
     if not rates.min() > 0:
         return config
     # A base is written in the code or its config. One that is not comes from a slip in the exponent.
-    base = float(rates[0] / rates[1]) ** len(rates)
+    estimate = float(rates[0] / rates[1]) ** len(rates)
     files = {node.origin[0] for node in graph.nodes if node.origin}
     written = [*graph.numbers, *(number for file in files for number in _numbers(file))]
-    base = next((n for n in written if math.isclose(n, base, rel_tol=_CLOSE)), 0)
-    if base <= 1:
-        return config
-    return {**config, "rope_base": base, **_scaling(rates, base)}
+    if base := next((n for n in written if n > 1 and math.isclose(n, estimate, rel_tol=_CLOSE)), 0):
+        return {**config, "rope_base": base, **_scaling(rates, base, graph.numbers)}
+    # A scaling may have slowed the second pair too, and so spoilt the estimate.
+    for base in dict.fromkeys(n for n in graph.numbers if n >= 50 and len(rates) > 3):
+        if (scaling := _scaling(rates, base, graph.numbers)) and scaling["rope_factor"] in graph.numbers:
+            return {**config, "rope_base": base, **scaling}
+    return config
 
 
 @functools.cache
@@ -58,27 +62,36 @@ def _numbers(file: str) -> list[float]:
     return [float(value) for value in values if isinstance(value, (int, float)) and abs(value) < 1e30]
 
 
-def _scaling(rates: Tensor, base: float) -> dict[str, Any]:
+def _scaling(rates: Tensor, base: float, held: Sequence[float]) -> dict[str, Any]:
     """The scaling that turns the plain frequencies into these, with the usual bounds of its blend."""
     pairs = torch.arange(len(rates), dtype=torch.float64)
     plain = base ** -(pairs / len(rates))
-    factor = float(f"{float(plain[-1] / rates[-1]):.4g}")
-    if factor <= 1:
+    lost = 1 - float(rates[-1] / plain[-1])
+    if lost < _CLOSE:
         return {}
 
     def slowed(kind: str, context: int) -> Tensor:
         """The share of each frequency that is divided by the factor."""
+        if kind == "linear":
+            return torch.ones_like(plain)
         if kind == "llama3":
             return ((4 - context * plain / math.tau) / 3).clamp(0, 1)
         low, high = (len(rates) * math.log(context / turns / math.tau, base) for turns in (32, 1))
         low, high = max(math.floor(low), 0), min(math.ceil(high), 2 * len(rates) - 1)
         return ((pairs - low) / max(high - low, 1e-3)).clamp(0, 1)
 
-    if torch.allclose(rates, plain / factor, rtol=_CLOSE, atol=0):
-        return {"rope_scaling": "linear", "rope_factor": factor}
-    for kind, context in itertools.product(("llama3", "yarn"), _CONTEXTS):
-        if torch.allclose(rates, plain.lerp(plain / factor, slowed(kind, context)), rtol=_CLOSE, atol=0):
-            return {"rope_scaling": kind, "rope_factor": factor, "rope_context": context}
+    contexts = [*dict.fromkeys(int(n) for n in held if n >= 16 and n == int(n)), *_CONTEXTS]
+    for kind, context in [("linear", 0), *itertools.product(("llama3", "yarn"), contexts)]:
+        shares = slowed(kind, context)
+        if shares[-1] <= lost:
+            continue
+        factor = float(f"{1 / (1 - lost / float(shares[-1])):.4g}")
+        if torch.allclose(rates, plain.lerp(plain / factor, shares), rtol=_CLOSE, atol=0):
+            return {
+                "rope_scaling": kind,
+                "rope_factor": factor,
+                **({"rope_context": context} if context else {}),
+            }
     return {}
 
 

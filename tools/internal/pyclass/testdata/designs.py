@@ -58,7 +58,8 @@ class Attention(nn.Module):
             scores = scores - gaps * 2 ** (-8 * torch.arange(1, self.heads + 1) / self.heads)[:, None, None]
         if "relative" in self.parts:
             far = (16 + 16 * torch.log(gaps.clamp(min=16) / 16) / math.log(8)).long().clamp(max=31)
-            scores = scores + self.by_distance(torch.where(gaps < 16, gaps.clamp(min=0), far)).permute(2, 0, 1)
+            buckets = torch.where(gaps < 16, gaps.clamp(min=0), far)
+            scores = scores + self.by_distance(buckets).permute(2, 0, 1)
         window = (self.window or math.inf) + ("bug-window" in self.parts)
         weights = scores.masked_fill((gaps < 0) | (gaps >= window), -math.inf).softmax(-1)
         return self.out((weights @ v).transpose(1, 2).flatten(2))
@@ -114,6 +115,7 @@ class Bert(nn.Module):
         self.layer = nn.TransformerEncoderLayer(dim, heads, 40, batch_first=True)
 
     def forward(self, input_ids, token_type_ids, padding_mask=None):
-        x = self.tokens(input_ids) + self.types(token_type_ids) + self.places(torch.arange(input_ids.shape[1]))
+        places = self.places(torch.arange(input_ids.shape[1]))
+        x = self.tokens(input_ids) + self.types(token_type_ids) + places
         x = self.layer(self.norm(x), src_key_padding_mask=padding_mask)
         return x, self.pooler(x[:, 0]).tanh()
