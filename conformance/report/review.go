@@ -126,7 +126,7 @@ func module(d *conformance.Diagnosis, room room) section {
 		Fields: fields(field{Label: "Built as", Text: d.Built, Code: true}, field{Label: "Nearest", Text: d.Constructor, Code: true}),
 	}
 	if d.Design != nil {
-		s.Fields = append(s.Fields, field{Label: "To demand it", Text: "--set " + d.Design.Set, Code: true})
+		s.Fields = append(s.Fields, field{Label: "As settings", Text: d.Design.Set, Code: true})
 	}
 	roles := d.WeightMap
 	if !room.detail {

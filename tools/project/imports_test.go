@@ -60,7 +60,8 @@ func TestImportDirections(t *testing.T) {
 			return from == "goblock/arch" && (outside(to) || within(to, "goblock/...") && to != "goblock/tensor")
 		}},
 		{"only tensorfile decodes files", func(from, to string) bool {
-			return within(to, "github.com/nlpodyssey/gopickle/...", "github.com/x448/float16") && from != "goblock/tensorfile"
+			widens := from == "goblock/internal/kernel" && to == "github.com/x448/float16" // the kernels keep 16-bit weights
+			return within(to, "github.com/nlpodyssey/gopickle/...", "github.com/x448/float16") && from != "goblock/tensorfile" && !widens
 		}},
 		{"gopickle's own loader misreads files", func(_, to string) bool { return to == "github.com/nlpodyssey/gopickle/pytorch" }},
 		{"only op calls the kernels", func(from, to string) bool { return to == "goblock/internal/kernel" && from != "goblock/op" }},
