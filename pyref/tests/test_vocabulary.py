@@ -12,7 +12,9 @@ NAMES = {
     "context": "block_size max_seq_len n_ctx max_position_embeddings context_length",
     "dropout": "dropout attn_pdrop drop_prob proj_drop hidden_dropout_prob",
     "ratio": "mlp_ratio ff_mult forward_expansion",
-    None: "scale temperature window_size multiple_of init_values",
+    "window": "window_size sliding_window",
+    "attention_scale": "scale softmax_scale",
+    None: "temperature multiple_of init_values",
 }
 
 
