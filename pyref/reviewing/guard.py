@@ -127,8 +127,8 @@ def _announcing(write: Callable[..., Any], position: int) -> Callable[..., Any]:
 sys.addaudithook(_audit)
 vars(torch.serialization)["_open_zipfile_writer"] = _announcing(torch.serialization._open_zipfile_writer, 0)
 if importlib.util.find_spec("safetensors"):
-    _serialize = importlib.import_module("safetensors").serialize_file
+    _serialize = vars(importlib.import_module("safetensors"))["serialize_file"]
     # Its submodules that are loaded already hold the function under their own names.
     for _name, _module in list(sys.modules.items()):
         if _name.startswith("safetensors") and vars(_module).get("serialize_file") is _serialize:
-            vars(_module)["serialize_file"] = _announcing(_serialize, 1)
+            vars(_module)["serialize_file"] = _announcing(vars(_module)["serialize_file"], 1)
