@@ -214,3 +214,11 @@ func TestTheLengthOfAWindowIsFound(t *testing.T) {
 	require.Equal(t, []string{"sliding-window"}, ids(report))
 	assert.Equal(t, 100.0, *report.Findings[0].Value)
 }
+
+func TestALargeClassThatTakesNoMaskIsAskedForGradients(t *testing.T) {
+	large := suite.Default()
+	large.DModel, large.NHead, large.DimFeedforward = 256, 4, 1024
+	cases, err := (&probe.Maker{Fixed: true, Varies: []string{"gradients"}}).Generate(large)
+	require.NoError(t, err)
+	assert.True(t, slices.ContainsFunc(cases, func(c *suite.Case) bool { return c.Config.Gradients && c.Inputs["src_mask"] == nil }))
+}

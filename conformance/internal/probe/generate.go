@@ -91,8 +91,8 @@ func (m *Maker) ordinary(c suite.Config) []recipe {
 	if m.Fixed { // a program is asked for gradients only when the settings say so
 		differentiate := func(c *suite.Config) { c.Gradients = true }
 		// One comes early, since a large block gets only the first few recipes.
-		recipes = slices.Insert(recipes, 1, recipe{role: "gradients-masked", masks: usualMasks, configure: differentiate})
-		recipes = append(recipes, recipe{role: "gradients", configure: differentiate})
+		recipes = slices.Insert(recipes, 1, recipe{role: "gradients", configure: differentiate})
+		recipes = append(recipes, recipe{role: "gradients-masked", masks: usualMasks, configure: differentiate})
 	}
 	if c.Gradients || c.Generate > 0 {
 		return recipes
