@@ -117,7 +117,7 @@ func (p *Pass) embed(name, prefix string) *Array {
 	p.usual.Factor, p.usual.FirstPosition, p.usual.SkipPadding = func(int) float64 { return e.Scale }, e.Offset, e.SkipPadding
 	s := p.steps(Site{
 		Kind: AtEmbedding, Stage: e.Path, Name: e.Path,
-		Traits: traitIf(e.Scale != 1, Scaled) | traitIf(e.Offset > 0, Offset) | traitIf(e.Positions != nil, Learned),
+		Traits: traitIf(e.Scale != 1, Scaled) | traitIf(e.Offset > 0, Offset),
 	})
 	x := p.lookUp(p.tokenWeight(e.Tokens.Path, 0), ids)
 	if !s.FactorLast {

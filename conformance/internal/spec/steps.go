@@ -78,7 +78,6 @@ const (
 	Plain                         // a router that does not renormalise
 	Later                         // a branch that is not its layer's first
 	Beside                        // a branch that shares its step with the one before
-	Learned                       // there is a table of positions
 )
 
 func traitIf(holds bool, trait Trait) Trait {
