@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -65,7 +64,7 @@ func (r *CaseResult) compareTensors(c *suite.Case, answer Answer, stagesCount bo
 
 func compareTensor(want suite.Expected, got tensor.Tensor[float64], answered bool) StageResult {
 	result := StageResult{
-		Name: want.Name, Status: Failed, MaxDiff: noNumber, Threshold: Number(tolerance.Threshold(want.OwnError)),
+		Name: want.Name, Status: Failed, MaxDiff: noNumber, Threshold: Number(want.Limit()),
 	}
 	switch {
 	case !answered:

@@ -61,7 +61,7 @@ var (
 	hasMask, hasPadding = hasInput("_mask", nil), hasInput("_key_padding_mask", nil)
 
 	dtypes = func() (kinds []kind) {
-		for _, dtype := range tolerance.Names() {
+		for _, dtype := range tolerance.CoarsestFirst() {
 			kinds = append(kinds, kind{dtype, func(c *suite.Case) bool { return c.Config.DType == dtype }})
 		}
 		return kinds
@@ -73,7 +73,7 @@ var (
 		{"cache", func(c *suite.Case) bool { return c.Config.Chunks != nil || c.Config.Generate > 0 }},
 	}
 	// alwaysListed are untried whenever no such case was judged.
-	alwaysListed = slices.Concat(dtypes, modes[1:3], []kind{
+	alwaysListed = slices.Concat(dtypes[len(dtypes)-len(tolerance.Names()):], modes[1:3], []kind{
 		{"attention masks", func(c *suite.Case) bool { return hasMask(c) || c.Config.IsModel() }},
 		{"padding masks", hasPadding},
 		{"large activations", named("activations")},

@@ -2,7 +2,7 @@ package conformance
 
 import "github.com/torchparity/torchparity/conformance/internal/tolerance"
 
-// DTypes returns the names of the precisions that have thresholds, from the coarsest to the finest.
+// DTypes returns the names of the precisions in which cases are recorded, from the coarsest to the finest.
 func DTypes() []string { return tolerance.Names() }
 
 // Threshold returns the largest difference that rounding explains, given the reference's own error.
@@ -16,3 +16,7 @@ func OwnError(dtype string, values []float64, gap float64, nearbyGaps ...float64
 
 // Gap returns the largest difference between two results of equal length, where both are finite.
 func Gap(a, b []float64) float64 { return tolerance.Gap(a, b) }
+
+// HalfLike returns "float16" or "bfloat16" if an error in a float32 case has the size of that dtype's rounding, and
+// otherwise "". gap is the largest difference from the reference, and ownError is the reference's in float32.
+func HalfLike(gap, ownError float64) string { return tolerance.HalfLike(gap, ownError) }

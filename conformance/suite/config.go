@@ -26,10 +26,12 @@ const (
 	Attention    = "attention"     // self-attention alone
 )
 
-// The values of Config.DType: "float32" and "float64".
+// The values of Config.DType. The two half precisions are sent only when the settings ask for one.
 const (
-	Float32 = tolerance.Float32
-	Float64 = tolerance.Float64
+	BFloat16 = tolerance.BFloat16
+	Float16  = tolerance.Float16
+	Float32  = tolerance.Float32
+	Float64  = tolerance.Float64
 )
 
 // Config is a case's config.json. The first block of keys is always written, under the names of
@@ -144,6 +146,9 @@ func (c Config) HasEncoder() bool { return c.Layer == Transformer || c.Layer == 
 func (c Config) HasCrossAttention() bool {
 	return c.Layer == Decoder || c.Layer == DecoderStack || c.HasEncoder()
 }
+
+// IsHalf reports whether c is computed in bfloat16 or float16.
+func (c Config) IsHalf() bool { return tolerance.Of(c.DType).Half }
 
 // DropsOut reports whether dropout acts, in which case the inputs hold keep-masks.
 func (c Config) DropsOut() bool { return c.Training && c.Dropout > 0 }

@@ -2,6 +2,7 @@ package suite
 
 import (
 	"math"
+	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -17,6 +18,27 @@ type Expected struct {
 	OwnError float64
 	// Shares, if not nil, gives each token its share of OwnError, which is 1 at most.
 	Shares []float64
+	// Half is set by [InHalf]. Each element then has a share of its own, and differences are judged in pools too.
+	Half bool
+}
+
+// InHalf returns what is expected of a tensor in bfloat16 or float16. truth is the reference's result in float64, from
+// the rounded weights and inputs. roughs are one or more of its results in dtype, each with as many values.
+func InHalf(name, dtype string, truth tensor.Tensor[float64], roughs ...[]float64) Expected {
+	e := Expected{Name: name, Value: truth, Half: true}
+	if len(truth.Data) == 0 {
+		return e
+	}
+	width := len(truth.Data)
+	if rank := len(truth.Shape); rank > 0 {
+		width = truth.Shape[rank-1]
+	}
+	e.Shares = tolerance.Spreads(dtype, truth.Data, width, roughs...)
+	e.OwnError = slices.Max(e.Shares)
+	for i := range e.Shares {
+		e.Shares[i] /= e.OwnError
+	}
+	return e
 }
 
 // IsStage reports whether the tensor is an intermediate one, which an answer may leave out.
@@ -42,12 +64,20 @@ func (e Expected) Share(offset int) float64 {
 }
 
 // Threshold returns the largest difference that rounding explains in the element at an offset.
-func (e Expected) Threshold(offset int) float64 {
-	return tolerance.Threshold(e.OwnError) * e.Share(offset)
+func (e Expected) Threshold(offset int) float64 { return e.Limit() * e.Share(offset) }
+
+// Limit returns the largest difference that rounding explains in any element.
+func (e Expected) Limit() float64 {
+	if e.Half {
+		return tolerance.ElementMargin * e.OwnError
+	}
+	return tolerance.Threshold(e.OwnError)
 }
 
 // Worst returns the element of an answer that comes nearest to its threshold, or goes furthest past it. The first
 // NaN beats all. The answer passes if diff <= threshold. It must have as many values as are expected.
+//
+// In half precision, the threshold is lowered until that element is as near to it as the worst pool is to its own.
 func (e Expected) Worst(got []float64) (offset int, diff, threshold float64) {
 	worst := 0.0
 	for i, value := range got {
@@ -56,6 +86,16 @@ func (e Expected) Worst(got []float64) (offset int, diff, threshold float64) {
 				break
 			}
 		}
+	}
+	if !e.Half || !(worst > 0) || math.IsInf(worst, 0) {
+		return offset, diff, e.Threshold(offset)
+	}
+	inSpreads := make([]float64, len(got))
+	for i, value := range got {
+		inSpreads[i] = (value - e.Value.Data[i]) / (e.OwnError * e.Share(i))
+	}
+	if excess := tolerance.Excess(inSpreads, e.Value.Shape); excess > 0 {
+		return offset, diff, diff / excess
 	}
 	return offset, diff, e.Threshold(offset)
 }

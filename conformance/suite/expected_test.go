@@ -1,6 +1,8 @@
 package suite_test
 
 import (
+	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -32,4 +34,39 @@ func TestAHugeTokenDoesNotLoosenTheOthers(t *testing.T) {
 	rough[50] += 5e-4
 	want.Tighten(suite.Float32, rough)
 	assert.True(t, passes(100, 1e-2), "a gap in one ordinary token counts for all")
+}
+
+func TestInHalfPrecisionNoFaultHidesInAMean(t *testing.T) {
+	const tokens, width, own = 200, 64, 0.01
+	random := rand.New(rand.NewPCG(1, 2))
+	truth := tensor.New[float64](1, tokens, width)
+	answer := func(errorAt func(token, feature int) float64) []float64 {
+		got := slices.Clone(truth.Data)
+		for i := range got {
+			got[i] += own * errorAt(i/width, i%width) * float64(2*random.IntN(2)-1)
+		}
+		return got
+	}
+	rough := answer(func(int, int) float64 { return 1 })
+	rough[0] = math.NaN() // the reference may overflow
+	want := suite.InHalf(suite.Output, suite.BFloat16, truth, rough)
+	for name, test := range map[string]struct {
+		at     func(token, feature int) bool
+		passes float64
+	}{
+		"all":     {func(int, int) bool { return true }, 3},
+		"token":   {func(token, _ int) bool { return token == 7 }, 6},
+		"feature": {func(_, feature int) bool { return feature == 7 }, 6},
+		"element": {func(token, feature int) bool { return token == 7 && feature == 7 }, 16},
+	} {
+		for factor, passes := range map[float64]bool{0.95: true, 1.05: false, math.NaN(): false, math.Inf(1): false} {
+			_, diff, threshold := want.Worst(answer(func(token, feature int) float64 {
+				if test.at(token, feature) {
+					return factor * test.passes
+				}
+				return 1
+			}))
+			assert.Equal(t, passes, diff <= threshold, "%s at %v of its limit", name, factor)
+		}
+	}
 }

@@ -42,7 +42,7 @@ var keys = func() (all []key) {
 			words := func(tag string) []string { return strings.Fields(field.Tag.Get(tag)) }
 			all = append(all, key{name, field.Index, words("is"), options != "", words("oneof"), words("with")})
 			if name == "dtype" {
-				all[len(all)-1].choices = tolerance.Names()
+				all[len(all)-1].choices = tolerance.FinestFirst()
 			}
 		}
 	}

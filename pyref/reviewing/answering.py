@@ -46,7 +46,7 @@ class _Build:
     def load(self, dtype: torch.dtype, path: Path) -> tuple[Instance, dict[str, torch.Size]]:
         """Copies a case's weights into the class, and also returns their shapes."""
         if dtype not in self._instances:
-            self._instances[dtype] = inferring.in_float64(self.found)
+            self._instances[dtype] = inferring.in_dtype(self.found, dtype)
         identity = path.stat().st_ino  # cases that share their weights share one file
         if not identity or self._loaded.get(dtype, (None,))[0] != identity:
             weights = tensorfile.load(path)
@@ -89,8 +89,8 @@ class Answerer:
         for key, what in _BEYOND.items():
             if config.get(key):
                 raise Unsupported(f"a class is not reviewed with {what}")
-        if config["dtype"] == "float32":
-            return self._run(torch.float32, folder, config, inputs)
+        if config["dtype"] != "float64":
+            return self._run(getattr(torch, config["dtype"]), folder, config, inputs)
         try:
             return self._run(torch.float64, folder, config, inputs)
         except (RuntimeError, AssertionError, TypeError) as error:
@@ -232,7 +232,9 @@ def _least_right(
         with contextlib.suppress(Exception):
             outputs.append((call(x, extra), extra))
     first = outputs[0][0]
-    noise = 64 * torch.finfo(first.dtype).eps * float(first.detach().nan_to_num(0, 0, 0).abs().max())
+    noise = min(64 * torch.finfo(first.dtype).eps, 2**-6) * float(
+        first.detach().nan_to_num(0, 0, 0).abs().max()
+    )
 
     def gap(a: Tensor, b: Tensor) -> float:
         return float((a - b).detach()[b.isfinite()].nan_to_num(torch.inf).abs().sum().nan_to_num())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import torch
+
 from reviewing import caching, dropout, inferring, source, training
 from reviewing.claims import Claims
 from reviewing.inferring import Inference
@@ -61,7 +63,7 @@ def _parameters(found: Inference) -> int:
 
 def _upcasts(found: Inference) -> bool:
     with contextlib.suppress(Exception):
-        return inferring.in_float64(found).casts.lifted_data
+        return inferring.in_dtype(found, torch.float64).casts.lifted_data
     return False
 
 

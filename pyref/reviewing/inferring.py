@@ -122,8 +122,8 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
         raise CannotInfer(f"cannot build {recipe.name}: {cause}.{_advice(recipe, None)}") from error
 
 
-def in_float64(found: Inference) -> Instance:
-    instance = build(dataclasses.replace(found.recipe), torch.float64)
+def in_dtype(found: Inference, dtype: torch.dtype) -> Instance:
+    instance = build(dataclasses.replace(found.recipe), dtype)
     instance.make_parameters(dataclasses.replace(found.trial, instance=instance).attempt)
     return instance
 

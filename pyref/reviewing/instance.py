@@ -39,6 +39,20 @@ def _widen(value: Any) -> Any:
     return torch.float64 if value is torch.float32 else value
 
 
+def _cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Casts a module as its users do."""
+    if dtype in (torch.float32, torch.float64):
+        return module.double() if dtype is torch.float64 else module.float()
+    # from_pretrained leaves alone the buffers that no checkpoint holds, such as RoPE's frequencies.
+    saved = module.state_dict() if hasattr(module, "from_pretrained") else dict(module.named_buffers())
+    kept = {name: buffer for name, buffer in module.named_buffers() if name not in saved}
+    module = module.half() if dtype is torch.float16 else module.bfloat16()
+    for name, buffer in kept.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer)
+    return module
+
+
 class Instance:
     """The module in eval mode. Element 0 of its flat vector is spare, so that index 0 can mean "none"."""
 
@@ -48,7 +62,7 @@ class Instance:
         with self.precision():
             self.module = build()
         self.unregistered = _adopt_listed_modules(self.module)
-        self.module = (self.module.double() if dtype is torch.float64 else self.module.float()).eval()
+        self.module = _cast(self.module, dtype).eval()
         for module in self.module.modules():
             # Left at None, this eps would follow the dtype, and the two dtypes would be different blocks.
             if type(module).__name__ == "RMSNorm" and getattr(module, "eps", 0) is None:
@@ -57,7 +71,7 @@ class Instance:
 
     @contextlib.contextmanager
     def precision(self) -> Iterator[None]:
-        if self.dtype is torch.float32:
+        if self.dtype is not torch.float64:
             yield
             return
         torch.set_default_dtype(self.dtype)

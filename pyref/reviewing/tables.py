@@ -56,11 +56,12 @@ class Tables:
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         if _is_one_part(name):
             return cos if "cos" in name.lower() else sin
+        wide = torch.promote_types(dtype, torch.float32)  # half precision cannot hold an angle
         if self.packing == "complex":
-            return torch.complex(cos, sin)
+            return torch.complex(angles.cos().to(wide), angles.sin().to(wide))
         if self.packing == "stacked":
             return torch.stack([cos, sin], -1)
-        return (cos, sin) if self.packing == "pair" else angles.to(dtype)
+        return (cos, sin) if self.packing == "pair" else angles.to(wide)
 
     def _alibi(self, batch: int, heads: int, places: range) -> Tensor:
         gaps = torch.arange(places.start, places.stop)[:, None] - torch.arange(places.stop)

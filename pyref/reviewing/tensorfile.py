@@ -11,7 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "I64": torch.int64, "BOOL": torch.bool}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
+}
 
 
 def load(path: Path) -> dict[str, Tensor]:
@@ -32,7 +39,7 @@ def load(path: Path) -> dict[str, Tensor]:
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    codes = {torch.float16: "F16", torch.bfloat16: "BF16", **{dtype: code for code, dtype in _DTYPES.items()}}
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
     header, parts, end = {}, [], 0
     for name, tensor in tensors.items():
         parts.append(tensor.detach().flatten().contiguous().view(torch.uint8))

@@ -64,6 +64,9 @@ func (f *benchFlags) run(cmd *cobra.Command, out *output) error {
 	if err != nil {
 		return err
 	}
+	if settings.Apply(suite.Default()).IsHalf() {
+		return errors.New("--set: bench computes in float32 or float64")
+	}
 	shapes := bench.Standard()
 	if cmd.Flags().Changed("awkward") {
 		if shapes = bench.Awkward(f.awkward); bench.HasSizes(settings) {
