@@ -51,7 +51,7 @@ type Answered struct{ Dir string }
 
 // Cases reads the cases that the folder was exported with. It is an error if any have been lost since.
 func (a Answered) Cases() (*Folders, error) {
-	folders, err := ReadCases(a.Dir)
+	folders, err := readExported(a.Dir)
 	if err != nil {
 		return nil, err
 	}
@@ -148,7 +148,7 @@ func findExport(dirs []string, c *suite.Case) (int, error) {
 
 // isExportOf reports whether the case in dir is c, and not another of the same name.
 func isExportOf(dir string, c *suite.Case) (bool, error) {
-	stored, err := ReadCases(dir)
+	stored, err := readExported(dir)
 	if err != nil {
 		return false, err
 	}

@@ -30,7 +30,8 @@ const (
 	errorFile   = "error.txt"
 )
 
-// WriteCase writes what a program is given of a case into dir. Expected values are never written.
+// WriteCase writes what a program is given of a case into dir. Expected values are never written, and a case
+// whose Weights are nil has no weights file: the program loads its own.
 func WriteCase(dir string, c *suite.Case) error { return writeCase(dir, c, "") }
 
 // writeCase links the weights to those of the folder twin, if there is one and the file system can.
@@ -43,7 +44,7 @@ func writeCase(dir string, c *suite.Case, twin string) error {
 		return err
 	}
 	weights := filepath.Join(dir, weightsFile)
-	if twin == "" || os.Link(filepath.Join(twin, weightsFile), weights) != nil {
+	if c.Weights != nil && (twin == "" || os.Link(filepath.Join(twin, weightsFile), weights) != nil) {
 		err = tensorfile.Save(weights, c.Weights)
 	}
 	return errors.Join(err,
@@ -99,14 +100,19 @@ type Folders struct {
 }
 
 // ReadCases reads every case folder in dir, in sorted order, or dir itself if it is one.
-func ReadCases(dir string) (*Folders, error) {
+func ReadCases(dir string) (*Folders, error) { return readCases(dir, true) }
+
+// readExported is ReadCases for what Export wrote, where a case may have no weights.
+func readExported(dir string) (*Folders, error) { return readCases(dir, false) }
+
+func readCases(dir string, needWeights bool) (*Folders, error) {
 	dirs, err := caseFolders(dir)
 	if err != nil {
 		return nil, err
 	}
 	folders := &Folders{}
 	for _, dir := range dirs {
-		if err := folders.read(dir); err != nil {
+		if err := folders.read(dir, needWeights); err != nil {
 			return nil, errors.Join(err, folders.Close())
 		}
 	}
@@ -122,7 +128,7 @@ func (f *Folders) Close() error {
 	return errors.Join(errs...)
 }
 
-func (f *Folders) read(dir string) error {
+func (f *Folders) read(dir string, needWeights bool) error {
 	path := filepath.Join(dir, configFile)
 	config, err := readConfig(path)
 	if err != nil {
@@ -133,8 +139,10 @@ func (f *Folders) read(dir string) error {
 		return err
 	}
 	c := &suite.Case{Name: filepath.Base(absolute), Config: config}
-	if c.Weights, err = f.open(filepath.Join(dir, weightsFile)); err != nil {
-		return err
+	if needWeights || holdsAny(dir, weightsFile) {
+		if c.Weights, err = f.open(filepath.Join(dir, weightsFile)); err != nil {
+			return err
+		}
 	}
 	if c.Inputs, err = f.open(filepath.Join(dir, inputsFile)); err != nil {
 		return err

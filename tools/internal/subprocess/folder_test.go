@@ -52,6 +52,22 @@ func TestACaseFolderHoldsWhatIsGivenAndNothingElse(t *testing.T) {
 	}
 }
 
+func TestACaseWithNoWeightsHasNoWeightsFile(t *testing.T) {
+	dir, cases := t.TempDir(), makeCases("a", "b")
+	cases[0].Weights, cases[1].Weights = nil, nil
+	require.NoError(t, subprocess.Export(t.Context(), dir, cases))
+	files, err := filepath.Glob(filepath.Join(dir, "*", "weights*"))
+	require.NoError(t, err)
+	assert.Empty(t, files)
+
+	exported, err := subprocess.Answered{Dir: dir}.Cases()
+	require.NoError(t, err)
+	defer exported.Close()
+	assert.Nil(t, exported.Cases[1].Weights)
+	_, err = subprocess.ReadCases(dir)
+	assert.ErrorContains(t, err, "weights.safetensors")
+}
+
 func TestReadCasesTakesAConfigAsPeopleSaveIt(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, subprocess.WriteCase(dir, makeCases("a")[0]))
