@@ -129,4 +129,9 @@ type ReviewOptions struct {
 	Allow []string
 	// Module is set when the implementation is a PyTorch class.
 	Module *Module
+	// OwnWeights is set when the implementation loads the weights of Cases by itself. It is sent cases whose Weights
+	// are nil, and only their inputs vary.
+	OwnWeights bool
+
+	untold bool // it has its own weights, though the caller did not say so
 }

@@ -29,6 +29,9 @@ func Review(ctx context.Context, impl Implementation, options ReviewOptions) (*R
 	if err := r.inquire(ctx, impl); err != nil {
 		return nil, err
 	}
+	if r.IgnoresWeights && r.inquiry.Recorded {
+		return r.reviewUntold(ctx, impl)
+	}
 	return r.report()
 }
 
@@ -54,7 +57,7 @@ type review struct {
 func (r *review) inquire(ctx context.Context, impl Implementation) (err error) {
 	r.answers = map[*suite.Case]Answer{}
 	r.inquiry.Ask = func(cases []*suite.Case) ([]diagnose.Reply, error) {
-		answers, err := impl.Run(ctx, cases)
+		answers, err := impl.Run(ctx, r.asSent(cases))
 		if ordinary := func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) }; err != nil && ctx.Err() == nil && r.Exported == nil && !slices.ContainsFunc(cases, ordinary) {
 			answers, err = slices.Repeat([]Answer{{Err: err}}, len(cases)), nil // the block ran out of time or memory
 		}

@@ -20,7 +20,7 @@ func ReviewCases(options ReviewOptions) ([]*suite.Case, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.inquiry.Everything(r.cases), nil
+	return r.asSent(r.inquiry.Everything(r.cases)), nil
 }
 
 const specReference = "the Go spec, which is tested against PyTorch's fixtures"
@@ -33,7 +33,8 @@ func newReview(options ReviewOptions) (r *review, err error) {
 		maker.Fixed, maker.Varies, maker.Causal = true, module.Varies, module.Causal
 		maker.MaxLength, maker.FixedFeedForward, r.inquiry.Class = module.MaxLength, module.FixedFeedForward, true
 	}
-	switch {
+	switch err = r.keepToOwnWeights(); {
+	case err != nil:
 	case options.Cases != nil && len(options.Cases) == 0:
 		err = errors.New("there is no case to review")
 	case options.Cases != nil:
@@ -52,7 +53,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 		if r.cases = slices.DeleteFunc(r.inquiry.Everything(r.cases), func(c *suite.Case) bool { return !options.Only(c) }); len(r.cases) == 0 {
 			return nil, errors.New("the pattern matches no case")
 		}
-		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Closed: true}
+		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Closed: true, OwnWeights: r.OwnWeights, Untold: r.untold}
 		r.keepToCases()
 	}
 	return r, err

@@ -123,6 +123,8 @@ func (r *review) unexplained(left *diagnose.Leftover) Finding {
 	case left.Case.Output().Absent() || strings.HasPrefix(message, suite.Output):
 		first, _, _ := strings.Cut(message, "\n")
 		f.Summary, f.Fix = "the block gives no usable answer: "+first, "Make the block answer the case "+f.Case+", or skip it."
+	case r.IgnoresWeights:
+		f = ignoredWeights(f)
 	case left.Unsteady != "":
 		f.Summary = "the block is not deterministic: " + left.Unsteady
 	case left.LocatedBy == "":

@@ -24,6 +24,8 @@ type Case[T tensor.Float] struct {
 	Batch, Len int
 	// MemoryLen is the length of what cross-attention attends to, or 0.
 	MemoryLen int
+	// LayerIndex is the place in its stack of a layer that [Fixtures] recorded, from 0, and otherwise -1.
+	LayerIndex int
 
 	given   *suite.Case
 	read    map[string]bool
@@ -32,7 +34,7 @@ type Case[T tensor.Float] struct {
 
 func newCase[T tensor.Float](given *suite.Case) *Case[T] {
 	c := &Case[T]{
-		Config: given.Config, Name: given.Name, given: given,
+		Config: given.Config, Name: given.Name, LayerIndex: given.LayerIndex(), given: given,
 		read: map[string]bool{}, answers: map[string]tensor.Tensor[float64]{},
 	}
 	sizes := func(t *tensorfile.Tensor) (batch, length int) {

@@ -34,6 +34,7 @@ type options struct {
 	settings []string
 	allow    []string
 	fixtures fs.FS
+	own      bool
 }
 
 // Set sends only cases with these settings, written as for `review --set`. It also fixes sizes
@@ -54,6 +55,10 @@ func Allow(ids ...string) Option {
 func Fixtures(folder fs.FS) Option {
 	return func(o *options) { o.fixtures = folder }
 }
+
+// OwnWeights is for a block that loads the checkpoint of its [Fixtures] by itself. Only inputs vary, a case has no
+// weights to read, and [Case.LayerIndex] says which layer to run.
+func OwnWeights() Option { return func(o *options) { o.own = true } }
 
 // Run reviews a block, and fails the test with the report if it differs from PyTorch or if every case was skipped.
 //
@@ -84,7 +89,7 @@ func review(t testing.TB, impl conformance.Implementation, o options) (*conforma
 	if err != nil {
 		return nil, err
 	}
-	reviewing := conformance.ReviewOptions{Settings: settings, Allow: o.allow}
+	reviewing := conformance.ReviewOptions{Settings: settings, Allow: o.allow, OwnWeights: o.own}
 	if o.fixtures != nil {
 		stored, err := suite.Load(o.fixtures, func(c *suite.Case) bool { return settings.Match(c.Config) })
 		if err != nil {

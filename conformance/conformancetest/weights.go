@@ -76,7 +76,9 @@ type place struct {
 
 func (c *Case[T]) weight(name string) place {
 	w, ok := c.findWeight(name)
-	if !ok {
+	if c.given.Weights == nil {
+		c.Fail(fmt.Errorf("with OwnWeights a case has no weights, so the block must load %q by itself", name))
+	} else if !ok {
 		names := c.given.Weights.Names()
 		c.Fail(fmt.Errorf("the case has no weight %q; it has %s", name, strings.Join(names[:min(len(names), 24)], ", ")))
 	}

@@ -29,6 +29,8 @@ type Case struct {
 	// Weights and Inputs go by PyTorch's names. Floats are in Config.DType. Cases share tensors and
 	// may share these maps, so clone a map before changing it.
 	Weights, Inputs tensorfile.Tensors
+	// WeightsPrefix is where a fixture folder's weights file has the case's weights, such as "model.layers.6".
+	WeightsPrefix string
 
 	// Expected is in the order computed: stages, the output, then any loss, gradients or trained
 	// weights. It is empty for a probe.

@@ -74,7 +74,7 @@ func (s *Suite) choose(filters []Filter) map[*Case]*Entry {
 	for i := range s.Manifest.Cases {
 		entry := &s.Manifest.Cases[i]
 		for _, dtype := range tolerance.Names() {
-			c := &Case{Name: entry.Name, Group: entry.Group, Config: entry.Config, Tags: entry.Tags}
+			c := &Case{Name: entry.Name, Group: entry.Group, Config: entry.Config, Tags: entry.Tags, WeightsPrefix: entry.Weights}
 			c.Config.DType = dtype
 			if !slices.ContainsFunc(filters, func(keep Filter) bool { return !keep(c) }) {
 				s.Cases = append(s.Cases, c)

@@ -26,7 +26,7 @@ type review struct {
 	allow               []string
 	export, answers     string
 	timeout             time.Duration
-	verbose             bool
+	verbose, ownWeights bool
 
 	python string
 	class  pyclass.Class // as far as flags give it
@@ -51,6 +51,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags := cmd.Flags()
 	settingsFlag(cmd, &r.set, "send only cases with these settings, at any size: `key=value,...`")
 	flags.StringVar(&r.fixtures, "fixtures", "", "take the cases from the fixture folder `DIR`")
+	flags.BoolVar(&r.ownWeights, "own-weights", false, "the program loads the reference's weights by itself: send only inputs")
 	flags.StringVar(&r.glob, "case", "", "send only the cases whose name or group matches `GLOB`")
 	flags.StringSliceVar(&r.allow, "allow", nil, "accept these findings: `ID,...`")
 	flags.StringVar(&r.export, "export", "", "write the cases into `DIR`, to be answered elsewhere")
@@ -73,7 +74,7 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow}
+	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow, OwnWeights: r.ownWeights}
 	if r.fixtures != "" {
 		recorded, err := suite.Load(os.DirFS(r.fixtures), func(c *suite.Case) bool { return settings.Match(c.Config) })
 		if recorded != nil {

@@ -34,6 +34,11 @@ func (q *Inquiry) diagnose() error {
 	if err != nil {
 		return err
 	}
+	if q.OwnWeights {
+		if err := q.splitModels(); err != nil {
+			return err
+		}
+	}
 	var failing []*group
 	for _, g := range q.groups {
 		if g.failingDType() == "" {
@@ -62,6 +67,12 @@ func (q *Inquiry) diagnose() error {
 	// A leak may happen to spoil a case in the same way twice.
 	if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == fault.StateLeak }) {
 		q.result.Leftover = leftoverOf(failing, q.unsteady)
+	}
+	if left := q.result.Leftover; left != nil && q.result.IgnoresWeights {
+		left.From, left.Stage, left.LocatedBy = "", suite.Output, ""
+	}
+	if q.OwnWeights {
+		q.placeInLayers(failing)
 	}
 	return q.ctx.Err()
 }
@@ -119,6 +130,9 @@ func (q *Inquiry) searchAll(groups []*group) error {
 	if len(groups) == 0 {
 		return nil
 	}
+	if q.OwnWeights {
+		return q.searchByLayer(groups)
+	}
 	first := q.search(groups[0], search{forms: fault.Forms}, 1)
 	learnt := search{forms: fault.Forms, hints: allChanges(groups[0]), rivals: first.rivals}
 	// An unknown fault that one search has failed on will not yield to the same search again.
@@ -138,7 +152,9 @@ func (q *Inquiry) searchAll(groups []*group) error {
 func (q *Inquiry) search(g *group, s search, share float64) search {
 	// The budget is about a second, or for larger cases a number of runs within a limit.
 	const least, runs, most = 2e8, 5000, 1.5e9
-	s.ctx, s.rivals, s.scopes = q.ctx, slices.Clone(s.rivals), suspectScopes(g.layers(), g.ladder)
+	if s.ctx, s.rivals = q.ctx, slices.Clone(s.rivals); s.scopes == nil {
+		s.scopes = suspectScopes(g.layers(), g.ladder)
+	}
 	s.headWidth = g.template.Config.HeadWidth()
 	g.sets, g.unexplained = map[string]fault.Set{}, nil
 	for _, dtype := range tolerance.FinestFirst() {

@@ -51,6 +51,9 @@ type Inquiry struct {
 	Closed bool
 	// Lenient is set when a block that differs may yet pass, so that it must be tried at real sizes too.
 	Lenient bool
+	// OwnWeights is set when the block keeps the weights of the recorded cases. Untold is set too if it does not
+	// know which layer a case is.
+	OwnWeights, Untold bool
 
 	ctx    context.Context
 	loader spec.Loader
@@ -58,6 +61,8 @@ type Inquiry struct {
 	result Result
 	// freeWidths and freeLengths are set when the block seems to take sizes other than those it has answered.
 	freeWidths, freeLengths bool
+	// layerPaths are those of the recorded layers, in order, for a block with its own weights.
+	layerPaths []string
 
 	// The rest is for reading signs.
 	opening      *Observation     // the first case that the block answered
@@ -79,6 +84,8 @@ type Result struct {
 	Leftover *Leftover
 	// Unstretched is set when the block failed at small sizes, and so was not sent real ones.
 	Unstretched bool
+	// IgnoresWeights is set when probes with different weights got one answer. They then locate nothing.
+	IgnoresWeights bool
 	// Onsets gives, for a stretched case that is wrong, the largest smaller one that is right.
 	Onsets map[*Observation]Onset
 }
@@ -102,6 +109,7 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 	q.organise(first)
 	checks := q.planChecks()
 	extremes := q.planExtremes()
+	checks = append(checks, q.planSmallest()...)
 	q.result.Counted = slices.Concat(first, checks, extremes)
 
 	// The ladder goes with the checks when it is already known to be needed, which saves a run.
@@ -130,6 +138,9 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 	if err := q.send(q.planSecondLadders()); err != nil {
 		return nil, err
 	}
+	if q.result.IgnoresWeights = q.ignoresWeights(); q.result.IgnoresWeights && q.Recorded {
+		return &q.result, nil
+	}
 	return &q.result, q.diagnose()
 }
 
@@ -141,6 +152,7 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 	}
 	q.organise(all)
 	probes, extremes := q.planChecks(), q.planExtremes()
+	probes = append(probes, q.planSmallest()...)
 	for _, o := range slices.Concat(probes, extremes) {
 		o.Tensors = map[string]tensor.Tensor[float64]{}
 	}
@@ -165,7 +177,9 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 
 // organise groups the first replies, and learns from those that were skipped what the block can be sent.
 func (q *Inquiry) organise(first []*Observation) {
-	q.groups = groupsOf(first)
+	if q.groups = groupsOf(first); q.OwnWeights {
+		q.groups = groupsByWeights(first)
+	}
 	q.freeWidths = seemsFree(first, func(s probe.Size) [2]int { return [2]int{s.Config.DModel, s.Config.DimFeedforward} })
 	q.freeLengths = seemsFree(first, func(s probe.Size) [2]int { return [2]int{s.Batch, s.Length} })
 	offeredOthers := slices.ContainsFunc(first, func(o *Observation) bool { return !o.Config.Causal })
@@ -203,7 +217,7 @@ func (q *Inquiry) planChecks() []*Observation {
 			continue
 		}
 		checked[size.Config.Layer] = true
-		g.checks = q.planProbes(q.Maker.Checks(size, q.freeLengths && !q.Maker.Settings.Has("batch")), true)
+		g.checks = q.planFor(g, q.makerFor(g).Checks(size, q.freeLengths && !q.Maker.Settings.Has("batch")))
 		all, q.result.Checks = append(all, g.checks...), append(q.result.Checks, g.checks)
 	}
 	return all
@@ -249,7 +263,7 @@ func (q *Inquiry) planSecondLadders() []*Observation {
 
 // planLadder returns a group's ladder, and the probes for signs that go with it.
 func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
-	if size.Config.Parameters() > mostParameters {
+	if size.Config.Parameters() > mostParameters || q.OwnWeights {
 		return nil
 	}
 	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)

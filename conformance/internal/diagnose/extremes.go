@@ -33,11 +33,11 @@ func (q *Inquiry) planExtremes() []*Observation {
 		if size.Length > probe.LongLength {
 			size.Batch = q.Maker.Settings.Batch(1)
 		}
-		probes := slices.Concat(q.Maker.Masked(size), q.Maker.Hard(size))
+		probes := slices.Concat(q.makerFor(g).Masked(size), q.makerFor(g).Hard(size))
 		if coarse.Config.DType != size.Config.DType {
-			probes = append(probes, q.Maker.Hard(coarse)...)
+			probes = append(probes, q.makerFor(g).Hard(coarse)...)
 		}
-		planned := q.planProbes(probes, true)
+		planned := q.planFor(g, probes)
 		g.cases, all = append(g.cases, planned...), append(all, planned...)
 	}
 	return all
@@ -62,7 +62,7 @@ func (q *Inquiry) planStretches() []*stretching {
 	var all []*stretching
 	stretched := map[string]bool{}
 	for _, g := range q.groups {
-		if q.Closed || stretched[g.template.Config.Layer] || g.template.Tensors == nil {
+		if q.Closed || stretched[g.template.Config.Layer] || g.template.Tensors == nil || q.Untold && g.path() != "" {
 			continue
 		}
 		stretched[g.template.Config.Layer] = true
@@ -79,6 +79,9 @@ func (q *Inquiry) planStretches() []*stretching {
 			size.Config.DType = like.Config.DType
 			maker = &probe.Maker{Settings: maker.Settings, Fixed: true, Causal: maker.Causal, Weights: like.Weights}
 		}
+		if q.OwnWeights {
+			maker = q.makerFor(g)
+		}
 		for _, s := range maker.Stretches(size, casesOf(replied), len(all) > 0) {
 			all = append(all, &stretching{Stretch: s, group: g, like: like})
 			all[len(all)-1].far = q.planStretched(all[len(all)-1], s.Far)[0]
@@ -90,7 +93,7 @@ func (q *Inquiry) planStretches() []*stretching {
 // planStretched plans some cases of a stretch. Trained weights give a few huge activations, on which the spec
 // rounds less than PyTorch does. So a case with such weights is allowed at least the error recorded for them.
 func (q *Inquiry) planStretched(s *stretching, probes ...probe.Probe) []*Observation {
-	planned := q.planProbes(probes, true)
+	planned := q.planFor(s.group, probes)
 	for _, o := range planned {
 		if s.like != nil && len(s.like.Want) > 0 {
 			o.leastError = s.like.wantOutput().OwnError

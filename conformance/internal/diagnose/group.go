@@ -20,6 +20,10 @@ type group struct {
 	ladder, signs []*Observation // these do not count
 	// template is the most ordinary case that the block answered. Probes are modelled on it.
 	template *Observation
+	// For a block with its own weights: what makes the probes and, for a layer that was taken out of a whole model's
+	// answer, that answer.
+	maker  *probe.Maker
+	source *Observation
 
 	// sets holds what the search found, by dtype.
 	sets        map[string]fault.Set

@@ -25,8 +25,10 @@ type Leftover struct {
 
 // The ways in which a Leftover is located.
 const (
-	ByStages = "the first of the block's own stages to differ"
-	ByProbes = "isolated by probes"
+	ByStages        = "the first of the block's own stages to differ"
+	ByProbes        = "isolated by probes"
+	ByEarlierStages = "or after it: the block's tensors are right before that stage, and none is like it"
+	ByLayers        = "the first layer that is wrong by itself"
 )
 
 // leftoverOf describes what the groups leave unexplained, or returns nil.

@@ -46,6 +46,7 @@ type Observation struct {
 	expecting     sync.Mutex // guards Want while it is computed
 	measuredOnce  bool       // Want is from the spec, with a single measurement of its rounding
 	leastError    float64    // a floor under the output's own error
+	leastShare    float64    // another, as a share of the output's size
 	wrongGradient string     // the first wrong gradient, if the output is accounted for
 
 	loader   *spec.Loader
@@ -130,8 +131,8 @@ func (o *Observation) expect(quick bool) (err error) {
 		return err
 	}
 	o.Want, err = spec.Expect(o.model(), spec.Options{Gradients: true}, quick)
-	if err == nil && o.leastError > o.Want[0].OwnError {
-		o.Want[0].OwnError = o.leastError
+	if err == nil {
+		o.Want[0].OwnError = max(o.Want[0].OwnError, o.leastError, o.leastShare*tolerance.Largest(o.Want[0].Value.Data))
 	}
 	return err
 }

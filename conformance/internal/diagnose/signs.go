@@ -82,6 +82,7 @@ func (o *Observation) again() *Observation {
 // like observes a probe from which the same is expected as from o.
 func (o *Observation) like(p probe.Probe) *Observation {
 	other := newObservation(p, o.loader)
+	other.WeightsPrefix = o.WeightsPrefix
 	other.Want = o.Want
 	return other
 }

@@ -154,6 +154,7 @@ type Maker struct {
 	Weights tensorfile.Tensors
 
 	weights map[weightKey]*tensorfile.Tensor
+	own     *ownWeights // see Keeping
 }
 
 // Fixes reports whether the block has only one value for a key.
@@ -195,6 +196,9 @@ func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks [
 }
 
 func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
+	if m.own != nil {
+		return m.makeOwn(size, r, group)
+	}
 	c, masks, possible := m.configure(size.Config, r)
 	if !possible {
 		return Probe{}, false

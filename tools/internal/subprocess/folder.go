@@ -1,6 +1,7 @@
 package subprocess
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -36,7 +37,7 @@ func WriteCase(dir string, c *suite.Case) error { return writeCase(dir, c, "") }
 
 // writeCase links the weights to those of the folder twin, if there is one and the file system can.
 func writeCase(dir string, c *suite.Case, twin string) error {
-	config, err := json.MarshalIndent(c.Config, "", "  ")
+	config, err := configOf(c)
 	if err != nil {
 		return err
 	}
@@ -51,6 +52,30 @@ func writeCase(dir string, c *suite.Case, twin string) error {
 		tensorfile.Save(filepath.Join(dir, inputsFile), c.Inputs),
 		os.WriteFile(filepath.Join(dir, configFile), append(config, '\n'), 0o666),
 	)
+}
+
+// whichWeights are the keys of config.json that tell a program with its own weights which of them a case takes.
+type whichWeights struct {
+	WeightsPrefix string `json:"weights_prefix,omitempty"`
+	LayerIndex    *int   `json:"layer_index,omitempty"`
+}
+
+func configOf(c *suite.Case) ([]byte, error) {
+	config, err := json.Marshal(c.Config)
+	if err != nil {
+		return nil, err
+	}
+	if c.Weights == nil && c.WeightsPrefix != "" {
+		which := whichWeights{WeightsPrefix: c.WeightsPrefix}
+		if c.LayerIndex() >= 0 {
+			which.LayerIndex = new(c.LayerIndex())
+		}
+		more, _ := json.Marshal(which) // a string and a number always encode
+		config = slices.Concat(config[:len(config)-1], []byte(","), more[1:])
+	}
+	var indented bytes.Buffer
+	err = json.Indent(&indented, config, "", "  ")
+	return indented.Bytes(), err
 }
 
 // writeCases writes each case into a folder of root, and returns the folders' names, which sort in the cases' order.
@@ -138,7 +163,7 @@ func (f *Folders) read(dir string, needWeights bool) error {
 	if err != nil {
 		return err
 	}
-	c := &suite.Case{Name: filepath.Base(absolute), Config: config}
+	c := &suite.Case{Name: filepath.Base(absolute), Config: config.Config, WeightsPrefix: config.WeightsPrefix}
 	if needWeights || holdsAny(dir, weightsFile) {
 		if c.Weights, err = f.open(filepath.Join(dir, weightsFile)); err != nil {
 			return err
@@ -151,9 +176,14 @@ func (f *Folders) read(dir string, needWeights bool) error {
 	return nil
 }
 
-func readConfig(path string) (suite.Config, error) {
+type storedConfig struct {
+	suite.Config
+	whichWeights
+}
+
+func readConfig(path string) (storedConfig, error) {
 	// In a case written by hand, a key that is left out has PyTorch's default.
-	config := suite.Default()
+	config := storedConfig{Config: suite.Default()}
 	config.BatchFirst = false
 	text, err := readText(path)
 	if err != nil {

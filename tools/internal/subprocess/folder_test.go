@@ -54,7 +54,7 @@ func TestACaseFolderHoldsWhatIsGivenAndNothingElse(t *testing.T) {
 
 func TestACaseWithNoWeightsHasNoWeightsFile(t *testing.T) {
 	dir, cases := t.TempDir(), makeCases("a", "b")
-	cases[0].Weights, cases[1].Weights = nil, nil
+	cases[0].Weights, cases[1].Weights, cases[1].WeightsPrefix = nil, nil, "model.layers.0"
 	require.NoError(t, subprocess.Export(t.Context(), dir, cases))
 	files, err := filepath.Glob(filepath.Join(dir, "*", "weights*"))
 	require.NoError(t, err)
@@ -64,6 +64,10 @@ func TestACaseWithNoWeightsHasNoWeightsFile(t *testing.T) {
 	require.NoError(t, err)
 	defer exported.Close()
 	assert.Nil(t, exported.Cases[1].Weights)
+	assert.Equal(t, "model.layers.0", exported.Cases[1].WeightsPrefix)
+	config, err := os.ReadFile(filepath.Join(dir, "002of2-b-float32", "config.json"))
+	require.NoError(t, err)
+	assert.Contains(t, string(config), `"layer_index": 0`)
 	_, err = subprocess.ReadCases(dir)
 	assert.ErrorContains(t, err, "weights.safetensors")
 }

@@ -1,0 +1,67 @@
+package probe
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+)
+
+// Keeping returns a maker for a block that has the weights of a recorded case, and takes no others.
+// Its cases differ from that one only in their inputs.
+func (m *Maker) Keeping(recorded *suite.Case) *Maker {
+	return &Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, own: &ownWeights{
+		of: recorded, cast: map[string]tensorfile.Tensors{recorded.Config.DType: recorded.Weights},
+	}}
+}
+
+// ownWeights are those of a recorded case, in each dtype that was asked for.
+type ownWeights struct {
+	of   *suite.Case
+	cast map[string]tensorfile.Tensors
+}
+
+func (w *ownWeights) in(dtype string) tensorfile.Tensors {
+	if w.cast[dtype] == nil {
+		w.cast[dtype] = tensorfile.Tensors{}
+		for name, stored := range w.of.Weights {
+			w.cast[dtype][name] = stored.As(tensorfile.DType(dtype))
+		}
+	}
+	return w.cast[dtype]
+}
+
+// makeOwn is make for a block with its own weights. Layers of one size differ only in those, so the name tells them apart.
+func (m *Maker) makeOwn(size Size, r recipe, group string) (Probe, bool) {
+	if len(r.weights) > 0 {
+		return Probe{}, false
+	}
+	plain := Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, Weights: m.own.in(size.Config.DType)}
+	p, made := plain.make(size, r, group)
+	if made {
+		p.WeightsPrefix = m.own.of.WeightsPrefix
+		p.Name = group + "-" + strings.ReplaceAll(p.WeightsPrefix, ".", "-") + strings.TrimPrefix(p.Name, group)
+	}
+	return p, made
+}
+
+// Roles among [Maker.Smallest].
+const (
+	OneToken  = "one-token" // how attention weighs its keys does not matter
+	FewTokens = "few-tokens"
+)
+
+// Smallest returns cases of a few tokens, on which a search is cheap at any width. They stand in for the
+// ladder, which needs weights of its own.
+func (m *Maker) Smallest(size Size) []Probe {
+	size.Batch, size.Length, size.Memory = m.Settings.Batch(1), m.Settings.Seq(min(size.Length, 3)), min(size.Memory, 3)
+	recipes := []recipe{{role: FewTokens}}
+	if !size.Config.IsModel() {
+		small, _ := nearEps(size.Config)
+		recipes = append(recipes, recipe{role: "tiny-variance", inputs: small})
+	}
+	single := size
+	single.Length, single.Memory = m.Settings.Seq(1), 1
+	return slices.Concat(m.makeAll(single, []recipe{{role: OneToken}}), m.makeAll(size, recipes))
+}
