@@ -19,6 +19,12 @@ const (
 // errIndex says that a file is JSON, which only a caller that knows its folder can follow.
 var errIndex = errors.New("it is JSON, not a tensor file")
 
+// ErrONNX is the error for an ONNX file, which this package does not read.
+var ErrONNX = errors.New("it is an ONNX file; `torchparity convert` writes its weights as safetensors")
+
+// onnxStart is the version of that format and then any field, in hexadecimal.
+var onnxStart = regexp.MustCompile("^08[01].(12|1a|22|28|32|3a|42|72)")
+
 func readByContent(content *io.SectionReader) (file *File, err error) {
 	head := make([]byte, min(content.Size(), headBytes))
 	if err := readAt(content, head, 0); err != nil {
@@ -84,7 +90,6 @@ var otherData = []struct{ start, name string }{
 	{".{8}45543.3.", "an ExecuTorch file"},
 	{".{8}50544d46", "a PyTorch Mobile file"},
 	{"080112", "a TensorFlow SavedModel"},
-	{"08[01].(12|1a|22|28|32|3a|42)", "an ONNX file"}, // the version of its format, and then any field
 	{"(8[1-9a-f]|de....)([ab].|d9)", "a MessagePack file, such as Flax writes"},
 	{"78(01|5e|9c|da)", "a zlib stream, such as joblib writes"},
 }
@@ -104,6 +109,8 @@ func whatElse(head []byte) error {
 	}
 	const tarMark = 257
 	switch {
+	case onnxStart.MatchString(hex.EncodeToString(head)):
+		return ErrONNX
 	case len(head) == 0:
 		return errors.New("the file is empty")
 	case len(bytes.Trim(head, "\x00")) == 0:

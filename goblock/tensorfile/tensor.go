@@ -8,6 +8,7 @@ package tensorfile
 import (
 	"bytes"
 	"errors"
+	"io"
 	"maps"
 	"slices"
 	"strings"
@@ -92,6 +93,16 @@ func Computed[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[
 // Encoded is Computed for values of any dtype, as the bytes that [Tensor.Reader] would give.
 func Encoded(dtype DType, shape tensor.Shape, data func() ([]byte, error)) *Tensor {
 	return &Tensor{DType: dtype, Shape: slices.Clone(shape), compute: data}
+}
+
+// Stored returns a tensor whose row-major, little-endian values are all of data, for a reader of another format.
+func Stored(dtype DType, shape tensor.Shape, data *io.SectionReader) *Tensor {
+	return &Tensor{DType: dtype, Shape: slices.Clone(shape), storage: &storage{data: data, size: data.Size()}}
+}
+
+// Unreadable returns a tensor that can be listed, and whose [Tensor.Err] is why.
+func Unreadable(dtype DType, shape tensor.Shape, why error) *Tensor {
+	return &Tensor{DType: dtype, Shape: slices.Clone(shape), unreadable: why}
 }
 
 // As returns t cast to float16, bfloat16, float32 or float64, rounding as PyTorch does when the data is read.

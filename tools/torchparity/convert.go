@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/onnxfile"
 )
 
 // conversion is what convert did.
@@ -29,7 +30,7 @@ func newConvertCommand(out *output) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "convert IN OUT.safetensors",
 		Short: "Write a file's tensors as safetensors, with their values unchanged",
-		Long: "IN is a torch.save, TorchScript, safetensors, npy or npz file, or an index or a folder of shards.\n" +
+		Long: "IN is a torch.save, TorchScript, safetensors, npy, npz or ONNX file, or an index or a folder of shards.\n" +
 			"Every tensor is written under its dotted path. Nothing in IN is executed, and OUT appears whole or not at all.",
 		Example: "  torchparity convert model.pt model.safetensors\n  torchparity convert --prefix state_dict last.ckpt weights.safetensors",
 		Args:    cobra.ExactArgs(2),
@@ -70,9 +71,20 @@ func newConvertCommand(out *output) *cobra.Command {
 	return cmd
 }
 
+// tensorFile is a file that inspect, convert and diff read.
+type tensorFile struct {
+	*tensorfile.File
+	graph *onnxfile.Model // if it is an ONNX file
+}
+
 // openTensors opens a file and narrows it to the tensors under prefix.
-func openTensors(path, prefix string) (*tensorfile.File, error) {
-	file, err := tensorfile.Open(path)
+func openTensors(path, prefix string) (file *tensorFile, err error) {
+	file = &tensorFile{}
+	if file.File, err = tensorfile.Open(path); errors.Is(err, tensorfile.ErrONNX) {
+		if file.graph, err = onnxfile.Open(path); err == nil {
+			file.File = file.graph.File(prefix)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}

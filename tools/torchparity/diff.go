@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -87,7 +88,8 @@ func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB 
 		return nil, err
 	}
 	defer b.Close()
-	uncompared := slices.Concat(pairTransient(a, b), pairTransient(b, a))
+	notes := slices.Concat(pairONNX(a, prefixA, b), pairONNX(b, prefixB, a))
+	uncompared := slices.Concat(pairTransient(a.File, b.File), pairTransient(b.File, a.File))
 	var total int64
 	for name, t := range a.Tensors {
 		if t.Err() == nil && (b.Tensors[name] != nil || len(a.Tensors) == 1) {
@@ -97,11 +99,44 @@ func diffFiles(ctx context.Context, out *output, pathA, prefixA, pathB, prefixB 
 	bar := out.byteProgress("comparing", total)
 	defer bar.Close()
 	result, err := diff.Tensors(ctx, a.Tensors, b.Tensors, bar.Add)
-	if err == nil && len(uncompared) > 0 {
+	if err != nil {
+		return nil, err
+	}
+	if result.Notes = append(result.Notes, slices.Compact(notes)...); len(uncompared) > 0 {
 		result.Notes = append(result.Notes, fmt.Sprintf("Not compared: %s, such as %q, that only one side has and that is marked as no part of its module's state.",
 			counted(len(uncompared), "buffer"), uncompared[0]))
 	}
-	return result, err
+	return result, nil
+}
+
+// pairONNX readies an ONNX file's tensors for comparing, and returns what a reader should know of that.
+func pairONNX(file *tensorFile, prefix string, other *tensorFile) (notes []string) {
+	switch {
+	case file.graph == nil:
+		return nil
+	case other.graph != nil:
+		file.Tensors = file.graph.AsInPyTorch().Under(prefix) // made-up names change from export to export
+		return []string{"The files' tensors were compared, and not their nodes."}
+	}
+	renamed := 0
+	for own, name := range file.graph.Linears() {
+		if t := file.Tensors[own]; t != nil && other.Tensors[own] == nil {
+			delete(file.Tensors, own)
+			file.Tensors[name] = t.Transposed()
+			renamed++
+		}
+	}
+	if renamed > 0 {
+		notes = append(notes, fmt.Sprintf("Compared under PyTorch's names and in its layout: %s of nn.Linear that the exporter renamed and transposed.", counted(renamed, "weight")))
+	}
+	before := len(file.Tensors)
+	maps.DeleteFunc(file.Tensors, func(name string, _ *tensorfile.Tensor) bool {
+		return file.graph.Constants[name] && other.Tensors[name] == nil
+	})
+	if left := before - len(file.Tensors); left > 0 {
+		notes = append(notes, fmt.Sprintf("Not compared: %s of the ONNX graph, which are single numbers, shapes and masks.", counted(left, "constant")))
+	}
+	return notes
 }
 
 // pairTransient has a module's non-persistent buffers compared if the other file has them too, and returns the rest.

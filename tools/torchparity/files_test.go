@@ -57,6 +57,22 @@ func TestConvertThenDiff(t *testing.T) {
 	fileCommand(t, exitConforms, "diff", "--prefix-a", "model", checkpoint, converted)
 }
 
+func TestAnONNXFileIsReadAsWeights(t *testing.T) {
+	const folder = "../internal/onnxfile/testdata/"
+	text := fileCommand(t, exitConforms, "inspect", folder+"fixed.onnx")
+	assert.Contains(t, text, "bert.encoder.layer.1.output.dense.weight, transposed")
+	assert.Regexp(t, `input +ids int32 \(2, 6\)`, text)
+	assert.Regexp(t, `Architecture +BERT`, text)
+
+	converted := filepath.Join(t.TempDir(), "weights.safetensors")
+	fileCommand(t, exitConforms, "convert", folder+"fixed.onnx", converted)
+	fileCommand(t, exitConforms, "diff", folder+"fixed.onnx", converted)
+	fileCommand(t, exitConforms, "diff", "--prefix-a", "bert.encoder", "--prefix-b", "bert.encoder", folder+"fixed.onnx", folder+"bert.onnx")
+	text = fileCommand(t, exitDiffers, "diff", "--prefix-a", "bert", folder+"bert.onnx", "../../fixtures/checkpoints/bert")
+	assert.Contains(t, text, "differ in 2 of") // the export has no use for the pooler
+	assert.Contains(t, text, "pooler.dense.weight")
+}
+
 func TestConvertLosesNothingUnasked(t *testing.T) {
 	converted := filepath.Join(t.TempDir(), "out.safetensors")
 	assert.Contains(t, fileCommand(t, exitCouldNotRun, "convert", savedFiles+"exotic.pt", converted), "--skip-unsupported")

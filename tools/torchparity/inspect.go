@@ -24,7 +24,7 @@ func newInspectCommand(out *output) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "inspect FILE",
 		Short: "List a file's tensors, its architecture and its parameter count",
-		Long: "FILE is a torch.save, TorchScript, safetensors, npy or npz file, or an index or a folder of shards.\n" +
+		Long: "FILE is a torch.save, TorchScript, safetensors, npy, npz or ONNX file, or an index or a folder of shards.\n" +
 			"Nothing in it is executed. Of a large file only the list of tensors is read, unless --stats is given.",
 		Example: "  torchparity inspect model.safetensors\n  torchparity inspect --stats --prefix model checkpoint.pt",
 		Args:    cobra.ExactArgs(1),
@@ -34,7 +34,10 @@ func newInspectCommand(out *output) *cobra.Command {
 				return err
 			}
 			defer file.Close()
-			summary := inspect.Summarise(file)
+			summary := inspect.Summarise(file.File)
+			if file.graph != nil {
+				summary = inspect.SummariseONNX(file.graph, prefix)
+			}
 			if stats || summary.Bytes <= quickReadBytes {
 				bar := out.byteProgress("reading", summary.Bytes)
 				err := summary.Read(cmd.Context(), stats, bar.Add)
@@ -72,6 +75,18 @@ func printSummary(w io.Writer, summary *inspect.Summary, stats bool) error {
 	if summary.OtherElements > 0 {
 		fmt.Fprintf(table, "\nNot counted\t%s values in buffers and training state", humanize.Comma(summary.OtherElements))
 	}
+	if graph := summary.Graph; graph != nil {
+		fmt.Fprintf(table, "\nGraph\t%s, and %s that only --json lists", counted(graph.Nodes, "node"), counted(graph.Constants, "constant"))
+		for _, input := range graph.Inputs {
+			fmt.Fprint(table, "\n  input\t", oneCell(input))
+		}
+		for _, output := range graph.Outputs {
+			fmt.Fprint(table, "\n  output\t", oneCell(output))
+		}
+		for _, path := range graph.ExternalData {
+			fmt.Fprint(table, "\n  data in\t", oneCell(path))
+		}
+	}
 	if len(summary.Architectures) == 0 {
 		fmt.Fprint(table, "\nArchitecture\tnot recognised")
 	}
@@ -95,6 +110,9 @@ func printTensors(w io.Writer, tensors []inspect.Tensor, stats bool) error {
 	}
 	fmt.Fprintln(table)
 	for _, t := range tensors {
+		if t.Role == inspect.Constant {
+			continue
+		}
 		fmt.Fprintf(table, "%s\t%s\t%v\t", oneCell(t.Name), oneCell(string(t.DType)), t.Shape)
 		if s := t.Stats; s != nil {
 			fmt.Fprintf(table, "%.4g\t%.4g\t%.4g\t%d\t%d\t", s.Min, s.Max, s.Mean, s.NaN, s.Inf)
@@ -104,6 +122,8 @@ func printTensors(w io.Writer, tensors []inspect.Tensor, stats bool) error {
 		switch {
 		case t.Unreadable != "":
 			fmt.Fprint(table, "not readable: ", oneCell(t.Unreadable))
+		case t.Transposes != "":
+			fmt.Fprint(table, oneCell(t.Transposes), ", transposed")
 		case t.Tied:
 			fmt.Fprint(table, "tied to ", oneCell(t.SharesWith))
 		case t.SharesWith != "":

@@ -27,6 +27,9 @@ type Summary struct {
 	// DataRead says whether Read has been through the data, and so checked any checksums.
 	DataRead bool `json:"data_read"`
 
+	// Graph is set for an ONNX file.
+	Graph *Graph `json:"graph,omitempty"`
+
 	Architectures []Architecture `json:"architectures"`
 	Tensors       []Tensor       `json:"tensors"`
 }
@@ -39,6 +42,7 @@ const (
 	Parameter     Role = "parameter"
 	Buffer        Role = "buffer"
 	TrainingState Role = "training state"
+	Constant      Role = "constant" // of an ONNX graph
 )
 
 // Tensor describes one tensor.
@@ -50,6 +54,8 @@ type Tensor struct {
 	// SharesWith names the largest tensor whose data this one overlaps. Tied says that the two are the very same view.
 	SharesWith string `json:"shares_with,omitempty"`
 	Tied       bool   `json:"tied,omitempty"`
+	// Transposes names the nn.Linear weight that an ONNX exporter made this tensor from.
+	Transposes string `json:"transposes,omitempty"`
 	Unreadable string `json:"unreadable,omitempty"`
 	Stats      *Stats `json:"stats,omitempty"`
 
@@ -57,7 +63,9 @@ type Tensor struct {
 }
 
 // Summarise describes a file from its list of tensors, and reads no data.
-func Summarise(file *tensorfile.File) *Summary {
+func Summarise(file *tensorfile.File) *Summary { return summarise(file, roleOf) }
+
+func summarise(file *tensorfile.File, roleOf func(string, *tensorfile.Tensor) Role) *Summary {
 	s := &Summary{Format: file.Format, Shards: file.Shards, Metadata: file.Metadata}
 	owners := sharedWith(file.Tensors)
 	parameters := make(tensorfile.Tensors, len(file.Tensors))
