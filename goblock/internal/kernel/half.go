@@ -102,7 +102,7 @@ func (f Format) value(bits uint16) float32 {
 func (j *productJob[T]) multiplyHalves(rows, cols, depth, k, col int, c, a, add Matrix[T], scratch []T) {
 	width := panelWidth[T]()
 	b, wide := Rows(viewAs[T](j.w.halves(k, col)), width/2), Rows(scratch, width)
-	ahead, done := b.following(depth, rows), 0
+	ahead, done := j.following(b, depth, rows), 0
 	further := ahead
 	if rows == 1 && len(b.Data) > depth*b.Stride*4/3 {
 		// One row waits on memory, which serves three streams faster than two. So the tile prefetches

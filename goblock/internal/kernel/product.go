@@ -155,7 +155,7 @@ func (j *productJob[T]) right(k, col, depth, cols, rows int, scratch []T) (b, ah
 	switch j.side {
 	case fromWeights:
 		b = j.w.at(k, col)
-		return b, b.following(depth, rows)
+		return b, j.following(b, depth, rows)
 	case fromTransposedWeights:
 		for done := 0; done < depth; done += width {
 			var square Matrix[T]
@@ -175,9 +175,9 @@ func (j *productJob[T]) right(k, col, depth, cols, rows int, scratch []T) (b, ah
 
 // following returns the weights that come after depth rows of m, so that fetching them is spread over
 // the tiles of a product of that many rows.
-func (m Matrix[T]) following(depth, rows int) Matrix[T] {
+func (s *Set[T]) following(m Matrix[T], depth, rows int) Matrix[T] {
 	if len(m.Data) == depth*m.Stride {
 		return Repeated(m.Data)
 	}
-	return Rows(m.Data[depth*m.Stride:], min(lineWidth[T](), ceilDiv(m.Stride, ceilDiv(rows, tileRows))))
+	return Rows(m.Data[depth*m.Stride:], min(lineWidth[T]()*min(rows, s.sweeps), ceilDiv(m.Stride, ceilDiv(rows, tileRows))))
 }

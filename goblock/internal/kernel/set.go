@@ -23,8 +23,10 @@ type Set[T tensor.Float] struct {
 
 	// tile sets c = a·b + add. Element (i, k) of a is at i·Stride + k·aStep, and add may be absent.
 	// The rows of b must be readable up to a multiple of 64 bytes. Meanwhile it prefetches from
-	// ahead, moving on by ahead.Stride for each step of k.
+	// ahead, moving on by ahead.Stride for each step of k across a whole panel.
 	tile func(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead Matrix[T])
+	// sweeps is how many of the x86 sets' tallest tiles lie side by side in a panel. Each prefetches a line a step.
+	sweeps int
 	// Only the x86 sets for float32 have these. The others widen a panel first.
 	float16Tile, bfloat16Tile halfTile[T]
 

@@ -81,6 +81,7 @@ func avx512Float32Peak(turns int) (flops int)
 
 var avx512Float32 = Set[float32]{
 	Name:             "avx512",
+	sweeps:           1,
 	tile:             avx512Float32Tile,
 	float16Tile:      avx512Float32Float16Tile,
 	bfloat16Tile:     avx512Float32Bfloat16Tile,
@@ -179,6 +180,7 @@ func avx512Float64Peak(turns int) (flops int)
 
 var avx512Float64 = Set[float64]{
 	Name:             "avx512",
+	sweeps:           1,
 	tile:             avx512Float64Tile,
 	transpose:        avx512Float64Transpose,
 	Scale:            avx512Float64Scale,
@@ -281,6 +283,7 @@ func avx2Float32Peak(turns int) (flops int)
 
 var avx2Float32 = Set[float32]{
 	Name:             "avx2",
+	sweeps:           4,
 	tile:             avx2Float32Tile,
 	float16Tile:      avx2Float32Float16Tile,
 	bfloat16Tile:     avx2Float32Bfloat16Tile,
@@ -379,6 +382,7 @@ func avx2Float64Peak(turns int) (flops int)
 
 var avx2Float64 = Set[float64]{
 	Name:             "avx2",
+	sweeps:           4,
 	tile:             avx2Float64Tile,
 	transpose:        avx2Float64Transpose,
 	Scale:            avx2Float64Scale,

@@ -120,13 +120,21 @@ func (e *emitter) at(pointer, index reg.Register) operand.Mem {
 
 // repeat emits a loop that runs body count times, at least once.
 func (e *emitter) repeat(count operand.Op, body func()) {
-	left, again := e.GP64(), e.label("repeat")
+	left := e.GP64()
 	e.MOVQ(count, left)
-	e.Instruction(&ir.Instruction{Opcode: "PCALIGN", Operands: []operand.Op{operand.U8(64)}}) // worth 2% in the tile
-	e.place(again)
+	again := e.loopStart()
 	body()
 	e.DECQ(left)
 	e.JG(again)
+}
+
+// loopStart places a label at the start of a cache line, which is worth 2% in the tile.
+// No label may come just before it: Go's assembler never finishes a jump to a PCALIGN.
+func (e *emitter) loopStart() operand.LabelRef {
+	again := e.label("repeat")
+	e.Instruction(&ir.Instruction{Opcode: "PCALIGN", Operands: []operand.Op{operand.U8(64)}})
+	e.place(again)
+	return again
 }
 
 func (e *emitter) tableAt(index int) operand.Mem {

@@ -50,6 +50,7 @@ func main() {
 
 // set emits every kernel, and returns their Go declarations and the Set that lists them.
 func (e *emitter) set() string {
+	fmt.Fprintf(&e.fields, "sweeps: %d,\n", panelBytes/(e.tileVectors(tileRows)*e.width))
 	e.tile()
 	if e.size == 4 {
 		e.halfTiles()

@@ -26,6 +26,23 @@ func (e *emitter) firstLanes(count reg.Register) reg.Register {
 	return mask
 }
 
+// withLanes emits body for the first count lanes. AVX2's masked store takes AMD's processors a dozen cycles, so there
+// whole vectors get a body of their own, with no mask.
+func (e *emitter) withLanes(count reg.Register, body func(mask reg.Register)) {
+	if e.avx512() {
+		body(e.firstLanes(count))
+		return
+	}
+	partial, done := e.label("partial"), e.label("done")
+	e.CMPQ(count, operand.U8(e.lanes))
+	e.JL(partial)
+	body(nil)
+	e.JMP(done)
+	e.place(partial)
+	body(e.firstLanes(count))
+	e.place(done)
+}
+
 // loadInto reads a vector. With a mask, it touches only those lanes' memory and zeroes the others.
 func (e *emitter) loadInto(to reg.Register, from operand.Mem, mask reg.Register) {
 	switch {

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"math/bits"
+
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -25,9 +27,9 @@ func (e *emitter) tileVectors(rows int) int {
 // tileState is what every shape of tile starts from.
 type tileState struct {
 	column, upperA, lowerA, aStride, aStep, b, bStride, ahead, aheadStep reg.Register
-	c, add                                                               operand.Mem // rows at the top of the tile
+	c, addend operand.Mem // rows at the top of the tile
 
-	widen widener // nil unless b is in 16 bits
+	widener widener // nil unless b is in 16 bits
 }
 
 // tile emits c = a·b + add as a walk over register tiles, with code for each shape of tile.
@@ -42,14 +44,17 @@ func (e *emitter) walkTiles(widen widener) {
 		column: e.GP64(), upperA: e.GP64(), lowerA: e.GP64(), b: e.GP64(),
 		aStride: e.stride("a"), aStep: e.inBytes(e.argument("aStep")), bStride: e.stride("b"),
 		ahead: e.base("ahead"), aheadStep: e.stride("ahead"),
-		c: e.AllocLocal(8), add: e.AllocLocal(8), widen: widen,
+		c: e.AllocLocal(8), addend: e.AllocLocal(8), widener: widen,
 	}
 	nextRows, nextTile, tileDone := e.label("rows"), e.label("tile"), e.label("done")
 	e.XORQ(row, row)
+	if !e.avx512() {
+		e.SHRQ(operand.U8(2), t.aheadStep) // for each of the four lines in a panel's row
+	}
 
 	e.place(nextRows)
 	e.MOVQ(e.rowOf("c", row), t.c)
-	e.MOVQ(e.rowOf("add", row), t.add)
+	e.MOVQ(e.rowOf("add", row), t.addend)
 	e.XORQ(t.column, t.column)
 
 	e.place(nextTile)
@@ -77,7 +82,7 @@ func (e *emitter) walkTiles(widen widener) {
 
 // weightSize returns the bytes in an element of b.
 func (e *emitter) weightSize(t tileState) int {
-	if t.widen != nil {
+	if t.widener != nil {
 		return 2
 	}
 	return e.size
@@ -117,100 +122,190 @@ func (e *emitter) registers(first, count int) value {
 	return v
 }
 
-func (e *emitter) registerTile(t tileState, rows, vectors int) {
-	sums := e.registers(0, rows*vectors)
-	scalar := e.registers(len(sums), 1)
-	weights := e.registers(len(sums)+1, vectors)
-	for _, sum := range sums {
-		e.VXORPS(sum, sum, sum)
-	}
-	var further, wide reg.Register
-	if t.widen != nil && rows == 1 {
-		further = e.base("further")
-	}
-	if t.widen != nil && rows == tileRows {
-		wide = e.base("wide")
-		e.LEAQ(e.at(wide, t.column), wide)
-	}
-	e.repeat(e.argument("depth"), func() {
-		for v := 0; rows > 1 && v < vectors; v++ { // a single row uses each weight once, as it comes from memory
-			if from := e.weight(t, v, weights[v]); t.widen == nil {
-				e.VMOVUPS(from, weights[v])
-			} else if wide != nil {
-				e.VMOVUPS(from, operand.Mem{Base: wide, Disp: v * e.width})
-			}
-		}
-		e.PREFETCHT1(operand.Mem{Base: t.ahead})
-		if further != nil {
-			e.PREFETCHT1(operand.Mem{Base: further})
-			e.advance(further, e.argument("further", "Stride"))
-		}
-		for r := range rows {
-			element := operand.Mem{Base: []reg.Register{t.upperA, t.lowerA}[r/3]}
-			if r%3 > 0 {
-				element = element.Idx(t.aStride, uint8(r%3))
-			}
-			e.broadcastInto(element, scalar[0])
-			for v := range vectors {
-				var b operand.Op = weights[v]
-				if rows == 1 {
-					b = e.weight(t, v, weights[0])
-				}
-				byType(e, e.VFMADD231PS, e.VFMADD231PD)(b, scalar[0], sums[r*vectors+v])
-			}
-		}
-		e.ADDQ(t.aStep, t.upperA)
-		if rows > 3 {
-			e.ADDQ(t.aStep, t.lowerA)
-		}
-		e.ADDQ(t.bStride, t.b)
-		e.ADDQ(t.aheadStep, t.ahead)
-		if wide != nil {
-			e.ADDQ(operand.U32(panelBytes), wide)
-		}
-	})
-	e.finishTile(t, sums, scalar, vectors)
+// tile is one shape of register tile.
+type tile struct {
+	*emitter
+	tileState
+	rows, vectors         int
+	sums, scalar, weights value
+	further, wide         reg.Register // nil unless the tile has a use for them
 }
 
-// weight returns vector v of b's present row: its address, or else the register into which it was widened.
-func (e *emitter) weight(t tileState, v int, into reg.Register) operand.Op {
-	address := operand.Mem{Base: t.b, Disp: v * e.lanes * e.weightSize(t)}
-	if t.widen == nil {
+func (e *emitter) registerTile(state tileState, rows, vectors int) {
+	t := tile{
+		emitter: e, tileState: state, rows: rows, vectors: vectors,
+		sums: e.registers(0, rows*vectors), scalar: e.registers(rows*vectors, 1), weights: e.registers(rows*vectors+1, vectors),
+	}
+	for _, sum := range t.sums {
+		e.VXORPS(sum, sum, sum)
+	}
+	if t.widener != nil && rows == 1 {
+		t.further = e.base("further")
+	}
+	if t.widener != nil && rows == tileRows {
+		t.wide = e.base("wide")
+		e.LEAQ(e.at(t.wide, t.column), t.wide)
+	}
+	if e.avx512() || t.widener != nil || rows == 1 || vectors < e.tileVectors(rows) {
+		t.singleSteps(e.argument("depth"))
+	} else {
+		t.unrolledSteps()
+	}
+	t.finish()
+}
+
+// step emits the multiply-adds for one k. b's row is offset bytes on, and element gives a's for each row.
+func (t tile) step(offset int, element func(row int) operand.Mem) {
+	for v := 0; t.rows > 1 && v < t.vectors; v++ { // a single row uses each weight once, as it comes from memory
+		if from := t.weight(offset, v, t.weights[v]); t.widener == nil {
+			t.VMOVUPS(from, t.weights[v])
+		} else if t.wide != nil {
+			t.VMOVUPS(from, operand.Mem{Base: t.wide, Disp: v * t.width})
+		}
+	}
+	t.PREFETCHT1(operand.Mem{Base: t.ahead})
+	if t.further != nil {
+		t.PREFETCHT1(operand.Mem{Base: t.further})
+		t.advance(t.further, t.argument("further", "Stride"))
+	}
+	for r := range t.rows {
+		t.broadcastInto(element(r), t.scalar[0])
+		for v := range t.vectors {
+			var b operand.Op = t.weights[v]
+			if t.rows == 1 {
+				b = t.weight(offset, v, t.weights[0])
+			}
+			byType(t.emitter, t.VFMADD231PS, t.VFMADD231PD)(b, t.scalar[0], t.sums[r*t.vectors+v])
+		}
+	}
+}
+
+// line addresses the n-th of up to six lines of a that lie stride apart. lowerA must be at the fourth.
+func (t tile) line(n int, stride reg.Register) operand.Mem {
+	address := operand.Mem{Base: []reg.Register{t.upperA, t.lowerA}[n/3]}
+	if n%3 > 0 {
+		return address.Idx(stride, uint8(n%3))
+	}
+	return address
+}
+
+// moveAhead moves the prefetch on by one step. An AVX2 tile takes only its share, by its part of the panel's width.
+func (t tile) moveAhead() {
+	if t.avx512() {
+		t.ADDQ(t.aheadStep, t.ahead)
+		return
+	}
+	lines := 1 << bits.Len(uint(t.vectors-1)/2)
+	t.LEAQ(operand.Mem{Base: t.ahead, Index: t.aheadStep, Scale: uint8(lines)}, t.ahead)
+}
+
+// singleSteps emits the loop that takes any strides.
+func (t tile) singleSteps(count operand.Op) {
+	t.repeat(count, func() {
+		t.step(0, func(row int) operand.Mem { return t.line(row, t.aStride) })
+		t.ADDQ(t.aStep, t.upperA)
+		if t.rows > 3 {
+			t.ADDQ(t.aStep, t.lowerA)
+		}
+		t.ADDQ(t.bStride, t.b)
+		t.moveAhead()
+		if t.wide != nil {
+			t.ADDQ(operand.U32(panelBytes), t.wide)
+		}
+	})
+}
+
+// unrolledSteps takes four steps a turn where b is a panel and a is dense along k or across the rows. A step of AVX2 is
+// so short that moving three pointers in each costs it a twentieth. The order of the sums is the same.
+func (t tile) unrolledSteps() {
+	const steps = 4
+	left, across, rest, done := t.integer("depth"), t.label("across"), t.label("rest"), t.label("summed")
+	turns := func(element func(row, k int) operand.Mem, moveA func(pointer reg.Register)) {
+		again := t.loopStart()
+		for k := range steps {
+			t.step(k*panelBytes, func(row int) operand.Mem { return element(row, k) })
+			t.moveAhead()
+		}
+		moveA(t.upperA)
+		moveA(t.lowerA)
+		t.ADDQ(operand.U32(steps*panelBytes), t.b)
+		t.SUBQ(operand.U8(steps), left)
+		t.CMPQ(left, operand.U8(steps))
+		t.JGE(again)
+	}
+	t.CMPQ(left, operand.U8(steps))
+	t.JL(rest)
+	t.CMPQ(t.bStride, operand.U32(panelBytes))
+	t.JNE(rest)
+	t.CMPQ(t.aStep, operand.U8(t.size))
+	t.JNE(across)
+	turns(func(row, k int) operand.Mem { return t.line(row, t.aStride).Offset(k * t.size) },
+		func(pointer reg.Register) { t.ADDQ(operand.U8(steps*t.size), pointer) })
+	t.JMP(rest)
+
+	t.place(across)
+	t.CMPQ(t.aStride, operand.U8(t.size))
+	t.JNE(rest)
+	t.threeOn(t.tileState, t.aStep)
+	turns(func(row, k int) operand.Mem { return t.line(k, t.aStep).Offset(row * t.size) },
+		func(pointer reg.Register) { t.LEAQ(operand.Mem{Base: pointer, Index: t.aStep, Scale: steps}, pointer) })
+	t.threeOn(t.tileState, t.aStride)
+
+	t.place(rest)
+	t.TESTQ(left, left)
+	t.JZ(done)
+	t.singleSteps(left)
+	t.place(done)
+}
+
+// threeOn sets lowerA three strides past upperA.
+func (e *emitter) threeOn(t tileState, stride reg.Register) {
+	e.LEAQ(operand.Mem{Base: t.upperA, Index: stride, Scale: 2}, t.lowerA)
+	e.ADDQ(stride, t.lowerA)
+}
+
+// weight returns vector v of a row of b: its address, or else the register into which it was widened.
+func (t tile) weight(offset, v int, into reg.Register) operand.Op {
+	address := operand.Mem{Base: t.b, Disp: offset + v*t.lanes*t.weightSize(t.tileState)}
+	if t.widener == nil {
 		return address
 	}
-	t.widen(address, into)
+	t.widener(address, into)
 	return into
 }
 
-// finishTile adds the addend, if there is one, and stores the sums. Only the last vector can be partial.
-func (e *emitter) finishTile(t tileState, sums, scratch value, vectors int) {
-	left := e.remaining("cols", t.column)
-	e.SUBQ(operand.U8((vectors-1)*e.lanes), left)
-	masks := make([]reg.Register, vectors)
-	masks[vectors-1] = e.firstLanes(left)
+// finish adds the addend, if there is one, and stores the sums. Only the last vector can be partial.
+func (t tile) finish() {
+	left := t.remaining("cols", t.column)
+	t.SUBQ(operand.U8((t.vectors-1)*t.lanes), left)
+	t.withLanes(left, t.storeSums)
+	t.ADDQ(operand.U8(t.vectors*t.lanes), t.column)
+}
 
+func (t tile) storeSums(lastMask reg.Register) {
+	masks := make([]reg.Register, t.vectors)
+	masks[t.vectors-1] = lastMask
 	each := func(matrix string, top operand.Mem, visit func(sum value, at operand.Mem, mask reg.Register)) {
-		row, stride := e.GP64(), e.stride(matrix)
-		e.MOVQ(top, row)
-		e.LEAQ(e.at(row, t.column), row)
-		for i := range sums {
-			v := i % vectors
+		row, stride := t.GP64(), t.stride(matrix)
+		t.MOVQ(top, row)
+		t.LEAQ(t.at(row, t.column), row)
+		for i := range t.sums {
+			v := i % t.vectors
 			if v == 0 && i > 0 {
-				e.ADDQ(stride, row)
+				t.ADDQ(stride, row)
 			}
-			visit(sums[i:i+1], operand.Mem{Base: row, Disp: v * e.width}, masks[v])
+			visit(t.sums[i:i+1], operand.Mem{Base: row, Disp: v * t.width}, masks[v])
 		}
 	}
-	store, addend := e.label("store"), e.base("add")
-	e.TESTQ(addend, addend)
-	e.JZ(store)
-	each("add", t.add, func(sum value, at operand.Mem, mask reg.Register) {
-		e.loadInto(scratch[0], at, mask)
-		e.addTo(sum, scratch)
+	store, addend := t.label("store"), t.base("add")
+	t.TESTQ(addend, addend)
+	t.JZ(store)
+	each("add", t.addend, func(sum value, at operand.Mem, mask reg.Register) {
+		t.loadInto(t.scalar[0], at, mask)
+		t.addTo(sum, t.scalar)
 	})
-	e.place(store)
-	each("c", t.c, func(sum value, at operand.Mem, mask reg.Register) { e.storeFrom(sum[0], at, mask) })
-	e.ADDQ(operand.U8(vectors*e.lanes), t.column)
+	t.place(store)
+	each("c", t.c, func(sum value, at operand.Mem, mask reg.Register) { t.storeFrom(sum[0], at, mask) })
 }
 
 // peak emits a loop of independent multiply-adds that never touches memory.

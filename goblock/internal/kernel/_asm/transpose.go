@@ -49,16 +49,18 @@ func (e *emitter) eachBlock(limit string, body func(index reg.Register)) {
 
 // eachLine visits the rows of the block at (row, column), as far as the matrix has them.
 func (e *emitter) eachLine(matrix string, row, column, rows, cols reg.Register, visit func(int, operand.Mem, reg.Register)) {
-	mask, line, stride, done := e.firstLanes(cols), e.rowOf(matrix, row), e.stride(matrix), e.label("done")
-	for i := range e.lanes {
-		if i > 0 {
-			e.CMPQ(rows, operand.U8(i))
-			e.JLE(done)
-			e.ADDQ(stride, line)
+	e.withLanes(cols, func(mask reg.Register) {
+		line, stride, done := e.rowOf(matrix, row), e.stride(matrix), e.label("done")
+		for i := range e.lanes {
+			if i > 0 {
+				e.CMPQ(rows, operand.U8(i))
+				e.JLE(done)
+				e.ADDQ(stride, line)
+			}
+			visit(i, e.at(line, column), mask)
 		}
-		visit(i, e.at(line, column), mask)
-	}
-	e.place(done)
+		e.place(done)
+	})
 }
 
 // zip interleaves the lanes of a and b into two registers, and may overwrite both.
