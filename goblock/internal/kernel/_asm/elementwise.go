@@ -9,9 +9,13 @@ type operands struct{ a, b, c, s func() value }
 
 // elementwise emits a kernel.Map that stores formula's value in dst.
 func (e *emitter) elementwise(field string, formula func(operands) value) {
+	e.elementwiseIn(e.spans(), field, formula)
+}
+
+func (e *emitter) elementwiseIn(sizes []int, field string, formula func(operands) value) {
 	e.function(field, "(rows, cols int, dst, a, b, c Matrix[T], s T)", func() {
 		e.eachRow([]string{"dst", "a", "b", "c"}, func(rows []reg.Register) {
-			e.eachSpan(func(s span) {
+			e.eachSpanOf(sizes, func(s span) {
 				s.store(rows[0], formula(operands{
 					a: func() value { return s.load(rows[1]) },
 					b: func() value { return s.load(rows[2]) },
@@ -58,7 +62,7 @@ func (e *emitter) adam() {
 func (e *emitter) softmax() {
 	e.function("softmax", "(rows, cols int, scores, top, sum, fade Matrix[T])", func() {
 		stride := e.stride("scores")
-		e.eachSpan(func(s span) {
+		e.eachSpanOf(e.longSpans(), func(s span) {
 			down := func(body func(row reg.Register)) {
 				row := e.base("scores")
 				e.repeat(e.argument("rows"), func() {
@@ -94,7 +98,7 @@ func (e *emitter) activations() {
 // the tail Q(|x|) = F(-|x|), as max(x, 0) - |x|·Q, nothing cancels. The tail is 0 from limit on.
 func (e *emitter) gated(name string, limit float64, tail func(size value) (q value, density func() value)) {
 	size := func(x value) value { return e.min(e.constant(limit), e.abs(x)) }
-	e.elementwise(name, func(in operands) value {
+	e.elementwiseIn(e.longSpans(), name, func(in operands) value {
 		a := size(in.a())
 		q, _ := tail(a)
 		return e.subProduct(e.max(e.constant(0), in.a()), a, q)

@@ -84,11 +84,24 @@ type span struct {
 // interleave is how many vectors go through a formula together.
 func (e *emitter) interleave() int { return e.width / 16 }
 
+// spans lists how many vectors a turn takes, for as long as the row has that many left. The last is masked.
+func (e *emitter) spans() []int { return []int{e.interleave(), 1} }
+
+// longSpans is for a long formula with at most five values alive. AVX2 then has room for a third vector.
+func (e *emitter) longSpans() []int {
+	if e.avx512() {
+		return e.spans()
+	}
+	return []int{3, 2, 1}
+}
+
 // eachSpan walks the parameter cols: several whole vectors at a time, then one masked vector at a time.
-func (e *emitter) eachSpan(body func(span)) {
+func (e *emitter) eachSpan(body func(span)) { e.eachSpanOf(e.spans(), body) }
+
+func (e *emitter) eachSpanOf(sizes []int, body func(span)) {
 	column := e.GP64()
 	e.XORQ(column, column)
-	for _, vectors := range []int{e.interleave(), 1} {
+	for _, vectors := range sizes {
 		again, done := e.label("span"), e.label("done")
 		s := span{emitter: e, column: column, vectors: vectors}
 		e.place(again)

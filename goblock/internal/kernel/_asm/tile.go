@@ -27,7 +27,7 @@ func (e *emitter) tileVectors(rows int) int {
 // tileState is what every shape of tile starts from.
 type tileState struct {
 	column, upperA, lowerA, aStride, aStep, b, bStride, ahead, aheadStep reg.Register
-	c, addend operand.Mem // rows at the top of the tile
+	c, addend                                                            operand.Mem // rows at the top of the tile
 
 	widener widener // nil unless b is in 16 bits
 }
@@ -218,13 +218,16 @@ func (t tile) singleSteps(count operand.Op) {
 // unrolledSteps takes four steps a turn where b is a panel and a is dense along k or across the rows. A step of AVX2 is
 // so short that moving three pointers in each costs it a twentieth. The order of the sums is the same.
 func (t tile) unrolledSteps() {
-	const steps = 4
+	const steps, lead, lineBytes = 4, 8, 64
 	left, across, rest, done := t.integer("depth"), t.label("across"), t.label("rest"), t.label("summed")
 	turns := func(element func(row, k int) operand.Mem, moveA func(pointer reg.Register)) {
 		again := t.loopStart()
 		for k := range steps {
 			t.step(k*panelBytes, func(row int) operand.Mem { return element(row, k) })
 			t.moveAhead()
+			for offset := 0; offset < t.vectors*t.width; offset += lineBytes { // b comes from the second-level cache
+				t.PREFETCHT0(operand.Mem{Base: t.b, Disp: (k+lead)*panelBytes + offset})
+			}
 		}
 		moveA(t.upperA)
 		moveA(t.lowerA)
@@ -246,10 +249,10 @@ func (t tile) unrolledSteps() {
 	t.place(across)
 	t.CMPQ(t.aStride, operand.U8(t.size))
 	t.JNE(rest)
-	t.threeOn(t.tileState, t.aStep)
+	t.threeOn(t.aStep)
 	turns(func(row, k int) operand.Mem { return t.line(k, t.aStep).Offset(row * t.size) },
 		func(pointer reg.Register) { t.LEAQ(operand.Mem{Base: pointer, Index: t.aStep, Scale: steps}, pointer) })
-	t.threeOn(t.tileState, t.aStride)
+	t.threeOn(t.aStride)
 
 	t.place(rest)
 	t.TESTQ(left, left)
@@ -259,9 +262,9 @@ func (t tile) unrolledSteps() {
 }
 
 // threeOn sets lowerA three strides past upperA.
-func (e *emitter) threeOn(t tileState, stride reg.Register) {
-	e.LEAQ(operand.Mem{Base: t.upperA, Index: stride, Scale: 2}, t.lowerA)
-	e.ADDQ(stride, t.lowerA)
+func (t tile) threeOn(stride reg.Register) {
+	t.LEAQ(operand.Mem{Base: t.upperA, Index: stride, Scale: 2}, t.lowerA)
+	t.ADDQ(stride, t.lowerA)
 }
 
 // weight returns vector v of a row of b: its address, or else the register into which it was widened.
