@@ -9,6 +9,7 @@ const (
 
 	maxBlockBytes    = 1 << 20
 	maxBlockRows     = 384
+	fewRows          = 192       // as far as threads gain by sharing out the columns
 	rowsToShare      = 32        // for each thread: enough arithmetic to hide its reading of all the weights
 	smallWeightBytes = 256 << 10 // every core can keep all of such a matrix
 )
@@ -22,7 +23,7 @@ const (
 	fromRows                               // a row-major matrix, likewise
 )
 
-// productJob computes c = a·b + add, and then out = then(c). A task is a block of rows by one panel.
+// productJob computes c = a·b + add, and then out = then(c). A task is a block of rows by one panel, or by a part of one.
 type productJob[T tensor.Float] struct {
 	*Engine[T]
 	rows, cols, depth int
@@ -35,6 +36,8 @@ type productJob[T tensor.Float] struct {
 	then              Map[T]
 
 	blockRows, panels, chunk int
+	across                   int // tasks in a block of rows
+	share                    int // if not 0, the columns in each thread's lane of tasks
 	transposed               []T
 }
 
@@ -103,10 +106,14 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 		e.reserve(j.chunk * width)
 	}
 
-	j.blockRows = e.blockRows(&j)
+	j.blockRows, j.across = e.blockRows(&j), j.panels
+	if j.sharesColumns() {
+		j.blockRows, j.share = j.rows, roundUp(ceilDiv(j.cols, e.Threads()), width/e.sweeps)
+		j.across = e.Threads() * (ceilDiv(j.share, width) + 1) // a share may start inside a panel
+	}
 	e.product = j
 	work := (j.rows + 2) * j.depth * ceilDiv(j.cols, lineWidth[T]())
-	e.team.run(&e.product, ceilDiv(j.rows, j.blockRows)*j.panels, work)
+	e.team.run(&e.product, ceilDiv(j.rows, j.blockRows)*j.across, work)
 }
 
 // blockRows chooses the height of a task, and with it how threads share the product. Where they can,
@@ -116,18 +123,45 @@ func (e *Engine[T]) blockRows(j *productJob[T]) int {
 	tiles, limit := ceilDiv(j.rows, tileRows), min(maxBlockBytes/(j.chunk*sizeOf[T]()), maxBlockRows)/tileRows
 	threads, blockTiles := e.Threads(), ceilDiv(tiles, ceilDiv(tiles, limit))
 	manyRows := j.side == fromWeights && j.rows >= rowsToShare*threads
-	smallWeights := j.panels*j.depth*panelBytes <= smallWeightBytes && j.rows >= 2*tileRows*threads
 	fewPanels := j.panels < 4*threads && j.panels%threads != 0
-	if manyRows || smallWeights || fewPanels {
+	if manyRows || j.smallWeights() || fewPanels {
 		blockTiles, _ = e.split(tiles, limit)
 	}
 	return blockTiles * tileRows
 }
 
+// smallWeights reports whether each thread is best left to read all the weights, and has rows enough to use them.
+func (j *productJob[T]) smallWeights() bool {
+	return j.panels*j.depth*panelBytes <= smallWeightBytes && j.rows >= 2*tileRows*j.Threads()
+}
+
+// sharesColumns reports whether each thread takes all the rows and an equal run of the columns. That is more even than
+// whole panels or a few tiles of rows, and costs nothing where a tile is narrower than a panel.
+func (j *productJob[T]) sharesColumns() bool {
+	return j.sweeps > 1 && j.side == fromWeights && j.rows > tileRows && j.rows <= fewRows &&
+		j.Threads() > 1 && j.panels > j.Threads() && !j.smallWeights()
+}
+
+// columns returns the columns of one task in a block of rows. They lie in one panel, and there may be none.
+func (j *productJob[T]) columns(task int) (first, count int) {
+	width, start, end := panelWidth[T](), 0, j.cols
+	if j.share > 0 {
+		each := j.across / j.Threads()
+		start, task = task/each*j.share, task%each
+		end = min(end, start+j.share)
+	}
+	panel := (start/width + task) * width
+	first = max(start, panel)
+	return first, min(end, panel+width) - first
+}
+
 func (j *productJob[T]) Do(task, worker int) {
-	width := panelWidth[T]()
-	row, col := task/j.panels*j.blockRows, task%j.panels*width
-	rows, cols := min(j.blockRows, j.rows-row), min(width, j.cols-col)
+	row := task / j.across * j.blockRows
+	rows := min(j.blockRows, j.rows-row)
+	col, cols := j.columns(task % j.across)
+	if cols <= 0 {
+		return
+	}
 	offset := col
 	if j.packedC {
 		offset *= j.rows
@@ -176,7 +210,7 @@ func (j *productJob[T]) right(k, col, depth, cols, rows int, scratch []T) (b, ah
 // following returns the weights that come after depth rows of m, so that fetching them is spread over
 // the tiles of a product of that many rows.
 func (s *Set[T]) following(m Matrix[T], depth, rows int) Matrix[T] {
-	if len(m.Data) == depth*m.Stride {
+	if len(m.Data) <= depth*m.Stride {
 		return Repeated(m.Data)
 	}
 	return Rows(m.Data[depth*m.Stride:], min(lineWidth[T]()*min(rows, s.sweeps), ceilDiv(m.Stride, ceilDiv(rows, tileRows))))

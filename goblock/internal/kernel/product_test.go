@@ -1,9 +1,11 @@
 package kernel
 
 import (
+	"runtime"
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -54,4 +56,22 @@ func checkProducts[T tensor.Float](t *rapid.T, set *Set[T]) {
 	agree(t, "dx", wantDX, dx, ulps)
 	agree(t, "dw", wantDW, unpacked, ulps)
 	agree(t, "sums", wantSums, sums, ulps)
+}
+
+// There are too few rows for threads to share them out, and their shares of the columns end inside panels.
+func TestThreadsChangeNoBitOfAProduct(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(5))
+	forEachSet(t, checkThreads[float32], checkThreads[float64])
+}
+
+func checkThreads[T tensor.Float](t *rapid.T, set *Set[T]) {
+	rows, in, out := tileRows+size(t, "rows", 10), size(t, "in", 30), size(t, "out", 700)
+	x, bias := normals[T](t, rows*in), normals[T](t, out)
+	w := Packed[T]{Data: normals[T](t, PackedLen[T](out, in)), Out: out, In: in}
+	product := func(threads int) []T {
+		y := guarded[T](t, rows*out, true)
+		NewEngine(set, threads).Linear(rows, y, x, w, bias, set.GELU, y)
+		return y
+	}
+	require.Equal(t, product(1), product(rapid.IntRange(2, 5).Draw(t, "threads")))
 }
