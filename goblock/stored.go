@@ -63,7 +63,8 @@ func (s *stored[T]) read(name string, r request) ([]*op.Param[T], error) {
 		return nil, err
 	}
 	if format, isHalf := halfFormats[t.DType]; isHalf && len(r.Shape) == 2 && op.KeepsHalves[T]() {
-		return readHalves[T](t, format, r.rows)
+		parts, err := readHalves(t, format, r.rows)
+		return any(parts).([]*op.Param[T]), err // only float32 keeps halves
 	}
 	values, err := tensorfile.Values[T](t)
 	if err != nil {
@@ -72,11 +73,11 @@ func (s *stored[T]) read(name string, r request) ([]*op.Param[T], error) {
 	return cut(values.Data, r), nil
 }
 
-func readHalves[T tensor.Float](t *tensorfile.Tensor, format op.Half, rows []int) ([]*op.Param[T], error) {
+func readHalves(t *tensorfile.Tensor, format op.Half, rows []int) ([]*op.Param[float32], error) {
 	data, err := t.Reader()
-	parts := make([]*op.Param[T], len(rows))
+	parts := make([]*op.Param[float32], len(rows))
 	for i := 0; err == nil && i < len(rows); i++ {
-		parts[i], err = op.ReadHalves[T](data, format, rows[i], t.Shape[1])
+		parts[i], err = op.ReadHalves(data, format, rows[i], t.Shape[1])
 	}
 	return parts, err
 }

@@ -37,6 +37,16 @@ func ExampleSave() {
 	// Output: <nil>
 }
 
+// Go has no bfloat16, so a tensor of them is given as little-endian bytes.
+func ExampleEncoded() {
+	t := tensorfile.Encoded(tensorfile.BFloat16, tensor.Shape{2}, func() ([]byte, error) {
+		return []byte{0xc0, 0x3f, 0x00, 0xc0}, nil
+	})
+	values, err := tensorfile.Values[float32](t)
+	fmt.Println(values.Data, err)
+	// Output: [1.5 -2] <nil>
+}
+
 func ExampleSnapshot() {
 	cache := fstest.MapFS{"models--gpt2/refs/main": {Data: []byte("607a30d")}}
 	fmt.Println(tensorfile.Snapshot(cache, "models--gpt2"))
