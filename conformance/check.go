@@ -25,12 +25,12 @@ func check(ctx context.Context, impl Implementation, cases []*suite.Case, stages
 	if len(cases) == 0 {
 		return nil, errors.New("there is no case to check")
 	}
-	answers, err := impl.Run(ctx, cases)
+	if isOfModule(cases) {
+		return nil, errors.New("these cases are those of a reference module, which only a review can judge")
+	}
+	answers, err := ask(ctx, impl, cases)
 	if err != nil {
 		return nil, err
-	}
-	if len(answers) != len(cases) {
-		return nil, fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
 	}
 	report := &Report{Cases: make([]CaseResult, len(cases))}
 	var judged []*suite.Case
@@ -42,4 +42,12 @@ func check(ctx context.Context, impl Implementation, cases []*suite.Case, stages
 	report.Scope = scopeOf(judged, cases)
 	report.Tally()
 	return report, nil
+}
+
+func ask(ctx context.Context, impl Implementation, cases []*suite.Case) ([]Answer, error) {
+	answers, err := impl.Run(ctx, cases)
+	if err == nil && len(answers) != len(cases) {
+		err = fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
+	}
+	return answers, err
 }

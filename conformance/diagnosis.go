@@ -9,7 +9,7 @@ import (
 type Finding struct {
 	// ID names a family of faults in docs/faults.md, or is Unexplained.
 	ID string `json:"id"`
-	// Stage starts with the PyTorch submodule where the fault first shows.
+	// Stage starts with the PyTorch submodule where the fault first shows. For a reference module it is that one's own path.
 	Stage string `json:"stage"`
 	// Summary says in one line what the block does, and where.
 	Summary string `json:"summary"`
@@ -24,16 +24,26 @@ type Finding struct {
 	Case string `json:"case"`
 	// Sites are all the places where the fault was seen.
 	Sites []string `json:"sites"`
-	// Source is where a class computes that stage.
-	Source arch.Origin `json:"source,omitzero"`
+	// Source is where a class computes that stage, and ReferenceSource where a reference module does.
+	Source          arch.Origin `json:"source,omitzero"`
+	ReferenceSource arch.Origin `json:"reference_source,omitzero"`
+	// Layer is the one layer of a reference module that has the fault, if the others do not.
+	Layer string `json:"layer,omitempty"`
 	// Value is the eps, scale, fill or base that was fitted.
 	Value *float64 `json:"value,omitempty"`
 	// Allowed is set when the review was told to accept this finding, and reproduced it.
 	Allowed bool `json:"allowed"`
 }
 
-// Unexplained is the id of whatever no fault in the catalogue reproduces.
-const Unexplained = "unexplained"
+// The ids that are not in the catalogue.
+const (
+	// Unexplained is whatever no fault and no edit reproduces.
+	Unexplained = "unexplained"
+	// ReferenceEdit is what one edit of a reference module reproduces.
+	ReferenceEdit = "reference-edit"
+	// WeightUnmatched is a weight that a class or its reference module has, and the other lacks.
+	WeightUnmatched = "weight-unmatched"
+)
 
 // Kinds of Finding.
 const (
@@ -129,6 +139,8 @@ type ReviewOptions struct {
 	Allow []string
 	// Module is set when the implementation is a PyTorch class.
 	Module *Module
+	// Against is set when Cases are those of a reference module. Without it they are judged all the same.
+	Against Against
 	// OwnWeights is set when the implementation loads the weights of Cases by itself. It is sent cases whose Weights
 	// are nil, and only their inputs vary.
 	OwnWeights bool

@@ -47,7 +47,7 @@ func layOut(config suite.Config, name string, shape tensor.Shape) (*ErrorMap, fu
 		return m, func(offset int) (int, int) {
 			return offset / width % length, offset/(width*length)%heads*width + offset%width
 		}
-	case len(shape) == 3 && !config.BatchFirst:
+	case len(shape) == 3 && !config.BatchFirst && config.Layer != suite.Reference:
 		m.Rows = shape[0]
 		return m, func(offset int) (int, int) { return offset / (shape[1] * shape[2]), offset % shape[2] }
 	case len(shape) != 3:

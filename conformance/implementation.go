@@ -7,6 +7,7 @@ import (
 	"context"
 
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -27,6 +28,8 @@ type Answer struct {
 	Skip string
 	// Err is what went wrong. It fails the case.
 	Err error
+	// Raised is the line of a class that Err came from.
+	Raised arch.Origin
 	// Log is the end of what a program printed. It is shown when the answer cannot be compared.
 	Log string
 	// Unread names the weights that the implementation never asked for.

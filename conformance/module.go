@@ -39,5 +39,7 @@ type Module struct {
 	// Findings come from comparing the class with its own arguments and with itself. The catalogue supplies
 	// their Kind, Explanation and Fix.
 	Findings []Finding
-	Notes    []string
+	// Unmatched are the weights that have no partner in a reference module. They are findings if a case fails.
+	Unmatched []Finding
+	Notes     []string
 }

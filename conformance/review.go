@@ -22,6 +22,9 @@ func Review(ctx context.Context, impl Implementation, options ReviewOptions) (*R
 			return nil, fmt.Errorf("%q is not the id of a fault, so it cannot be allowed; the ids are %s", id, strings.Join(faultIDs(), ", "))
 		}
 	}
+	if isOfModule(options.Cases) {
+		return reviewAgainst(ctx, impl, options)
+	}
 	r, err := newReview(options)
 	if err != nil {
 		return nil, err

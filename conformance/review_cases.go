@@ -16,6 +16,10 @@ import (
 // ReviewCases returns the cases and probes that a review sends, for a block that answers them elsewhere.
 // The same options always give the same cases. Those made from the spec have no expected values.
 func ReviewCases(options ReviewOptions) ([]*suite.Case, error) {
+	if isOfModule(options.Cases) {
+		cases, err := chosenOfModule(options)
+		return asSent(cases, options.OwnWeights), err
+	}
 	r, err := newReview(options)
 	if err != nil {
 		return nil, err

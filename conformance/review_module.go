@@ -68,7 +68,7 @@ func (r *review) describeModule(report *Report) {
 }
 
 // sourceOf returns the line of a finding's stage, or else of the nearest part around it. A stage that does not say
-// which layer or expert it is in takes the first.
+// which layer or expert it is in takes the first, and one that is no part takes the method's first line.
 func (m *Module) sourceOf(f Finding) arch.Origin {
 	stage, _, _ := strings.Cut(f.Stage, " ")
 	if strings.HasPrefix(f.ID, "rope-") {
@@ -82,5 +82,8 @@ func (m *Module) sourceOf(f Finding) arch.Origin {
 			}
 		}
 	}
-	return arch.Origin{}
+	if f.ID == fault.ArgumentIgnored.ID || f.ID == fault.Untied.ID {
+		return m.Sources["__init__"]
+	}
+	return m.Sources["forward"]
 }

@@ -11,6 +11,8 @@ import (
 
 // This file is for a block that loads its own weights, whether or not the review was told so.
 
+var errClassHasOwnWeights = errors.New("a class is given the review's weights, so it cannot keep its own")
+
 // keepToOwnWeights readies a review with OwnWeights, before its cases are chosen.
 func (r *review) keepToOwnWeights() error {
 	switch {
@@ -19,7 +21,7 @@ func (r *review) keepToOwnWeights() error {
 	case !r.OwnWeights:
 		return nil
 	case r.Module != nil:
-		return errors.New("a class is given the review's weights, so it cannot keep its own")
+		return errClassHasOwnWeights
 	case r.Cases == nil:
 		return errors.New("a block with its own weights needs a reference that has them too: fixtures that were recorded from its checkpoint, or that model itself")
 	}
@@ -43,7 +45,11 @@ func (r *review) keepToOwnWeights() error {
 
 // asSent returns the cases as the block gets them.
 func (r *review) asSent(cases []*suite.Case) []*suite.Case {
-	if !r.OwnWeights || r.untold {
+	return asSent(cases, r.OwnWeights && !r.untold)
+}
+
+func asSent(cases []*suite.Case, hasOwnWeights bool) []*suite.Case {
+	if !hasOwnWeights {
 		return cases
 	}
 	sent := make([]*suite.Case, len(cases))

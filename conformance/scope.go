@@ -27,9 +27,13 @@ type Scope struct {
 
 // String returns the scope in one line.
 func (s *Scope) String() string {
-	line := fmt.Sprintf("up to length %d, batch %d, d_model %d, %s, head width %d, feed-forward %d; %s; %s",
-		s.MaxLength, s.MaxBatch, s.MaxDModel, plural(s.MaxHeads, "head"), s.MaxHeadWidth, s.MaxFeedForward,
-		strings.Join(s.DTypes, ", "), strings.Join(s.Modes, ", "))
+	sizes := []string{
+		fmt.Sprint("length ", s.MaxLength), fmt.Sprint("batch ", s.MaxBatch), fmt.Sprint("d_model ", s.MaxDModel),
+		plural(s.MaxHeads, "head"), fmt.Sprint("head width ", s.MaxHeadWidth), fmt.Sprint("feed-forward ", s.MaxFeedForward),
+	}
+	// A reference module may not state them all.
+	sizes = slices.DeleteFunc(sizes, func(size string) bool { return slices.Contains(strings.Fields(size), "0") })
+	line := fmt.Sprintf("up to %s; %s; %s", strings.Join(sizes, ", "), strings.Join(s.DTypes, ", "), strings.Join(s.Modes, ", "))
 	if len(s.Untried) > 0 {
 		line += "; not tried: " + strings.Join(s.Untried, ", ")
 	}
@@ -110,26 +114,30 @@ func scopeOf(judged, offered []*suite.Case) *Scope {
 		s.MaxDModel, s.MaxFeedForward = max(s.MaxDModel, c.Config.DModel), max(s.MaxFeedForward, c.Config.DimFeedforward)
 		s.MaxHeads, s.MaxHeadWidth = max(s.MaxHeads, c.Config.NHead), max(s.MaxHeadWidth, c.Config.HeadWidth())
 	}
-	among := func(kinds []kind, cases []*suite.Case, present bool) (names []string) {
-		for _, k := range kinds {
-			if slices.ContainsFunc(cases, k.is) == present {
-				names = append(names, k.name)
-			}
-		}
-		return names
-	}
 	s.DTypes, s.Modes, s.Untried = among(dtypes, judged, true), among(modes, judged, true), among(alwaysListed, judged, false)
 	optional := listedIfDeclined
 	if slices.ContainsFunc(judged, hasMask) {
 		optional = slices.Concat(optional, kindsOfMask)
 	}
-	for _, name := range among(optional, offered, true) {
-		if slices.Contains(among(optional, judged, false), name) {
-			s.Untried = append(s.Untried, name)
-		}
-	}
+	s.Untried = append(s.Untried, declined(optional, judged, offered)...)
 	return s
 }
+
+// among names the kinds that some of the cases are of or, if present is false, that none is.
+func among(kinds []kind, cases []*suite.Case, present bool) (names []string) {
+	for _, k := range kinds {
+		if slices.ContainsFunc(cases, k.is) == present {
+			names = append(names, k.name)
+		}
+	}
+	return names
+}
+
+func declined(kinds []kind, judged, offered []*suite.Case) []string {
+	return slices.DeleteFunc(among(kinds, offered, true), func(name string) bool { return slices.Contains(among(kinds, judged, true), name) })
+}
+
+const unstretched = "real sizes (they follow once the causes are fixed)"
 
 // judged returns the cases that decide a review.
 func (r *review) judged() (cases []*suite.Case) {
@@ -151,7 +159,7 @@ func (r *review) scope() *Scope {
 	}
 	s := scopeOf(r.judged(), offered)
 	if r.Unstretched {
-		s.Untried = append(s.Untried, "real sizes (they follow once the causes are fixed)")
+		s.Untried = append(s.Untried, unstretched)
 	}
 	if r.Module != nil {
 		s.Modes = append(s.Modes, r.Module.Modes...)

@@ -51,13 +51,13 @@ def main(argv: list[str] | None = None) -> int:
         # Late, so that --help is quick and a missing package gets a plain message.
         from safetensors import SafetensorError
 
-        from recording import CannotRecord, builtin, checkpoint, hub, store
+        from recording import CannotRecord, builtin, checkpoint, folder, hub, store
     except ImportError as error:
         print(f"dump: error: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
         return 2
 
     try:
-        store.files_owned(arguments.out)  # refuse before the work, not after it
+        folder.files_owned(arguments.out)  # refuse before the work, not after it
         if arguments.checkpoint is not None:
             dump = checkpoint.record(arguments.checkpoint, arguments.seed, given["settings"])
         elif arguments.hf is not None:

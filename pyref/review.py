@@ -1,19 +1,23 @@
 """Serves `torchparity review FILE.py:Class`: one JSON request on each line of input, and one reply to each.
 
 The first request names the class, and its reply describes it. Each later one names a case folder to answer.
+With a reference, the first has it recorded, and later ones ask for a class's answer or for an explanation.
 """
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import math
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
+from unittest.mock import patch
 
 # Compiled code would hide its operations, and compiling takes longer than the review.
 os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1", PYTORCH_JIT="0")
@@ -28,12 +32,20 @@ from reviewing.answering import Answerer
 
 
 def serve(requests: TextIO, replies: TextIO) -> None:
-    answerer = None
+    answerer = comparison = None
     for line in requests:
         request = json.loads(line)
         reply: dict[str, Any] = {}
         try:
-            if "file" in request:
+            if "against" in request:
+                comparison = _comparing().Comparison(request, namespace_of)
+                comparison.record(Path(request["out"]))
+                reply = comparison.describe()
+            elif comparison and "wrong" in request:
+                reply = comparison.explain(request)
+            elif comparison and "dtype" in request:
+                reply = comparison.answer(request["name"], request["dtype"], Path(request["case"]))
+            elif "file" in request:
                 found = examine(request)
                 claimed = claims.read(found)
                 reply = describing.describe(found, claimed)
@@ -49,14 +61,29 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         print(json.dumps(finite(reply)), file=replies, flush=True)
 
 
-def examine(request: dict[str, Any]) -> inferring.Inference:
+def _comparing() -> Any:
+    """Imported on use, since it alone needs NumPy."""
+    with patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
+        try:
+            return importlib.import_module("comparing.comparison")
+        except ModuleNotFoundError as error:
+            raise CannotInfer(
+                f"a reference needs {error.name}, which {sys.executable} does not have"
+            ) from error
+
+
+def namespace_of(request: Mapping[str, Any]) -> dict[str, Any]:
     if torch.__version__ < "2":
         raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
     wanted = [request["class"], request["new"]]
     namespace = vars(source.find(request["file"], request["stubs"] or [], wanted, request["call"]))
     torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
     torch.set_default_dtype(torch.float32)
-    settings = request["settings"]
+    return namespace
+
+
+def examine(request: dict[str, Any]) -> inferring.Inference:
+    namespace, settings = namespace_of(request), request["settings"]
     recipes = building.recipes(namespace, request["class"], request["new"] or None, settings)
     try:
         return inferring.infer(recipes, request["call"] or None, settings)

@@ -14,6 +14,9 @@ import (
 
 // Case is one call of a block: PyTorch's settings, weights and inputs. Every slice that it returns is
 // row-major, and is the caller's to keep or change.
+//
+// In fixtures that were recorded from a reference module, the settings are the JSON in Reference, and weights and
+// inputs have that module's own names.
 type Case[T tensor.Float] struct {
 	suite.Config
 
@@ -36,6 +39,10 @@ func newCase[T tensor.Float](given *suite.Case) *Case[T] {
 	c := &Case[T]{
 		Config: given.Config, Name: given.Name, LayerIndex: given.LayerIndex(), given: given,
 		read: map[string]bool{}, answers: map[string]tensor.Tensor[float64]{},
+	}
+	if m := given.Module; m != nil {
+		c.Batch, c.Len = m.Batch, m.Length
+		return c
 	}
 	sizes := func(t *tensorfile.Tensor) (batch, length int) {
 		if c.BatchFirst {
@@ -177,6 +184,8 @@ func (c *Case[T]) Record(name string, data []T) {
 func (c *Case[T]) outputShape(n int) tensor.Shape {
 	features := c.DModel
 	switch {
+	case c.given.Module != nil:
+		return c.given.Expected[0].Value.Shape
 	case c.Optimizer != "":
 		return tensor.Shape{c.Steps}
 	case c.Generate > 0:

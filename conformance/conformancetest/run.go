@@ -96,6 +96,7 @@ func review(t testing.TB, impl conformance.Implementation, o options) (*conforma
 			return nil, err
 		}
 		defer stored.Close()
+		reviewing.Against = conformance.AgainstOf(stored.Manifest)
 		if reviewing.Cases = stored.Cases; len(stored.Cases) == 0 {
 			return nil, fmt.Errorf("no case in the fixtures has the settings %s", settings)
 		}

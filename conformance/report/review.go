@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 func reviewHeadline(r *conformance.Report) string {
@@ -87,9 +88,6 @@ func finding(f conformance.Finding) card {
 	if f.Stage != "" {
 		c.Tags = append(c.Tags, "at "+f.Stage)
 	}
-	if f.Source.File != "" {
-		c.Tags = append(c.Tags, fmt.Sprintf("%s:%d", filepath.Base(f.Source.File), f.Source.Line))
-	}
 	if f.Kind != conformance.KindUnknown {
 		c.Tags = append(c.Tags, f.Kind)
 	}
@@ -99,11 +97,19 @@ func finding(f conformance.Finding) card {
 	if f.Allowed {
 		c.Tone, c.Tags = quiet, append(c.Tags, "allowed")
 	}
-	c.Fields = fields(field{Label: "Why", Text: f.Explanation}, field{Label: "Fix", Text: f.Fix})
+	c.Fields = fields(sourceLine("Yours", f.Source), sourceLine("Reference", f.ReferenceSource), field{Label: "Why", Text: f.Explanation}, field{Label: "Fix", Text: f.Fix})
 	if f.ID == conformance.Unexplained && !strings.Contains(f.Fix, f.Case) {
 		c.Fields = append(c.Fields, field{Label: "Smallest case", Text: f.Case})
 	}
 	return c
+}
+
+// sourceLine gives a place as an editor takes it, and then its text.
+func sourceLine(label string, at arch.Origin) field {
+	if at.File == "" {
+		return field{Label: label, Text: at.Node, Code: true}
+	}
+	return field{Label: label, Text: strings.TrimSpace(fmt.Sprintf("%s:%d  %s", filepath.Base(at.File), at.Line, at.Text)), Code: true}
 }
 
 func checklist(lines []conformance.ChecklistLine, room room) section {
@@ -122,11 +128,11 @@ func checklist(lines []conformance.ChecklistLine, room room) section {
 func module(d *conformance.Diagnosis, room room) section {
 	s := section{
 		Title:  "Your class",
-		Table:  &table{Columns: []column{{Title: "PyTorch's weight"}, {Title: "yours"}}},
+		Table:  &table{Columns: []column{{Title: "the reference's weight"}, {Title: "yours"}}},
 		Fields: fields(field{Label: "Built as", Text: d.Built, Code: true}, field{Label: "Nearest", Text: d.Constructor, Code: true}),
 	}
 	if d.Design != nil {
-		s.Fields = append(s.Fields, field{Label: "As settings", Text: d.Design.Set, Code: true})
+		s.Fields = append(s.Fields, fields(field{Label: "As settings", Text: d.Design.Set, Code: true})...)
 	}
 	roles := d.WeightMap
 	if !room.detail {

@@ -36,6 +36,9 @@ type Case struct {
 	// weights. It is empty for a probe.
 	Expected []Expected
 
+	// Module is set when the reference is a module of the user's choice, and Config.Layer is Reference.
+	Module *OfModule
+
 	// Changed is set when a file behind the case is not what was recorded. Such a case never passes.
 	Changed error
 }

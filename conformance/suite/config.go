@@ -24,6 +24,7 @@ const (
 	BERT         = "bert"          // an encoder with token, position and type embeddings
 	Seq2Seq      = "seq2seq"       // an encoder and a causal decoder over tokens, with a head
 	Attention    = "attention"     // self-attention alone
+	Reference    = "reference"     // any PyTorch module, which Config.Reference describes
 )
 
 // The values of Config.DType. The two half precisions are sent only when the settings ask for one.
@@ -94,6 +95,10 @@ type Config struct {
 	Warmup         int     `json:"warmup,omitempty" with:"optimizer"`
 	Schedule       string  `json:"schedule,omitempty" oneof:"constant inverse_sqrt" with:"optimizer"`
 	Steps          int     `json:"steps,omitempty" with:"optimizer"`
+
+	// Reference is the config.json of a model, or the arguments of a constructor. It is no key, and a case that
+	// has it has none but protocol, layer, dtype and chunks.
+	Reference json.RawMessage `json:"reference,omitempty"`
 }
 
 // Default returns nn.TransformerEncoderLayer(512, 8) in eval mode, but batch first.
@@ -185,6 +190,15 @@ func (c Config) Adam() (lr, beta1, beta2, eps float64) {
 // MarshalJSON writes final_norm for every stack and model, even when it is false.
 func (c Config) MarshalJSON() ([]byte, error) {
 	type fields Config
+	if c.Layer == Reference {
+		return json.Marshal(struct {
+			Protocol  int             `json:"protocol"`
+			Layer     string          `json:"layer"`
+			DType     string          `json:"dtype"`
+			Chunks    []int           `json:"chunks,omitempty"`
+			Reference json.RawMessage `json:"reference"`
+		}{c.Protocol, c.Layer, c.DType, c.Chunks, c.Reference})
+	}
 	if c.IsLayer() {
 		return json.Marshal(fields(c))
 	}

@@ -38,7 +38,7 @@ type key struct {
 // keys lists the keys of config.json, in the order of Config's fields.
 var keys = func() (all []key) {
 	for _, field := range reflect.VisibleFields(reflect.TypeFor[Config]()) {
-		if name, options, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" {
+		if name, options, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" && name != Reference {
 			words := func(tag string) []string { return strings.Fields(field.Tag.Get(tag)) }
 			all = append(all, key{name, field.Index, words("is"), options != "", words("oneof"), words("with")})
 			if name == "dtype" {

@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -73,7 +74,11 @@ func (s *Suite) choose(filters []Filter) map[*Case]*Entry {
 	entries := map[*Case]*Entry{}
 	for i := range s.Manifest.Cases {
 		entry := &s.Manifest.Cases[i]
-		for _, dtype := range tolerance.Names() {
+		dtypes := entry.DTypes
+		if dtypes == nil {
+			dtypes = tolerance.Names()
+		}
+		for _, dtype := range dtypes {
 			c := &Case{Name: entry.Name, Group: entry.Group, Config: entry.Config, Tags: entry.Tags, WeightsPrefix: entry.Weights}
 			c.Config.DType = dtype
 			if !slices.ContainsFunc(filters, func(keep Filter) bool { return !keep(c) }) {
@@ -150,7 +155,10 @@ func (s *Suite) fillCases(entries map[*Case]*Entry) error {
 			if c.Inputs = file.under(c.Name+".inputs", c.Config.DType); len(c.Inputs) == 0 {
 				return fmt.Errorf("%s has no inputs for case %s", file.name, c.Name)
 			}
-			if c.Expected, err = readExpected(file.Tensors, entry, c.Config.DType); err != nil {
+			if c.Expected, err = readExpected(file.Tensors, entry, c.Config.DType); err == nil && c.Config.Layer == Reference {
+				c.Module, err = readModule(file.Tensors, entry, c.Expected[0].Value.Shape)
+			}
+			if err != nil {
 				return fmt.Errorf("%s: %w", file.name, err)
 			}
 			return nil
@@ -175,7 +183,13 @@ func readExpected(stored tensorfile.Tensors, entry *Entry, dtype string) ([]Expe
 			return nil, err
 		}
 		expected[i] = Expected{Name: name, Value: value}
-		if stored[key].DType.IsFloat() {
+		if tolerance.Of(dtype).Half {
+			truth, err := readFinite(stored, entry.Name+"."+Float64+"."+name)
+			if err != nil || !truth.Shape.Equal(value.Shape) {
+				return nil, cmp.Or(err, fmt.Errorf("tensor %s has another shape in float64", key))
+			}
+			expected[i] = InHalf(name, dtype, truth, value.Data)
+		} else if stored[key].DType.IsFloat() {
 			row := gaps.Data[i*gaps.Shape[1]:][:gaps.Shape[1]]
 			expected[i].OwnError = tolerance.OwnError(dtype, value.Data, row[0], row[1:]...)
 			if err := tighten(&expected[i], dtype, stored, entry.Name); err != nil {
@@ -191,7 +205,12 @@ func tighten(e *Expected, dtype string, stored tensorfile.Tensors, caseName stri
 	if e.Tighten(dtype); e.Shares == nil {
 		return nil
 	}
-	other, err := readFinite(stored, caseName+"."+tolerance.Of(dtype).Other+"."+e.Name)
+	key := caseName + "." + tolerance.Of(dtype).Other + "." + e.Name
+	if stored[key] == nil { // a long case is kept in one dtype
+		e.Shares = nil
+		return nil
+	}
+	other, err := readFinite(stored, key)
 	if e.Shares = nil; err == nil && other.Shape.Equal(e.Value.Shape) {
 		e.Tighten(dtype, other.Data)
 	}

@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
 // ManifestName is the file that makes a folder a fixture folder.
@@ -64,6 +66,12 @@ type Entry struct {
 	// Shared gives the stored names of any weights that lie outside the prefix, as a stack's relative bias does.
 	Shared  map[string]string `json:"shared,omitempty"`
 	Results []string          `json:"results"` // in the order computed
+
+	// The case of a reference module may be recorded in other dtypes than those two. It also has <name>.padded and
+	// <name>.sketches, where there are such positions and steps.
+	DTypes []string `json:"dtypes,omitempty"`
+	Sizes  Sizes    `json:"sizes,omitzero"`
+	Steps  []Step   `json:"steps,omitempty"`
 }
 
 // plainName keeps names safe as file names and in shell commands, and apart in dotted paths.
@@ -109,6 +117,8 @@ func (m Manifest) validate() error {
 			err = errors.New("its name and group may hold only letters, digits, - and _")
 		case seen[entry.Name]:
 			err = errors.New("it is listed twice")
+		case slices.ContainsFunc(entry.DTypes, func(dtype string) bool { return tolerance.Of(dtype).Name != dtype }):
+			err = fmt.Errorf("its dtypes are %q", entry.DTypes)
 		case !slices.Contains(entry.Results, Output):
 			err = errors.New("it has no output")
 		}

@@ -166,8 +166,11 @@ func (s Settings) Apply(base Config) Config {
 	return c
 }
 
-// Match reports whether c already has every setting given. It does not look at batch and seq.
+// Match reports whether c already has every setting given. It does not look at batch and seq, nor at a reference module.
 func (s Settings) Match(c Config) bool {
+	if c.Layer == Reference {
+		return !s.Has("dtype") || s.Value("dtype") == c.DType
+	}
 	want := s.Apply(c)
 	if want.Layer != c.Layer {
 		return false

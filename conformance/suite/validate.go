@@ -12,6 +12,9 @@ func (c Config) Validate() error {
 	if c.Protocol != Protocol {
 		return fmt.Errorf("protocol is %d, and this release speaks %d", c.Protocol, Protocol)
 	}
+	if c.Layer == Reference && len(c.Reference) > 0 {
+		return nil
+	}
 	if err := c.validateValues(); err != nil {
 		return err
 	}

@@ -16,6 +16,7 @@ type Node struct {
 type Origin struct {
 	File string `json:"file,omitempty"`
 	Line int    `json:"line,omitempty"`
+	Text string `json:"text,omitempty"` // of the line
 	Node string `json:"node,omitempty"`
 }
 

@@ -83,7 +83,7 @@ def measure(
     columns = [_gaps(results32, comparable)]
     for point in range(NEARBY_POINTS):
         with _nearby(narrow, wide, rounded, Random(point, "nearby")) as moved:
-            with _long_sums_in_order() if point == 0 else contextlib.ExitStack():
+            with long_sums_in_order() if point == 0 else contextlib.ExitStack():
                 nearby32 = run(narrow, moved)
             columns.append(_gaps(nearby32, run(wide, cast(moved, torch.float64))))
     return Measurement(results32, results64, torch.tensor(columns, dtype=torch.float64).T)
@@ -116,7 +116,7 @@ def _nearby(narrow: nn.Module, wide: nn.Module, inputs: Tensors, random: Random)
 
 
 @contextlib.contextmanager
-def _long_sums_in_order() -> Iterator[None]:
+def long_sums_in_order() -> Iterator[None]:
     """Makes wide linear layers add their terms one by one, as a plain loop does and a BLAS does not.
 
     Trained models have single activations in the thousands. A BLAS gets those right to an ulp, while

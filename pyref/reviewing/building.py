@@ -9,15 +9,25 @@ import inspect
 import itertools
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from reviewing import CannotInfer, options, vocabulary
 from reviewing.options import EMPTY
+from reviewing.signatures import (
+    fields_of,
+    foreignness,
+    indexes_config,
+    is_config_class,
+    is_config_value,
+    is_of_transformers,
+    parameters_of,
+    replaced,
+    with_defaults,
+)
 
 # Small, so that a review is quick; all different, so that no two axes can be taken for each other.
 _SMALL = {"d_model": 24, "nhead": 6, "dim_feedforward": 52}
@@ -85,10 +95,13 @@ class Recipe:
     own_sizes: bool = False  # whether the class keeps its default sizes
     activation_form: Any = options.ACTIVATION_FORMS[0]
     named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
+    lent_config: Any = None  # a reference's, for a class that takes a config and has none of its own
     # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
     defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
     left_alone: list[str] = dataclasses.field(init=False, default_factory=list)
+    arguments: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)  # the class's own
+    _overruled: dict[str, tuple[str, str]] = dataclasses.field(init=False, default_factory=dict)
     _made: list[tuple[Any, str, dict[str, Any]]] = dataclasses.field(init=False, default_factory=list)
 
     def changed(self, settings: Mapping[str, Any], **named: Any) -> Recipe:
@@ -117,11 +130,15 @@ class Recipe:
             key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims
         }
         for made, _, _ in self._made:
-            nested = vars(made).get("rope_parameters") if _is_of_transformers(type(made)) else None
+            nested = vars(made).get("rope_parameters") if is_of_transformers(type(made)) else None
             for name, value in (nested or {}).items():
                 if (meaning := vocabulary.meaning(name, ())) in ("rope_base", "rope_fraction") and value:
                     stated[meaning] = value
         return stated
+
+    def overruled(self, settings: Collection[str]) -> list[str]:
+        """The arguments with these meanings that were not left at their defaults."""
+        return [words for setting, words in self._overruled.values() if setting in settings]
 
     def spelled(self) -> str:
         """The call that the last build made."""
@@ -140,7 +157,7 @@ class Recipe:
     def advice(self) -> str:
         """A --new for the user to complete. As it stands it would only repeat what was tried."""
         arguments = []
-        parameters = _parameters(self.namespace[self.name])
+        parameters = parameters_of(self.namespace[self.name])
         for name, parameter in parameters.items():
             meaning = vocabulary.meaning(name, parameters)
             if meaning in _SMALL:
@@ -157,13 +174,14 @@ class Recipe:
         for name in _names(expression):
             if name in self.offered:
                 self._claim(name, name, self.offered[name], is_field=False)
-        scope = {**self.namespace, **self.offered, **self.named}
+        lent = {} if self.lent_config is None else {"config": self.lent_config}
+        scope = {**lent, **self.namespace, **self.offered, **self.named}
         call, cls = ast.parse(expression.strip(), mode="eval").body, self.namespace[self.name]
         if not (isinstance(call, ast.Call) and getattr(call.func, "id", None) == self.name):
             return eval(expression, scope)
 
         def construct(*args: Any, **kwargs: Any) -> Any:
-            parameters = _parameters(cls)
+            parameters = parameters_of(cls)
             given, added = {**dict(zip(parameters, args)), **kwargs}, {}
             for name, parameter in parameters.items():
                 meaning = vocabulary.meaning(name, parameters)
@@ -172,6 +190,7 @@ class Recipe:
                 elif name not in given and options.setting(meaning) in _OPTIONS:
                     value = self.value(name, meaning, parameter.default, is_field=False)
                     added.update({} if value is parameter.default else {name: value})
+            self.arguments = with_defaults({**given, **added}, parameters)
             self._made.append((cls(*args, **kwargs, **added), self.name, added))
             return self._made[-1][0]
 
@@ -179,7 +198,7 @@ class Recipe:
         return eval(compile(ast.Expression(call), "--new", "eval"), {**scope, "__construct__": construct})
 
     def construct(self, cls: Any, outer: tuple[Any, ...] = ()) -> Any:
-        parameters = _parameters(cls)
+        parameters = parameters_of(cls)
         takes_parts = any(
             vocabulary.part(name) == "attention" and p.default is EMPTY for name, p in parameters.items()
         )
@@ -190,12 +209,12 @@ class Recipe:
             declared = self._declared_class(parameter.annotation, cls)
             is_module = declared is not None and issubclass(declared, nn.Module) and meaning != "activation"
             is_part = is_module or (vocabulary.part(name) is not None and (takes_parts or meaning is None))
-            is_config = meaning == "config" or (declared is not None and _is_config_class(declared))
+            is_config = meaning == "config" or (declared is not None and is_config_class(declared))
             if parameter.default is EMPTY and is_part:
                 value = self._part(name, declared, (*outer, cls))
             elif is_config and (parameter.default is EMPTY or len(parameters) == 1):
                 value = self._config(declared, parameter.default, (*outer, cls))
-            elif _is_of_transformers(cls) and builds_config and self._is_for_models(meaning, outer[-1]):
+            elif is_of_transformers(cls) and builds_config and self._is_for_models(meaning, outer[-1]):
                 value = parameter.default
             else:
                 value = self.value(name, meaning, parameter.default, builds_config)
@@ -206,6 +225,8 @@ class Recipe:
         by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
         made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
         self._made.append((made, cls.__name__, passed))
+        if cls is self.namespace[self.name]:
+            self.arguments = with_defaults(passed, parameters)
         return made
 
     def _is_for_models(self, meaning: str | None, owner: Any) -> bool:
@@ -230,6 +251,8 @@ class Recipe:
             like = self.activation_form if default is EMPTY and setting == "activation" else default
             value = options.write(meaning, values[setting], like)
         value = default if value is EMPTY else value
+        if default is not EMPTY and setting and type(value) in (bool, int, float, str) and value != default:
+            self._overruled[name] = setting, f"{name}={value!r} in place of its default {default!r}"
         if meaning and is_derived:
             self._claim(name, meaning, self.offered[meaning], is_field)
         elif meaning in (None, "drop_path") or not self._claim(name, str(meaning), value, is_field):
@@ -279,20 +302,24 @@ class Recipe:
         if default is not EMPTY and default is not None:
             return self._resized(default)
         named = getattr(outer[-1], "config_class", None)
+        if type(self.lent_config) in (declared, named) and self.lent_config is not None:
+            return copy.deepcopy(self.lent_config)
         for cls in (declared, named):
-            if isinstance(cls, type) and _is_config_class(cls):
+            if isinstance(cls, type) and is_config_class(cls):
                 return self._resized(self.construct(cls, outer))
         if not self.own_config:
             return self._any_config()
-        own = [v for k, v in self.namespace.items() if not k.startswith("__") and _is_config_value(v)]
-        if _indexes_config(outer[-1]):
+        own = [v for k, v in self.namespace.items() if not k.startswith("__") and is_config_value(v)]
+        if indexes_config(outer[-1]):
             own = [value for value in own if isinstance(value, dict)]
-        elif classes := [cls for cls in self._classes() if _is_config_class(cls)]:
+        elif classes := [cls for cls in self._classes() if is_config_class(cls)]:
             # Of several, a base class has the fields that all share and a subclass has the rest.
-            return self._resized(self.construct(min(classes, key=_foreignness(outer[-1])), outer))
+            return self._resized(self.construct(min(classes, key=foreignness(outer[-1])), outer))
         return self._resized(own[0]) if own else self._any_config()
 
-    def _any_config(self) -> _AnyConfig:
+    def _any_config(self) -> Any:
+        if self.lent_config is not None and not indexes_config(self.namespace[self.name]):
+            return copy.deepcopy(self.lent_config)
         read: dict[str, Any] = {}
         config = _AnyConfig(self, read)
         self._made.append((config, "config", read))
@@ -300,41 +327,22 @@ class Recipe:
 
     def _resized(self, config: Any) -> Any:
         """Sets the fields that a config's constructor does not reach, such as class attributes."""
-        if _is_of_transformers(type(config)):
+        if is_of_transformers(type(config)):
             # A model would choose this for its layers. Its special tokens may lie past a small vocabulary.
             config._attn_implementation = "eager"
             if (vars(config).get("pad_token_id") or 0) >= vars(config).get("vocab_size", math.inf):
                 config.pad_token_id = None
             return config
-        fields = _fields(config)
+        fields = fields_of(config)
         changed = {}
         # A scale was worked out from the sizes as they are.
         if not any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
             values = {k: self.value(k, vocabulary.meaning(k, fields), v, True) for k, v in fields.items()}
             changed = {name: value for name, value in values.items() if value != fields[name]}
         passed = next((arguments for made, _, arguments in self._made if made is config), {})
-        resized = _replaced(config, changed)
+        resized = replaced(config, changed)
         self._made.append((resized, type(config).__name__, {**passed, **changed}))
         return resized
-
-
-def _is_of_transformers(cls: type) -> bool:
-    return any(base.__module__ == "transformers.configuration_utils" for base in getattr(cls, "__mro__", ()))
-
-
-def _replaced(config: Any, changed: dict[str, Any]) -> Any:
-    if isinstance(config, dict):
-        return type(config)({**config, **changed})
-    if not changed:
-        return config
-    if dataclasses.is_dataclass(config) and not isinstance(config, type):
-        settable = {field.name for field in dataclasses.fields(config) if field.init}
-        if changed.keys() <= settable:
-            return dataclasses.replace(config, **changed)
-    config = copy.copy(config)
-    for name, value in changed.items():
-        object.__setattr__(config, name, value)
-    return config
 
 
 class _AnyConfig:
@@ -382,7 +390,7 @@ def recipes(
     candidates = [_SMALL, _LARGER]
     if constants:  # other constants may be derived from these, so they come first if they are small enough
         candidates.insert(constants.get("d_model", 0) > _LARGER["d_model"], {**_SMALL, **constants})
-    parameters = _parameters(namespace[name])
+    parameters = parameters_of(namespace[name])
     required = [vocabulary.meaning(key, parameters) for key, p in parameters.items() if p.default is EMPTY]
     forms = options.ACTIVATION_FORMS if "activation" in required else options.ACTIVATION_FORMS[:1]
     for sizes, form in itertools.product(candidates, forms):
@@ -415,79 +423,3 @@ def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, An
     if "context" not in settings:
         sizes["context"] = max(sizes["context"], settings.get("seq", 0))
     return {**_derived(sizes), **sizes}
-
-
-def _parameters(cls: Any) -> dict[str, inspect.Parameter]:
-    """The named arguments of a constructor, with those that it hands on to a base class through **kwargs."""
-    found: dict[str, inspect.Parameter] = {}
-    for owner in getattr(cls, "__mro__", [cls]):
-        if owner in (nn.Module, object) or (owner is not cls and "__init__" not in vars(owner)):
-            continue
-        is_module = isinstance(owner, type) and issubclass(owner, nn.Module)
-        parameters = list(inspect.signature(_init(owner) if is_module else owner).parameters.values())
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        found.update({p.name: p for p in named[is_module:] if p.name not in found})
-        if len(named) == len(parameters) or found:
-            return found
-    return found or _keywords_read(cls)
-
-
-def _init(cls: Any) -> Any:
-    """The constructor as it was written, which a class decorator may have put inside another."""
-    if not inspect.isfunction(cls.__init__) or cls.__init__.__name__ == "__init__":
-        return cls.__init__
-    inner = inspect.getclosurevars(cls.__init__).nonlocals.values()
-    return next((f for f in inner if getattr(f, "__name__", "") == "__init__"), cls.__init__)
-
-
-def _keywords_read(cls: Any) -> dict[str, inspect.Parameter]:
-    """For a constructor that takes only **kwargs: the sizes that its code asks for by name."""
-    code = getattr(cls.__init__, "__code__", None)
-    if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
-        return {}
-    keys = [key for key in code.co_consts if isinstance(key, str) and key.isidentifier()]
-    return {
-        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY)
-        for key in keys
-        if vocabulary.meaning(key, keys) in (*_SMALL, *_MODEL, "dropout")
-    }
-
-
-def _fields(config: Any) -> dict[str, Any]:
-    if isinstance(config, dict):
-        items = [(key, value) for key, value in config.items() if isinstance(key, str)]
-    else:
-        items = [(name, inspect.getattr_static(config, name, None)) for name in dir(config)]
-    return {k: v for k, v in items if not k.startswith("_") and isinstance(v, (int, float, str))}
-
-
-def _has_width(names: Any) -> bool:
-    return any(vocabulary.meaning(name, names) == "d_model" for name in names)
-
-
-def _is_config_class(cls: type) -> bool:
-    if issubclass(cls, nn.Module) or cls.__module__.partition(".")[0] in ("builtins", "torch", "typing"):
-        return False
-    try:
-        return _has_width([*_parameters(cls), *_fields(cls)])
-    except ValueError:  # a built-in type with no signature
-        return False
-
-
-def _is_config_value(value: Any) -> bool:
-    is_record = isinstance(value, dict) or type(value).__name__.endswith("Namespace")
-    return is_record and _has_width(_fields(value))
-
-
-def _indexes_config(cls: Any) -> bool:
-    """Whether the constructor spells a size as a string, as in config["d_model"]."""
-    constants = getattr(getattr(cls.__init__, "__code__", None), "co_consts", ())
-    return _has_width([key for key in constants if isinstance(key, str)])
-
-
-def _foreignness(cls: Any) -> Callable[[type], tuple[int, int]]:
-    """Ranks config classes for a module: one that shares its name's start, and then the fullest."""
-    return lambda config: (
-        -len(os.path.commonprefix([config.__name__, cls.__name__])),
-        -len(_parameters(config)),
-    )

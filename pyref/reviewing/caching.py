@@ -19,7 +19,7 @@ from torch import Tensor
 
 from reviewing import masks
 from reviewing.calling import tensors_in
-from reviewing.inferring import Inference
+from reviewing.inferring import Inference, Runnable
 from reviewing.masking import Masker, Wanted, causal_mask
 from reviewing.masks import Mask, Unsupported
 from reviewing.trial import Trial
@@ -39,7 +39,7 @@ class _Custom:
     cuts_tables: bool  # the class is given RoPE's tables from position 0, and takes its own rows
 
 
-def measure(found: Inference) -> list[dict[str, Any]]:
+def measure(found: Inference | Runnable) -> list[dict[str, Any]]:
     """One comparison for each way of cutting the sequence that the class takes."""
     if not found.trial.call.named("cache", "cache_flag", "start") or found.lengths[0]:
         return []
@@ -54,10 +54,10 @@ def measure(found: Inference) -> list[dict[str, Any]]:
 
 
 class _Decoder:
-    def __init__(self, found: Inference) -> None:
+    def __init__(self, found: Inference | Runnable) -> None:
         self._found, self._call, self._masker = found, found.trial.call, Masker(found)
         self._holders = [argument.name for argument in self._call.named("cache")]
-        self._layers = found.anatomy.config.get("num_layers", 1)
+        self._layers = found.config.get("num_layers", 1)
 
     def customs(self) -> Iterator[_Custom]:
         picks: list[Callable[[list[Any]], Caches] | None] = [None]

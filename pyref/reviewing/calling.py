@@ -73,7 +73,13 @@ class Call:
         return output_of(self.result(module, x, memory, extra), x)
 
     def result(self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]) -> Any:
-        """All that the module returns. `extra` holds masks and flags under the class's own names."""
+        """All that the module returns."""
+        return self.invoke(module, self.values(module, x, memory, extra))
+
+    def values(
+        self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The arguments by name. `extra` holds masks and flags under the class's own names."""
         values = {}
         for argument in self.arguments:
             if argument.role == "twin":
@@ -82,8 +88,12 @@ class Call:
                 values[argument.name] = extra[argument.name]
             elif argument.required or argument.positional or argument.role in ("memory", "training"):
                 values[argument.name] = _value(argument.role, module, x, memory)
+        return values
+
+    def invoke(self, module: nn.Module, given: Mapping[str, Any]) -> Any:
+        values = dict(given)
         if any(a.required for a in self.named("boundaries")):
-            return self._packed(module, x, values)
+            return self._packed(module, values.pop(self.arguments[0].name), values)
         if self.expression is None:
             args = [values.pop(argument.name) for argument in self.arguments if argument.positional]
             return module(*args, **values)
@@ -96,7 +106,6 @@ class Call:
             values[argument.name] = torch.arange(batch + 1, dtype=torch.int32) * length
         for name in values.keys() & {argument.name for argument in self.named("rotation")}:
             values[name] = tree_map_only(Tensor, lambda table: torch.cat([table] * batch), values[name])
-        values.pop(self.arguments[0].name)
         return next(tensors_in(module(x.flatten(0, 1), **values))).view(batch, length, -1)
 
     def with_encoder(self) -> Call:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import linecache
 from typing import Any
 
 import torch
+from torch import nn
 
 from reviewing import caching, dropout, inferring, source, training
 from reviewing.claims import Claims
+from reviewing.graph import Origin
 from reviewing.inferring import Inference
 from reviewing.masking import Masker
 
@@ -22,9 +26,8 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
         "another_design": found.anatomy.is_another_design,
         "seen": found.anatomy.config,
         "sources": {
-            path: {"file": origin[0], "line": origin[1]}
-            for path, origin in found.anatomy.origins.items()
-            if origin
+            **methods(found.trial.instance.module),
+            **{path: line(origin) for path, origin in found.anatomy.origins.items() if origin},
         },
         "offset_gains": found.anatomy.offsets,
         "given_tables": bool(found.trial.tables.packing),
@@ -46,6 +49,21 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
         "untried": [*claims.untried, *_untried(found, has_cache=bool(pieces))],
         "notes": [*found.anatomy.notes, *found.weights.notes, *source.skipped(found.recipe.namespace)],
     }
+
+
+def line(origin: Origin | None) -> dict[str, Any]:
+    return (
+        {"file": origin[0], "line": origin[1], "text": linecache.getline(*origin).strip()} if origin else {}
+    )
+
+
+def methods(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """Where a class's two methods start, for a finding that belongs to no one step."""
+    codes = {
+        name: getattr(inspect.unwrap(getattr(type(module), name)), "__code__", None)
+        for name in ("__init__", "forward")
+    }
+    return {name: line((code.co_filename, code.co_firstlineno)) for name, code in codes.items() if code}
 
 
 def _parameters(found: Inference) -> int:

@@ -23,7 +23,7 @@ from torch import Tensor
 
 Origin = tuple[str, int]  # a file and a line
 
-_NOT_ITS_OWN = (*(f"{Path(file).parent}{os.sep}" for file in (__file__, torch.__file__)), "<", "--")
+_NOT_ITS_OWN = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", "<", "--")
 
 
 def here() -> Origin | None:

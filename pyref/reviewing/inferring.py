@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ ROTARY_WIDTH = 16
 # How many of the plainest calls each form of RoPE's tables is tried with.
 _CALLS_PER_FORM = 12
 
+Result = TypeVar("Result")
+
 
 @dataclasses.dataclass
 class Inference:
@@ -42,12 +44,36 @@ class Inference:
     is_causal: bool = False  # it hides the future with no mask given
     lengths: tuple[int, int] = (0, 0)  # the only length that it takes, and the longest; 0 for no such limit
 
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.anatomy.config
+
+
+@dataclasses.dataclass(frozen=True)
+class Runnable:
+    """As much of an Inference as it takes to call a class of any design on a sequence."""
+
+    recipe: Recipe
+    trial: Trial
+    settings: Mapping[str, Any]
+    masks: list[MaskArgument]
+    is_causal: bool
+    lengths: tuple[int, int]
+    config: Mapping[str, Any]
+
 
 class _NotABlock(CannotInfer):
     """The class ran, so another size would not help."""
 
 
 def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[str, Any]) -> Inference:
+    found = first_success(recipes, lambda recipe: _run_and_dissect(recipe, expression, settings))
+    found = _refitted(found, expression)
+    probe(found)
+    return found
+
+
+def first_success(recipes: Iterable[Recipe], attempt: Callable[[Recipe], Result]) -> Result:
     failures: list[CannotInfer] = []
     defaults: dict[str, Any] = {}
     for recipe in recipes:
@@ -56,16 +82,12 @@ def infer(recipes: Iterable[Recipe], expression: str | None, settings: Mapping[s
         ):
             continue
         try:
-            found = _run_and_dissect(recipe, expression, settings)
+            return attempt(recipe)
         except _NotABlock:
             raise
         except CannotInfer as failure:
             failures.append(failure)
             defaults = {**recipe.defaults, **defaults}
-            continue
-        found = _refitted(found, expression)
-        probe(found)
-        return found
     raise failures[0]
 
 
@@ -150,6 +172,32 @@ def _run_and_dissect(recipe: Recipe, expression: str | None, settings: Mapping[s
     if likeliest:
         return likeliest
     raise next((failure for failure in failures if isinstance(failure, _NotABlock)), failures[0])
+
+
+def runnable(
+    recipe: Recipe, instance: Instance, expression: str | None, settings: Mapping[str, Any]
+) -> Runnable:
+    """Finds a call and its masks, and does not ask what the class is made of."""
+    failures = []
+    for call in calls(instance.module, expression, recipe.namespace):
+        try:
+            trial = _find_trial(recipe, instance, call, settings)
+            if not _ignores_memory(trial):
+                masks, trial = probing.mask_arguments(trial, None, probing.hides_future(trial))
+                lengths = _lengths(trial, max(_LONG, settings.get("seq", 0)))
+                config = {"num_layers": recipe.offered["num_layers"]} if "num_layers" in recipe.claims else {}
+                return Runnable(recipe, trial, settings, masks, probing.hides_future(trial), lengths, config)
+        except CannotInfer as failure:
+            failures.append(failure)
+    raise failures[0] if failures else CannotInfer(f"cannot call {recipe.name}.{_advice(recipe, None)}")
+
+
+def _ignores_memory(trial: Trial) -> bool:
+    """Whether an optional memory has no effect, as in a layer that was built without cross-attention."""
+    x, memory = trial.inputs()
+    if memory is None or any(argument.required for argument in trial.call.named("memory")):
+        return False
+    return torch.equal(trial.run(inputs=(x, memory)), trial.run(inputs=(x, -memory)))
 
 
 def _find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping[str, Any]) -> Trial:

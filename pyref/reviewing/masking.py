@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reviewing import masks, probing
-from reviewing.inferring import Inference
+from reviewing.inferring import Inference, Runnable
 from reviewing.masks import Mask, Unsupported
 
 Sizes = tuple[int, int, int, int]  # batch, heads, length and the memory's length
@@ -42,7 +42,7 @@ def causal_mask(length: int) -> Mask:
 
 
 class Masker:
-    def __init__(self, found: Inference) -> None:
+    def __init__(self, found: Inference | Runnable) -> None:
         self._found = found
         self._own = [argument for argument in found.masks if not argument.is_cross]
         self._stays_causal = {argument.name: self._is_causal_with(argument) for argument in self._own}
@@ -84,14 +84,14 @@ class Masker:
         # A class that makes its own causal mask is first left to: giving it one would cover a fault there.
         if found.is_causal:
             ways += [(routed, {}) for routed in unmasked if all(map(self._stays_causal.get, routed))]
-        if ways and wanted.has_window and found.anatomy.config["layer"] == "gpt":
+        if ways and wanted.has_window and found.config.get("layer") == "gpt":
             return ways  # a whole model takes a mask over the queries in place of all its own, windows too
         ways += [(routed, {}) for routed in masked]
         if self.flag:
             ways += [(routed, {self.flag: True}) for routed in masked[:1]]
             if self.flag_acts_alone:
                 ways += [(routed, {self.flag: True}) for routed in unmasked]
-        must_hide = found.anatomy.config["layer"] == "gpt" or found.settings.get("causal") or found.is_causal
+        must_hide = found.config.get("layer") == "gpt" or found.settings.get("causal") or found.is_causal
         if not ways and not must_hide:
             raise refusal
         return ways or [(unmasked[0], {})]

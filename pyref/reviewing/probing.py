@@ -33,9 +33,9 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
 class _Probe:
     """Experiments with one argument, taken as a mask of self-attention or of the memory."""
 
-    def __init__(self, trial: Trial, anatomy: Anatomy, name: str, is_cross: bool) -> None:
+    def __init__(self, trial: Trial, anatomy: Anatomy | None, name: str, is_cross: bool) -> None:
         self.trial, self.name, self.is_cross = trial, name, is_cross
-        self.queries = anatomy.attentions[is_cross].q
+        self.queries = anatomy.attentions[is_cross].q if anatomy else None
         self.unmasked = trial.attempt({name: None})
         self._outputs: dict[tuple[str, str, float], Tensor | None] = {}
 
@@ -78,6 +78,8 @@ class _Probe:
     def _attends(self, shape: str, encoding: str) -> bool:
         """Whether the queries matter under a mask that should hide nothing. They do not if it hides all."""
         instance, before = self.trial.instance, self.output(shape, encoding, fill=0)
+        if self.queries is None:
+            return before is not None and bool(before.isfinite().all())
         original = instance.flat()
         flipped = original.clone()
         flipped[self.queries.weight] *= -1
@@ -160,7 +162,9 @@ class _Probe:
         return _same(self.trial.attempt(mine), self.trial.attempt({**mine, **theirs}))
 
 
-def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[list[MaskArgument], Trial]:
+def mask_arguments(
+    trial: Trial, anatomy: Anatomy | None, is_causal: bool
+) -> tuple[list[MaskArgument], Trial]:
     """Also returns the trial with stand-ins that really hide nothing."""
     found: list[MaskArgument] = []
     candidates = [*trial.call.named("mask"), *trial.call.named("maybe_mask", "lengths")]
@@ -214,7 +218,7 @@ def mask_arguments(trial: Trial, anatomy: Anatomy, is_causal: bool) -> tuple[lis
 
 
 def _examine(
-    trial: Trial, anatomy: Anatomy, argument: Argument, earlier: list[MaskArgument]
+    trial: Trial, anatomy: Anatomy | None, argument: Argument, earlier: list[MaskArgument]
 ) -> tuple[_Probe, list[Form], str]:
     """Probes an argument on each side that its name allows, and returns the side on which it does best."""
     sides = [False]

@@ -31,6 +31,9 @@ class Tables:
     fraction: float = 1.0
     base: float = 10000.0
     alibi: str = ""
+    # A reference's own frequencies, in place of the base and the fraction, and the factor on its tables.
+    rates: tuple[float, ...] = ()
+    gain: float = 1.0
 
     def values(
         self, call: Call, sizes: tuple[int, int, int], places: range, dtype: torch.dtype
@@ -40,20 +43,27 @@ class Tables:
         if self.alibi:
             values.update({a.name: self._alibi(*sizes[:2], places).to(dtype) for a in call.named("alibi")})
         if self.packing:
-            angles = self._angles(sizes[2], places)
+            angles = self._angles(sizes[2], places, dtype)
             values.update({a.name: self._packed(a.name, angles, dtype) for a in call.named("rotation")})
         return values
 
-    def _angles(self, head_width: int, places: range) -> Tensor:
+    def frequencies(self, head_width: int) -> Tensor:
+        if self.rates:
+            return torch.tensor(self.rates, dtype=torch.float64)
         width = int(self.fraction * head_width)
-        rates = self.base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
-        angles = torch.arange(places.start, places.stop)[:, None] * rates
+        return self.base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+
+    def _angles(self, head_width: int, places: range, dtype: torch.dtype) -> Tensor:
+        rates = self.frequencies(head_width)
+        if self.rates and dtype is not torch.float64:
+            rates = rates.float()  # as a model has them, so that its rounding counts in the threshold
+        angles = torch.arange(places.start, places.stop, places.step)[:, None] * rates
         if self.spread != "once":
             angles = angles.repeat(1, 2) if self.spread == "halves" else angles.repeat_interleave(2, 1)
         return angles.view([{"T": len(places), "W": -1}.get(axis, 1) for axis in self.axes])
 
     def _packed(self, name: str, angles: Tensor, dtype: torch.dtype) -> Any:
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        cos, sin = (self.gain * angles.cos()).to(dtype), (self.gain * angles.sin()).to(dtype)
         if _is_one_part(name):
             return cos if "cos" in name.lower() else sin
         wide = torch.promote_types(dtype, torch.float32)  # half precision cannot hold an angle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import mmap
@@ -17,6 +18,10 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
     "BOOL": torch.bool,
 }
 
@@ -40,12 +45,15 @@ def load(path: Path) -> dict[str, Tensor]:
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     codes = {dtype: code for code, dtype in _DTYPES.items()}
-    header, parts, end = {}, [], 0
+    header, end = {}, 0
     for name, tensor in tensors.items():
-        parts.append(tensor.detach().flatten().contiguous().view(torch.uint8))
-        offsets = [end, end := end + len(parts[-1])]
+        offsets = [end, end := end + tensor.numel() * tensor.element_size()]
         header[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
-    data = bytearray(end)
-    torch.cat(parts, out=torch.frombuffer(data, dtype=torch.uint8))
     text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            whole = tensor.detach().clone(memory_format=torch.contiguous_format)
+            file.write(
+                (ctypes.c_char * (whole.numel() * whole.element_size())).from_address(whole.data_ptr())
+            )

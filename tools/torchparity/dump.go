@@ -19,6 +19,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/pyclass"
 	"github.com/torchparity/torchparity/tools/internal/recipe"
 	"github.com/torchparity/torchparity/tools/internal/scratch"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
@@ -28,6 +29,7 @@ import (
 type dumpRequest struct {
 	out, python, checkpoint, hf, set, pattern string
 	seed                                      int64
+	against                                   againstFlags
 }
 
 // dumped is what dump made.
@@ -44,11 +46,12 @@ func newDumpCommand(out *output) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dump --out DIR",
 		Short: "Record fixtures from real PyTorch",
-		Long: "Records the built-in cases, the torch.nn Transformer layers in a checkpoint, or a Hugging Face model.\n" +
-			"DIR must be new, empty or an earlier dump. Nothing in a checkpoint or a model is executed.",
+		Long: "Records the built-in cases, the torch.nn Transformer layers in a checkpoint, a Hugging Face model, or any reference.\n" +
+			"DIR must be new, empty or an earlier dump. Nothing in a checkpoint or a model is executed; a class's file is.",
 		Example: "  torchparity dump --out fresh --seed 7\n" +
 			"  torchparity dump --out mine --checkpoint model.pt --set nhead=8,norm_first=true\n" +
-			"  torchparity dump --out gpt2 --hf openai-community/gpt2",
+			"  torchparity dump --out gpt2 --hf openai-community/gpt2\n" +
+			"  torchparity dump --out whisper --against hf:openai/whisper-tiny",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := request.run(cmd.Context(), out); err != nil {
@@ -71,16 +74,22 @@ func newDumpCommand(out *output) *cobra.Command {
 	flags.StringVar(&request.hf, "hf", "", "record a Hugging Face `MODEL`: a hub name or a folder")
 	settingsFlag(cmd, &request.set, "`key=value,...` for what weights cannot tell: nhead, activation, norm_first, layer_norm_eps, batch_first; also batch, seq")
 	_ = cmd.MarkFlagRequired("out")
-	cmd.MarkFlagsMutuallyExclusive("case", "checkpoint", "hf")
+	request.against.add(cmd)
+	cmd.MarkFlagsMutuallyExclusive("case", "checkpoint", "hf", "against")
 	return cmd
 }
 
 func (r dumpRequest) run(ctx context.Context, out *output) error {
+	reference, err := r.against.parse()
 	switch {
+	case err != nil:
+		return err
 	case r.out == "":
 		return errors.New("--out needs a folder")
+	case r.against.reference != "":
+		return r.recordReference(ctx, out, reference)
 	case r.set != "" && r.checkpoint == "" && r.hf == "":
-		return errors.New("--set needs --checkpoint or --hf")
+		return errors.New("--set needs --checkpoint, --hf or --against")
 	}
 	settings, err := r.settings()
 	if err = cmp.Or(err, r.checkInputsSurvive()); err != nil {
@@ -128,6 +137,24 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 		return err
 	}
 	return runDump(ctx, append(args, "--given="+path), nil)
+}
+
+func (r dumpRequest) recordReference(ctx context.Context, out *output, reference pyclass.Reference) (err error) {
+	reference.Seed = r.seed
+	request := recordRequest{reference: reference, out: r.out}
+	if request.settings, err = suite.ParseSettings(r.set); err != nil {
+		return err
+	}
+	if request.python, err = out.interpreter(ctx, r.python, r.against.needs()...); err != nil {
+		return err
+	}
+	spinner := out.progress("recording", -1)
+	defer spinner.Close()
+	made, err := r.against.record(ctx, request)
+	if err == nil {
+		made.close()
+	}
+	return err
 }
 
 func (r dumpRequest) settings() (suite.Settings, error) {
@@ -215,7 +242,7 @@ func (d dumped) print(w io.Writer) error {
 	for _, note := range unrecordedNotes(d.Skipped) {
 		fmt.Fprintln(w, note)
 	}
-	_, err := fmt.Fprintf(w, "Recorded %s in both dtypes to %s, from %s.\n", counted(d.Cases, "case"), d.Out, d.Environment)
+	_, err := fmt.Fprintf(w, "Recorded %s to %s, from %s.\n", counted(d.Cases, "case"), d.Out, d.Environment)
 	return err
 }
 

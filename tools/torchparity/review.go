@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -28,6 +29,8 @@ type review struct {
 	timeout             time.Duration
 	verbose, ownWeights bool
 
+	against againstFlags
+
 	python string
 	class  pyclass.Class // as far as flags give it
 }
@@ -42,6 +45,8 @@ func newReviewCommand(out *output) *cobra.Command {
 FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use it only on code that you trust.
 -- COMMAND... reviews any program that answers a folder of cases; "torchparity init" writes one to start from.`,
 		Example: `  torchparity review model.py:Block
+  torchparity review model.py:Block --against transformers.models.qwen3.modeling_qwen3:Qwen3DecoderLayer
+  torchparity review --against hf:openai/whisper-tiny -- ./port
   torchparity review -- go run ./adapter
   torchparity review --set d_model=768,nhead=12,dim_feedforward=3072 --allow gelu-tanh -- ./port
   torchparity review --export cases      # answer them elsewhere, and then:
@@ -58,10 +63,12 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags.StringVar(&r.answers, "answers", "", "judge the exported cases in `DIR`, once they are answered")
 	flags.DurationVar(&r.timeout, "timeout", subprocess.DefaultTimeout, "how long the block may go without answering")
 	flags.BoolVar(&r.verbose, "verbose", false, "show what the block prints")
-	flags.StringVar(&r.python, "python", "", "for a class: the `PATH` of the interpreter that has its packages")
+	flags.StringVar(&r.python, "python", "", "for a class or a reference: the `PATH` of the interpreter that has its packages")
 	flags.StringVar(&r.class.New, "new", "", "for a class: the `EXPR` that builds it, from d_model, nhead and dim_feedforward")
 	flags.StringVar(&r.class.Call, "call", "", "for a class: the `EXPR` that calls it, from block, x, memory and mask")
 	flags.StringSliceVar(&r.class.Stubs, "stub", nil, "for a class: replace the import of `MODULE`, which it does not need")
+	r.against.add(cmd)
+	cmd.MarkFlagsMutuallyExclusive("against", "fixtures")
 	out.reportFlags(cmd)
 	return cmd
 }
@@ -75,6 +82,17 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow, OwnWeights: r.ownWeights}
+	if r.glob != "" {
+		if options.Only, err = suite.Glob(r.glob); err != nil {
+			return fmt.Errorf("--case %w", err)
+		}
+	}
+	reference, err := r.against.parse()
+	if err != nil {
+		return err
+	} else if r.against.reference != "" {
+		return r.judgeAgainst(cmd, args, reference, options)
+	}
 	if r.fixtures != "" {
 		recorded, err := suite.Load(os.DirFS(r.fixtures), func(c *suite.Case) bool { return settings.Match(c.Config) })
 		if recorded != nil {
@@ -83,23 +101,27 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		if err != nil {
 			return fmt.Errorf("--fixtures %s: %w", r.fixtures, err)
 		}
-		if options.Cases = recorded.Cases; len(options.Cases) == 0 {
+		if options.Cases, options.Against = recorded.Cases, conformance.AgainstOf(recorded.Manifest); len(options.Cases) == 0 {
 			return fmt.Errorf("no case in %s has the settings %s", r.fixtures, settings)
 		}
-	}
-
-	if r.glob != "" {
-		if options.Only, err = suite.Glob(r.glob); err != nil {
-			return fmt.Errorf("--case %w", err)
+		if options.Cases[0].Module != nil && isClass(cmd, args) {
+			return fmt.Errorf("%s was recorded from %s, and a class is run beside its reference: give that with --against", r.fixtures, recorded.Manifest.Source)
 		}
 	}
+	return r.dispatch(cmd, args, options)
+}
 
+func isClass(cmd *cobra.Command, args []string) bool {
+	return cmd.ArgsLenAtDash() < 0 && len(args) == 1
+}
+
+func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance.ReviewOptions) error {
 	switch {
 	case r.export != "":
 		return r.exportCases(cmd, options)
 	case r.answers != "":
 		return r.judgeAnswers(cmd, options)
-	case cmd.ArgsLenAtDash() < 0:
+	case isClass(cmd, args):
 		return r.judgeClass(cmd, args[0], options)
 	}
 	return r.judge(cmd, strings.Join(args, " "), &subprocess.Command{Args: args, Timeout: r.timeout, Log: r.log()}, options)
@@ -121,9 +143,8 @@ func (r *review) checkUsage(cmd *cobra.Command, args []string) error {
 	case r.timeout <= 0:
 		return errors.New("--timeout must be above 0")
 	}
-	isClass := dash < 0 && len(args) == 1
 	for _, flag := range []string{"python", "new", "call", "stub"} {
-		if cmd.Flags().Changed(flag) && !isClass {
+		if cmd.Flags().Changed(flag) && !isClass(cmd, args) && (r.against.reference == "" || flag == "new" || flag == "call") {
 			return fmt.Errorf("--%s is for the review of a class, FILE.py:Class", flag)
 		}
 	}
@@ -158,12 +179,11 @@ func (r *review) judgeAnswers(cmd *cobra.Command, options conformance.ReviewOpti
 }
 
 func (r *review) judgeClass(cmd *cobra.Command, subject string, options conformance.ReviewOptions) error {
-	class, err := pyclass.ParseClass(subject)
+	class, err := r.parseClass(subject)
 	if err != nil {
 		return err
 	}
-	class.New, class.Call, class.Stubs = r.class.New, r.class.Call, r.class.Stubs
-	interpreter, err := r.interpreter(cmd.Context())
+	interpreter, err := r.out.interpreter(cmd.Context(), r.python)
 	if err != nil {
 		return err
 	}
@@ -178,16 +198,54 @@ func (r *review) judgeClass(cmd *cobra.Command, subject string, options conforma
 	return r.judge(cmd, subject, python, options)
 }
 
-// interpreter prefers any Python on the PATH that has PyTorch, since that one has the class's other imports too.
-func (r *review) interpreter(ctx context.Context) (string, error) {
-	if r.python == "" && os.Getenv("TORCHPARITY_PYTHON") == "" {
+func (r *review) parseClass(subject string) (pyclass.Class, error) {
+	class, err := pyclass.ParseClass(subject)
+	class.New, class.Call, class.Stubs = r.class.New, r.class.Call, r.class.Stubs
+	return class, err
+}
+
+func (r *review) judgeAgainst(cmd *cobra.Command, args []string, reference pyclass.Reference, options conformance.ReviewOptions) (err error) {
+	reference.Stubs, reference.OwnWeights = r.class.Stubs, options.OwnWeights
+	if options.OwnWeights && reference.Hub == "" {
+		return errors.New("--own-weights needs a reference that has weights too, hf:NAME: those of a class are drawn at random")
+	}
+	request := recordRequest{reference: reference, settings: options.Settings, timeout: r.timeout, log: r.log()}
+	if isClass(cmd, args) {
+		class, err := r.parseClass(args[0])
+		if request.candidate = &class; err != nil {
+			return err
+		}
+	}
+	if request.python, err = r.out.interpreter(cmd.Context(), r.python, r.against.needs()...); err != nil {
+		return err
+	}
+	made, err := r.against.record(cmd.Context(), request)
+	if err != nil {
+		return err
+	}
+	defer made.close()
+	recorded, err := suite.Load(os.DirFS(made.dir))
+	if err != nil {
+		return err
+	}
+	defer recorded.Close()
+	options.Cases, options.Against = recorded.Cases, conformance.AgainstOf(recorded.Manifest)
+	if options = made.Options(options); request.candidate != nil {
+		return r.judge(cmd, args[0], made, options)
+	}
+	return r.dispatch(cmd, args, options)
+}
+
+// interpreter prefers any Python on the PATH that has PyTorch and these packages, since that one has a class's other imports too.
+func (o *output) interpreter(ctx context.Context, python string, packages ...string) (string, error) {
+	if python == "" && os.Getenv("TORCHPARITY_PYTHON") == "" {
 		for _, name := range []string{"python", "python3"} {
-			if path, err := pyenv.Locate(name); err == nil && pyenv.Has(ctx, path, "torch") {
+			if path, err := pyenv.Locate(name); err == nil && pyenv.Has(ctx, path, append(packages, "torch")...) {
 				return path, nil
 			}
 		}
 	}
-	return r.out.cache().Resolve(ctx, r.python)
+	return o.cache().Resolve(ctx, python, slices.DeleteFunc(packages, func(name string) bool { return name == "numpy" })...)
 }
 
 func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptions) error {

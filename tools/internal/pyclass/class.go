@@ -50,6 +50,10 @@ func ParseClass(text string) (Class, error) {
 	return class, err
 }
 
+func (c Class) request() map[string]any {
+	return map[string]any{"file": c.File, "class": c.Name, "new": c.New, "call": c.Call, "stubs": c.Stubs}
+}
+
 // Python is an interpreter with PyTorch loaded, which holds one class at a time.
 type Python struct {
 	session *session
@@ -70,10 +74,8 @@ func (p *Python) Close() { p.session.Close() }
 // Load runs the class's file and examines the class. It returns the options for a review of p as that class.
 func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
 	options = forOneBuild(options)
-	request := map[string]any{
-		"file": class.File, "class": class.Name, "new": class.New, "call": class.Call,
-		"stubs": class.Stubs, "settings": options.Settings.Values(),
-	}
+	request := class.request()
+	request["settings"] = options.Settings.Values()
 	found := description{Config: suite.Default(), Seen: suite.Default()}
 	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {
 		return options, err

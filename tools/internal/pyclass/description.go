@@ -183,13 +183,18 @@ func (d description) notes(settings suite.Settings) []string {
 	if meant.Keys() != nil {
 		notes = append(notes, fmt.Sprintf("If the class is meant to depart from torch.nn's layer as it does, add --set %s.", meant))
 	}
-	if d.GivenTables {
-		notes = append(notes, "RoPE's tables were made by the review, so the code that makes yours was not checked.")
-	}
 	if d.Dropout.Unfamiliar != "" {
 		notes = append(notes, "Train mode was not compared with eval mode: the class is random there in a way that is no dropout ("+d.Dropout.Unfamiliar+").")
 	}
-	for _, mask := range d.Masks {
+	return append(notes, callNotes(d.GivenTables, d.Masks)...)
+}
+
+// callNotes says what the review made for the class's forward.
+func callNotes(givenTables bool, masks []string) (notes []string) {
+	if givenTables {
+		notes = append(notes, "RoPE's tables were made by the review, so the code that makes yours was not checked.")
+	}
+	for _, mask := range masks {
 		notes = append(notes, "Mask argument "+mask+".")
 	}
 	return notes

@@ -32,8 +32,12 @@ func startSession(ctx context.Context, python string, timeout time.Duration, log
 
 // ask sends one request and reads its reply. Doing says what Python was at, should it hang or crash.
 func (s *session) ask(doing string, request, reply any) error {
-	deadline := time.AfterFunc(s.timeout, func() {
-		s.Stop(fmt.Errorf("timed out after %v (--timeout allows longer)", s.timeout))
+	return s.askWithin(s.timeout, doing, request, reply)
+}
+
+func (s *session) askWithin(timeout time.Duration, doing string, request, reply any) error {
+	deadline := time.AfterFunc(timeout, func() {
+		s.Stop(fmt.Errorf("timed out after %v (--timeout allows longer)", timeout))
 	})
 	defer deadline.Stop()
 

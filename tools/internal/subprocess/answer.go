@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	// maxTextBytes is how much is read of config.json, skip.txt and error.txt.
-	maxTextBytes = 16 << 10
+	// maxTextBytes is how much is read of skip.txt and error.txt. A model's config.json may list thousands of labels.
+	maxTextBytes, maxConfigBytes = 16 << 10, 16 << 20
 	// An answer may hold spareValues more values than twice all those in its case. The spare ones are for
 	// stages that the case does not record.
 	spareValues = 1 << 25
@@ -47,12 +47,12 @@ func readAnswer(dir string, c *suite.Case) (conformance.Answer, error) {
 	skipped, answered := holdsAny(dir, skipFile), holdsAny(dir, outputsFile)
 	switch {
 	case holdsAny(dir, errorFile):
-		text, err := readText(filepath.Join(dir, errorFile))
+		text, err := readText(filepath.Join(dir, errorFile), maxTextBytes)
 		return conformance.Answer{}, cmp.Or(err, errors.New(cmp.Or(text, errorFile+" is empty")))
 	case skipped && answered:
 		return conformance.Answer{}, errors.New("the folder holds both " + outputsFile + " and " + skipFile)
 	case skipped:
-		text, err := readText(filepath.Join(dir, skipFile))
+		text, err := readText(filepath.Join(dir, skipFile), maxTextBytes)
 		return conformance.Answer{Skip: cmp.Or(text, "no reason given")}, err
 	case answered:
 		return readOutputs(filepath.Join(dir, outputsFile), c)
@@ -94,6 +94,11 @@ func answerLimit(c *suite.Case) int {
 	for _, expected := range c.Expected {
 		count += len(expected.Value.Data)
 	}
+	if c.Module != nil {
+		for _, step := range c.Module.Steps {
+			count += step.Count
+		}
+	}
 	return 2*count + spareValues
 }
 
@@ -105,7 +110,7 @@ func values(tensors tensorfile.Tensors) (count int) {
 }
 
 // readText reads the start of a text file, in UTF-8 or in the encoding that its byte order mark gives.
-func readText(path string) (string, error) {
+func readText(path string, limit int64) (string, error) {
 	if err := checkRegular(path); err != nil {
 		return "", err
 	}
@@ -114,6 +119,6 @@ func readText(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	raw, err := io.ReadAll(transform.NewReader(io.LimitReader(file, maxTextBytes), unicode.BOMOverride(transform.Nop)))
+	raw, err := io.ReadAll(transform.NewReader(io.LimitReader(file, limit), unicode.BOMOverride(transform.Nop)))
 	return readable(raw), err
 }

@@ -185,7 +185,7 @@ func readConfig(path string) (storedConfig, error) {
 	// In a case written by hand, a key that is left out has PyTorch's default.
 	config := storedConfig{Config: suite.Default()}
 	config.BatchFirst = false
-	text, err := readText(path)
+	text, err := readText(path, maxConfigBytes)
 	if err != nil {
 		return config, err
 	}

@@ -1,0 +1,227 @@
+"""A reference at one set of sizes, with its scenes, its weights, and any candidate class built to match."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from comparing import inputs, models, partners, sides
+from comparing.partners import Partners
+from comparing.scenes import LONG, Scene
+from comparing.sides import Side
+from comparing.subject import Subject, Weights
+from comparing.tape import weights_of
+from reviewing import CannotInfer, inferring, one_line
+from reviewing.building import Recipe
+from reviewing.graph import at, raised_at
+from reviewing.masks import Unsupported
+
+# Six heads, in two groups: a power of two hides faults. They are wide enough to tell RoPE's base from a scaling.
+USUAL = {"d_model": 96, "nhead": 6, "num_kv_heads": 2, "dim_feedforward": 208, "context": 320}
+# Each stretches a few axes, and so stays cheap.
+STRETCHED = {
+    "long": {"d_model": 32, "nhead": 2, "num_kv_heads": 1, "dim_feedforward": 40, "context": LONG + 3},
+    "many-heads": {"d_model": 256, "nhead": 32, "num_kv_heads": 8, "dim_feedforward": 72},
+    "wide": {"d_model": 1024, "nhead": 8, "num_kv_heads": 8, "dim_feedforward": 4096},
+}
+_SHORT_WINDOW = 24
+_MOST_PARAMETERS = 60_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    reference: Side | Subject  # a class, or a model that is already loaded
+    candidate: Side | None
+    settings: Mapping[str, Any]
+    given: Mapping[str, Any]  # the user's own inputs
+    seed: int
+    dtype: torch.dtype  # every weight is exact in it, so that the truth starts from the same numbers
+
+
+class Build:
+    def __init__(
+        self, request: Request, name: str, sizes: Mapping[str, Any], like: Build | None = None
+    ) -> None:
+        self.name, self._request, self._like = name, request, like
+        self.candidate: Subject | None = None
+        self.partners = Partners([], [], [], [], [])
+        self.swaps: list[tuple[int, int]] = []
+        self._build_reference(sizes)
+        if request.candidate:
+            self._build_candidate(request.candidate)
+        if self._can_shorten_window():
+            sizes = {**sizes, "window": _SHORT_WINDOW}
+            self._build_both(sizes)
+        if self.candidate and self.reference.recipe:
+            if changes := sides.following(
+                self.reference, self.candidate, set(sides.SIZES) - request.settings.keys()
+            ):
+                self._build_both({**sizes, **changes})
+        self._sets: dict[str, tuple[Weights, Weights]] = {}
+        module = self.reference.module
+        own = {name: weight.detach() for name, weight in weights_of(module).items()}
+        self._weights = own if self.reference.is_checkpoint else partners.draw(module, request.seed)
+        self.reference.load(self._weights)
+        self.inputs = inputs.of(self.reference, self.candidate, request.settings, request.given, request.seed)
+        if self.candidate:
+            self._match(self.candidate)
+
+    def _build_both(self, sizes: Mapping[str, Any]) -> None:
+        self._like = self._like or self
+        self._build_reference(sizes)
+        if self._request.candidate:
+            self._build_candidate(self._request.candidate)
+
+    def _can_shorten_window(self) -> bool:
+        """A short window is passed in every case, and not only in the longest."""
+        recipes = [side.recipe for side in (self.reference, self.candidate) if side]
+        is_free = self.name == "usual" and "window" not in self._request.settings
+        is_claimed = all(recipe and not recipe.new and "window" in recipe.claims for recipe in recipes)
+        return is_free and is_claimed and sides.stated(self.reference).get("window", 0) > _SHORT_WINDOW
+
+    def _build_reference(self, sizes: Mapping[str, Any]) -> None:
+        side, settings = self._request.reference, self._request.settings
+        if isinstance(side, Subject):
+            self.reference = side
+            return
+        like = self._like.reference if self._like else None
+        if settings.keys() & {"d_model", "nhead"} and "num_kv_heads" in sizes:
+            # The other sizes were chosen to go together.
+            heads = settings.get("nhead", 0)
+            sizes = {k: v for k, v in sizes.items() if k not in ("d_model", "nhead", "num_kv_heads")}
+            sizes = {"d_model": 16 * heads, **sizes} if heads else sizes
+
+        def attempt(recipe: Recipe) -> Subject:
+            try:
+                return side.subject(recipe, settings, like, is_plain=False)
+            except CannotInfer:
+                plain = side.subject(recipe, settings, None, is_plain=True)
+                if not self._request.given and not inputs.guess(plain, self._request.seed):
+                    raise
+                return plain
+
+        self.reference = inferring.first_success(side.recipes(sizes, settings), attempt)
+        sides.settle_positions(self.reference)
+
+    def _build_candidate(self, side: Side) -> None:
+        reference, request = self.reference, self._request
+        is_successor = isinstance(request.reference, Side) and sides.is_successor(request.reference, side)
+        told = sides.stated(reference)
+        if reference.runnable and models.config_of(reference.module) is not None:
+            told = {
+                **{k: v for k, v in told.items() if k != "window"},
+                **({"window": reference.window} if reference.window else {}),
+            }
+        if is_successor or side.new:
+            told = {key: value for key, value in told.items() if key in sides.SIZES}
+        if reference.recipe:
+            told = {**reference.recipe.imposed, **told}
+        elif "dim_feedforward" in told and "d_model" in told:
+            told["ratio"] = told["dim_feedforward"] / told["d_model"]
+        named = {} if side.new else sides.by_name(reference, is_successor)
+        like = self._like.candidate if self._like else None
+
+        def attempt(recipe: Recipe) -> Subject:
+            recipe.named, recipe.lent_config = named, models.config_of(reference.module)
+            plain = side.subject(recipe, request.settings, like, is_plain=True)
+            takes_sequences = (
+                reference.runnable or getattr(reference.module, "main_input_name", "") == "input_ids"
+            )
+            is_seq2seq = getattr(models.config_of(reference.module), "is_encoder_decoder", False) and hasattr(
+                reference.module, "decoder"
+            )
+            if (
+                like
+                or not takes_sequences
+                or is_seq2seq
+                or (not side.call and sides.is_drop_in(reference, plain.module))
+            ):
+                return plain
+            return side.subject(recipe, request.settings, None, is_plain=False)
+
+        self.candidate = candidate = inferring.first_success(side.recipes(told, request.settings), attempt)
+        candidate.original = reference
+        if not candidate.runnable:
+            if reference.runnable and not side.call and sides.is_drop_in(reference, candidate.module):
+                candidate.call = reference.call
+            return
+        assert candidate.recipe
+        if not candidate.runnable.is_causal and "window" not in candidate.recipe.claims:
+            candidate.window = reference.window
+        if candidate.runnable.trial.tables.packing and (rates := inputs.rates_of(reference)):
+            sides.give_rates(candidate, *rates)
+
+    def _match(self, candidate: Subject) -> None:
+        self._own = partners.draw(candidate.module, self._request.seed + 1)
+        candidate.load(self._own)
+        try:
+            self.partners = partners.match(self.reference, candidate, self.inputs.for_matching())
+        except Exception as error:
+            advice = "" if isinstance(error, Unsupported) else at(raised_at(error))
+            raise CannotInfer(
+                f"cannot call {candidate.name} on the reference's input: {one_line(error)}{advice}. It was built as "
+                f"{candidate.recipe and candidate.recipe.spelled()}; --new and --call say how to build and call it"
+            ) from error
+        if self._like and self._like is not self:
+            for a, b in self._like.swaps:
+                self.swap(a, b)
+
+    def swap(self, a: int, b: int) -> None:
+        self.partners = self.partners.swapped(a, b)
+        self.swaps = self.swaps[:-1] if self.swaps[-1:] == [(a, b)] else [*self.swaps, (a, b)]
+        self._sets.clear()
+
+    def load(self, kind: str) -> Weights:
+        """Gives both sides one set of weights, and returns the reference's."""
+        if kind not in self._sets:
+            weights = {
+                name: w.to(self._request.dtype).float()
+                for name, w in partners.scaled(self._weights, kind).items()
+            }
+            self._sets[kind] = weights, self.partners.fill(weights, self._own) if self.candidate else {}
+        weights, filled = self._sets[kind]
+        self.reference.load(weights)
+        if self.candidate:
+            self.candidate.load(filled)
+        return weights
+
+    def scenes(self, has_long_build: bool) -> list[Scene]:
+        if self.name not in ("usual", "long"):
+            return [self.inputs.plain(self.name)]
+        scenes = list(self.inputs.usual()) if self.name == "usual" else []
+        if self.name == "usual" and self._request.given:
+            scenes.append(Scene("own-inputs", named=self._request.given))
+        is_free = "seq" not in self._request.settings and (self.name == "long" or not has_long_build)
+        return scenes + [scene for scene in [self.inputs.longest() if is_free else None] if scene]
+
+
+def stretched(request: Request, usual: Build) -> Iterator[Build]:
+    """The other builds, as far as both sides take other sizes and their weights still go together."""
+    recipe = usual.reference.recipe
+    if not recipe or request.settings.keys() & {"d_model", "nhead"}:
+        return
+    recipes = [recipe, *([usual.candidate.recipe] if usual.candidate and usual.candidate.recipe else [])]
+    follows = [
+        {key for key, claims in r.claims.items() if any(not c.is_fixed for c in claims)} for r in recipes
+    ]
+    size = sum(parameter.numel() for parameter in usual.reference.module.parameters())
+    for name, sizes in STRETCHED.items():
+        if not all({"d_model", "nhead"} <= keys for keys in follows):
+            return
+        if size * (sizes["d_model"] / USUAL["d_model"]) ** 2 * 1.7 > _MOST_PARAMETERS:
+            sizes = {
+                **sizes,
+                "d_model": sizes["d_model"] // 2,
+                "nhead": 4,
+                "num_kv_heads": 4,
+                "dim_feedforward": 512,
+            }
+        with contextlib.suppress(Exception):  # a size that a class refuses only narrows the scope
+            build = Build(request, name, {"context": USUAL["context"], **sizes}, usual)
+            counts = [[len(p.links), len(p.missing), len(p.extra)] for p in (build.partners, usual.partners)]
+            if counts[0][1:] == counts[1][1:] and (counts[0] == counts[1] or not usual.swaps):
+                yield build

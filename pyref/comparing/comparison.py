@@ -1,0 +1,174 @@
+"""Serves one review against a reference: records its cases, answers them with a class, and explains failures."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from comparing import builds, cases, models, stepping
+from comparing.builds import Build, Request
+from comparing.cases import DTYPES, Recorder
+from comparing.explaining import Explanation
+from comparing.parts import Parts
+from comparing.pieces import Piece
+from comparing.search import Target
+from comparing.sides import OPTIONS, Side
+from comparing.subject import Subject
+from comparing.tape import weights_of
+from recording import CannotRecord, folder
+from reviewing import CannotInfer, caching, describing, inferring, one_line, source, tensorfile
+from reviewing.graph import raised_at
+from reviewing.masks import Unsupported
+
+
+class Comparison:
+    def __init__(
+        self, request: Mapping[str, Any], load: Callable[[Mapping[str, Any]], dict[str, Any]]
+    ) -> None:
+        """`load` runs a class's file, and returns its namespace."""
+        self._notes: list[str] = []
+        settings, against = request["settings"], request["against"]
+        half = settings.get("dtype", "") if settings.get("dtype", "").endswith("16") else "float32"
+        sides = [
+            Side(load(given), given["class"], given["new"] or None, given["call"] or None)
+            if given and given["class"]
+            else None
+            for given in (against, request["candidate"])
+        ]
+        torch.set_num_threads(os.cpu_count() or 1 if not sides[0] else 1)
+        reference = sides[0] or models.load(against["hub"], request["own_weights"], self._notes)
+        given = cases.read_inputs(Path(request["inputs"])) if request["inputs"] else {}
+        self._request = Request(reference, sides[1], settings, given, request["seed"], DTYPES[half])
+        self._recorder = Recorder(DTYPES[half], request["seed"], has_steps=not sides[1])
+        self._usual = Build(self._request, "usual", builds.USUAL)
+        stepping.arrange(self._usual)
+        self._name = against["name"]
+
+    def record(self, out: Path) -> None:
+        def fill(staging: Path) -> folder.Contents:
+            every = [self._usual, *builds.stretched(self._request, self._usual)]
+            for build in every:
+                self._recorder.record(build, build.scenes(any(other.name == "long" for other in every)))
+                if build is not self._usual:
+                    build.reference.forget()
+            return self._recorder.write(staging, self._name, self._notes)
+
+        try:
+            folder.write(out, fill, self._request.seed)
+        except CannotRecord as error:
+            raise CannotInfer(str(error)) from error
+
+    def describe(self) -> dict[str, Any]:
+        """How the two sides were built, called and filled."""
+        build = self._usual
+        reference, candidate = build.reference, build.candidate
+        reply: dict[str, Any] = {"reference_built": reference.recipe.spelled() if reference.recipe else ""}
+        if not candidate or not candidate.recipe:
+            return reply
+        theirs, mine = weights_of(reference.module), weights_of(candidate.module)
+        found = build.partners
+        links = sorted(found.links, key=lambda link: link[0].step.index)
+        weight_map = [{"name": a.spell(theirs[a.name]), "source": b.spell(mine[b.name])} for a, b in links]
+        pieces = self._cached_pieces(candidate)
+        whole = f"{len(found.named)} weights"
+        return {
+            **reply,
+            "built": candidate.recipe.spelled(),
+            "weight_map": [
+                *([{"name": whole, "source": "the same names"}] if found.named else []),
+                *weight_map,
+            ],
+            "missing": [_unpartnered(piece, theirs) for piece in found.missing],
+            "extra": [_unpartnered(piece, mine) for piece in found.extra],
+            "idle": found.idle,
+            "told": candidate.recipe.overruled(OPTIONS),
+            "masks": [argument.describe() for argument in candidate.runnable.masks]
+            if candidate.runnable
+            else [],
+            "is_made_causal": bool(
+                candidate.runnable
+                and candidate.runnable.is_causal
+                and reference.runnable
+                and not reference.runnable.is_causal
+            ),
+            "given_tables": bool(candidate.runnable and candidate.runnable.trial.tables.packing),
+            "pieces": pieces,
+            "sources": {
+                **describing.methods(candidate.module),
+                "attention": self._attention(candidate) if pieces else {},
+            },
+            "notes": source.skipped(candidate.recipe.namespace),
+        }
+
+    def _cached_pieces(self, candidate: Subject) -> list[dict[str, Any]]:
+        """Compares the class, fed through its cache, with its own full pass."""
+        assert candidate.recipe and self._request.candidate
+        with contextlib.suppress(Exception):
+            found = candidate.runnable
+            if not found and not models.is_model(candidate.module) and self._usual.reference.runnable:
+                built = dataclasses.replace(candidate.recipe)
+                found = inferring.runnable(
+                    built,
+                    inferring.build(built, torch.float32),
+                    self._request.candidate.call,
+                    self._request.settings,
+                )
+            return caching.measure(found) if found else []
+        return []
+
+    def _attention(self, candidate: Subject) -> dict[str, Any]:
+        with contextlib.suppress(Exception):
+            scores = Parts(candidate.tape(self._usual.inputs.plain("attention"), torch.float32)).scores
+            return cases.source(min(scores, key=lambda step: step.index).site.stack[0])
+        return {}
+
+    def answer(self, name: str, dtype: str, into: Path) -> dict[str, Any]:
+        case = self._recorder.cases[name]
+        candidate = case.build.candidate
+        assert candidate
+        try:
+            case.build.load(case.scene.weights)
+            tensorfile.save(
+                into / "outputs.safetensors", {"output": candidate.run(case.scene, DTYPES[dtype])}
+            )
+        except Unsupported as reason:
+            (into / "skip.txt").write_text(str(reason), encoding="utf-8")
+        except Exception as error:
+            (into / "error.txt").write_text(one_line(error), encoding="utf-8", errors="replace")
+            return {"raised": describing.line(raised_at(error))}
+        return {}
+
+    def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        answers = tensorfile.load(Path(request["answers"]))
+        wrong, right = (
+            [
+                Target(
+                    t["id"],
+                    self._recorder.cases[t["name"]],
+                    DTYPES[t["dtype"]],
+                    answers[t["id"]],
+                    t["threshold"],
+                )
+                for t in request[key] or []
+            ]
+            for key in ("wrong", "right")
+        )
+        explanation = Explanation(wrong, right, request["suspects"] or [])
+        explanation.find()
+        tensorfile.save(Path(request["out"]), explanation.tensors)
+        return {"causes": explanation.findings}
+
+
+def _unpartnered(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    site = piece.step.site
+    return {
+        "name": piece.spell(weights[piece.name]),
+        "stage": cases.stage(site.module),
+        "source": cases.source(site.stack[0] if site.stack else None),
+    }

@@ -1,0 +1,452 @@
+"""Changes that any code can have: a step left out, or another number, operand, comparison or layout."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comparing.change import NAMED, PLAIN, ROUNDABOUT, Change, named, quoted
+from comparing.parts import Parts, is_move, is_norm, origin
+from comparing.tape import MOVES, PRODUCTS, Step, reach
+from comparing.watching import MODULE, Call, generic
+from reviewing import vocabulary
+
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "rdiv",
+    "rtruediv",
+    "pow",
+    "rpow",
+    "clamp",
+    "clip",
+    "clamp_min",
+    "clamp_max",
+    "floordiv",
+)
+_COUNTING = (*_ARITHMETIC, *_COMPARISONS, "tril", "triu", "roll", "full_like")
+_ALONG_AN_AXIS = ("softmax", "log_softmax", "mean", "var", "std", "sum", "cumsum", "normalize", "norm")
+_INSTEAD = {
+    "add": ("sub",),
+    "sub": ("add",),
+    "cos": ("sin",),
+    "sin": ("cos",),
+    "floor": ("ceil", "round"),
+    "rsqrt": ("reciprocal",),
+}
+_INSTEAD.update(
+    mean=("sum",),
+    min=("max",),
+    max=("min",),
+    minimum=("maximum",),
+    log=("log2",),
+    tril=("triu",),
+    triu=("tril",),
+)
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
+# With another value these would change nothing, or no shape would fit.
+_IDLE = (
+    "dropout",
+    "d_model",
+    "nhead",
+    "head_dim",
+    "dim_feedforward",
+    "num_kv_heads",
+    "num_experts",
+    "layer_index",
+    "vocab_size",
+    "layer_norm_eps",
+)
+# How many earlier values an operand may be mistaken for.
+_MISTAKEN = 7
+
+
+def changes(step: Step, parts: Parts) -> Iterator[Change]:
+    if len(step.values) > 1 and step.name in ("chunk", "split", "unbind"):
+        yield Change(
+            f"the parts of {quoted(step)} came in reverse", lambda _, result, __: tuple(reversed(result))
+        )
+    if len(step.values) == 1:
+        for source in (_left_out, _numbers, _operators, _operands, _layouts, _siblings):
+            yield from source(step, parts)
+
+
+def _with(key: Any, alter: Callable[[Any, float], Any]) -> Callable[[Call, Any, float], Any]:
+    return lambda call, _, factor: call.again({key: alter(call.arguments()[key], factor)})
+
+
+def _left_out(step: Step, parts: Parts) -> Iterator[Change]:
+    value = step.values[0]
+    if step.name in MOVES - {"flip", "roll"} or step.name in PRODUCTS or step.name == "dropout":
+        return
+    for place, operand in enumerate(step.call.tensors()):
+        if operand.shape != value.shape or operand.dtype != value.dtype or torch.equal(operand, value):
+            continue
+
+        def make(call: Call, result: Tensor, _: float, place: int = place) -> Tensor:
+            return call.tensors()[place].expand_as(result).clone()
+
+        if step.name == MODULE:
+            is_of_heads = any(step in norms for norms in parts.head_norms.values())
+            fault = "qk-norm" if is_of_heads else "norm-missing" if is_norm(step) else ""
+            if is_of_heads:
+                yield named(fault, "the queries and keys were not normed", make, is_joint=True)
+            yield named(fault, f"`{_last(step)}` were left out", make)
+            return
+        maker = step.maker(operand)
+        kept = (
+            f"only {quoted(maker)}"
+            if maker and len(step.call.tensors()) > 1 and step.name in _ARITHMETIC
+            else "its operand unchanged"
+        )
+        fault = _fault_of_omission(step, maker, parts)
+        yield named(
+            fault,
+            f"{quoted(step)} gave {kept}",
+            make,
+            is_smooth=not step.name.startswith(("masked", "where")),
+        )
+
+
+def _last(step: Step) -> str:
+    """A submodule's name, with its parent's if it is only a number."""
+    names = generic(step.site.module).split(".")
+    return ".".join(names[-1 - (names[-1] == "*" or names[-1].isdigit()) :])
+
+
+def _fault_of_omission(step: Step, kept: Step | None, parts: Parts) -> str:
+    others = [parent for parent in step.parents if parent is not kept]
+    if step.name == "add" and len(step.data_parents()) == 2 and kept and _is_residual(step, others[0]):
+        return "residual-dropped"
+    if (
+        step.name == "add"
+        and step.weights
+        and not step.parents
+        and 1 in [a for a in step.call.args if not isinstance(a, Tensor)]
+    ):
+        return "norm-gain-offset"
+    if step.name == "div" and step in parts.angles and len(step.parents) == 1:
+        is_exponent = any(
+            "pow" in later.name or later.name == "exp"
+            for later in reach([step], lambda s: [c for c in s.children if c in parts.angles])
+        )
+        return "" if is_exponent else "rope-scaling"
+    if step.name == "tanh" and step in parts.on_scores:
+        return "soft-cap"
+    if step.name == "div" and kept and origin(kept).name == "topk" and others:
+        return "moe-not-renormalised"
+    if (
+        step.name == "mul"
+        and kept
+        and origin(kept).name == "embedding"
+        and not any(other.is_data for other in others)
+        and not step.used
+    ):
+        return "embedding-scale"
+    return ""
+
+
+def _is_residual(step: Step, skip: Step) -> bool:
+    """Whether the other operand of a sum was computed from this one, through a projection."""
+    branch = [parent for parent in step.data_parents() if parent is not skip]
+    between = list(reach(branch, lambda s: [p for p in s.data_parents() if p.index >= skip.index]))
+    return skip in between and any(s.is_weight_product() for s in between if s is not skip)
+
+
+def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
+    is_float = step.values[0].is_floating_point()
+    for key, number in step.call.arguments().items():
+        if (
+            isinstance(number, Tensor)
+            and number.numel() == 1
+            and is_float
+            and not step.used
+            and not step.maker(number)
+        ):
+            number = float(number)
+        if type(number) not in (int, float) or key in ("dim", "p"):
+            continue
+        is_eps = 0 < number < 1e-2 and ("norm" in step.name or (step.name == "add" and _is_under_root(step)))
+        attribute = _attribute(step.call.module, number)
+        what = f"`{attribute}` were {{}}" if attribute else f"the {number:g} in {quoted(step)} were {{}}"
+        if is_eps:
+            yield named("norm-eps-value", "eps were {}", _with(key, operator.mul), own=number)
+        elif step.name in _ARITHMETIC and is_float and 0 < abs(number) < 1e9:
+            is_scale = step.name in ("mul", "div") and any(
+                origin(p) in parts.scores for p in step.data_parents()
+            )
+            is_cap = (
+                any(s.name == "tanh" for s in (*step.children, *step.parents)) and step in parts.on_scores
+            )
+            fault = "attention-scale" if is_scale and not is_cap else ""
+            if step in parts.angles and step.name in ("mul", "div", "rpow", "pow"):
+                fault = "rope-base" if number > 99 else ""
+            yield named(
+                fault,
+                what,
+                _with(key, operator.mul),
+                own=number,
+                rank=NAMED - 1 if fault else PLAIN,
+                is_smooth=step.is_data,
+            )
+        if (
+            (step.name in _COUNTING
+            and type(number) is int
+            and not step.is_data)
+            or (step.name in _COUNTING
+            and not is_float)
+        ):
+            for shift in (1, -1):
+                yield Change(
+                    what.format(number + shift),
+                    _with(key, lambda n, _, shift=shift: n + shift),
+                    is_smooth=False,
+                )  # type: ignore[misc]
+    if step.name == "cumsum" and not is_float:
+        counting: Callable[[Call, Any, float], Any] = lambda call, *_: call.again(
+            {0: torch.ones_like(call.args[0])}
+        )
+        yield Change(f"{quoted(step)} counted every position, padded or not", counting, is_smooth=False)
+    if step.name == "arange" and not step.is_data:
+        yield Change(f"{quoted(step)} counted from 1", lambda _, result, __: result + 1, is_smooth=False)
+    if step.is_data and (step.is_weight_product() or step.name == "embedding"):
+        what = f"the output of `{_last(step) or step.name}` were multiplied by {{}}"
+        yield Change(what, lambda _, result, factor: result * factor, own=1.0, rank=ROUNDABOUT)
+
+
+def _is_under_root(step: Step) -> bool:
+    near = [*step.children, *step.parents]
+    return step.is_data and any(s.name in ("rsqrt", "sqrt", "pow", "std") for s in near)
+
+
+def _attribute(module: Any, number: float) -> str:
+    """The name under which a module keeps a number, if it has just one."""
+    names = (
+        [name for name, value in vars(module).items() if type(value) in (int, float) and value == number]
+        if module
+        else []
+    )
+    return names[0] if len(names) == 1 and number not in (0, 1, 2) else ""
+
+
+def _operators(step: Step, parts: Parts) -> Iterator[Change]:
+    def calling(name: str) -> Callable[[Call, Any, float], Any]:
+        return lambda call, *_: getattr(Tensor, name)(*call.args, **call.kwargs)
+
+    if step.name in _COMPARISONS:
+        for name, sign in _COMPARISONS.items():
+            if name != step.name:
+                yield Change(f"{quoted(step)} compared with {sign}", calling(name), is_smooth=False)
+        for answer in (False, True):
+            what = f"{quoted(step)} were always {str(answer).lower()}"
+            yield Change(
+                what, lambda _, result, __, answer=answer: torch.full_like(result, answer), is_smooth=False
+            )  # type: ignore[misc]
+    for name in _INSTEAD.get(step.name, ()):
+        yield Change(
+            f"{quoted(step)} took `{name}` in place of `{step.name}`",
+            calling(name),
+            rank=ROUNDABOUT,
+            is_smooth=step.is_data,
+        )
+    if step.name == "sub":
+        yield Change(
+            f"{quoted(step)} had its operands exchanged",
+            lambda _, result, __: -result,
+            is_smooth=step.is_data,
+        )
+    if step.name in ("cat", "concat", "stack") and step.call.args and len(step.call.args[0]) > 1:
+        yield Change(
+            f"{quoted(step)} joined its parts in reverse",
+            _with(0, lambda parts, _: parts[::-1]),
+            is_smooth=step.is_data,
+        )
+    if step.name in _ALONG_AN_AXIS and step.is_data:
+        key: Any = "dim" if "dim" in step.call.kwargs else 1
+        axis, rank = step.call.arguments().get(key), step.call.tensors()[0].dim()
+        for other in range(-rank, 0) if isinstance(axis, int) and step.name.endswith("softmax") else ():
+            if other % rank != axis % rank:  # type: ignore[operator]
+                fault = "softmax-axis" if step in parts.on_scores else ""
+                yield named(
+                    fault, f"{quoted(step)} ran along axis {other}", _with(key, lambda *_, other=other: other)
+                )  # type: ignore[misc]
+    if step.name in ("var", "std"):
+        for correction, divisor in enumerate(("n", "n - 1")):
+            yield Change(
+                f"{quoted(step)} divided by {divisor}",
+                _corrected(correction),
+                "norm-unbiased-variance" * correction,
+            )
+
+
+def _corrected(correction: int) -> Callable[[Call, Any, float], Tensor]:
+    def make(call: Call, result: Tensor, _: float) -> Any:
+        axis = call.arguments().get("dim", call.arguments().get(1))
+        return getattr(torch, call.site.name)(call.args[0], axis, correction=correction).view_as(result)
+
+    return make
+
+
+def _operands(step: Step, parts: Parts) -> Iterator[Change]:
+    """An operand is mistaken for what went into a submodule, or came out of one."""
+    is_leaf = (
+        step.name == MODULE
+        and step.call.module is not None
+        and not any(True for _ in step.call.module.children())
+    )
+    is_small_module = is_leaf or (
+        step.name == MODULE and parts.tape.seconds < 0.1 and step.site.module not in ("", *parts.layers)
+    )
+    if not step.is_data or not (is_small_module or len(step.data_parents()) > 1):
+        return
+    for key, operand in list(step.call.arguments().items())[: 1 if step.name == MODULE else 2]:
+        maker = step.maker(operand)
+        if not maker or not maker.is_data or not operand.is_floating_point():
+            continue
+        alike = {
+            id(t): what
+            for what, t in step.call.passed.items()
+            if t.shape == operand.shape and t.dtype == operand.dtype
+        }
+        outputs = {id(t): what for what, t in step.call.passed.items() if id(t) in alike and "output" in what}
+        for identity, source in list({**alike, **outputs}.items())[-_MISTAKEN:]:
+            if identity != id(operand):
+                is_skip = step.name == "add" and _is_residual(step, maker)
+                taker = (
+                    f"`{_last(step)}`"
+                    if step.name == MODULE
+                    else f"the {'skip' if is_skip else ('first', 'second')[key != 0] + ' operand'} of {quoted(step)}"
+                )
+                fault = (
+                    "residual-from-normed" if is_skip and _is_normed(step.call.passed[source], maker) else ""
+                )
+                what = f"{taker} {'took' if step.name == MODULE else 'were'} {source}"
+                yield named(fault, what, _taking(key, source), rank=NAMED if fault else ROUNDABOUT)
+
+
+def _is_normed(value: Tensor, skip: Step) -> bool:
+    """Whether a value is what a norm made of the skip."""
+    norms = [
+        s for s in reach([skip], lambda s: s.children if s.index < skip.index + 30 else []) if is_norm(s)
+    ]
+    return any(
+        s.results[:1] and s.results[0] is value and s.maker(s.call.tensors()[0]) is skip for s in norms
+    )
+
+
+def _taking(key: Any, source: str) -> Callable[[Call, Any, float], Any]:
+    return lambda call, *_: _first(call.again({key: call.passed[source].clone()}))
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, (tuple, list)) else result
+
+
+def _siblings(step: Step, parts: Parts) -> Iterator[Change]:
+    """A submodule is mistaken for another of the same shape, or the two are exchanged."""
+    module, (parent, _, name) = step.call.module, step.site.module.rpartition(".")
+    if step.name != MODULE or module is None or not name or any(True for _ in module.children()):
+        return
+    shapes = [parameter.shape for parameter in module.parameters()]
+    for other, sibling in parts.tape.root.get_submodule(parent).named_children():
+        if (
+            other == name
+            or not shapes
+            or type(sibling) is not type(module)
+            or shapes != [p.shape for p in sibling.parameters()]
+        ):
+            continue
+
+        def make(call: Call, *_: Any, path: str = f"{parent}.{other}".lstrip(".")) -> Any:
+            return call.root.get_submodule(path)(*call.args, **call.kwargs)
+
+        pair = " and ".join(f"`{n}`" for n in sorted((name, other)))
+        fault = "norms-swapped" if is_norm(step) else "swiglu-swapped" * ("gate" in pair and "up" in pair)
+        yield named(fault, f"{pair} were exchanged", make, is_joint=True)
+        yield Change(f"`{other}` were used in place of `{name}`", make)
+
+
+def _layouts(step: Step, parts: Parts) -> Iterator[Change]:
+    """Two axes are taken in the other order, where one is split into them or they are merged into one."""
+    if not step.call.tensors() or not is_move(step) or step.weights:
+        return
+    before, after = tuple(step.call.tensors()[0].shape), tuple(step.values[0].shape)
+    fields: dict[str, Any] = {"is_smooth": step.is_data}
+    if step.name in ("transpose", "permute", "T", "mT", "t"):
+        yield Change(
+            f"{quoted(step)} were only a reshape",
+            lambda call, result, _: call.args[0].reshape(result.shape),
+            **fields,
+        )
+    if step.name == "repeat_interleave":
+        axis = next((i for i, (a, b) in enumerate(zip(before, after)) if a != b), 0)
+        fault = "gqa-head-order" if step.is_data else ""
+        yield named(
+            fault,
+            "the key heads were tiled, and not each repeated" if fault else f"{quoted(step)} tiled",
+            _tiled(axis),
+            is_joint=True,
+            **fields,
+        )
+    if step.name not in _RESHAPES or abs(len(before) - len(after)) != 1:
+        return
+    few, many = sorted((before, after), key=len)
+    for axis in range(len(few)):
+        if (*many[:axis], math.prod(many[axis : axis + 2]), *many[axis + 2 :]) != few or 1 in many[
+            axis : axis + 2
+        ]:
+            continue
+        is_merge, is_last = many is before, axis == len(few) - 1
+        make = _exchanged(axis - len(many), is_merge)
+        if is_merge and any(parent.name == "expand" for parent in step.parents) and step.is_data:
+            yield named(
+                "gqa-head-order", "the key heads were tiled, and not each repeated", make, is_joint=True
+            )
+        elif is_merge and is_last and origin(step) in parts.contexts:
+            yield named("head-merge", "the heads were merged as (width, heads)", make)
+        elif not is_merge and is_last and len(many) == 4 and step.is_data:
+            yield named("head-split", "the features were split as (width, heads)", make)
+        else:
+            yield Change(f"{quoted(step)} took its two axes in the other order", make, **fields)
+
+
+def _tiled(axis: int) -> Callable[[Call, Any, float], Tensor]:
+    return lambda call, result, _: torch.cat(
+        [call.args[0]] * (result.shape[axis] // call.args[0].shape[axis]), axis
+    )
+
+
+def _exchanged(axis: int, is_merge: bool) -> Callable[[Call, Any, float], Any]:
+    def make(call: Call, result: Tensor, _: float) -> Any:
+        if is_merge:
+            return call.args[0].transpose(axis, axis + 1).reshape(result.shape)
+        shape = list(result.shape)
+        shape[axis], shape[axis + 1] = shape[axis + 1], shape[axis]
+        return call.args[0].reshape(shape).transpose(axis, axis + 1).contiguous()
+
+    return make
+
+
+def attributes(parts: Parts) -> Iterator[tuple[str, str, Any]]:
+    """The switches and numbers that the running code reads: a module's path, a dotted name and the value."""
+    configs = set()
+    for path, module in parts.tape.root.named_modules():
+        found = list(vars(module).items()) if not type(module).__module__.startswith("torch.") else []
+        config = vars(module).get("config")
+        if id(config) not in configs:
+            found += [(f"config.{name}", value) for name, value in getattr(config, "__dict__", {}).items()]
+            configs.add(id(config))
+        for dotted, value in found:
+            name = dotted.removeprefix("config.")
+            is_idle = vocabulary.meaning(name, ()) in _IDLE or name == "training" or name.startswith("_")
+            if name in parts.tape.names and type(value) in (bool, int, float) and not is_idle:
+                yield path, dotted, value

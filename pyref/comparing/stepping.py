@@ -1,0 +1,265 @@
+"""Holds a run of a candidate class against the reference's, step by step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comparing import edits
+from comparing.builds import Build
+from comparing.cases import Case
+from comparing.edits import Edit
+from comparing.parts import is_move
+from comparing.subject import Subject
+from comparing.tape import Step, Tape, is_fill, reach
+from comparing.twins import Pool, Twins, is_real, values_of
+from comparing.watching import MODULE, Place, Site
+
+# What the edits near a frontier may take, in the seconds that a tape counts.
+_SECONDS = 2.0
+
+
+class Stepping:
+    """One example of a case, on both sides, in float64 if they run in that."""
+
+    def __init__(self, case: Case, made: Sequence[Edit] = ()) -> None:
+        assert case.build.candidate
+        self.case, self.made = case, made
+        self._reference, self._candidate = case.build.reference, case.build.candidate
+        case.build.load(case.scene.weights)
+        try:
+            self._run(torch.float64)
+        except (RuntimeError, TypeError, AssertionError):
+            self._run(torch.float32)
+
+    def _run(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self.theirs = self._reference.tape(self.case.scene, dtype, edits.alterations(self.made), lines=True)
+        self.mine = self._candidate.tape(self.case.scene, dtype, lines=True)
+        self.error = self._error(self.theirs.output, self.mine.output)
+        # Between what rounding and short constants do, and what the fault does.
+        self._tolerance = min(max(self.error / 1e3, 1e-11), 2e-7) if dtype is torch.float64 else 1e-5
+        # Correct code differs at padded positions.
+        self._share = (
+            1.0 if self.case.scene.padding is None and self.case.scene.memory_padding is None else 0.5
+        )
+        self.candidate = Twins(self.mine, self.theirs, self._tolerance, self._share)
+        self.reference = Twins(self.theirs, self.mine, self._tolerance, self._share)
+
+    def _error(self, expected: Tensor, got: Tensor) -> float:
+        if expected.shape != got.shape:
+            return math.inf
+        gap = self.case.gap(expected.detach(), got.detach()) / float(
+            expected.detach().nan_to_num(0, 0, 0).abs().max() or 1
+        )
+        return gap if math.isfinite(gap) else math.inf
+
+    def agrees(self) -> bool:
+        return self.error < (2e-7 if self._dtype is torch.float64 else 2e-5)
+
+    def is_suspect(self, edit: Edit) -> bool:
+        return any(step.site in self._suspects for step, _ in edit.steps)
+
+    @functools.cached_property
+    def _suspects(self) -> set[Site]:
+        """The reference's steps that the first difference may come from."""
+        twins = self.reference
+        first = twins.wrong[:8] or [twins.frontier()]
+        near = {
+            parent
+            for step in first[:2]
+            for parent in reach(step.parents, lambda s: s.parents if is_move(s) or not s.is_data else [])
+        }
+        near |= {
+            parent
+            for step in list(near)
+            for parent in reach(step.parents, lambda s: s.parents if is_move(s) or not s.is_data else [])
+        }
+        scaled = reach(
+            first[:1], lambda s: [p for p in s.data_parents() if is_real(p) and not twins.is_exact(p)]
+        )
+        steps = {*first, *near, *scaled}
+        paths = {step.site.module for step in first}
+        steps |= {s for s in self.theirs.steps if s.name == MODULE and s.site.module in paths}
+        return {step.site for step in steps}
+
+    def advance(self, onset: int) -> Edit | None:
+        """The edit near the frontier that gives twins to the most steps of the candidate."""
+        listed = filter(self.is_suspect, edits.of(self.theirs, onset))
+        tried = [fitted for edit in sorted(listed, key=Edit.simplicity) for fitted in self._guesses(edit)]
+        return self._furthest(self._reference, self.made, tried, self.candidate.wrong)
+
+    def _guesses(self, edit: Edit) -> list[Edit]:
+        """A fitted number may be any that the candidate has near its frontier."""
+        own, frontier = edit.change.own, self.candidate.frontier()
+        if own is None:
+            return [edit]
+        near = [s for s in self.mine.steps if frontier.index - 12 < s.index <= frontier.index]
+        near += self.candidate.constants(frontier)
+        numbers = {n for s in near for n in s.call.arguments().values() if type(n) in (int, float) and n > 0}
+        factors = [n / own for n in numbers if (n < 1e-2, n > 99) == (own < 1e-2, own > 99) and own != 1]
+        factors += [self.candidate.factor(s) for s in frontier.data_parents() if is_real(s)]
+        return [edit.at(factor) for factor in dict.fromkeys(factors) if factor and abs(factor - 1) > 1e-4][:4]
+
+    def _furthest(
+        self, side: Subject, made: Sequence[Edit], tried: list[Edit], wrong: list[Step]
+    ) -> Edit | None:
+        samples = [
+            values[:: max(1, len(values) // 64)]
+            for step in wrong
+            if not is_move(step) and len(values := values_of(step)) > 3
+        ]
+        best: tuple[int, Edit | None] = 0, None
+        if not samples or self._dtype is not torch.float64:
+            return None
+        unedited = self._twinned(self.theirs if side is self._reference else self.mine, samples)
+        for edit in tried[: int(_SECONDS / self.theirs.seconds) + 1]:
+            with contextlib.suppress(Exception):
+                tape = side.tape(self.case.scene, self._dtype, edits.alterations([*made, edit]))
+                twinned = self._twinned(tape, samples)
+                # The first few must follow, or the edit has only undone something later.
+                count = int((twinned & ~unedited).sum()) if twinned[~unedited][:4].any() else 0
+                best = (count, edit) if count > best[0] else best
+                if twinned[-1] and count:
+                    break
+        return best[1]
+
+    def _twinned(self, tape: Tape, samples: list[np.ndarray]) -> np.ndarray:  # type: ignore[type-arg]
+        pool = Pool(values_of(step) for step in tape.steps if step.is_data and not is_move(step))
+        return np.array(
+            [pool.holds(v, self._tolerance * np.abs(v).max()).mean() >= self._share for v in samples]
+        )
+
+    def place(self, onset: int) -> Place | None:
+        """The candidate's line. Where a table or a mask is wrong, an edit that mends it says which line made it so."""
+        culprit = self.candidate.culprit()
+        chain = {s for step in (culprit, self.candidate.frontier()) for s in self.candidate.constants(step)}
+        if not culprit.is_data or not is_real(culprit):
+            chain |= set(
+                reach([culprit], lambda s: [c for c in s.children if not c.is_data or not is_real(c)])
+            )
+            listed = [
+                e
+                for e in edits.of(self.mine, onset)
+                if e.steps and e.change.own is None and all(s in chain for s, _ in e.steps)
+            ]
+            listed.sort(key=lambda edit: edit.steps[0][0].site.stack[:1] != culprit.site.stack[:1])
+            if mended := self._furthest(self._candidate, (), listed, self.reference.wrong):
+                culprit = mended.steps[0][0]
+        place = self.candidate.place(culprit)
+        return self._changed_line(culprit) or place
+
+    def _changed_line(self, culprit: Step) -> Place | None:
+        """Where the class is mostly the reference's own text, the line of its own that ran last before the culprit."""
+        theirs = {place.text() for _, place in self.theirs.lines}
+        own = [(index, place) for index, place in self.mine.lines if place.text() not in theirs]
+        if len({place for _, place in own}) > 0.4 * len({place for _, place in self.mine.lines}):
+            return None
+        running = {(place.file, place.line) for place in culprit.site.stack}
+        right = {
+            s.site.stack[0][:2]
+            for s in self.mine.steps
+            if s.site.stack and s.is_data and s not in self.candidate.wrong
+        }
+        near = [
+            p
+            for index, p in own
+            if p[:2] in running or (0 <= culprit.index - index < 16 and p[:2] not in right)
+        ]
+        return next((p for p in near if p[:2] == culprit.site.stack[0][:2]), near[-1] if near else None)
+
+
+def smallest(case: Case, error: Tensor | None) -> Case:
+    """The case cut down to its worst example."""
+    batch, _ = case.scene.sizes()
+    if error is None or batch == 1 or error.dim() < 2:
+        return case
+    by_example = error if case.build.reference.batch_first else error.transpose(0, 1)
+    worst = by_example.abs().flatten(1).amax(1)
+    if len(worst) != batch:
+        return case
+    alone = Case(case.scene.example(int(worst.argmax())), case.build)
+    with contextlib.suppress(Exception):
+        assert case.build.candidate
+        outputs = [
+            side.run(alone.scene, torch.float32).detach()
+            for side in (case.build.reference, case.build.candidate)
+        ]
+        if alone.gap(*outputs) > 0.5 * float(worst.max()):  # a fault may need neighbours
+            return alone
+    return case
+
+
+def arrange(build: Build) -> None:
+    """Where the flow of values leaves it open which weight is whose partner, tries them the other way round."""
+    if not build.partners.links:
+        return
+    case = Case(build.inputs.plain("arranging"), build)
+    with contextlib.suppress(Exception):
+        now = Stepping(case)
+        for _ in range(6):
+            if now.agrees() or now.theirs.seconds > 0.2:
+                return
+            for pair in _open_swaps(build, now):
+                build.swap(*pair)
+                if (
+                    len((other := Stepping(case)).candidate.wrong) < len(now.candidate.wrong) - 1
+                    or other.agrees()
+                ):
+                    now = other
+                    break
+                build.swap(*pair)
+            else:
+                return
+
+
+def _open_swaps(build: Build, now: Stepping) -> Iterator[tuple[int, int]]:
+    """Those that move a weight which is used at the frontier or shortly before it."""
+    first = now.candidate.wrong[:2]
+    near = reach(first, lambda s: [] if s.is_weight_product() and s not in first else s.parents)
+    used = {name for step in near if step.index > first[0].index - 40 for name in step.used}
+    links = build.partners.links
+    pairs = [
+        pair
+        for pair in build.partners.swaps()
+        if any(i < len(links) and links[i][1].name in used for i in pair)
+    ]
+    return iter(sorted(pairs, key=lambda pair: pair[1] - pair[0])[:24])
+
+
+def precision_lost(case: Case, dtype: torch.dtype) -> tuple[Step, bool] | None:
+    """The step at which a class departs from its own float64 run, and whether it overflows there."""
+    assert case.build.candidate
+    case.build.load(case.scene.weights)
+    rough, truth = (case.build.candidate.tape(case.scene, precision) for precision in (dtype, torch.float64))
+    others: dict[object, list[Step]] = {}
+    for step in truth.steps:
+        others.setdefault(step.site, []).append(step)
+    errors: dict[Step, float] = {}
+    jumps = []
+    for step in rough.steps:
+        inherited = errors[step] = max((errors[parent] for parent in step.parents), default=0.0)
+        other = others[step.site].pop(0) if others.get(step.site) else None
+        if (
+            not other
+            or not step.values
+            or not other.values
+            or step.values[0].shape != other.values[0].shape
+            or not is_real(step)
+        ):
+            continue
+        value, exact = step.values[0], other.values[0]
+        if value.is_complex() or not value.numel():
+            continue
+        kept = ~is_fill(exact)
+        if not value[kept].isfinite().all() and exact[kept].isfinite().all():
+            return step, True
+        errors[step] = float((value - exact)[kept].norm() / (exact[kept].norm() or 1))
+        jumps.append((errors[step] / (inherited + torch.finfo(dtype).eps), step))
+    return (max(jumps, key=lambda jump: jump[0])[1], False) if jumps else None

@@ -1,0 +1,266 @@
+"""A module under comparison: its builds in each dtype, its weights, and how it is called on a scene."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from comparing.scenes import Scene
+from comparing.tape import Tape, weights_of
+from comparing.watching import CONSTRUCTOR, Alterations, Watcher
+from reviewing import masks
+from reviewing.building import Recipe
+from reviewing.calling import Call, output_of, tensors_in
+from reviewing.graph import traced
+from reviewing.inferring import Runnable
+from reviewing.instance import Instance
+from reviewing.masking import Masker, Wanted, causal_mask
+from reviewing.masks import Mask, Unsupported
+
+Weights = Mapping[str, Tensor]
+
+# A class with more parameters is not built again to see how it makes its tables.
+_SMALL = 2_000_000
+
+
+@dataclasses.dataclass(eq=False)
+class Subject:
+    name: str
+    build: Callable[[torch.dtype], nn.Module]
+    first: Instance  # in float32
+    call: Call
+    # Set for a class that takes a sequence and masks in a form of its own.
+    runnable: Runnable | None = None
+    # For a candidate, the reference. It is given that one's arguments unless it has its own form.
+    original: Subject | None = None
+    # The window that the class leaves to its mask, or 0.
+    window: int = 0
+    is_checkpoint: bool = False
+    recipe: Recipe | None = None  # for a class
+
+    def __post_init__(self) -> None:
+        self._instances = {torch.float32: self.first}
+        self._weights: Weights = {}
+        self._loaded: dict[torch.dtype, Weights] = {}
+        self._masker = Masker(self.runnable) if self.runnable else None
+
+    @property
+    def module(self) -> nn.Module:
+        return self.first.module
+
+    @property
+    def batch_first(self) -> bool:
+        """The layout of the output, which for a candidate is the reference's."""
+        if self.original:
+            return self.original.batch_first
+        return not self.runnable or self.runnable.trial.batch_first
+
+    def load(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def instance(self, dtype: torch.dtype) -> Instance:
+        if dtype not in self._instances:
+            self._instances[dtype] = made = Instance(lambda: self.build(dtype), dtype)
+            if self.runnable and made.shapes() != self.first.shapes():  # it is lazy
+                made.make_parameters(dataclasses.replace(self.runnable.trial, instance=made).attempt)
+        instance = self._instances[dtype]
+        if self._loaded.get(dtype) is not self._weights:
+            for name, weight in weights_of(instance.module, once=True).items():
+                if name in self._weights and weight.data_ptr() != self._weights[name].data_ptr():
+                    weight.data.copy_(self._weights[name])
+            self._loaded[dtype] = self._weights
+            instance.module.requires_grad_()  # frozen parameters would select PyTorch's fused path
+        return instance
+
+    def forget(self) -> None:
+        """Frees the builds that can be made again."""
+        self._instances, self._loaded = {torch.float32: self.first}, {}
+
+    def run(self, scene: Scene, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
+        instance = self.instance(dtype)
+        instance.reset()
+        torch.manual_seed(0)
+
+        def forward() -> Tensor:
+            if watcher and watcher.sees_constructor:
+                self._remake_tables(instance, watcher)
+            return self._output(self.call.invoke(instance.module, self.arguments(scene, dtype)), scene)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(instance.precision())
+            if not (watcher and watcher.needs_gradients):
+                # Switching gradients off would select the fused path, so only what they need is thrown away.
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))
+                )
+            if watcher:
+                stack.enter_context(watcher.on())
+            return traced(forward)
+
+    def altered(self, scene: Scene, dtype: torch.dtype, alterations: Alterations) -> Tensor:
+        return self.run(scene, dtype, Watcher(self.instance(dtype).module, alterations)).detach()
+
+    def tape(
+        self,
+        scene: Scene,
+        dtype: torch.dtype,
+        alterations: Alterations | None = None,
+        gradients: bool = False,
+        lines: bool = False,
+    ) -> Tape:
+        tape = Tape(self.instance(dtype).module, scene.data(), alterations or Alterations())
+        tape.needs_gradients = gradients
+        with tape.noting_lines() if lines else contextlib.nullcontext():
+            tape.finish(self.run(scene, dtype, tape))
+        return tape
+
+    def _remake_tables(self, instance: Instance, watcher: Watcher) -> None:
+        """Runs the constructor again in the watcher's sight, and takes the tables and masks that it makes."""
+        with watcher.paused():
+            weights = {id(weight) for weight in weights_of(instance.module).values()}
+            holds_tables = any(id(held) not in weights for held in instance.held_tensors())
+        if self.is_checkpoint or not holds_tables or instance.size() > _SMALL:
+            return
+        with watcher.inside(CONSTRUCTOR):
+            fresh = dict(self.build(instance.dtype).named_modules())
+            for path, module in instance.module.named_modules():
+                other = fresh.get(path, module)
+                for held, made in ((vars(module), vars(other)), (module._buffers, other._buffers)):
+                    for name, old in held.items():
+                        if isinstance(old, Tensor) and id(old) not in weights and made.get(name) is not None:
+                            held[name] = made[name].to(old.dtype)
+
+    def _output(self, result: Any, scene: Scene) -> Tensor:
+        if self.runnable and scene.x is not None:
+            turned = not self.runnable.trial.batch_first
+            output = output_of(result, scene.x.transpose(0, 1) if turned else scene.x)
+            return output.transpose(0, 1) if turned == self.batch_first else output
+        fields = result if isinstance(result, Mapping) else {}
+        named = [
+            fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
+        ]
+        for tensor in (*named, *tensors_in(result)):
+            if tensor.is_floating_point() and tensor.dim():
+                return tensor
+        raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
+
+    def arguments(self, scene: Scene, dtype: torch.dtype) -> dict[str, Any]:
+        """The arguments by their own names. Raises Unsupported if the module cannot be asked for the scene."""
+        if self.runnable and scene.x is not None:
+            return self._translated(self.runnable, scene, scene.x, dtype)
+        if self.original:
+            return self._renamed(self.original.arguments(scene, dtype))
+        copies: dict[str, Any] = tree_map_only(Tensor, lambda tensor: _copy(tensor, dtype), dict(scene.named))
+        return copies
+
+    def _translated(self, found: Runnable, scene: Scene, x: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        trial, (batch, length) = found.trial, x.shape[:2]
+        only, longest = found.lengths
+        if length != (only or length) or length > (longest or length):
+            raise Unsupported(
+                f"the class takes sequences {'of' if only else 'up to'} length {only or longest}"
+            )
+        places = range(0, length * scene.stride, scene.stride)
+        extra = {**trial.supplied(places, batch, dtype), **self.ways(scene, dtype)[scene.way :][0]}
+        if scene.stride > 1:
+            if not trial.tables.packing and not trial.call.named("positions"):
+                raise Unsupported("the class takes no positions")
+            extra.update(
+                {a.name: torch.tensor(places).expand(batch, -1) for a in trial.call.named("positions")}
+            )
+        types = scene.named.get("token_type_ids")
+        if types is not None and types.any() and not trial.call.named("types"):
+            raise Unsupported("the class takes no token types")
+        extra.update({a.name: types for a in trial.call.named("types") if types is not None})
+
+        def laid_out(tensor: Tensor) -> Tensor:
+            return _copy(tensor if trial.batch_first else tensor.transpose(0, 1), dtype)
+
+        memory = None if scene.memory is None else laid_out(scene.memory)
+        return trial.call.values(self.module, laid_out(x), memory, extra)
+
+    def ways(self, scene: Scene, dtype: torch.dtype) -> list[dict[str, Any]]:
+        """The ways to give a scene's masks. The last is repeated as far as the scene's own."""
+        assert self.runnable and self._masker and scene.x is not None
+        batch, length = scene.x.shape[:2]
+        padding, memory_padding = (
+            None if hidden is None else Mask.from_pytorch(hidden, batch, is_padding=True)
+            for hidden in (scene.padding, scene.memory_padding)
+        )
+        attention = None if scene.mask is None else Mask.from_pytorch(scene.mask, batch, is_padding=False)
+        is_layer = scene.x.is_floating_point()
+        is_causal = self.runnable.is_causal or (scene.is_causal and self.leaves_future_to_mask(is_layer))
+        if is_causal and (attention or 0 < self.window < length):
+            attention = causal_mask(length) + attention if attention else causal_mask(length)
+            if self.window:
+                attention += Mask(torch.full((1, 1, length, length), -torch.inf).tril_(-self.window), "T")
+        sizes = (
+            batch,
+            self.runnable.trial.heads,
+            length,
+            length if scene.memory is None else scene.memory.shape[1],
+        )
+        if attention and self.runnable.is_causal:
+            routed = masks.route([a for a in self.runnable.masks if not a.is_cross], attention, padding)
+            ways = [masks.write(self.runnable.masks, routed, sizes, dtype)]
+        else:
+            wanted = Wanted(is_causal, attention, padding, None, memory_padding)
+            ways = self._masker.ways(wanted, sizes, dtype, scene.way + 1)
+        if type(self.module).__module__.startswith("transformers."):  # which fills with the lowest float
+            ways = [{name: _finite(value) for name, value in way.items()} for way in ways]
+        return ways + ways[-1:] * (scene.way + 1 - len(ways))
+
+    def leaves_future_to_mask(self, is_layer: bool) -> bool:
+        """Whether to give the class a causal mask. Where a model should make its own, that would cover a fault."""
+        assert self.runnable
+        own = [a for a in self.runnable.masks if not a.is_cross and not a.is_padding]
+        takers = [a for a in own if a.form_for(causal_mask(2))]
+        if is_layer:
+            return bool(takers or self.runnable.trial.call.named("causal_flag"))
+        is_built_in = bool(self.original and (not self.original.runnable or self.original.runnable.is_causal))
+        return any(a.required or not is_built_in for a in takers)
+
+    def _renamed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The reference's arguments, by name where this module has the name, and otherwise in order."""
+        if self.call.expression is not None:
+            return {"x": next(iter(given.values())), **given}
+        parameters = inspect.signature(self.module.forward).parameters
+        taken = {name: given.pop(name) for name in list(given) if name in parameters}
+        wanting = [
+            name
+            for name, p in parameters.items()
+            if name not in taken and p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        for name in sorted(given, key=lambda name: "mask" in name or "type" in name):
+            value = given[name]
+            is_idle = value is None or (isinstance(value, Tensor) and _says_nothing(name, value))
+            if wanting:
+                taken[wanting.pop(0)] = value
+            elif any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                taken[name] = value
+            elif not is_idle:
+                raise Unsupported(f"the class takes no {name}")
+        return taken
+
+
+def _says_nothing(name: str, value: Tensor) -> bool:
+    return bool(value.all() if name.endswith("attention_mask") else "type" in name and not value.any())
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, since a module may write into its input."""
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _finite(value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return value.clamp(min=torch.finfo(torch.float32 if value.dtype is torch.float64 else value.dtype).min)

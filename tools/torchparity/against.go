@@ -1,0 +1,120 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/pyclass"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+)
+
+// againstFlags name a reference module.
+type againstFlags struct{ reference, new, call, inputs string }
+
+func (f *againstFlags) add(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&f.reference, "against", "", "take `REF` as the reference: FILE.py:Class, package.module:Class, or hf:NAME for a Hugging Face model")
+	flags.StringVar(&f.new, "against-new", "", "the `EXPR` that builds the reference class")
+	flags.StringVar(&f.call, "against-call", "", "the `EXPR` that calls the reference class")
+	flags.StringVar(&f.inputs, "inputs", "", "also send the tensors in `FILE`, under the names of the reference's arguments")
+}
+
+// parse returns the reference, which is the zero one if no flag names any.
+func (f *againstFlags) parse() (reference pyclass.Reference, err error) {
+	if f.reference == "" {
+		if f.new+f.call+f.inputs != "" {
+			err = errors.New("--against-new, --against-call and --inputs need --against")
+		}
+		return reference, err
+	}
+	if reference, err = pyclass.ParseReference(f.reference); err != nil {
+		return reference, fmt.Errorf("--against: %w", err)
+	}
+	if reference.New, reference.Call = f.new, f.call; reference.Hub != "" && f.new+f.call != "" {
+		err = errors.New("--against-new and --against-call are for a class, and hf: builds and calls the model itself")
+	}
+	return reference, err
+}
+
+// needs returns the packages that the reference's interpreter must have, beside PyTorch.
+func (f *againstFlags) needs() []string {
+	if strings.HasPrefix(f.reference, "hf:") || strings.HasPrefix(f.reference, "transformers.") {
+		return []string{"numpy", "transformers"}
+	}
+	return []string{"numpy"}
+}
+
+// recording is a reference module that has been recorded, and can still be run.
+type recording struct {
+	*pyclass.Comparison
+	dir   string
+	close func()
+}
+
+// recordRequest says how a reference is recorded. An empty out is a temporary folder.
+type recordRequest struct {
+	reference pyclass.Reference
+	candidate *pyclass.Class
+	settings  suite.Settings
+	python    string
+	out       string
+	timeout   time.Duration
+	log       io.Writer
+}
+
+func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording, error) {
+	if key := slices.IndexFunc(r.settings.Keys(), func(key string) bool {
+		return r.reference.Hub != "" && !slices.Contains([]string{"batch", "seq", "dtype"}, key)
+	}); key >= 0 {
+		return nil, fmt.Errorf("--set: a model's own config gives %s; only batch, seq and dtype can be set", r.settings.Keys()[key])
+	}
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return nil, err
+	}
+	if r.reference.Inputs, err = f.copyInputs(ctx, dir); err != nil {
+		remove()
+		return nil, fmt.Errorf("--inputs: %w", err)
+	}
+	python, err := pyclass.Start(ctx, r.python, r.timeout, r.log)
+	if err != nil {
+		remove()
+		return nil, err
+	}
+	made := &recording{dir: r.out, close: func() { python.Close(); remove() }}
+	if made.dir == "" {
+		made.dir = filepath.Join(dir, "cases")
+	}
+	if made.Comparison, err = python.Compare(r.reference, r.candidate, r.settings, made.dir); err != nil {
+		made.close()
+		return nil, err
+	}
+	return made, nil
+}
+
+// copyInputs writes the user's inputs as safetensors, so that Python unpickles nothing.
+func (f *againstFlags) copyInputs(ctx context.Context, dir string) (string, error) {
+	if f.inputs == "" {
+		return "", nil
+	}
+	file, err := tensorfile.Open(f.inputs)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	if len(file.Tensors) == 0 {
+		return "", fmt.Errorf("%s holds no tensor", f.inputs)
+	}
+	path := filepath.Join(dir, "inputs.safetensors")
+	return path, tensorfile.SaveContext(ctx, path, file.Tensors, tensorfile.SaveOptions{})
+}
