@@ -61,6 +61,8 @@ func (m *imitator) Run(_ context.Context, cases []*suite.Case) ([]conformance.An
 		}}
 		if c.Config.DType == suite.Float32 {
 			options.Rounding = 1
+		} else if c.Config.IsHalf() {
+			options.Rounding = 1.19 // to other numbers than any that the review draws
 		}
 		result, err := spec.Run(loaded, options)
 		if answers[i].Err = err; err == nil {
@@ -154,7 +156,7 @@ func TestEachChecklistLineFails(t *testing.T) {
 		"dropout-site-missing":    {conformance.CheckDropout, narrow},
 	} {
 		report := review(t, &imitator{change: with(id)}, test.set)
-		assert.Equal(t, []string{id}, ids(report))
+		assert.Equal(t, []string{id}, ids(report), "%+v", report.Findings)
 		assert.Equal(t, conformance.CheckFailed, statuses(report)[test.line], id)
 		assert.Equal(t, conformance.CheckFailed, statuses(report)[conformance.CheckWeights], id)
 	}
@@ -208,31 +210,35 @@ func reach(form *fault.Form) string {
 	return strings.Trim("norm_first=true,"+set, ",")
 }
 
+// committing returns a block that has a form wherever it applies.
+func committing(form *fault.Form) *imitator {
+	value := 0.0
+	if form.Fitted() { // anywhere between two guesses
+		at := len(form.Guesses) / 2
+		value = form.Guesses[at] + 0.37*(form.Guesses[at+1]-form.Guesses[at])
+	}
+	if form.Whole {
+		value = math.Round(value)
+	}
+	if small := map[string]float64{"routing": 3, "rope-width": 12, "sliding-window": 11, "relative-bias": 9}[form.Family.ID]; form.Whole && small > 0 {
+		value = small
+	}
+	return &imitator{change: func(site spec.Site, steps *spec.Steps) {
+		if form.AppliesAt(site) && (form.Sign != fault.ByGradients || site.Has(spec.Head)) {
+			form.Change(steps, value)
+		}
+	}}
+}
+
 func TestFormsAreNamed(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, form := range fault.Forms {
-		value := 0.0
-		if form.Fitted() { // anywhere between two guesses
-			at := len(form.Guesses) / 2
-			value = form.Guesses[at] + 0.37*(form.Guesses[at+1]-form.Guesses[at])
-		}
-		if form.Whole {
-			value = math.Round(value)
-		}
-		if small := map[string]float64{"routing": 3, "rope-width": 12, "sliding-window": 11, "relative-bias": 9}[form.Family.ID]; form.Whole && small > 0 {
-			value = small
-		}
-		if random.IntN(20) != 0 && !*everyForm {
+		if form.Needs&(spec.Half|spec.Float16) != 0 || random.IntN(20) != 0 && !*everyForm {
 			continue
 		}
 		t.Run(form.Family.ID+"/"+form.What, func(t *testing.T) {
 			t.Parallel()
-			block := &imitator{change: func(site spec.Site, steps *spec.Steps) {
-				if form.AppliesAt(site) && (form.Sign != fault.ByGradients || site.Has(spec.Head)) {
-					form.Change(steps, value)
-				}
-			}}
-			report := review(t, block, reach(form))
+			report := review(t, committing(form), reach(form))
 			require.Equal(t, []string{form.Family.ID}, ids(report), "%+v", report.Findings)
 			assert.Equal(t, conformance.VerdictFail, report.Verdict)
 			assert.NotEmpty(t, report.Findings[0].Case)

@@ -23,6 +23,8 @@ type Scope struct {
 	Modes []string `json:"modes"`
 	// Untried lists the kinds of case, the options and the arguments of which the verdict says nothing.
 	Untried []string `json:"untried"`
+	// Unseen lists the ids of faults that are too faint for a half precision, so that a block with one may pass.
+	Unseen []string `json:"unseen,omitempty"`
 }
 
 // String returns the scope in one line.
@@ -36,6 +38,9 @@ func (s *Scope) String() string {
 	line := fmt.Sprintf("up to %s; %s; %s", strings.Join(sizes, ", "), strings.Join(s.DTypes, ", "), strings.Join(s.Modes, ", "))
 	if len(s.Untried) > 0 {
 		line += "; not tried: " + strings.Join(s.Untried, ", ")
+	}
+	if len(s.Unseen) > 0 {
+		line += "; this dtype may not show: " + strings.Join(s.Unseen, ", ")
 	}
 	return line
 }
@@ -158,6 +163,9 @@ func (r *review) scope() *Scope {
 		offered[i] = o.Case
 	}
 	s := scopeOf(r.judged(), offered)
+	for _, family := range r.Unseen {
+		s.Unseen = append(s.Unseen, family.ID)
+	}
 	if r.Unstretched {
 		s.Untried = append(s.Untried, unstretched)
 	}

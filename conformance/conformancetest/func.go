@@ -32,7 +32,7 @@ func (f Func[T]) Run(ctx context.Context, cases []*suite.Case) ([]conformance.An
 }
 
 func (f Func[T]) answer(given *suite.Case) (answer conformance.Answer) {
-	if _, single := any(T(0)).(float32); single && given.Config.DType != suite.Float32 {
+	if _, single := any(T(0)).(float32); single && given.Config.DType == suite.Float64 {
 		return conformance.Answer{Skip: "the block is float32"}
 	}
 	defer func() {

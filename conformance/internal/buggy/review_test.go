@@ -1,6 +1,7 @@
 package buggy
 
 import (
+	"context"
 	"flag"
 	"math"
 	"math/rand/v2"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/report"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
@@ -125,6 +127,48 @@ func TestEachBugIsNamed(t *testing.T) {
 					trial{[]bug{b}, b.set, float32Only}.check(t)
 				}
 			}
+		}
+	}
+}
+
+// inHalf is a float32 program that rounds its answers to the case's half precision.
+type inHalf struct{ conformance.Implementation }
+
+func (p inHalf) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
+	answers, err := p.Implementation.Run(ctx, cases)
+	for i, answer := range answers {
+		precision := tolerance.Of(cases[i].Config.DType)
+		for j, value := range answer.Tensors[suite.Output].Data {
+			answer.Tensors[suite.Output].Data[j] = precision.Round(value)
+		}
+	}
+	return answers, err
+}
+
+// In half precision a bug may go unnamed, but never gets another's name, and passes only if the scope says that it may.
+func TestNoBugIsMisnamedInHalfPrecision(t *testing.T) {
+	random := rand.New(rand.NewPCG(*seed, 4))
+	for _, dtype := range []string{suite.BFloat16, suite.Float16} {
+		for _, b := range slices.Concat(families...) {
+			if !b.showsIn(true) || *sweep == 0 && random.IntN(80) != 0 {
+				continue
+			}
+			tr := trial{[]bug{b}, strings.Trim(b.set+",dtype="+dtype, ","), true}
+			t.Run(dtype+"/"+b.name, func(t *testing.T) {
+				t.Parallel()
+				r, err := conformance.Review(t.Context(), inHalf{tr.program()}, tr.options(t))
+				require.NoError(t, err)
+				if r.Verdict == conformance.VerdictPass {
+					t.Log("passes")
+					assert.Contains(t, r.Scope.Unseen, b.id)
+				}
+				for _, f := range r.Findings {
+					if f.ID != b.id {
+						t.Log("is", f.ID)
+						assert.Equal(t, conformance.Unexplained, f.ID, f.Summary)
+					}
+				}
+			})
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package diagnose
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -25,7 +26,7 @@ type Cause struct {
 
 // Has reports whether a cause is among those that account for the observation.
 func (o *Observation) Has(cause Cause) bool {
-	return o.Differs && cause.Family == fault.ReducedPrecision && o.narrow || slices.ContainsFunc(o.Changes, cause.Changes.Holds)
+	return o.Differs && (cause.Family == fault.ReducedPrecision && o.narrow || cause.Family == o.spoiltBy) || slices.ContainsFunc(o.Changes, cause.Changes.Holds)
 }
 
 // diagnose names the causes, once the probes are in.
@@ -85,6 +86,16 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 			q.result.Causes = append(q.result.Causes, Cause{fault.Cause{Family: family}, sign, stage, size, o})
 		}
 	}
+	spoil := func(family *fault.Family, spoilt func(*Observation) bool) {
+		for _, g := range q.groups {
+			for _, o := range slices.Concat(g.ladder, g.checks, g.cases) {
+				if spoilt(o) {
+					// The ways of failing past float16's range are all alike, so that much can be allowed.
+					o.spoiltBy, o.Reproduced = family, family == fault.ScoresOverflow
+				}
+			}
+		}
+	}
 	var dropsAlways, dropsAbove0, ownHead bool
 	for _, g := range q.groups {
 		if r, always := g.dropsInEval(); r.first != nil {
@@ -118,11 +129,26 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 		name(fault.StateLeak, firstPart(q.groups), describeRepeat(r), r.first, r.gap())
 		explained = func(o *Observation) bool { return random(o) || !steady[o] }
 	}
-	if o, uneven := q.computesInFloat32(explained); o != nil {
+	if o, dtype := q.computesInHalf(explained); o != nil {
+		name(fault.ReducedPrecision, firstPart(q.groups), fmt.Sprintf("a float32 case is computed partly in half precision, which hides any other fault; "+
+			"if that is meant, review the block with --set dtype=%s", dtype), o, o.error())
+		spoil(fault.ReducedPrecision, differs)
+	} else if o, uneven := q.computesInFloat32(explained); o != nil {
 		narrow = true
 		name(fault.ReducedPrecision, firstPart(q.groups), "a float64 case is computed partly in float32", o, uneven)
 	}
-	return narrow, explained, nil
+	for _, g := range q.groups {
+		if o := g.overflowsScores(); o != nil {
+			name(fault.ScoresOverflow, g.layers()[0].Scope()+probe.SelfAttention, "q·k overflows float16 before it is scaled", o, math.NaN())
+			spoil(fault.ScoresOverflow, func(o *Observation) bool { return o.productOverflows })
+		}
+		if index := slices.IndexFunc(g.cases, refusesFill); index >= 0 {
+			name(fault.FillOverflow, probe.SelfAttention, "the mask's fill does not fit the dtype, and the block stops", g.cases[index], math.NaN())
+			spoil(fault.FillOverflow, refusesFill)
+		}
+	}
+	bySigns := explained
+	return narrow, func(o *Observation) bool { return bySigns(o) || o.spoiltBy != nil }, nil
 }
 
 // searchAll searches the first group, and then the others with what it found.
@@ -167,7 +193,9 @@ func (q *Inquiry) search(g *group, s search, share float64) search {
 		if len(g.unexplained) > 0 {
 			s.budget = 0
 		}
-		s.hints = slices.Concat(s.hints, s.set)
+		if s.hints = slices.Concat(s.hints, s.set); tolerance.Of(dtype).Half {
+			s.witnesses, s.noise = g.witnesses(observations), 1.5
+		}
 		s.run(observations)
 		g.sets[dtype], g.unexplained = s.set, append(g.unexplained, s.unexplained...)
 	}
@@ -217,7 +245,7 @@ func (g *group) matchesAsWellAs(other *group) bool {
 	for dtype, set := range other.sets {
 		for _, o := range g.inOrder(dtype) {
 			with, _ := o.try(g.sets[dtype], true)
-			if before, _ := o.try(set, true); with.quality(patience) < before.quality(patience) {
+			if before, _ := o.try(set, true); with.quality(o.leeway()) < before.quality(o.leeway()) {
 				return false
 			}
 		}
@@ -233,6 +261,7 @@ func (g *group) settle() error {
 		}
 		o.Changes = g.sets[o.Config.DType].Only(o.reachedBy)
 		switch t, proved := o.prove(o.Changes); {
+		case t.quality(1) == missed && o.barelyMisses(o.Changes):
 		case t.quality(1) == missed:
 			g.unexplained = append(g.unexplained, o)
 		case proved:
@@ -312,10 +341,15 @@ func (c *Cause) illustrate(groups []*group) {
 			slices.SortStableFunc(observations, func(a, b *Observation) int { return rankAsExample(a) - rankAsExample(b) })
 			for _, o := range observations {
 				size := o.effectOf(set)
-				if c.Case == nil || !(size <= o.Threshold()) {
+				shows := !(size <= o.Threshold())
+				if o.Config.IsHalf() { // one element's threshold says little
+					without, _ := o.try(g.sets[dtype].Without(set.Holds), false)
+					shows = without.excess > 1
+				}
+				if c.Case == nil || shows {
 					c.Case, c.Size, c.Stage = o, size, firstStage(o, c.Changes)
 				}
-				if !(size <= o.Threshold()) {
+				if shows {
 					return
 				}
 			}

@@ -26,6 +26,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -86,6 +87,8 @@ type Result struct {
 	Unstretched bool
 	// IgnoresWeights is set when probes with different weights got one answer. They then locate nothing.
 	IgnoresWeights bool
+	// Unseen are the faults that could pass in the half precision of the cases.
+	Unseen []*fault.Family
 	// Onsets gives, for a stretched case that is wrong, the largest smaller one that is right.
 	Onsets map[*Observation]Onset
 }
@@ -110,7 +113,7 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 	checks := q.planChecks()
 	extremes := q.planExtremes()
 	checks = append(checks, q.planSmallest()...)
-	q.result.Counted = slices.Concat(first, checks, extremes)
+	q.result.Counted = slices.DeleteFunc(slices.Concat(first, checks, extremes), func(o *Observation) bool { return !o.counts })
 
 	// The ladder goes with the checks when it is already known to be needed, which saves a run.
 	if err := q.send(slices.Concat(q.planRepeats(), checks, q.planLadders(), extremes)); err != nil {
@@ -129,19 +132,23 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 			return nil, err
 		}
 	}
-	if !q.differs() {
-		return &q.result, nil
+	if q.differs() {
+		if err := q.send(slices.Concat(q.planRepeats(), q.planLadders())); err != nil {
+			return nil, err
+		}
+		if err := q.send(q.planSecondLadders()); err != nil {
+			return nil, err
+		}
+		if q.result.IgnoresWeights = q.ignoresWeights(); q.result.IgnoresWeights && q.Recorded {
+			return &q.result, nil
+		}
+		if err := q.diagnose(); err != nil {
+			return nil, err
+		}
 	}
-	if err := q.send(slices.Concat(q.planRepeats(), q.planLadders())); err != nil {
-		return nil, err
-	}
-	if err := q.send(q.planSecondLadders()); err != nil {
-		return nil, err
-	}
-	if q.result.IgnoresWeights = q.ignoresWeights(); q.result.IgnoresWeights && q.Recorded {
-		return &q.result, nil
-	}
-	return &q.result, q.diagnose()
+	q.addFaint()
+	q.result.Unseen = q.unseen()
+	return &q.result, ctx.Err()
 }
 
 // Everything returns all that Run may send to a block that skips nothing, as far as it is known beforehand.

@@ -26,8 +26,16 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 		return clean && proved
 	case fault.ByNoise:
 		return clean && hasLargeMean(o)
+	case fault.ByAllNaN:
+		inMask := func(c fault.Change) bool { return c.Form.At == spec.AtMask && c.Form.Sign != fault.ByAllNaN }
+		return clean && quality == exact && with.sawNaN && slices.ContainsFunc(s.accounted, allFinite) && !slices.ContainsFunc(slices.Concat(set, s.hints), inMask)
 	}
-	return quality >= loose && (with.improvesOn(without) || clean && with.nanPattern) && with.threshold <= max(tolerance.Largest(o.Output().Data), tolerance.Largest(o.wantOutput().Value.Data))/100
+	// A threshold near the size of the output would let anything match.
+	share := 0.01
+	if o.Config.IsHalf() {
+		share = 1
+	}
+	return quality >= loose && (with.improvesOn(without, o.Config.IsHalf()) || clean && with.nanPattern) && with.threshold <= max(tolerance.Largest(o.Output().Data), tolerance.Largest(o.wantOutput().Value.Data))*share
 }
 
 // dropUnproven removes each form that nothing needs any more. If something is left unexplained, it also
@@ -52,7 +60,7 @@ func (s *search) dropUnproven() {
 		}
 		s.set = rest
 		s.accounted = slices.DeleteFunc(s.accounted, func(o *Observation) bool {
-			lost := s.thorough(o, rest).quality(patience) == missed
+			lost := s.thorough(o, rest).quality(o.leeway()) == missed && !o.barelyMisses(rest)
 			if lost {
 				s.unexplained = append(s.unexplained, o)
 			}

@@ -102,7 +102,7 @@ func (e *explorer) consider(set fault.Set) bool {
 	best := e.try(e.o, set)
 	for _, c := range set.Only(isNew) {
 		less := set.Without(func(other fault.Change) bool { return other == c })
-		if t := e.try(e.o, less); t.quality(1) >= best.quality(1) && (t.excess <= max(tight, best.excess) || best.excess > 1) {
+		if t := e.try(e.o, less); t.quality(1) >= best.quality(1) && (t.excess <= max(e.o.tight(), best.excess) || best.excess > 1) {
 			set = less
 		}
 	}
@@ -130,7 +130,13 @@ func (e *explorer) consider(set fault.Set) bool {
 }
 
 // tight is the share of the threshold within which the true cause nearly always matches.
-const tight = 0.3
+// In half precision it says too little, and sets are compared with each other.
+func (o *Observation) tight() float64 {
+	if o.Config.IsHalf() {
+		return 0
+	}
+	return 0.3
+}
 
 // knows reports whether a family has been found already, in this group or another.
 func (s *search) knows(family *fault.Family) bool {
@@ -141,6 +147,7 @@ func (s *search) knows(family *fault.Family) bool {
 // choose returns the best of some sets that match, and remembers the others in case it is wrong.
 func (s *search) choose(o *Observation, sets []fault.Set) fault.Set {
 	const mostRivals = 16
+	nearest := s.nearest(o, sets)
 	cost := func(set fault.Set) []int {
 		t, families, fitted, rank := s.try(o, set), map[*fault.Family]bool{}, 0, 0
 		for _, form := range slices.Concat(set, s.hints).Forms() {
@@ -151,7 +158,11 @@ func (s *search) choose(o *Observation, sets []fault.Set) fault.Set {
 				fitted++
 			}
 		}
-		return []int{-int(t.quality(1)), int(min(t.excess/tight, 1)), len(families), len(set.Forms()), fitted, rank, -len(set)}
+		far := t.excess >= o.tight()
+		if o.Config.IsHalf() {
+			far = !slices.ContainsFunc(nearest, func(other fault.Set) bool { return slices.Equal(set, other) })
+		}
+		return []int{-int(t.quality(1)), int(oneIf(far)), len(families), len(set.Forms()), fitted, rank, -len(set)}
 	}
 	slices.SortStableFunc(sets, func(a, b fault.Set) int { return slices.Compare(cost(a), cost(b)) })
 	sets = slices.CompactFunc(sets, slices.Equal)

@@ -22,10 +22,14 @@ type Onset struct {
 func (q *Inquiry) planExtremes() []*Observation {
 	var all []*Observation
 	for _, g := range q.groups {
+		size := g.ownSize(q.Maker)
+		if g.checks != nil && size.Config.IsHalf() && !q.OwnWeights {
+			g.uncounted = q.planProbes(q.Maker.Witnesses(size), false)
+			all = append(all, g.uncounted...)
+		}
 		if g.checks == nil || q.Closed {
 			continue
 		}
-		size := g.ownSize(q.Maker)
 		coarse := size
 		if coarse.Config.DType = g.coarsestDType(); size.Large() {
 			size = coarse
@@ -45,7 +49,7 @@ func (q *Inquiry) planExtremes() []*Observation {
 
 // coarsestDType returns the coarsest precision that the block answered in. Ranges run out there first.
 func (g *group) coarsestDType() string {
-	return cmp.Or(firstDType(tolerance.Names(), g.cases, answered), g.template.Config.DType)
+	return cmp.Or(firstDType(tolerance.CoarsestFirst(), g.cases, answered), g.template.Config.DType)
 }
 
 // stretching tries a block at a real model's size along one axis, such as the length.
@@ -136,7 +140,7 @@ func (q *Inquiry) stretch() error {
 			s.group.cases = append(s.group.cases, o)
 			if size := s.Of(probe.SizeOf(o.Case)); !o.Differs {
 				right = size
-			} else if wasRight && right < size && !(o.error() < patience*patience*o.Threshold()) { // a faint fault has no onset
+			} else if wasRight && right < size && !(o.error() < o.leeway()*o.leeway()*o.Threshold()) { // a faint fault has no onset
 				q.result.Onsets[o] = Onset{s.Axis, right, size}
 			}
 		}

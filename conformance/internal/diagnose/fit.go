@@ -11,6 +11,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 )
 
 // fitting finds the values of some changes in a set, such as an eps. The changes in each of free share one value.
@@ -65,7 +66,11 @@ func (f *fitting) count(guesses []float64) {
 		f.values[0] = min(f.values[0], max(math.Round(value), guesses[0]))
 		return true
 	}
-	found := func() bool { return f.loss <= float64(len(f.residuals)) }
+	found := func() bool {
+		// In half precision the neighbours of a value match too, so the best is sought where that is cheap.
+		o := f.observations[0]
+		return f.loss <= float64(len(f.residuals)) && (!o.Config.IsHalf() || o.isSlow())
+	}
 	if o := f.observations[0]; f.free[0][0].Form.Fades {
 		// A window spares the rows before its length. It may spare a few more, where the keys that it hides count for little.
 		spared := float64(o.lastRightRow() + 1)
@@ -136,7 +141,11 @@ func (f *fitting) measure(values []float64) []float64 {
 		if got.Absent() || !got.Shape.Equal(p.Shape) {
 			return nil
 		}
+		want := o.wantOutput()
 		for i, value := range got.Data {
+			if want.Half && len(got.Data) == len(want.Shares) {
+				threshold = want.Threshold(i) / tolerance.ElementMargin
+			}
 			residual := (p.Data[i] - value) / threshold
 			if o.unjudged(i) || !finite(value) || !finite(p.reach[i]) && finite(p.Data[i]) {
 				residual = 0
@@ -237,7 +246,7 @@ func (f *fitting) scan(values []float64) (low, high float64) {
 
 // simplify replaces each value by the shortest decimal that matches about as well: people write those.
 func (f *fitting) simplify() {
-	share, kept := tight, f.keepsAll(f.set(f.values))
+	share, kept := f.observations[0].tight(), f.keepsAll(f.set(f.values))
 	if !f.matches(share) {
 		share = 1
 	}
@@ -250,12 +259,22 @@ func (f *fitting) simplify() {
 		for _, candidate := range slices.Compact(candidates) {
 			values := slices.Clone(f.values)
 			values[i] = candidate
-			if (candidate != 0 || f.free[i][0].Form.Guesses[0] <= 0) && f.within(values, share) && (!kept || f.keepsAll(f.set(values))) {
+			if (candidate != 0 || f.free[i][0].Form.Guesses[0] <= 0) && f.within(values, share) && f.fitsAsWell(values) && (!kept || f.keepsAll(f.set(values))) {
 				f.values = values
 				break
 			}
 		}
 	}
+}
+
+// fitsAsWell reports whether some values are no further from the best ones than rounding could put them. Half precision
+// needs this, since its thresholds let a far value match.
+func (f *fitting) fitsAsWell(values []float64) bool {
+	if !f.observations[0].Config.IsHalf() {
+		return true
+	}
+	residuals := f.measure(values)
+	return floats.Dot(residuals, residuals) <= 1.1*f.loss+1e-3*float64(len(residuals))
 }
 
 // lastRightRow returns the last position at which every example's output is PyTorch's, or -1.
@@ -264,13 +283,17 @@ func (o *Observation) lastRightRow() int {
 	if len(got.Shape) != 3 || !got.Shape.Equal(want.Shape) {
 		return -1
 	}
+	threshold := func(int) float64 { return o.Threshold() }
+	if expected := o.wantOutput(); expected.Half {
+		threshold = func(i int) float64 { return expected.Threshold(i) / 2 }
+	}
 	right := slices.Repeat([]bool{true}, size.Length)
 	for i, value := range got.Data {
 		position := i / got.Shape[2] % size.Length
 		if !o.Config.BatchFirst {
 			position = i / got.Shape[2] / size.Batch
 		}
-		right[position] = right[position] && math.Abs(value-want.Data[i]) <= o.Threshold()
+		right[position] = right[position] && math.Abs(value-want.Data[i]) <= threshold(i)
 	}
 	for position, isRight := range slices.Backward(right) {
 		if isRight {

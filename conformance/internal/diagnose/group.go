@@ -18,6 +18,8 @@ import (
 type group struct {
 	cases, checks []*Observation
 	ladder, signs []*Observation // these do not count
+	// uncounted are further probes that magnify, in half precision.
+	uncounted []*Observation
 	// template is the most ordinary case that the block answered. Probes are modelled on it.
 	template *Observation
 	// For a block with its own weights: what makes the probes and, for a layer that was taken out of a whole model's

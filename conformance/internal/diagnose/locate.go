@@ -28,7 +28,7 @@ func (g *group) firstDivergingStage(o *Observation) place {
 	})
 	for _, control := range controls[:min(len(controls), fewControls)] {
 		for _, want := range g.givenStages(control) {
-			if diff, _ := control.against(want); !(diff <= farOff*tolerance.Largest(want.Value.Data)) {
+			if diff, threshold := control.against(want); !(diff <= max(threshold, farOff*tolerance.Largest(want.Value.Data))) {
 				conventions[want.Name] = true
 			}
 		}
@@ -41,7 +41,7 @@ func (g *group) firstDivergingStage(o *Observation) place {
 		case conventions[want.Name]:
 		case diff <= threshold/2:
 			at.From = ""
-		case diff <= patience*threshold:
+		case diff <= o.leeway()*threshold:
 			at.From = cmp.Or(at.From, want.Name)
 		default:
 			at.Stage = want.Name

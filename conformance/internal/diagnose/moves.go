@@ -47,7 +47,7 @@ func (s *search) newMoves(o *Observation, root fault.Set, forms []*fault.Form, s
 	more := withAddedSites(o, root, forms, sites)
 	var moves []move
 	for _, form := range forms {
-		if form.Sign == fault.ByNoise && !hasLargeMean(o) {
+		if form.Sign == fault.ByNoise && !hasLargeMean(o) || form.Sign == fault.ByRounding {
 			continue
 		}
 		like := fault.Change{Form: form, Value: form.Mildest(lengthOf(o)), Site: spec.Site{Scope: scope}}

@@ -20,6 +20,8 @@ import (
 type Reply struct {
 	Tensors map[string]tensor.Tensor[float64]
 	Skipped bool
+	// Failure is the block's error message, if it stopped with one.
+	Failure string
 }
 
 // Observation is a case and the block's reply.
@@ -37,11 +39,17 @@ type Observation struct {
 	Reproduced bool
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
+	// OutOfRange is set for a case that is skipped because its values do not fit in float16.
+	OutOfRange bool
 
 	counts bool    // whether it decides the verdict
 	cost   float64 // an estimate of the spec's Work on the case
 	// narrow is set for a float64 case that the block is known to compute partly in float32.
 	narrow bool
+	// productOverflows is set for a failing float16 case in which some q·k does not fit before it is scaled.
+	productOverflows bool
+	// spoiltBy is a fault that was named by a sign, and leaves nothing to compare in this case.
+	spoiltBy *fault.Family
 
 	expecting     sync.Mutex // guards Want while it is computed
 	measuredOnce  bool       // Want is from the spec, with a single measurement of its rounding
@@ -74,11 +82,11 @@ func (o *Observation) wantOutput() suite.Expected {
 }
 
 // Threshold returns the largest difference in the output that rounding explains.
-func (o *Observation) Threshold() float64 { return tolerance.Threshold(o.wantOutput().OwnError) }
+func (o *Observation) Threshold() float64 { return o.wantOutput().Limit() }
 
 func newObservation(p probe.Probe, loader *spec.Loader) *Observation {
 	size := probe.SizeOf(p.Case)
-	return &Observation{Probe: p, loader: loader, cost: size.Work()/4 + 8*size.Scores()}
+	return &Observation{Probe: p, loader: loader, outcomes: map[string]*outcome{}, cost: size.Work()/4 + 8*size.Scores()}
 }
 
 // error returns the output's largest difference from PyTorch's.
@@ -93,8 +101,14 @@ func (o *Observation) judge() error {
 	}
 	err := o.expectOnce()
 	// One measurement of the rounding can be small by luck, which matters only to a near miss.
-	if err == nil && o.measuredOnce && !o.isSlow() && o.firstWrong(o.Want) != "" && o.error() < nearMiss*nearMiss*o.Threshold() {
+	if err == nil && o.measuredOnce && o.firstWrong(o.Want) != "" && o.nearlyPasses() {
 		err = o.expect(false)
+	}
+	if err == nil && o.Config.DType == suite.Float16 && len(o.Expected) == 0 && o.firstWrong(o.Want) != "" {
+		if err = o.measureRanges(); o.OutOfRange {
+			o.Skipped = true
+			return nil
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", o.ID(), err)
@@ -111,6 +125,14 @@ func (o *Observation) judge() error {
 	return nil
 }
 
+func (o *Observation) nearlyPasses() bool {
+	if o.Config.IsHalf() {
+		diff, threshold := o.against(o.wantOutput())
+		return diff < o.nearMiss()*threshold
+	}
+	return !o.isSlow() && o.error() < o.nearMiss()*o.nearMiss()*o.Threshold()
+}
+
 // expectOnce sets Want, unless that is done already.
 func (o *Observation) expectOnce() error {
 	o.expecting.Lock()
@@ -121,8 +143,8 @@ func (o *Observation) expectOnce() error {
 	if len(o.Want) > 0 {
 		return nil
 	}
-	o.measuredOnce = true
-	return o.expect(true)
+	o.measuredOnce = !o.Config.IsHalf() || o.isSlow()
+	return o.expect(o.measuredOnce)
 }
 
 // expect takes the expected values from the spec.
@@ -131,7 +153,7 @@ func (o *Observation) expect(quick bool) (err error) {
 		return err
 	}
 	o.Want, err = spec.Expect(o.model(), spec.Options{Gradients: true}, quick)
-	if err == nil {
+	if err == nil && !o.Config.IsHalf() {
 		o.Want[0].OwnError = max(o.Want[0].OwnError, o.leastError, o.leastShare*tolerance.Largest(o.Want[0].Value.Data))
 	}
 	return err

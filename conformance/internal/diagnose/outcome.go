@@ -24,8 +24,22 @@ const (
 	exact
 )
 
+// isNear reports whether a miss might be only rounding that was misjudged, and is worth the runs that would tell.
+func (o *Observation) isNear(t *outcome) bool {
+	if !o.Config.IsHalf() {
+		return t.excess < o.nearMiss()
+	}
+	unchanged, _ := o.try(nil, false)
+	return !o.isSlow() && t.excess < max(min(o.nearMiss(), 0.7*unchanged.excess), min(unchanged.excess/10, 64))
+}
+
 // nearMiss is how many times its threshold a difference can be, and still be only rounding that was misjudged.
-const nearMiss = 64
+func (o *Observation) nearMiss() float64 {
+	if o.Config.IsHalf() {
+		return 3
+	}
+	return 64
+}
 
 // outcome is how the spec, under a set of changes, compares with a reply.
 type outcome struct {
@@ -33,6 +47,8 @@ type outcome struct {
 	worst, threshold, excess float64
 	// distance ranks sets that miss. It is a mean of logarithms, so that every element that matches counts.
 	distance float64
+	// In half precision, rms is the size of the differences in the spec's own errors.
+	rms float64
 	// reproduced marks the elements that match as numbers.
 	reproduced []bool
 	// misfit is set when nothing can be compared.
@@ -118,7 +134,7 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	t.remeasured = key == "" || p.Absent()
 
 	noisy := slices.ContainsFunc(set, func(c fault.Change) bool { return c.Form.Sign == fault.ByNoise })
-	if !t.remeasured && t.excess > 1 && (thorough || noisy || t.excess < nearMiss) {
+	if !t.remeasured && t.excess > 1 && (thorough || noisy || o.isNear(t)) {
 		own, drowned := o.ownRounding(set, noisy)
 		t = o.compare(p, widen(want, own))
 		t.remeasured, t.misfit = true, t.misfit || drowned
@@ -132,12 +148,12 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 func (o *Observation) asExpected(p prediction) suite.Expected {
 	want := o.wantOutput()
 	size := tolerance.Largest(want.Value.Data)
-	e := suite.Expected{Value: p.Tensor, OwnError: want.OwnError * max(1, tolerance.Largest(p.Data)/max(size, math.SmallestNonzeroFloat64))}
+	e := suite.Expected{Value: p.Tensor, Half: want.Half, OwnError: want.OwnError * max(1, tolerance.Largest(p.Data)/max(size, math.SmallestNonzeroFloat64))}
 	if o.narrow {
 		e.OwnError *= tolerance.Of(o.Config.DType).FinerThan(suite.Float32)
 	}
 	// PyTorch's shares hold only for an output much like its own.
-	if want.Shares != nil && Gap(p.Data, want.Value.Data) < size*slices.Min(want.Shares) {
+	if want.Half && len(p.Data) == len(want.Shares) || want.Shares != nil && Gap(p.Data, want.Value.Data) < size*slices.Min(want.Shares) {
 		e.Shares = want.Shares
 	}
 	return e
@@ -145,7 +161,7 @@ func (o *Observation) asExpected(p prediction) suite.Expected {
 
 // widen gives each token of e the larger of two rounding errors.
 func widen(e, other suite.Expected) suite.Expected {
-	wide := suite.Expected{Value: e.Value, OwnError: max(e.OwnError, other.OwnError, math.SmallestNonzeroFloat64)}
+	wide := suite.Expected{Value: e.Value, Half: e.Half, OwnError: max(e.OwnError, other.OwnError, math.SmallestNonzeroFloat64)}
 	tokens := max(len(e.Shares), len(other.Shares))
 	for token := range tokens {
 		offset := token * len(e.Value.Data) / tokens
@@ -180,7 +196,7 @@ func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
 // which holds a fault that amplifies rounding, can do so.
 func (o *Observation) ownRounding(set fault.Set, noisy bool) (own suite.Expected, drowned bool) {
 	model := o.model()
-	expected, err := spec.Expect(model, spec.Options{Change: set.Apply}, false)
+	expected, err := spec.Expect(model, spec.Options{Change: set.Apply}, o.isSlow())
 	if err != nil {
 		return own, false
 	}
@@ -189,7 +205,10 @@ func (o *Observation) ownRounding(set fault.Set, noisy bool) (own suite.Expected
 	}
 	// A normalised value is about 1, so float32 errors near that say only that no digit is left.
 	const saturated = 0.05
-	finer := tolerance.Of(model.Config.DType).FinerThan(suite.Float32)
+	if own.Half && !hasLargeMean(o) {
+		return own, false
+	}
+	finer := max(tolerance.Of(model.Config.DType).FinerThan(suite.Float32), 1)
 	rough, err := spec.Run(model, spec.Options{Change: set.Apply, Rounding: 1})
 	if err != nil || own.OwnError*finer < saturated && !slices.ContainsFunc(rough.Tensors[suite.Output].Data, math.IsNaN) {
 		return suite.Expected{OwnError: own.OwnError}, false
@@ -197,37 +216,46 @@ func (o *Observation) ownRounding(set fault.Set, noisy bool) (own suite.Expected
 	return suite.Expected{OwnError: max(own.OwnError, 10/finer)}, finer == 1
 }
 
+// farthest is the distance of NaN from a number.
+const farthest = 50
+
 // compare judges the reply as any answer is judged, leaving out the emptied rows. It notes what the block has in those.
 func (o *Observation) compare(p prediction, want suite.Expected) *outcome {
 	got := o.Output()
-	t := &outcome{misfit: p.misfit, worst: math.Inf(1), excess: math.Inf(1), distance: math.Inf(1)}
+	t := &outcome{misfit: p.misfit, worst: math.Inf(1), excess: math.Inf(1), distance: math.Inf(1), rms: math.Inf(1)}
 	if got.Absent() || !got.Shape.Equal(p.Shape) {
 		return t
 	}
-	const farthest = 50 // the distance of NaN from a number
 	differences := make([]float64, len(got.Data))
 	t.reproduced = make([]bool, len(got.Data))
 	compared, distance, finiteInEmptied, torch := 0, 0.0, false, o.wantOutput().Value.Data
 	for i, value := range got.Data {
 		difference, threshold := math.Abs(value-p.Data[i]), max(want.Threshold(i), math.SmallestNonzeroFloat64)
-		switch t.reproduced[i] = difference <= threshold; {
+		near := threshold
+		if want.Half { // few elements come near the threshold of a single one
+			near /= 4
+		}
+		switch t.reproduced[i] = difference <= near; {
 		case o.unjudged(i):
 			t.reproduced[i] = false
 		case !finite(p.reach[i]):
 			t.sawNaN, finiteInEmptied = t.sawNaN || !finite(value), finiteInEmptied || finite(value)
-			own := finite(value) && !t.reproduced[i]
+			own := finite(value) && !(difference <= threshold)
 			t.ownValues, t.unproved = t.ownValues || own, t.unproved || own && (i >= len(torch) || math.Abs(value-torch[i]) > threshold)
 		default:
 			if math.IsNaN(difference) {
 				difference = math.Inf(1)
 			}
 			compared++
-			differences[i], distance = difference, distance+min(math.Log(1+difference/threshold), farthest)
+			differences[i], distance = difference, distance+min(math.Log(1+difference/near), farthest)
 		}
 	}
 	want.Value.Data = make([]float64, len(differences)) // the differences should be zeros
 	_, diff, threshold := want.Worst(differences)
-	t.worst, t.excess, t.threshold = slices.Max(append(differences, 0)), diff/max(threshold, math.SmallestNonzeroFloat64), tolerance.Threshold(want.OwnError)
+	t.worst, t.excess, t.threshold = slices.Max(append(differences, 0)), diff/max(threshold, math.SmallestNonzeroFloat64), want.Limit()
+	if want.Half && len(got.Data) == len(torch) {
+		t.rms = o.distanceInSpreads(p)
+	}
 	if compared > 0 {
 		t.distance, t.nanPattern = distance/float64(compared), t.sawNaN && !finiteInEmptied
 	}
@@ -236,8 +264,12 @@ func (o *Observation) compare(p prediction, want suite.Expected) *outcome {
 
 // improvesOn reports whether t reproduces numbers that other does not, and not by a hair. Where t leaves
 // rows unmatched it needs many, since a row with one visible key is right under almost any mask.
-func (t *outcome) improvesOn(other *outcome) bool {
-	if other.excess > 1 && other.worst < 3*t.worst {
+func (t *outcome) improvesOn(other *outcome, half bool) bool {
+	if other.excess > 1 && !half && other.worst < 3*t.worst {
+		return false
+	}
+	// Half precision has wide thresholds, and a true cause stays well inside them. Nor is it enough to have widened them.
+	if other.excess > 1 && half && (t.excess > 0.7 || other.excess < 2*t.excess || !t.ownValues && other.rms < 1.3*t.rms) {
 		return false
 	}
 	gained := 0

@@ -1,18 +1,34 @@
 package diagnose
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // patience is how many times its threshold a difference may be, and still be passed over at first. Many faults
 // could fit a difference that barely shows, and a later case will show it better.
-const patience = 4
+func (o *Observation) patience() float64 {
+	if o.Config.IsHalf() {
+		return 2.5
+	}
+	return 4
+}
+
+// leeway is how many times its threshold a difference may be, and still not count against a set. In half precision
+// the thresholds are wide already.
+func (o *Observation) leeway() float64 {
+	if o.Config.IsHalf() {
+		return 1.3
+	}
+	return o.patience()
+}
 
 // search takes a group's observations in order, and keeps the smallest set that accounts for all those so far.
 // Each brings in little that is new, so few changes are left to try at each.
@@ -27,6 +43,9 @@ type search struct {
 	rivals [][]fault.Set
 	// headWidth is that of the block's own cases.
 	headWidth int
+	// witnesses help to choose between sets in half precision. Sets within noise of one, in the spec's own errors, are equal there.
+	witnesses []*Observation
+	noise     float64
 	// giveUp ends the search at the first observation that is unexplained.
 	giveUp bool
 	// budget is the arithmetic that is left. The work on one observation stops when it falls to floor.
@@ -48,6 +67,7 @@ type search struct {
 func (s *search) run(observations []*Observation) {
 	again := *s
 	s.sweep(observations)
+	defer s.blameRounding()
 	if len(s.unexplained) == 0 || s.giveUp || s.lastChoice == nil || s.firstMiss == nil {
 		return
 	}
@@ -69,7 +89,7 @@ func (s *search) sweep(observations []*Observation) {
 	s.harmless, s.fittedOn = map[fault.Change]int{}, map[*fault.Form][]*Observation{}
 	sizeAtMiss := 0
 	for _, o := range observations {
-		if s.account(o, patience); s.firstMiss == nil && len(s.unexplained) > 0 {
+		if s.account(o, o.patience()); s.firstMiss == nil && len(s.unexplained) > 0 {
 			if s.firstMiss, sizeAtMiss = o, len(s.set); s.giveUp {
 				return
 			}
@@ -78,10 +98,16 @@ func (s *search) sweep(observations []*Observation) {
 	if missed := s.unexplained; len(s.set) != sizeAtMiss { // what was found later may be what these lacked
 		s.unexplained = nil
 		for _, o := range missed {
-			s.account(o, patience)
+			s.account(o, o.patience())
 		}
 	}
-	for _, o := range slices.Clone(s.accounted) {
+	passedOver := slices.Clone(s.accounted)
+	if s.first.Config.IsHalf() { // the plainest difference says the most
+		slices.SortStableFunc(passedOver, func(a, b *Observation) int {
+			return cmp.Compare(s.thorough(b, s.set).excess, s.thorough(a, s.set).excess)
+		})
+	}
+	for _, o := range passedOver {
 		if o.counts && o.Differs && s.thorough(o, s.set).quality(1) == missed {
 			s.accounted = slices.DeleteFunc(s.accounted, func(other *Observation) bool { return other == o })
 			clear(s.harmless)
@@ -96,11 +122,13 @@ func (s *search) account(o *Observation, slack float64) {
 	switch quality := s.thorough(o, s.set).quality(slack); {
 	case quality == missed:
 		set, found := s.explain(o)
-		if !found {
+		if !found && !o.barelyMisses(s.set) {
 			s.unexplained = append(s.unexplained, o)
 			return
 		}
-		s.adopt(o, set)
+		if found {
+			s.adopt(o, set)
+		}
 	case quality == loose && !o.counts && len(s.unexplained) == 0:
 		if set, found := s.explainEmptiedRows(o); found {
 			s.adopt(o, set)
@@ -142,10 +170,10 @@ func (s *search) thorough(o *Observation, set fault.Set) *outcome {
 // keeps reports whether a set accounts for an observation as well as the current set does.
 func (s *search) keeps(o *Observation, set fault.Set) bool {
 	now, then := s.thorough(o, s.set), *s.try(o, set)
-	if then.excess > 1 && now.threshold > then.threshold { // the current set's threshold was measured more carefully
+	if then.excess > 1 && now.threshold > then.threshold && !o.Config.IsHalf() { // the current set's threshold was measured more carefully
 		then.excess = then.worst / now.threshold
 	}
-	return then.quality(patience) >= now.quality(patience)
+	return then.quality(o.leeway()) >= now.quality(o.leeway())
 }
 
 // keepsAll is keeps for every observation so far.
@@ -157,6 +185,9 @@ func (s *search) keepsAll(set fault.Set) bool {
 // that are likeliest to rule it out, as whatever is accepted is checked against them all.
 func (s *search) isHarmless(c fault.Change) bool {
 	const enough = 3
+	if c.Site.Has(spec.Half) && c.Site.Kind == spec.AtProjection {
+		return true // a change to both the queries and the keys may have been too faint to see, where one to either is not
+	}
 	from := s.harmless[c]
 	if from < 0 || from == len(s.accounted) {
 		return from >= 0

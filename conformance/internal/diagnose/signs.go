@@ -42,26 +42,36 @@ func (q *Inquiry) planRepeats() []*Observation {
 		planned = append(planned, q.repeats[len(q.repeats)-1].second)
 	}
 
-	// A step in float32 may affect only some cases. If other faults affect the rest, those cases fail by the least.
-	failing = slices.DeleteFunc(failing, func(o *Observation) bool {
-		return o.Config.DType != suite.Float64 || o.Config.Generate > 0 || !finite(o.error()) || o.passes(o.wantOutput())
-	})
-	if len(failing) == 0 {
-		return planned
-	}
-	least := slices.MinFunc(failing, func(a, b *Observation) int { return cmp.Compare(a.error()/a.Threshold(), b.error()/b.Threshold()) })
-	for _, o := range slices.Compact([]*Observation{failing[0], least}) {
-		planned = append(planned, q.planNudges(o)...)
+	// A step in a coarser precision may affect only some cases. If other faults affect the rest, those cases fail by the least.
+	for _, dtype := range tolerance.Names() {
+		wrong := slices.DeleteFunc(slices.Clone(failing), func(o *Observation) bool {
+			return o.Config.DType != dtype || o.Config.Generate > 0 || !finite(o.error()) || o.passes(o.wantOutput()) || dtype == suite.Float32 && !isMild(o)
+		})
+		if len(wrong) == 0 {
+			continue
+		}
+		least := slices.MinFunc(wrong, func(a, b *Observation) int { return cmp.Compare(a.error()/a.Threshold(), b.error()/b.Threshold()) })
+		for _, o := range slices.Compact([]*Observation{wrong[0], least}) {
+			planned = append(planned, q.planNudges(o)...)
+		}
 	}
 	return planned
 }
 
-// planNudges returns a float64 case, moved by one, two and three tiny steps.
+// isMild reports whether a case magnifies rounding so little that nudges of float32's size move its output evenly.
+func isMild(o *Observation) bool {
+	const mostRoundings = 16
+	want := o.wantOutput()
+	variation := slices.Max(want.Value.Data) - slices.Min(want.Value.Data) // and not their size, which a large mean would raise
+	return o.Config.Optimizer == "" && !o.Special && want.OwnError < mostRoundings*tolerance.Of(suite.Float32).Roundoff*variation
+}
+
+// planNudges returns a case, moved by one, two and three tiny steps.
 func (q *Inquiry) planNudges(o *Observation) []*Observation {
 	steps := []*Observation{o}
 	for step := range 3 {
 		nudged, err := probe.Nudged(o.Case, step+1)
-		if err != nil || o.Config.DType != suite.Float64 {
+		if err != nil || o.Config.IsHalf() {
 			return nil // loading the case for the search reports the error
 		}
 		steps = append(steps, o.like(nudged))
@@ -97,7 +107,10 @@ func Gap(a, b []float64) float64 {
 
 // Noise is the most that a block's own rounding moves its output, whatever else is wrong with it.
 func (o *Observation) Noise() float64 {
-	return max(patience*o.Threshold(), tolerance.Threshold(tolerance.OwnError(o.Config.DType, o.Output().Data, 0)))
+	if want := o.wantOutput(); want.Half {
+		return want.Limit() / 2 * max(1, tolerance.Largest(o.Output().Data)/tolerance.Largest(want.Value.Data))
+	}
+	return max(o.leeway()*o.Threshold(), tolerance.Threshold(tolerance.OwnError(o.Config.DType, o.Output().Data, 0)))
 }
 
 func (r repeat) gap() float64 { return Gap(r.first.Output().Data, r.second.Output().Data) }
@@ -147,7 +160,7 @@ func (r repeat) spread() (apart float64) {
 
 // varies reports whether identical tokens came out far apart.
 func (r repeat) varies() bool {
-	return r.first != nil && (r.differs() || r.spread() > r.first.Noise()*1e3)
+	return r.first != nil && (r.differs() || r.spread() > r.first.Noise()*1e3 && !r.first.Config.IsHalf())
 }
 
 // coincides reports whether some identical tokens came out the same while others did not. Dropout over a few
@@ -185,21 +198,29 @@ func (g *group) dropsInEval() (shownBy repeat, always bool) {
 	return repeat{}, false
 }
 
-// computesInFloat32 returns a case whose output moves unevenly as its inputs move evenly. The third
-// difference of a smooth function is far below float64's rounding at steps this small.
+// unevenness returns the sizes of the output's third differences over a case's nudges, from the smallest. At steps
+// this small, those of a smooth function are far below the rounding of the case's dtype.
+func unevenness(steps []*Observation) (sizes []float64) {
+	first := steps[0].Output().Data
+	if slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(first) }) {
+		return nil
+	}
+	for i, y0 := range first {
+		if third := y0 - 3*steps[1].Output().Data[i] + 3*steps[2].Output().Data[i] - steps[3].Output().Data[i]; finite(third) {
+			sizes = append(sizes, math.Abs(third))
+		}
+	}
+	slices.Sort(sizes)
+	return sizes
+}
+
+// computesInFloat32 returns a float64 case whose output moves unevenly as its inputs move evenly.
 func (q *Inquiry) computesInFloat32(unsteady func(*Observation) bool) (shownBy *Observation, size float64) {
 	for _, steps := range q.nudges {
-		o, uneven := steps[0], 0.0
-		if o.Output().Absent() || unsteady(o) || slices.ContainsFunc(steps, func(step *Observation) bool { return len(step.Output().Data) != len(o.Output().Data) }) {
-			continue
-		}
-		for i, y0 := range o.Output().Data {
-			if third := y0 - 3*steps[1].Output().Data[i] + 3*steps[2].Output().Data[i] - steps[3].Output().Data[i]; finite(third) {
-				uneven = max(uneven, math.Abs(third))
+		if o, sizes := steps[0], unevenness(steps); o.Config.DType == suite.Float64 && sizes != nil && !unsteady(o) {
+			if uneven := slices.Max(sizes); uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Of(suite.Float64).FinerThan(suite.Float32) {
+				return o, uneven
 			}
-		}
-		if uneven > 100*o.Noise() && uneven < o.Noise()*tolerance.Of(o.Config.DType).FinerThan(suite.Float32) {
-			return o, uneven
 		}
 	}
 	return nil, 0

@@ -2,6 +2,7 @@ package diagnose
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
@@ -15,11 +16,14 @@ type strategy struct {
 	needsOutput bool
 	// firstMissOnly is set when it is too costly to repeat. Later misses are likely to have the same unknown cause.
 	firstMissOnly bool
-	try           func(*attempt)
+	// ownBudget is set when it brings a budget of its own, and so is tried even if the search has spent that.
+	ownBudget bool
+	try       func(*attempt)
 }
 
 // strategies are tried in this order, the cheapest first, until one finds a set.
 var strategies = []strategy{
+	{name: "a fault that waits for length", needsOutput: true, firstMissOnly: true, ownBudget: true, try: (*attempt).waitsForLength},
 	{name: "known faults at more sites", try: func(a *attempt) { a.from(a.set, a.knownMoves(a.o, a.set)).explore(4, 2) }},
 	{name: "an earlier choice revised", try: func(a *attempt) {
 		a.revised = a.revisions(a.o)
@@ -74,16 +78,12 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	// After a miss, a counted case is worth a search only while the unknown cause does not seem to touch everything.
 	const manyMisses = 40
 	everywhere := len(s.unexplained) >= manyMisses || slices.ContainsFunc(s.unexplained, isWhole)
+	affordable := sync.OnceValue(func() bool { return !s.spent() && s.budget >= 10*o.work && (!o.counts || !everywhere) })
 	a := &attempt{search: s, o: o}
-	if firstMiss && !s.giveUp && (isLong(o) || o.HasTag(suite.Extreme) && lengthOf(o) > lengthOf(s.first)) && !o.Output().Absent() {
-		if a.longOnly(); len(a.found) > 0 {
-			return s.choose(o, a.found), true
-		}
-	}
-	if s.spent() || s.budget < 10*o.work || o.counts && everywhere {
-		return nil, false
-	}
 	for _, strategy := range strategies {
+		if !strategy.ownBudget && !affordable() {
+			break
+		}
 		if strategy.needsOutput && o.Output().Absent() || strategy.firstMissOnly && !firstMiss {
 			continue
 		}
@@ -94,16 +94,23 @@ func (s *search) explain(o *Observation) (fault.Set, bool) {
 	return nil, false
 }
 
-// longOnly tries the few faults that wait for a long sequence. One run of such a case can cost more than the whole
+// waitsForLength tries the few faults that wait for a long sequence. One run of such a case can cost more than the whole
 // budget, so they have their own.
-func (a *attempt) longOnly() {
+func (a *attempt) waitsForLength() {
 	const runs = 100
+	if longer := isLong(a.o) || a.o.HasTag(suite.Extreme) && lengthOf(a.o) > lengthOf(a.first); a.giveUp || !longer {
+		return
+	}
 	defer func(budget, floor int) { a.budget, a.floor = budget, floor }(a.budget, a.floor)
 	a.o.visit(a.set)
 	a.budget, a.floor = a.budget+runs*a.o.work, 0
 	a.from(a.set, a.knownMoves(a.o, a.set)).explore(1, 1)
 	long := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Long })
 	moves := a.newMoves(a.o, a.set, long, "", a.isHarmless)
+	if a.o.Config.IsHalf() { // several of its own faults may match, and the nearest is wanted
+		own := slices.DeleteFunc(slices.Clone(moves), func(m move) bool { return m.changes[0].Form.Needs&spec.Half == 0 })
+		a.from(a.set, slices.CompactFunc(own, func(a, b move) bool { return a.changes[0].Form == b.changes[0].Form })).explore(1, 1)
+	}
 	for _, m := range moves {
 		a.from(a.set, []move{m}).explore(1, 1)
 	}

@@ -24,7 +24,7 @@ var attention = []*Family{
 			scale("the scale is 1/sqrt(number of keys)", func(d spec.Dims) float64 { return power(d.Keys, -0.5) }),
 			scale("the scale is 1/sqrt(number of queries)", func(d spec.Dims) float64 { return power(d.Queries, -0.5) }),
 			scale("the scale is 1/sqrt(head width), and not attention_scale", func(d spec.Dims) float64 { return power(d.Width, -0.5) }).only(spec.Scaled),
-			fittedScale("the scale is {}/sqrt(head width)", decades(1, -3, 2), func(d spec.Dims, v float64) float64 { return v * power(d.Width, -0.5) }),
+			fittedScale("the scale is {}/sqrt(head width)", decades(1, -3, 2), func(d spec.Dims, v float64) float64 { return v * power(d.Width, -0.5) }).faint(1.05),
 			fittedScale("the scale is {}", decades(1, -4, 2), func(_ spec.Dims, v float64) float64 { return v }),
 			fittedScale("the scale is the head width to the power {}", []float64{-2.5, -0.75, -0.25, 0.25, 1.5},
 				func(d spec.Dims, v float64) float64 { return power(d.Width, v) }),
@@ -190,7 +190,7 @@ func shiftedBy(what string, shift func(scores []float64) float64) *Form {
 // flooredAt gives up on each row whose exponentials could underflow. The probes' scores are a factor of ten apart,
 // so that is how well the floor is known.
 func flooredAt(words string, floor float64) *Form {
-	return &Form{What: "the row's maximum starts near " + words, At: spec.AtAttention, Sign: ByNaN, Change: func(s *spec.Steps, _ float64) {
+	return &Form{What: "the row's maximum starts near " + words, At: spec.AtAttention, Sign: ByNaN, Vast: floor < -1e4, Change: func(s *spec.Steps, _ float64) {
 		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
 			return p.SoftmaxWithin(scores, floor-safeExponent(p), math.MaxFloat64)
 		}

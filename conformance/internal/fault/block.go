@@ -12,7 +12,7 @@ var feedForward = []*Family{
 		Explanation: "PyTorch's GELU is x·Φ(x), computed with erf. GPT-2 and many ports use a tanh approximation, which is off by up to 5e-4.",
 		Fix:         "Use 0.5·x·(1 + erf(x/√2)), unless the weights were trained with the approximation.",
 		Forms: []*Form{
-			activation("GELU is the tanh approximation", spec.Smooth, spec.TanhGELU),
+			activation("GELU is the tanh approximation", spec.Smooth, spec.TanhGELU).faint(0),
 			{
 				What: "GELU is the tanh approximation, with {} for sqrt(2/π)", At: spec.AtActivation, Needs: spec.Smooth,
 				Guesses: []float64{0.797, 0.7979, 0.8},
@@ -25,7 +25,7 @@ var feedForward = []*Family{
 		Explanation: "x·sigmoid(1.702x), the QuickGELU of CLIP, is off from GELU by up to 0.02.",
 		Fix:         "Use 0.5·x·(1 + erf(x/√2)), unless the weights were trained with the approximation.",
 		Forms: []*Form{{
-			What: "GELU is x·sigmoid({}x)", At: spec.AtActivation, Needs: spec.Smooth, Guesses: []float64{1.5, 1.702, 1.9},
+			What: "GELU is x·sigmoid({}x)", At: spec.AtActivation, Needs: spec.Smooth, Guesses: []float64{1.5, 1.702, 1.9}, Faint: true, Typical: 1.702,
 			Change: func(s *spec.Steps, steepness float64) { s.Activation = spec.Gated(spec.Sigmoid(steepness)) },
 		}},
 	},
@@ -35,7 +35,7 @@ var feedForward = []*Family{
 		Fix:         "Follow the activation setting.",
 		Forms: []*Form{
 			activation("the activation is ReLU", 0, spec.ReLU),
-			activation("the activation is GELU", 0, spec.GELU),
+			activation("the activation is GELU", 0, spec.GELU).faint(0),
 			activation("the activation is GELU's tanh approximation", 0, spec.TanhGELU).unless(spec.Smooth),
 			activation("the activation is SiLU", 0, spec.SiLU),
 			activation("the activation is squared ReLU", 0, spec.SquaredReLU),
@@ -47,9 +47,9 @@ var feedForward = []*Family{
 var (
 	ReducedPrecision = &Family{
 		ID: "reduced-precision", Area: "Whole block",
-		Explanation: "A float64 run is only as exact as its least exact step. One cast, buffer or constant in float32 costs nine digits.",
-		Fix:         "Keep every weight, intermediate and constant in the case's dtype, or skip the float64 cases.",
-		Probe:       "Inputs and weights move in two equal steps of 1e-8, and the output moves in uneven steps of float32's size.",
+		Explanation: "A run is only as exact as its least exact step. In float64, one cast, buffer or constant in float32 costs nine digits. In float32, one in half precision costs four or five.",
+		Fix:         "Keep every weight, intermediate and constant in the case's dtype, or skip the float64 cases. If the block is meant to compute in half precision, set dtype to bfloat16 or float16.",
+		Probe:       "Inputs and weights move in three tiny equal steps, and the output moves in uneven steps of the coarser precision's size.",
 		Forms: []*Form{
 			scale("the attention scale is a float32", func(d spec.Dims) float64 { return float64(float32(power(d.Width, -0.5))) }),
 			scale("the attention scale is 1 over a float32", func(d spec.Dims) float64 { return 1 / float64(float32(math.Sqrt(float64(d.Width)))) }),

@@ -44,6 +44,12 @@ type Form struct {
 	Fades bool
 	// Long is set when the form may show only in long sequences.
 	Long bool
+	// Faint is set when the form can be smaller than the thresholds of half precision. Its signature is then looked for.
+	Faint bool
+	// Typical is the value that a faint, fitted form usually has.
+	Typical float64
+	// Vast is set when the form shows only at values past the range of float16.
+	Vast bool
 	// Sign is what shows the fault when it leaves nothing to compare.
 	Sign Sign
 	// Stage, if not nil, says where the fault first shows, in place of the site's own stage.
@@ -72,10 +78,14 @@ const (
 	ByNoise
 	// ByGradients holds when the output is right, and the form reproduces gradients that are not.
 	ByGradients
+	// ByAllNaN holds when the form and the block both give nothing but NaN, and the block gives numbers elsewhere.
+	ByAllNaN
+	// ByRounding holds when the form changes only how the spec rounds, and the block's error is like that rounding.
+	ByRounding
 )
 
 // Catalogue lists every family.
-var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, rope, distance, variants, classes)
+var Catalogue = slices.Concat(norms, residuals, attention, weights, masks, crossAttention, feedForward, dropout, wholeBlock, rope, distance, variants, halfPrecision, classes)
 
 // Forms lists every form of every family, in the catalogue's order.
 var Forms = func() []*Form {
@@ -199,5 +209,10 @@ func decades(sign float64, first, last int) []float64 {
 
 func (f *Form) onPurpose() *Form {
 	f.Choice = true
+	return f
+}
+
+func (f *Form) faint(typical float64) *Form {
+	f.Faint, f.Typical = true, typical
 	return f
 }

@@ -54,7 +54,7 @@ var norms = []*Family{
 		Explanation: "LayerNorm divides the squared deviations by n. Tensor.var and Tensor.std divide by n - 1 unless told otherwise.",
 		Fix:         "Divide by n: in PyTorch, x.var(-1, unbiased=False).",
 		Forms: []*Form{{
-			What: "the variance is divided by n - 1", At: spec.AtNorm,
+			What: "the variance is divided by n - 1", At: spec.AtNorm, Faint: true,
 			Change: func(s *spec.Steps, _ float64) { s.Degrees = 1 },
 		}},
 	},

@@ -52,6 +52,9 @@ func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 // fillChecks show a finite fill. Scores that are 1e5 apart give each query one key, so no near tie
 // amplifies rounding.
 func fillChecks(c suite.Config) []recipe {
+	if c.IsHalf() {
+		return nil // the extremes do this
+	}
 	check := func(role string, weights []rule, masks ...string) recipe {
 		return recipe{role: role, part: SelfAttention, masks: masks, weights: slices.Concat(weights, []rule{{perceptrons, look{}}})}
 	}
@@ -134,9 +137,10 @@ func InFloat32(c *suite.Case) *suite.Case {
 }
 
 // Nudged returns a case whose inputs and weights have moved by some steps along a fixed direction. A step
-// is a tenth of float32's spacing, and a hundred million of float64's.
+// is far above the rounding of the case's dtype, and below the spacing of the next coarser one.
 func Nudged(c *suite.Case, steps int) (Probe, error) {
-	const step, largest = 1e-8, 1 << 16
+	const largest = 1 << 16
+	step := map[string]float64{suite.Float64: 1e-8, suite.Float32: 2e-4}[c.Config.DType]
 	nudged := &suite.Case{
 		Name: fmt.Sprintf("%s-nudged-%d", c.Name, steps), Group: ProbeGroup, Config: c.Config,
 		Weights: maps.Clone(c.Weights), Inputs: maps.Clone(c.Inputs),
@@ -154,7 +158,7 @@ func Nudged(c *suite.Case, steps int) (Probe, error) {
 			for i := range values.Data {
 				values.Data[i] *= 1 + float64(steps)*step*generator.NormFloat64()
 			}
-			tensors[name] = tensorfile.From(values)
+			tensors[name] = tensorfile.From(values).As(stored.DType)
 		}
 	}
 	return Probe{Case: nudged, Role: "nudged"}, nil

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 // The roles of hard cases begin with these.
@@ -19,13 +20,18 @@ const (
 
 // IsHard reports whether a case was made with extreme values. Only its output is judged, since correct
 // backward passes differ widely in how they round a saturated softmax.
-func IsHard(c *suite.Case) bool { return c.Group == ExtremeGroup && strings.Contains(c.Name, "-"+hard) }
+func IsHard(c *suite.Case) bool { return Is(c, hard) }
+
+// Is reports whether a case is an extreme whose role begins so. It goes by the name, which an exported case keeps.
+func Is(c *suite.Case, role string) bool {
+	return c.Group == ExtremeGroup && strings.Contains(c.Name, "-"+role)
+}
 
 // Hard returns cases with large activations, large inputs, and scores far above and below zero.
 func (m *Maker) Hard(size Size) []Probe {
-	c := size.Config
+	c, far := size.Config, levelsOf(size.Config)
 	var recipes []recipe
-	for _, scale := range []float64{8, 1e5} {
+	for _, scale := range []float64{8, far.activations} {
 		r := recipe{
 			role: fmt.Sprintf("%s-%.0f", HardActivations, scale), part: FeedForward, dense: !size.Large(),
 			weights: slices.Concat([]rule{{firstLinears, drawn(scale)}, {gateWeights, drawn(scale)}, {secondLinears, drawn(1 / scale)}}, ffnAlone),
@@ -36,12 +42,21 @@ func (m *Maker) Hard(size Size) []Probe {
 	}
 
 	// With no norm before it, attention would square the inputs' size, and outgrow any finite fill.
-	large := recipe{role: hard + "inputs", inputs: inputs{small: 1e4}, weights: []rule{{embeddings, drawn(1e4)}}}
+	large := recipe{role: hard + "inputs", inputs: inputs{small: far.inputs}, weights: []rule{{embeddings, drawn(far.inputs)}}}
 	if !c.NormFirst {
-		large.weights = append(large.weights, rule{inWeights, drawn(1e-5)})
+		large.weights = append(large.weights, rule{inWeights, drawn(0.1 / far.inputs)})
+	} else if c.IsHalf() { // or the branches would be lost in the rounding of the skip
+		large.weights = append(large.weights, rule{outWeights, drawn(far.inputs)}, rule{secondLinears, drawn(far.inputs)})
+		ofMemory := func(p arch.Param) bool { return inWeights(p) && p.Part == arch.CrossAttention }
+		large.weights = append(large.weights, rule{ofMemory, drawn(0.1 / far.inputs)})
 	}
 	small, smallEmbeddings := nearEps(c)
 	recipes = append(recipes, large, recipe{role: hard + "tiny-variance", inputs: small, weights: smallEmbeddings})
+	if c.IsHalf() {
+		square := size // no recorded case is sent, and no other has a memory of the decoder's length
+		square.Memory = size.Length
+		return append(m.makeExtremes(square, magnifiers(c)), m.makeExtremes(size, slices.Concat(slowTurns(size), recipes, scoresInHalf(c)))...)
+	}
 
 	scores := func(name string, in inputs, weights []rule) {
 		r := recipe{role: HardScores + "-" + name, inputs: in, weights: append(weights, rule{perceptrons, look{}})}

@@ -25,6 +25,10 @@ const LongLength = 256
 // A fixed maker's configuration is given.
 func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 	configs := m.configurations(fixed)
+	dtypes := tolerance.Names()
+	if c := configs[0]; c.IsHalf() {
+		dtypes = []string{c.DType}
+	}
 	var cases []*suite.Case
 	for index, c := range configs {
 		size := m.sized(c)
@@ -43,7 +47,7 @@ func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 		for turn := range share {
 			r := recipes[(index*share+turn)%len(recipes)]
 			r.dense = !size.Large() || r.role == "plain" || size.Work()*float64(share*len(configs)) < 2e9
-			for _, size.Config.DType = range tolerance.Names() {
+			for _, size.Config.DType = range dtypes {
 				if p, made := m.make(size, r, GeneratedGroup); made {
 					cases = append(cases, p.Case)
 				}
@@ -100,7 +104,7 @@ func (m *Maker) ordinary(c suite.Config) []recipe {
 	small, smallEmbeddings := nearEps(c)
 	return slices.Insert(recipes, 3,
 		recipe{role: "tiny-variance", inputs: small, weights: smallEmbeddings},
-		recipe{role: "large-scores", weights: sharp(30)})
+		recipe{role: "large-scores", weights: sharp(levelsOf(c).sharp)})
 }
 
 // configurations returns a configuration for each choice of the main settings that may vary.
@@ -247,6 +251,8 @@ func (s Size) validate() error {
 		d*(float64(c.VocabSize)+float64(c.Context)+float64(c.TypeVocabSize))
 	widest := max(float64(c.NHead)*float64(s.Length), float64(max(c.DimFeedforward, c.DModel, c.VocabSize)))
 	switch {
+	case c.IsHalf() && (c.Generate > 0 || c.Optimizer != ""):
+		return errors.New("in half precision rounding may change a greedy token or a run of training, so generate and optimizer cannot be judged; chunks and gradients can")
 	case max(c.NumLayers, c.NumDecoderLayers, c.NumExperts, c.Generate) > mostLayers:
 		return fmt.Errorf("cases are made with at most %d layers, experts or generated tokens", mostLayers)
 	case parameters > mostParameters || float64(c.Parameters()) > mostParameters:

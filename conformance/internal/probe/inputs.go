@@ -3,6 +3,8 @@ package probe
 import (
 	"math"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -19,6 +21,8 @@ type inputs struct {
 	alike bool
 	// replaced says which tokens get other values.
 	replaced func(t Token) bool
+	// signs makes every value 1 or -1. A token that is replaced is then negated.
+	signs bool
 }
 
 // Token is a place in a sequence.
@@ -103,6 +107,15 @@ func (in inputs) draw(name string, size Size, length, width int) tensor.Tensor[f
 				scale = in.small * math.Pow(10, 2*generator.Float64()-1)
 			}
 			replace := in.replaced != nil && in.replaced(Token{example, position, length, inMemory})
+			if token := x.Data[row*width:][:width]; in.signs {
+				if drawSigns(token, size.Config.HeadWidth(), generator); in.alike {
+					drawSigns(token, size.Config.HeadWidth(), nil)
+				}
+				if replace {
+					floats.Scale(-1, token)
+				}
+				continue
+			}
 			for feature := range width {
 				value := generator.NormFloat64()
 				if replace {

@@ -30,16 +30,18 @@ const (
 	Whole         = "whole"             // every weight is drawn
 )
 
-// faint makes scores so small that attention is uniform to rounding, while values can be scaled back up.
-const faint = 0x1p-32
-
 var (
 	plainNorms = []rule{{gains, constant(1)}, {offsets, look{}}}
 	plain      = slices.Concat(plainNorms, []rule{{branchBiases, look{}}})
 	noBranches = []rule{{attentions, look{}}, {perceptrons, look{}}}
 	ffnAlone   = alone(FeedForward)
-	uniform    = []rule{{inProjection, drawn(faint)}, {outWeights, drawn(1 / faint)}}
 )
+
+// uniform returns the rules under which attention averages its values.
+func uniform(c suite.Config) []rule {
+	faint := levelsOf(c).faint
+	return []rule{{inProjection, drawn(faint)}, {outWeights, drawn(1 / faint)}}
+}
 
 // Ladder returns probes in which each brings in little that those before it have not already tested.
 func (m *Maker) Ladder(size Size) []Probe {
@@ -69,6 +71,9 @@ func (m *Maker) AtWidth(size Size, width int) []Probe {
 // nearEps returns inputs whose variance is near eps, and the rule that does the same for embeddings.
 func nearEps(c suite.Config) (inputs, []rule) {
 	size := math.Sqrt(cmp.Or(c.LayerNormEps, 1e-6))
+	if c.DType == suite.Float16 && c.LayerNormEps < 1e-6 {
+		size = 0.03 // smaller squares would vanish in float16, and such an eps with them
+	}
 	return inputs{small: size}, []rule{{embeddings, drawn(size)}}
 }
 
@@ -88,7 +93,7 @@ func feedForwardProbes(c suite.Config) []recipe {
 	probe := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{role: role, part: FeedForward, special: true, inputs: in, weights: slices.Concat(append(rules, ffnAlone)...)}
 	}
-	activated := firstLinears
+	activated, faint := firstLinears, levelsOf(c).faint
 	if slices.ContainsFunc(c.Model().Params(), gateWeights) {
 		activated = gateWeights
 	}
@@ -123,10 +128,11 @@ func attentionProbes(c suite.Config, attention string) []recipe {
 			weights: slices.Concat(append(rules, alone(attention))...),
 		}
 	}
+	faint := levelsOf(c).faint
 	recipes := []recipe{
 		probe("-average", small, plain, smallEmbeddings, []rule{{inWeights, diagonal(faint)}, {outWeights, diagonal(1 / faint)}}),
-		probe(Values, inputs{}, uniform, plain),
-		probe("-biases", inputs{}, uniform),
+		probe(Values, inputs{}, uniform(c), plain),
+		probe("-biases", inputs{}, uniform(c)),
 		probe("-scores", inputs{}, plain, []rule{{inWeights, diagonal(0.8)}, {outWeights, diagonal(1)}}),
 		{role: attention, part: attention, weights: alone(attention)},
 	}
@@ -170,6 +176,9 @@ func maskProbes(size Size) []recipe {
 		recipes = append(recipes, probe(SelfAttention, "causal-float"), probe(SelfAttention, "padding-float"),
 			probe(SelfAttention, "heads-finite"), probe(CrossAttention, "memory-padding-float"))
 	}
+	if c := size.Config; c.IsHalf() {
+		return slices.Concat(recipes, unmaskedScores(c, "scores", 700), luring(c, "scores", 10)[:1], luring(c, "scores", 70)[:1], luring(c, "scores", 700)[:1])
+	}
 	for _, attention := range []string{SelfAttention, CrossAttention} {
 		recipes = append(recipes, recipe{role: attention + "-sharp", part: attention, weights: slices.Concat(sharp(1e5), alone(attention))})
 	}
@@ -211,8 +220,8 @@ func settingProbes(c suite.Config) []recipe {
 // largeMean gives every norm an input with a large mean. Attention would turn a large mean into a large
 // variance, so it acts only where a norm comes before it.
 func largeMean(c suite.Config) recipe {
-	const mean = 2000
-	attention := uniform
+	mean := levelsOf(c).mean
+	attention := uniform(c)
 	if !c.NormFirst {
 		attention = ffnAlone
 	}
@@ -224,7 +233,7 @@ func largeMean(c suite.Config) recipe {
 
 // largeMeanProbes give the large mean to one norm at a time.
 func largeMeanProbes(c suite.Config) []recipe {
-	const mean = 1000
+	mean := levelsOf(c).mean / 2
 	parts := []string{SelfAttention, CrossAttention, FeedForward}
 	if !c.HasCrossAttention() {
 		parts = slices.Delete(parts, 1, 2)

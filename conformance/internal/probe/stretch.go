@@ -156,7 +156,7 @@ func (m *Maker) axes(c suite.Config, further bool) []axis {
 			{masks: []string{"padding", "memory-padding"}}, {masks: []string{"causal-float", "memory-padding-float"}},
 			{masks: []string{"left", "memory-left"}}, {masks: []string{"band", "memory-band"}},
 			{masks: []string{"random-finite", "padding-float", "memory-random-finite"}}, {masks: []string{"heads", "holes", "memory-heads"}},
-			{role: "-" + HardScores, weights: sharp(300)}, {role: "-train", configure: train},
+			{role: "-" + HardScores, weights: sharp(levelsOf(c).sharper)}, {role: "-train", configure: train},
 		},
 	})
 	if c.HasCrossAttention() {
@@ -167,6 +167,9 @@ func (m *Maker) axes(c suite.Config, further bool) []axis {
 		})
 	}
 	longest := []recipe{plain, masked}
+	if c.IsHalf() { // an average of thousands of values would hide a wrong score
+		longest[0].weights, longest[1].weights = peaked(c), peaked(c)
+	}
 	if further {
 		longest = longest[1:]
 	}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -18,6 +20,8 @@ type look struct {
 	// queries and keys, if keyed is set, take the place of scale and shift in those rows of in_proj.
 	keyed         bool
 	queries, keys affine
+	// quarter and length are those of rightAngles.
+	quarter, length int
 }
 
 type affine struct{ scale, shift float64 }
@@ -25,10 +29,13 @@ type affine struct{ scale, shift float64 }
 type pattern uint8
 
 const (
-	noise    pattern = iota // as in a trained model; a large matrix has a few values in each row
-	identity                // for in_proj, three of them
-	few                     // the first few elements of a vector are 1, and a matrix is zero
-	farFrom0                // plus or minus 1
+	noise       pattern = iota // as in a trained model; a large matrix has a few values in each row
+	identity                   // for in_proj, three of them
+	few                        // the first few elements of a vector are 1, and a matrix is zero
+	farFrom0                   // plus or minus 1
+	signs                      // each row of a table is a token of signs, and the opposite of the row before if that is even
+	firstColumn                // a matrix reads only the first feature, with weights near 1
+	rightAngles                // noise, but for the queries and keys; see slowTurns
 )
 
 func drawn(scale float64) look    { return look{scale: scale} }
@@ -101,6 +108,9 @@ type weightKey struct {
 	look        look
 	dense       bool
 	dtype       string
+	// config is set where the values depend on more than the shape.
+	config    string
+	headWidth int
 }
 
 func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensors {
@@ -125,6 +135,9 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		}
 		if gains(p) && c.Gain == string(arch.OffsetGain) { // a look is that of the whole gain
 			key.look.shift--
+		}
+		if key.look.pattern == signs || key.look.pattern == rightAngles {
+			key.config, key.headWidth = Size{Config: c}.digest(), c.HeadWidth()
 		}
 		if key.look.scale == 0 {
 			key.name = "" // constants of one shape are all the same tensor
@@ -172,6 +185,19 @@ func (k weightKey) fill(p arch.Param) tensor.Tensor[float64] {
 		for i := range w.Data {
 			w.Data[i] = float64(2*generator.IntN(2) - 1)
 		}
+	case k.look.pattern == signs:
+		drawSigns(w.Data[:width], k.headWidth, nil)
+		for row := 1; row < shape[0]; row++ {
+			if token := w.Data[row*width:][:width]; row%2 == 0 {
+				drawSigns(token, k.headWidth, generator)
+			} else {
+				floats.ScaleTo(token, -1, w.Data[(row-1)*width:][:width])
+			}
+		}
+	case k.look.pattern == firstColumn:
+		for row := range shape[0] {
+			w.Data[row*width] = 0.9 + 0.2*generator.Float64()
+		}
 	case k.look.pattern == identity:
 		blocks := append(blocksOf(p), shape[0])
 		for b, first := range blocks[:len(blocks)-1] {
@@ -192,6 +218,9 @@ func (k weightKey) fill(p arch.Param) tensor.Tensor[float64] {
 		for i := range perRow * shape[0] {
 			w.Data[i/perRow*width+generator.IntN(width)] = generator.NormFloat64() / math.Sqrt(perRow)
 		}
+	}
+	if k.look.pattern == rightAngles {
+		k.look.setRightAngles(w.Data, p.Branch.Attention, width)
 	}
 	blocks, rowSize := blocksOf(p), len(w.Data)/shape[0]
 	for i, value := range w.Data {

@@ -75,9 +75,12 @@ func (p *Pass) Apply(f Function, x *Array) *Array {
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
-			dx := p.gradient(x)
+			dx, tie := p.gradient(x), 0.0
+			if f.Slope(1e-9)-f.Slope(-1e-9) > 0.5 { // it has a kink at 0
+				tie = p.tie(x.Data)
+			}
 			for i, g := range dy {
-				dx[i] += g * f.Slope(x.Data[i])
+				dx[i] += g * f.Slope(x.Data[i]-math.Copysign(tie, x.Data[i]))
 			}
 		})
 	}
@@ -223,7 +226,7 @@ func (p *Pass) Sum(x *Array) *Array {
 
 // total adds values in order, as a plain loop does.
 func (p *Pass) total(values []float64) float64 {
-	if p.options.Rounding == 1 { // the same as below, several times faster
+	if p.options.Rounding == 1 && !p.halfSums { // the same as below, several times faster
 		var sum float32
 		for _, value := range values {
 			sum += float32(value)
@@ -232,7 +235,7 @@ func (p *Pass) total(values []float64) float64 {
 	}
 	sum := 0.0
 	for _, value := range values {
-		sum = p.round(sum + value)
+		sum = p.accumulate(sum + value)
 	}
 	return sum
 }
@@ -264,9 +267,16 @@ func (p *Pass) SoftmaxWithin(scores *Array, lowest, highest float64) *Array {
 			continue
 		}
 		copy(weights, scores.Data[row*width:])
+		if p.half != nil {
+			top = p.flipTop(weights, top)
+		}
 		floats.AddConst(-top, weights)
 		exponentiate(p.roundAll(weights))
-		floats.Scale(1/p.total(weights), weights)
+		total := p.total(weights)
+		if p.half != nil {
+			total = p.store(total)
+		}
+		floats.Scale(1/total, weights)
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {

@@ -31,12 +31,15 @@ func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Ar
 	scale, masks, drop := s.Scale(d), p.masks(name, source, d), p.attentionDropout(name, d)
 	v, table := p.Permute(v, 0, 1, 3, 2), p.relativeTable(a)
 	context := p.stage(name+".context", p.byQueries(d, s.AllQueries, []*Array{q, k, v, table}, func(q *Array) *Array {
-		scores, values := p.capped(p.Scale(p.capped(p.product(q, k), s, -1), scale), s, 0), make([]*Array, len(masks))
+		p.sumAs(&p.usual) // those over a head's width are short
+		products := p.measured(&p.result.Product, p.product(q, k))
+		scores, values := p.capped(p.measured(&p.result.Stored, p.Scale(p.capped(products, s, -1), scale)), s, 0), make([]*Array, len(masks))
 		scores = p.byDistance(a, s, table, scores)
 		for i, m := range masks {
 			values[i] = m.values()
 			scores = m.hide(p, scores, values[i])
 		}
+		p.sumAs(s)
 		weights := s.Softmax(p, p.capped(scores, s, 1), s.Normalise)
 		for i, m := range masks {
 			weights = m.after(p, weights, values[i])

@@ -66,14 +66,15 @@ func (k arrayKey) load() (*Array, error) {
 }
 
 // Expect runs a case, and measures the spec's own rounding error on each tensor as PyTorch's is measured.
-// One measurement can be small by luck, so it takes several, unless quick is set or the tensors are large.
+// One measurement can be small by luck, so it takes several, unless quick is set or the tensors are large. In half
+// precision each token is measured by itself, so large tensors are no help.
 func Expect(c *Case, options Options, quick bool) ([]suite.Expected, error) {
 	exact, err := Run(c, options)
 	if err != nil {
 		return nil, err
 	}
 	roundings := []float64{1, 1.1, 1.3, 1.7}
-	if quick || exact.Work > LargeWork {
+	if quick || exact.Work > LargeWork && !c.Config.IsHalf() {
 		roundings = roundings[:1]
 	}
 	rough := make([]*Result, len(roundings))
@@ -82,6 +83,9 @@ func Expect(c *Case, options Options, quick bool) ([]suite.Expected, error) {
 		if rough[i], err = Run(c, options); err != nil {
 			return nil, err
 		}
+	}
+	if c.Config.IsHalf() {
+		return expectInHalf(c, options, exact, rough)
 	}
 	expected := make([]suite.Expected, len(exact.Names))
 	for i, name := range exact.Names {

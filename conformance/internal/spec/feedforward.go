@@ -41,6 +41,10 @@ func (p *Pass) mixture(m *arch.Mixture, x *Array) *Array {
 	for start := 0; start < len(chosen.Data); start += experts {
 		ranked := count(start, experts)
 		slices.SortStableFunc(ranked, func(a, b int) int { return cmp.Compare(logits.Data[b], logits.Data[a]) })
+		tie := 2 * p.tie(logits.Data[start:][:experts]) // both logits move
+		if last := s.PerToken - 1; last+1 < experts && logits.Data[ranked[last]]-logits.Data[ranked[last+1]] < tie {
+			ranked[last] = ranked[last+1]
+		}
 		for _, at := range ranked[:min(s.PerToken, experts)] {
 			chosen.Data[at] = 1
 		}

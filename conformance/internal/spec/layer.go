@@ -85,7 +85,9 @@ func (p *Pass) linear(stage, expert string, l *arch.Linear, role arch.Role, x *A
 // matrix reads a weight through its site.
 func (p *Pass) matrix(site Site, w *Array) *Array {
 	site.Kind, site.Traits = AtWeight, site.Traits|traitIf(w.Shape[0] != w.width(), Oblong)
-	return p.steps(site).Read(p, w)
+	s := p.steps(site)
+	p.sumAs(s)
+	return s.Read(p, w)
 }
 
 // bias reads a bias, which may be nil, through its site.

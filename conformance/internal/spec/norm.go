@@ -59,7 +59,7 @@ func (p *Pass) norm(site string, n *arch.Norm, x *Array) *Array {
 	ofHeads := p.Attention != nil && (n == p.Attention.QNorm || n == p.Attention.KNorm)
 	traits := traitIf(n.Gain == arch.OffsetGain, Offset) | traitIf(n.RMS, Uncentred) | traitIf(ofHeads, HeadsNormed)
 	s := p.steps(Site{Kind: AtNorm, Stage: site, Name: site, Role: arch.Normaliser, Traits: traits})
-	if s.Absent {
+	if p.sumAs(s); s.Absent {
 		return x
 	}
 	centred := s.Centre(p, x)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -17,7 +18,7 @@ import (
 type Options struct {
 	// Change returns the steps for each site that the pass comes to: the usual ones, or a changed copy.
 	Change func(site Site, usual *Steps) *Steps
-	// Rounding, if not 0, makes every operation round as float32 does. Other values near 1 round just as
+	// Rounding, if not 0, makes every operation round as float32 does, or as the case's half precision. Other values near 1 round just as
 	// coarsely but to other numbers, which draws the errors afresh.
 	Rounding float64
 	// EmptyRow is the attention weight in a row with no visible key: 0 as in PyTorch, or NaN to see
@@ -25,6 +26,10 @@ type Options struct {
 	EmptyRow float64
 	// Stages keeps the intermediate tensors, and Gradients adds those that the configuration asks for.
 	Stages, Gradients bool
+	// Ranges measures the Result's.
+	Ranges bool
+
+	flipTies bool // every choice that rounding could change is made the other way
 }
 
 // Result is what a pass computed.
@@ -40,13 +45,17 @@ type Result struct {
 	MayFail bool
 	// Work is a measure of the time taken, in elements computed.
 	Work int
+	Ranges
+
+	coarseScores bool // rounding may have chosen some query's key
 }
 
 // Pass is one run through the model.
 type Pass struct {
 	// Config says how the model is run.
-	Config suite.Config
-	Model  *arch.Model
+	Config    suite.Config
+	Model     *arch.Model
+	Precision tolerance.Precision
 	// Attention is the attention that is running, and Scores describes its scores in hand.
 	Attention *arch.Attention
 	Scores    Dims
@@ -55,6 +64,11 @@ type Pass struct {
 	options Options
 	result  *Result
 	usual   Steps
+
+	traits      Trait                // those that every site has
+	half        *tolerance.Precision // nil unless the pass rounds, and to a half precision
+	perRounding float64              // 1 over the options' Rounding
+	halfSums    bool
 
 	scope  string // the prefix of the layer being run
 	layout *Steps
@@ -102,6 +116,11 @@ func answer(c *Case, options Options) *Result {
 		memory: memories.Get().(*memory),
 	}
 	defer p.memory.release()
+	if p.Precision = tolerance.Of(c.Config.DType); p.Precision.Half {
+		if p.traits = Half | traitIf(p.Precision.Name == suite.Float16, Float16); options.Rounding != 0 {
+			p.half, p.perRounding = &p.Precision, 1/options.Rounding
+		}
+	}
 	output := p.model()
 	p.result.keep(suite.Output, output)
 	var loss *Array
@@ -135,7 +154,7 @@ func (p *Pass) sequenceStage(name string, x *Array) *Array {
 	if p.options.Stages {
 		p.stage(name, p.leave(x))
 	}
-	return x
+	return p.measured(&p.result.Stored, x)
 }
 
 // Misfit notes that a real block with this change might do anything here.
@@ -196,9 +215,14 @@ func (p *Pass) round(value float64) float64 {
 
 // roundAll rounds values in place, and returns them.
 func (p *Pass) roundAll(values []float64) []float64 {
-	switch p.options.Rounding {
-	case 0:
-	case 1:
+	switch {
+	case p.options.Rounding == 0:
+	case p.half != nil:
+		half, scale, back := *p.half, p.options.Rounding, p.perRounding
+		for i, value := range values {
+			values[i] = half.Round(value*scale) * back
+		}
+	case p.options.Rounding == 1:
 		for i, value := range values {
 			values[i] = float64(float32(value))
 		}

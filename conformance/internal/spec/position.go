@@ -29,11 +29,14 @@ func (p *Pass) Rotate(x *Array, s *Steps, positions []int) *Array {
 			partner[feature], signs.Data[feature] = both[1-i], s.Sines[i]
 		}
 		for t, position := range positions {
-			sine, cosine := math.Sincos(p.angle(position, frequency))
+			sine, cosine := math.Sincos(s.Angle(p, position, frequency))
 			for _, feature := range features(cmp.Or(s.Table, r.Pairing), pair) {
 				cos.Data[t*width+feature], sin.Data[t*width+feature] = magnitude*cosine, magnitude*sine
 			}
 		}
+	}
+	if p.half != nil {
+		p.rounded(cos)
 	}
 	return p.Add(p.Mul(x, cos), p.Mul(p.Take(x, 3, partner), p.Mul(sin, signs)))
 }
@@ -153,7 +156,7 @@ func Bucket(r arch.Relative, offset int) int {
 	return bucket + near + far
 }
 
-// angle rounds as real blocks do, which compute it in their own precision.
+// angle rounds as real blocks do, which compute it in their own precision, or in float32 if that is finer.
 func (p *Pass) angle(position int, frequency float64) float64 {
 	return p.round(float64(position) * p.round(frequency))
 }

@@ -17,7 +17,8 @@ func (p *Pass) Linear(x, weight, bias *Array) *Array {
 	} else {
 		y = p.product(x, weight)
 	}
-	if bias == nil {
+	p.measured(&p.result.Stored, x)
+	if p.measured(&p.result.Stored, y); bias == nil {
 		return y
 	}
 	return p.Add(y, bias)
@@ -33,6 +34,9 @@ func (p *Pass) product(a, b *Array) *Array {
 	y := p.withWidth(a, n)
 	for i := range count {
 		p.gemm(blas.NoTrans, blas.Trans, m, n, k, a.Data[i*m*k:][:m*k], b.Data[i*n*k:][:n*k], y.Data[i*m*n:][:m*n])
+	}
+	if p.half != nil {
+		p.rounded(y)
 	}
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
@@ -58,7 +62,7 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 	}
 	p.result.Work += m * n * k / 4
 	const fewest = 1 << 13 // below this many products, calling BLAS costs more than they do
-	if m*n*k < fewest && transposeA == blas.NoTrans && transposeB == blas.Trans {
+	if (m*n*k < fewest || p.halfSums) && transposeA == blas.NoTrans && transposeB == blas.Trans {
 		for i := range m {
 			p.addDots(a[i*k:][:k], b, c[i*n:][:n])
 		}
@@ -78,6 +82,17 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 
 // addDots adds to each element of sums the dot product of x and a row of b.
 func (p *Pass) addDots(x, b, sums []float64) {
+	if p.halfSums { // a few sums at a time, since each must wait for its own rounding
+		const few = 8
+		for first := 0; first < len(sums); first += few {
+			for i, value := range x {
+				for j := first; j < min(first+few, len(sums)); j++ {
+					sums[j] = p.half.Round(sums[j] + value*b[j*len(x)+i])
+				}
+			}
+		}
+		return
+	}
 	for j := range sums {
 		row := b[j*len(x):][:len(x)]
 		if p.options.Rounding == 0 {
@@ -121,10 +136,10 @@ func (p *Pass) sparseProduct(x, weight *Array) *Array {
 			}
 		}
 		for _, e := range weight.entries {
-			out[e.row] = p.round(out[e.row] + in[e.column]*e.value)
+			out[e.row] = p.accumulate(out[e.row] + in[e.column]*e.value)
 		}
 	}
-	return y
+	return p.rounded(y)
 }
 
 // compacted returns a large matrix as entries, if it has few.

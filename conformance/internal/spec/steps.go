@@ -78,6 +78,8 @@ const (
 	Plain                         // a router that does not renormalise
 	Later                         // a branch that is not its layer's first
 	Beside                        // a branch that shares its step with the one before
+	Half                          // the case is in a half precision
+	Float16                       // the case is in float16
 )
 
 func traitIf(holds bool, trait Trait) Trait {
@@ -107,6 +109,9 @@ type Steps struct {
 	// AtLayout. Enter and Leave convert from and to a layout that is not batch first.
 	BatchFirst   bool
 	Enter, Leave Transform
+
+	// AtNorm, AtWeight and AtAttention. HalfSums acts only in a pass that rounds.
+	HalfSums bool
 
 	// AtLayer. NormOrder is the norm that each sublayer uses, from 1.
 	NormOrder [3]int
@@ -162,6 +167,7 @@ type Steps struct {
 	Table     arch.RoPE  // if not empty, the pairing that the sines and cosines are laid out for
 	Sines     [2]float64 // the signs of the sine, for the first of a pair and the second
 	Frequency func(r arch.Rotary, pair int) float64
+	Angle     func(p *Pass, position int, frequency float64) float64
 	Rotate    func(p *Pass, x *Array, s *Steps, positions []int) *Array
 
 	// AtMask. Hide acts on the scores, and After on the weights.
@@ -218,7 +224,7 @@ type Chunk struct{ Start, End int }
 
 // steps returns the steps in force at a site of the current layer.
 func (p *Pass) steps(site Site) *Steps {
-	site.Scope = p.scope
+	site.Scope, site.Traits = p.scope, site.Traits|p.traits
 	if p.options.Change == nil {
 		return &p.usual
 	}
@@ -250,7 +256,7 @@ func usualSteps(m *arch.Model) Steps {
 		Sources:      func(x, memory *Array) [3]*Array { return [3]*Array{x, memory, memory} },
 		UnpackWeight: unpack, UnpackBias: unpack,
 		Capping: softCap, Sines: [2]float64{-1, 1},
-		Slope: Slope, Bucket: Bucket, Frequency: frequency, Rotate: (*Pass).Rotate,
+		Slope: Slope, Bucket: Bucket, Frequency: frequency, Angle: (*Pass).angle, Rotate: (*Pass).Rotate,
 		Softmax:   func(p *Pass, scores *Array, normalise Transform) *Array { return normalise(p, scores) },
 		Normalise: (*Pass).Softmax,
 		KeyHead:   func(head, heads, keyHeads int) int { return head / (heads / keyHeads) },
