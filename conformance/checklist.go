@@ -45,7 +45,11 @@ func (r *review) checklist(report *Report) []ChecklistLine {
 	add(CheckPadding, "padding does not leak", r.checkPadding())
 	add(CheckDropout, "eval is deterministic, and train with dropout is not", r.checkDropout())
 	add(CheckParameters, "the parameter count equals the formula", r.checkParameters())
-	add(CheckWeights, "copied weights match in float32 and float64", checkWeights(report))
+	dtypes := tolerance.Names()
+	if c := r.cases[0].Config; c.IsHalf() {
+		dtypes = []string{c.DType}
+	}
+	add(CheckWeights, "copied weights match in "+strings.Join(dtypes, " and "), checkWeights(report, dtypes))
 	for _, line := range [][2]string{{CheckGradientFlow, "every parameter gets a gradient"}, {CheckOverfit, "the block overfits one batch"}} {
 		if m, measured := r.measured(line[0]); measured {
 			add(line[0], line[1], m)
@@ -243,10 +247,10 @@ func (r *review) checkParameters() mark {
 	return mark{NotChecked, "only a PyTorch class can be counted"}
 }
 
-func checkWeights(report *Report) mark {
+func checkWeights(report *Report, dtypes []string) mark {
 	m := mark{status: CheckPassed}
 	var parts []string
-	for _, dtype := range tolerance.Names() {
+	for _, dtype := range dtypes {
 		passed, failed := 0, 0
 		for _, group := range report.Groups {
 			if group.DType == dtype {

@@ -74,6 +74,8 @@ func (r *review) inquire(ctx context.Context, impl Implementation) (err error) {
 		for i, answer := range answers {
 			if r.answers[cases[i]] = answer; answer.Err == nil {
 				replies[i] = diagnose.Reply{Tensors: answer.Tensors, Skipped: answer.Skip != ""}
+			} else {
+				replies[i].Failure = answer.Err.Error()
 			}
 		}
 		return replies, nil
@@ -132,6 +134,8 @@ func (r *review) caseResult(o *diagnose.Observation) CaseResult {
 	c.Expected = o.Want
 	switch {
 	case o.Skipped && answer.Skip != "":
+	case o.OutOfRange:
+		answer = Answer{Skip: "the case's values do not fit in float16"}
 	case o.Skipped && o.Unjudged != nil:
 		answer = Answer{Skip: "fully masked rows leave nothing to compare"}
 	case o.Skipped && answer.Err != nil && o.HasTag(suite.Extreme):
@@ -171,7 +175,7 @@ func (r *review) allows(o *diagnose.Observation) bool {
 // canAllow reports whether every case that a finding touches is reproduced.
 func (r *review) canAllow(id string) bool {
 	return !slices.ContainsFunc(r.Causes, func(cause diagnose.Cause) bool {
-		return cause.Family.ID == id && (cause.Changes == nil && cause.Family != fault.ReducedPrecision ||
+		return cause.Family.ID == id && (cause.Changes == nil && cause.Family != fault.ReducedPrecision && cause.Family != fault.ScoresOverflow ||
 			slices.ContainsFunc(r.Counted, func(o *diagnose.Observation) bool { return o.Has(cause) && !o.Reproduced }))
 	})
 }

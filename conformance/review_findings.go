@@ -160,7 +160,7 @@ func (r *review) proof() string {
 		if !o.Differs {
 			continue
 		}
-		if failing++; !o.Reproduced {
+		if failing++; !o.Reproduced || o.MatchedWithin == 0 {
 			continue
 		}
 		reproduced++
