@@ -22,6 +22,15 @@ func requireAdapterPasses(t *testing.T, command ...string) (skipped any) {
 	return fields["skipped"]
 }
 
+func requireAdapterPassesInHalf(t *testing.T, command ...string) {
+	t.Helper()
+	for _, dtype := range []string{"bfloat16", "float16"} {
+		set := "layer=encoder,norm_first=true,d_model=16,nhead=2,dim_feedforward=20,batch=2,seq=5,dtype=" + dtype
+		e := commandLine(t, append([]string{"review", "--set", set, "--"}, command...)...)
+		require.Equal(t, exitConforms, e.status, e.stdout+e.stderr)
+	}
+}
+
 func TestTheGoAdapterPassesOutsideTheModule(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "my adapter")
 	require.Equal(t, exitConforms, commandLine(t, "init", "go", dir).status)
@@ -39,13 +48,16 @@ func TestTheGoAdapterPassesOutsideTheModule(t *testing.T) {
 	require.NoError(t, err)
 	single := strings.Replace(string(source), "type Real float64", "type Real float32", 1)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "block.go"), []byte(single), 0o600))
-	assert.NotZero(t, requireAdapterPasses(t, build()))
+	adapter := build()
+	assert.NotZero(t, requireAdapterPasses(t, adapter))
+	requireAdapterPassesInHalf(t, adapter)
 }
 
 func TestThePythonAdapterPassesAndSkipsVariants(t *testing.T) {
 	python, dir := testenv.Python(t), t.TempDir()
 	require.Equal(t, exitConforms, commandLine(t, "init", "python", dir).status)
 	assert.Zero(t, requireAdapterPasses(t, python, filepath.Join(dir, "adapter.py")))
+	requireAdapterPassesInHalf(t, python, filepath.Join(dir, "adapter.py"))
 
 	e := commandLine(t, "review", "--set", "norm=rms", "--", python, filepath.Join(dir, "adapter.py"))
 	assert.Equal(t, exitCouldNotRun, e.status)

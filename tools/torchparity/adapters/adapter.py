@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
 Array = Any  # a NumPy array
 
@@ -33,6 +34,7 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
     """The part to replace. As written, it is PyTorch's encoder and decoder layer in NumPy.
 
     Only "output" is needed. Any other stage that you return shows more exactly where a difference starts.
+    With --set dtype=bfloat16 or float16 the arrays are float32: cast them to config["dtype"] for your block.
     """
     if config["layer"] not in ("encoder", "decoder"):
         raise Skip(f"no {config['layer']} layer")
@@ -95,6 +97,18 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
         x = residual(2, x, lambda x: attention("multihead_attn", "memory", x, inputs["memory"]))
         stages["output"] = residual(3, x, feed_forward)
     return stages
+
+
+def load_file(path: Path) -> dict[str, Array]:
+    """Reads tensors. Those in half precision become float32, which loses nothing: NumPy has no bfloat16."""
+    dtypes = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
+    tensors = {}
+    for name, stored in deserialize(path.read_bytes()):
+        values = np.frombuffer(stored["data"], dtypes[stored["dtype"]]).reshape(stored["shape"])
+        if stored["dtype"] == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        tensors[name] = values.astype(np.float32) if stored["dtype"] == "F16" else values
+    return tensors
 
 
 def answer(case: Path) -> None:

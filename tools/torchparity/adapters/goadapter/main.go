@@ -29,7 +29,7 @@ type Config struct {
 	Dropout        float64 `json:"dropout"`
 	Training       bool    `json:"training"`
 	Causal         bool    `json:"causal"` // only a hint: the mask itself is among the inputs
-	DType          string  `json:"dtype"`  // "float32" or "float64"
+	DType          string  `json:"dtype"`  // "float32" or "float64"; "bfloat16" or "float16" only if --set asks
 }
 
 // Skip is the error for a case that does not apply to your block. It says why.
@@ -73,7 +73,7 @@ func answer(dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	if binary.Size(Real(0)) == 4 && config.DType != "float32" {
+	if binary.Size(Real(0)) == 4 && config.DType == "float64" {
 		return Skip("this block computes in float32 only")
 	}
 	weights, err := readTensors(filepath.Join(dir, "weights.safetensors"))

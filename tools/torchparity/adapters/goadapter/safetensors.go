@@ -44,6 +44,10 @@ func readTensors(path string) (Tensors, error) {
 		raw := file[start+e.Offsets[0] : start+e.Offsets[1]]
 		t := Tensor{Shape: e.Shape}
 		switch e.DType {
+		case "BF16":
+			t.Data = decode(raw, 2, func(b []byte) Real { return Real(math.Float32frombits(uint32(littleEndian.Uint16(b)) << 16)) })
+		case "F16":
+			t.Data = decode(raw, 2, func(b []byte) Real { return Real(fromFloat16(littleEndian.Uint16(b))) })
 		case "F32":
 			t.Data = decode(raw, 4, func(b []byte) Real { return Real(math.Float32frombits(littleEndian.Uint32(b))) })
 		case "F64":
@@ -60,6 +64,19 @@ func readTensors(path string) (Tensors, error) {
 	return tensors, nil
 }
 
+func fromFloat16(bits uint16) float64 {
+	sign, exponent, fraction := 1-2*float64(bits>>15), int(bits>>10&31), float64(bits&1023)
+	switch {
+	case exponent == 0:
+		return sign * math.Ldexp(fraction, -24)
+	case exponent < 31:
+		return sign * math.Ldexp(1024+fraction, exponent-25)
+	case fraction == 0:
+		return sign * math.Inf(1)
+	}
+	return math.NaN()
+}
+
 func decode[T any](raw []byte, size int, element func([]byte) T) []T {
 	values := make([]T, len(raw)/size)
 	for i := range values {
@@ -68,19 +85,23 @@ func decode[T any](raw []byte, size int, element func([]byte) T) []T {
 	return values
 }
 
+// writeTensors answers a case in half precision with float32, which holds such values exactly.
 func writeTensors(path string, tensors Tensors, dtype string) error {
 	header := map[string]entry{}
 	var data []byte
+	code := "F32"
+	if dtype == "float64" {
+		code = "F64"
+	}
 	for name, t := range tensors {
 		start := len(data)
 		for _, value := range t.Data {
-			if dtype == "float32" {
+			if code == "F32" {
 				data = littleEndian.AppendUint32(data, math.Float32bits(float32(value)))
 			} else {
 				data = littleEndian.AppendUint64(data, math.Float64bits(float64(value)))
 			}
 		}
-		code := map[string]string{"float32": "F32", "float64": "F64"}[dtype]
 		header[name] = entry{code, append([]int{}, t.Shape...), [2]int{start, len(data)}}
 	}
 	text, err := json.Marshal(header)
