@@ -57,6 +57,8 @@ type against struct {
 	trials []*trial
 	// unsent are the extreme cases, while an ordinary one fails.
 	unsent []*suite.Case
+	// placeOf, if not nil, says where wrong answers start, in place of their other tensors.
+	placeOf func(wrong []*trial) (Place, error)
 }
 
 // trial is one case with its answer.
@@ -90,6 +92,9 @@ func reviewAgainst(ctx context.Context, impl Implementation, options ReviewOptio
 		a.unsent = nil
 	}
 	report := &Report{Reference: cmp.Or(a.Against.Built, a.Against.Name)}
+	if graph, isGraph := impl.(Graph); isGraph {
+		return a.reviewGraph(ctx, graph, report)
+	}
 	if report.Findings, report.Proof, err = a.explain(ctx); err != nil {
 		return nil, err
 	}

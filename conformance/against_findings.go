@@ -69,6 +69,11 @@ func (a *against) explain(ctx context.Context) (findings []Finding, proof string
 	// The first that stands well clear of rounding is the plainest to trace.
 	slices.SortStableFunc(wrong, func(a, b *trial) int { return cmp.Compare(min(b.loudness(), 1e3), min(a.loudness(), 1e3)) })
 	place := a.locate(wrong)
+	if a.placeOf != nil {
+		if place, err = a.placeOf(wrong); err != nil {
+			return nil, "", err
+		}
+	}
 	said := &Explanation{}
 	if a.Against.Explainer != nil {
 		if said, err = a.Against.Explainer.Explain(ctx, a.question(wrong, place.Suspects)); err != nil {

@@ -59,6 +59,8 @@ type Diagnosis struct {
 	Proof string `json:"proof"`
 	// Skips lists what the block declined, so that partial cover is never taken for full.
 	Skips []Skip `json:"skips"`
+	// ErrorByLayer is given for a quantised graph.
+	ErrorByLayer []LayerError `json:"error_by_layer,omitempty"`
 
 	// Built is the call that made a PyTorch class. Design, Config, Constructor and WeightMap say what it was found to be.
 	Built       string        `json:"built,omitempty"`

@@ -47,7 +47,7 @@ func reviewSections(r *conformance.Report, room room) []section {
 	for _, f := range r.Findings {
 		causes.Cards = append(causes.Cards, finding(f))
 	}
-	sections := []section{causes, checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(&r.Diagnosis, room)}
+	sections := []section{causes, errorByLayer(r.ErrorByLayer, room), checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(&r.Diagnosis, room)}
 	if room.detail {
 		sections = append(sections, groups(r.Groups))
 	}

@@ -36,6 +36,9 @@ type Step struct {
 	Source arch.Origin `json:"source"`
 	// From lists the earlier steps that it was computed from.
 	From []int `json:"from"`
+	// Ends names the layer whose result it is. Only the first case says so, and has the Whole of that result.
+	Ends  string                 `json:"ends,omitempty"`
+	Whole tensor.Tensor[float64] `json:"-"`
 
 	Count int `json:"-"`
 	// OwnError is the reference's rounding error on it, in float32 or in the case's half precision.
@@ -79,6 +82,11 @@ func readModule(stored tensorfile.Tensors, entry *Entry, output tensor.Shape) (*
 		for _, from := range step.From {
 			if from < 0 || from >= i {
 				return nil, misfit
+			}
+		}
+		if step.Ends != "" {
+			if step.Whole, err = readFinite(stored, fmt.Sprint(entry.Name, ".step.", i)); err != nil {
+				return nil, err
 			}
 		}
 		m.Steps = append(m.Steps, step)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from comparing import sides
 from comparing.builds import Build
-from comparing.parts import is_move
+from comparing.parts import is_move, layers_of
 from comparing.scenes import Scene, generator
 from comparing.subject import Subject
 from comparing.tape import Step, Tape, is_fill, reach
@@ -132,6 +132,8 @@ class Recorder:
             tensors["padded"] = ~real.flatten(2)[:, :, 0]
         if steps:
             tensors["sketches"] = torch.stack([sketch for _, sketch in steps])
+        ends = {} if self.cases else _layer_ends(reference.module, [step for step, _ in steps])
+        tensors.update({f"step.{place}": steps[place][0].values[0].float() for place in ends})
 
         group = "extreme" if scene.is_extreme else "ordinary"
         prefix = f"{build.name}-{scene.weights}"
@@ -153,7 +155,7 @@ class Recorder:
                     "feedforward": sizes.get("dim_feedforward", 0),
                 },
             },
-            "steps": _described([step for step, _ in steps]),
+            "steps": _described([step for step, _ in steps], ends),
         }
         entries = {scene.name: entry}
         if self._has_steps and scene.name in ("causal", "plain") and scene.is_causal and length > 5:
@@ -195,14 +197,28 @@ class Recorder:
         return gaps
 
 
-def _described(steps: list[Step]) -> list[dict[str, Any]]:
+def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
+    """The places of the steps that end each layer, and that come just before a stack. A block's parts are its layers."""
+    layers = layers_of(module) or [name for name, _ in module.named_children()]
+    paths = [next((p for p in layers if f"{s.site.module}.".startswith(f"{p}.")), "") for s in steps]
+    lasts = {path: place for place, path in enumerate(paths) if path}
+    firsts = {paths.index(path): path for path in lasts if path.rpartition(".")[2] == "0"}
+    before = {place - 1: f"the input of {path}" for place, path in firsts.items() if place}
+    return {**before, **{place: path for path, place in lasts.items()}}
+
+
+def _described(steps: list[Step], ends: Mapping[int, str]) -> list[dict[str, Any]]:
     places = {step: place for place, step in enumerate(steps)}
 
     def nearest(step: Step) -> list[int]:
         before = reach(step.data_parents(), lambda parent: [] if parent in places else parent.data_parents())
         return sorted(places[parent] for parent in before if parent in places)
 
-    return [{"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)} for s in steps]
+    return [
+        {"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)}
+        | ({"ends": ends[place]} if place in ends else {})
+        for place, s in enumerate(steps)
+    ]
 
 
 def _line(step: Step) -> Place | None:

@@ -14,6 +14,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/onnxrun"
 	"github.com/torchparity/torchparity/tools/internal/pyclass"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
@@ -31,6 +32,9 @@ type review struct {
 
 	against againstFlags
 
+	onnx       *onnxrun.File
+	onnxPython string
+
 	python string
 	class  pyclass.Class // as far as flags give it
 }
@@ -38,7 +42,7 @@ type review struct {
 func newReviewCommand(out *output) *cobra.Command {
 	r := &review{out: out}
 	cmd := &cobra.Command{
-		Use:   "review [flags] (FILE.py:Class | package.module:Class | -- COMMAND...)",
+		Use:   "review [flags] (FILE.py:Class | package.module:Class | FILE.onnx | -- COMMAND...)",
 		Short: "Check your block against PyTorch, and name its faults",
 		Long: `Check your block against PyTorch, say where it first differs, and name the causes.
 
@@ -47,6 +51,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 		Example: `  torchparity review model.py:Block
   torchparity review model.py:Block --against transformers.models.qwen3.modeling_qwen3:Qwen3DecoderLayer
   torchparity review --against hf:openai/whisper-tiny -- ./port
+  torchparity review model.onnx --against hf:sentence-transformers/all-MiniLM-L6-v2
   torchparity review -- go run ./adapter
   torchparity review --set d_model=768,nhead=12,dim_feedforward=3072 --allow gelu-tanh -- ./port
   torchparity review --export cases      # answer them elsewhere, and then:
@@ -67,6 +72,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags.StringVar(&r.class.New, "new", "", "for a class: the `EXPR` that builds it, from d_model, nhead and dim_feedforward")
 	flags.StringVar(&r.class.Call, "call", "", "for a class: the `EXPR` that calls it, from block, x, memory and mask")
 	flags.StringSliceVar(&r.class.Stubs, "stub", nil, "for a class: replace the import of `MODULE`, which it does not need")
+	flags.StringVar(&r.onnxPython, "onnx-python", "", "for an ONNX file: the `PATH` of an interpreter that has onnxruntime and safetensors")
 	r.against.add(cmd)
 	cmd.MarkFlagsMutuallyExclusive("against", "fixtures")
 	out.reportFlags(cmd)
@@ -88,6 +94,10 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		}
 	}
 	reference, err := r.against.parse()
+	if err == nil && isONNX(cmd, args) {
+		err = r.openONNX(cmd.Context(), args[0], &options)
+		settings = options.Settings
+	}
 	if err != nil {
 		return err
 	} else if r.against.reference != "" {
@@ -112,7 +122,7 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 }
 
 func isClass(cmd *cobra.Command, args []string) bool {
-	return cmd.ArgsLenAtDash() < 0 && len(args) == 1
+	return cmd.ArgsLenAtDash() < 0 && len(args) == 1 && !isONNX(cmd, args)
 }
 
 func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance.ReviewOptions) error {
@@ -121,6 +131,8 @@ func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance
 		return r.exportCases(cmd, options)
 	case r.answers != "":
 		return r.judgeAnswers(cmd, options)
+	case isONNX(cmd, args):
+		return r.judgeONNX(cmd, args[0], options)
 	case isClass(cmd, args):
 		return r.judgeClass(cmd, args[0], options)
 	}

@@ -27,7 +27,7 @@ func (r *reader) externalData(entries map[string]string, needed int64) (*io.Sect
 		if file, err = beside(r.Paths[0], location); err != nil {
 			return nil, err
 		}
-		if r.external[location] = file; !slices.Contains(r.Paths, file.path) {
+		if r.external[location], r.External[location] = file, file.path; !slices.Contains(r.Paths, file.path) {
 			r.Paths = append(r.Paths, file.path)
 		}
 	}

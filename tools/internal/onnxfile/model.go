@@ -36,6 +36,8 @@ type Model struct {
 	Constants map[string]bool
 	// Paths are the file itself, and then those of its external data.
 	Paths []string
+	// External gives the path of each data file, by the location that the model has for it.
+	External map[string]string
 }
 
 // Value is an input or an output. Its DType is empty if it is no tensor, and its Axes are nil if the file gives none.
@@ -117,7 +119,7 @@ type reader struct {
 
 func read(path string, file, data io.ReaderAt, size int64) (*Model, error) {
 	r := &reader{wire: wire{file: file, size: size}, data: data, external: map[string]externalFile{}, repeats: map[string]int{}, Model: &Model{
-		Operators: map[string]int{}, Tensors: tensorfile.Tensors{}, Constants: map[string]bool{}, Paths: []string{path},
+		Operators: map[string]int{}, Tensors: tensorfile.Tensors{}, Constants: map[string]bool{}, Paths: []string{path}, External: map[string]string{},
 	}}
 	hasGraph := false
 	for f := range r.fields(span{0, size}) {

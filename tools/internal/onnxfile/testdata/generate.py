@@ -1,4 +1,4 @@
-"""Writes the ONNX files of the tests. Run it in this folder, with torch, transformers, onnx and onnxscript."""
+"""Writes the ONNX files of the tests. Run it here, with torch, transformers, onnx and onnxscript."""
 
 import numpy as np
 import onnx
@@ -41,7 +41,8 @@ def export():
 def everywhere():
     """A file with tensors in every place and form, and the same values as onnx reads them."""
     values = np.array([[0, 1, 2], [-3, 5, 7]])
-    kinds = "FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 BOOL FLOAT8E4M3FN INT4 UINT4"
+    kinds = "FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 INT16 INT32 INT64"
+    kinds += " UINT8 UINT16 UINT32 UINT64 BOOL FLOAT8E4M3FN INT4 UINT4"
     tensors = []
     for kind in kinds.split():
         code = getattr(TensorProto, kind)

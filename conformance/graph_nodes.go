@@ -1,0 +1,195 @@
+package conformance
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"gonum.org/v1/gonum/floats"
+
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
+
+// This file finds the first wrong node by value. A step of the reference is right if some node has its values, and so
+// is all that it was computed from. Likewise for the nodes. What comes first of the rest marks the fault on each side.
+
+// inside is what a graph's nodes computed in one case, beside the reference's steps.
+type inside struct {
+	steps    []suite.Step
+	nodes    []Node
+	measured map[string]Measured
+	// twins gives the nodes that have each step's values.
+	twins [][]int
+}
+
+// measure runs a trial's case with every node's result in sight.
+func (g *graphReview) measure(ctx context.Context, t *trial) (*inside, error) {
+	in := &inside{steps: t.Module.Steps, nodes: g.nodes}
+	if in.steps == nil {
+		return in, nil
+	}
+	ranks, wholes := map[int][]int{}, []tensor.Tensor[float64]{}
+	for _, step := range in.steps {
+		if ranks[step.Count] = step.Ranks; step.Ends != "" {
+			wholes = append(wholes, step.Whole)
+		}
+	}
+	var err error
+	if in.measured, err = g.graph.Measure(ctx, t.Case, ranks, wholes); err != nil {
+		// The verdict stands without a place, as when all the results do not fit in memory.
+		return &inside{}, ctx.Err()
+	}
+	// A faint fault must show in a step before it does in the output.
+	margin := min(tolerance.Margin, max(2, t.loudness()/20))
+	for _, step := range in.steps {
+		var twins []int
+		for i := range in.nodes {
+			if in.distance(step, i) <= margin*step.OwnError {
+				twins = append(twins, i)
+			}
+		}
+		in.twins = append(in.twins, twins)
+	}
+	return in, nil
+}
+
+// distance returns the largest difference between a step's sorted values and a node's. It is infinite for another size.
+func (in *inside) distance(step suite.Step, node int) float64 {
+	least := math.Inf(1)
+	for _, name := range in.nodes[node].Outputs {
+		if m := in.measured[name]; m.Size == step.Count && len(m.Ranked) == len(step.Values) && !floats.HasNaN(m.Ranked) {
+			least = min(least, floats.Distance(m.Ranked, step.Values, math.Inf(1)))
+		}
+	}
+	return least
+}
+
+func (g *graphReview) locate(ctx context.Context, t *trial) (Place, error) {
+	in, err := g.measure(ctx, t)
+	if err != nil || len(in.steps) == 0 {
+		return Place{}, err
+	}
+	place, _ := in.place()
+	return place, nil
+}
+
+// place returns where the fault is, and the index of the first node in doubt or else -1.
+func (in *inside) place() (place Place, node int) {
+	right := make([]bool, len(in.steps))
+	for i, twins := range in.twins {
+		right[i] = len(twins) > 0
+	}
+	withAncestors(in.steps, right)
+	frontier := slices.Index(right, false)
+	node, moved := in.firstInDoubt()
+	if node >= 0 {
+		place.Source = arch.Origin{Node: in.nodes[node].Name}
+	}
+	if frontier < 0 || node < 0 {
+		place.Stage, place.Summary = suite.Output, "every step is right, and the output is laid out or finished in another way"
+		if frontier >= 0 {
+			place.Stage, place.ReferenceSource = in.steps[frontier].Module, in.steps[frontier].Source
+			place.Summary, place.Layer = "every node is right, and none computes "+place.Stage, layerPath.FindString(place.Stage)
+		}
+		return place, node
+	}
+
+	// One node may do several steps, as a fused attention does. All of those are then in doubt.
+	doubted, layer := make([]bool, len(in.steps)), layerPath.FindString(in.steps[frontier].Module)
+	last, least := frontier, math.Inf(1)
+	for i := frontier; i < len(in.steps) && layerPath.FindString(in.steps[i].Module) == layer; i++ {
+		if distance := in.distance(in.steps[i], node); !right[i] && distance < min(least, nearMiss*tolerance.Largest(in.steps[i].Values)) {
+			last, least = i, distance
+		}
+	}
+	doubted[frontier], doubted[last] = true, true
+	withAncestors(in.steps, doubted)
+	for i, step := range in.steps {
+		if doubted[i] && !right[i] && !slices.Contains(place.Suspects, step.Module) {
+			place.Suspects = append(place.Suspects, step.Module)
+		}
+	}
+	place.Stage, place.ReferenceSource = cmp.Or(commonModule(place.Suspects), place.Suspects[0]), in.steps[frontier].Source
+	place.Layer = layerPath.FindString(place.Stage)
+	place.Summary = fmt.Sprintf("the difference starts in %s: the first node whose values the reference lacks is %s", place.Stage, in.nodes[node])
+	if end := in.counterpart(in.steps[last], node); end != node {
+		place.Summary = fmt.Sprintf("the difference starts in %s: the nodes from %s to %s are given right values, and make wrong ones", place.Stage, in.nodes[node], in.nodes[end])
+	}
+	if moved >= 0 {
+		place.Summary += fmt.Sprintf(", unless values are put in a wrong order from %s on", in.nodes[moved])
+	}
+	return place, node
+}
+
+// counterpart returns the node that is meant to have a step's values, of the few that follow from a first one.
+func (in *inside) counterpart(step suite.Step, first int) int {
+	const few = 10 // a norm or an activation, written out
+	made, best := slices.Clone(in.nodes[first].Outputs), first
+	for i, followers := first+1, 0; i < len(in.nodes) && followers < few; i++ {
+		if slices.ContainsFunc(in.nodes[i].Inputs, func(name string) bool { return slices.Contains(made, name) }) {
+			made, followers = append(made, in.nodes[i].Outputs...), followers+1
+			if in.distance(step, i) < in.distance(step, best) && in.distance(step, i) < 10*nearMiss*tolerance.Largest(step.Values) && !in.nodes[i].Moves {
+				best = i
+			}
+		}
+	}
+	return best
+}
+
+// firstInDoubt returns the first node that computes something from right values, and that no right value comes from.
+// Sorted values do not show a wrong order, so it also returns the first node that rearranges what that one is given.
+func (in *inside) firstInDoubt() (node, moved int) {
+	makers := map[string]int{}
+	for i, n := range in.nodes {
+		for _, name := range n.Outputs {
+			makers[name] = i
+		}
+	}
+	parents := func(i int) (found []int) {
+		for _, name := range in.nodes[i].Inputs {
+			if maker, made := makers[name]; made && maker < i && in.isFloat(maker) {
+				found = append(found, maker)
+			}
+		}
+		return found
+	}
+	cleared, followsTwin := make([]bool, len(in.nodes)), make([]bool, len(in.nodes))
+	for _, twin := range slices.Concat(in.twins...) {
+		if !in.nodes[twin].Moves {
+			cleared[twin], followsTwin[twin] = true, true
+		}
+	}
+	hasTwins := slices.Contains(cleared, true)
+	for i := range slices.Backward(in.nodes) {
+		for _, parent := range parents(i) {
+			cleared[parent] = cleared[parent] || cleared[i]
+		}
+	}
+	for i, n := range in.nodes {
+		followsTwin[i] = followsTwin[i] || slices.ContainsFunc(parents(i), func(parent int) bool { return followsTwin[parent] })
+		// With nothing right before it, as in a lookup, only a node of some step's size is more than a mask or a table.
+		isStep := slices.ContainsFunc(n.Outputs, func(name string) bool { return len(in.measured[name].Ranked) > 0 })
+		if cleared[i] || n.Moves || !in.isFloat(i) || !followsTwin[i] && !isStep || hasTwins && !followsTwin[i] && len(parents(i)) > 0 {
+			continue
+		}
+		moved = -1
+		for queue := parents(i); len(queue) > 0; queue = queue[1:] {
+			if at := queue[0]; in.nodes[at].Moves && !cleared[at] {
+				if queue = append(queue, parents(at)...); in.nodes[at].Rearranges && (moved < 0 || at < moved) {
+					moved = at
+				}
+			}
+		}
+		return i, moved
+	}
+	return -1, -1
+}
+
+func (in *inside) isFloat(node int) bool {
+	return slices.ContainsFunc(in.nodes[node].Outputs, func(name string) bool { _, is := in.measured[name]; return is })
+}

@@ -1,0 +1,103 @@
+"""Answers a folder of cases with ONNX Runtime: run_onnx.py REQUEST FOLDER.
+
+REQUEST is a JSON file with these keys:
+
+    model, external   the file, and the path of each of its data files by location
+    optimise          whether the runtime may rewrite the graph
+    outputs           the values to answer with, of which the first is also "output"
+    exposed           values that become outputs, which keeps the optimiser from fusing them away
+    measure           values to describe, by what the case's further inputs ask:
+                      "ranks:SIZE" for sorted values at some ranks, "like:N" for the distance from a tensor
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+onnxruntime: Any = importlib.import_module("onnxruntime")
+
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def _field(number: int, data: bytes) -> bytes:
+    """One field of a protocol buffer."""
+    head, length = bytearray([number << 3 | 2]), len(data)
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*head, length]) + data
+
+
+class Runner:
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._request = request
+        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        options.log_severity_level = 4  # an error is raised too
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_ALL if request["optimise"] else levels.ORT_DISABLE_ALL
+        )
+        model = request["model"]
+        if request["exposed"]:
+            # A message appended to a protocol buffer is merged into it: here, a graph with more outputs.
+            outputs = b"".join(_field(12, _field(1, name.encode())) for name in request["exposed"])
+            model = Path(model).read_bytes() + _field(7, outputs)
+            self._data = [np.memmap(path, mode="r") for path in request["external"].values()]
+            if self._data:
+                sizes = [len(data) for data in self._data]
+                options.add_external_initializers_from_files_in_memory(
+                    list(request["external"]), self._data, sizes
+                )
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def answer(self, given: dict[str, Any]) -> dict[str, Any]:
+        feed = {}
+        for wanted in self._session.get_inputs():
+            kind = wanted.type.removeprefix("tensor(").removesuffix(")")
+            feed[wanted.name] = given[wanted.name].astype(_DTYPES.get(kind, kind))
+        outputs = self._request["outputs"]
+        floats = {
+            value.name
+            for value in self._session.get_outputs()
+            if value.type in ("tensor(float)", "tensor(float16)", "tensor(double)")
+        }
+        measured = [name for name in self._request["measure"] or () if name in floats]
+        names = list(dict.fromkeys([*outputs, *measured]))
+        values = dict(zip(names, self._session.run(names, feed)))
+        answer = {"output": values[outputs[0]], **{f"output:{name}": values[name] for name in outputs[1:]}}
+        likes = [given[f"like:{n}"] for n in range(sum(name.startswith("like:") for name in given))]
+        for name in measured:
+            value = values[name].astype(np.float64).ravel()
+            ranks = given.get(f"ranks:{value.size}")
+            answer[f"ranked:{value.size}:{name}"] = np.zeros(0) if ranks is None else np.sort(value)[ranks]
+            if any(like.size == value.size for like in likes):
+                answer[f"distances:{name}"] = np.array([_distance(value, like.ravel()) for like in likes])
+        return {name: np.array(value, order="C") for name, value in answer.items()}
+
+
+def _distance(value: Any, like: Any) -> float:
+    """The length of the difference, as a share of that of like."""
+    return float(np.linalg.norm(value - like) / np.linalg.norm(like)) if value.size == like.size else np.inf
+
+
+def main() -> None:
+    np.seterr(all="ignore")
+    try:
+        runner = Runner(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+    except Exception as error:  # the runtime has a class for each status
+        sys.exit(f"ONNX Runtime {onnxruntime.__version__} cannot load the file: {error}")
+    for case in sorted(Path(sys.argv[2]).iterdir()):
+        try:
+            save_file(runner.answer(load_file(case / "inputs.safetensors")), case / "outputs.safetensors")
+        except Exception as error:
+            (case / "error.txt").write_text(str(error), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

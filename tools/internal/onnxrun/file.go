@@ -1,0 +1,215 @@
+// Package onnxrun makes an ONNX file an implementation under test. ONNX Runtime runs it, in a process of its own.
+package onnxrun
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/onnxfile"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
+	"github.com/torchparity/torchparity/tools/internal/subprocess"
+)
+
+// Environment is what ONNX Runtime is installed in. It is apart from PyTorch, which it could otherwise downgrade.
+var Environment = pyenv.Spec{Packages: []string{"onnxruntime", "safetensors"}}
+
+// File is an ONNX file as a [conformance.Graph].
+type File struct {
+	Model *onnxfile.Model
+	// Python is an interpreter that has the packages of Environment.
+	Python  string
+	Timeout time.Duration
+	Log     io.Writer
+
+	// These are chosen on the first cases.
+	inputs *binding
+	output string
+}
+
+// Run implements conformance.Implementation, with every optimisation on. A case that does not fit the file's
+// inputs is skipped.
+func (f *File) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
+	if err := f.choose(ctx, cases); err != nil {
+		return nil, err
+	}
+	return f.run(ctx, cases, request{Optimise: true}, nil)
+}
+
+// RunPartly implements conformance.Graph.
+func (f *File) RunPartly(ctx context.Context, c *suite.Case, optimised int) (conformance.Answer, error) {
+	r := request{Optimise: optimised > 0}
+	if r.Optimise {
+		r.Exposed = f.results(f.Nodes()[optimised-1:])
+	}
+	answers, err := f.run(ctx, []*suite.Case{c}, r, nil)
+	if err != nil {
+		return conformance.Answer{}, err
+	}
+	return answers[0], nil
+}
+
+// Measure implements conformance.Graph.
+func (f *File) Measure(ctx context.Context, c *suite.Case, ranks map[int][]int, like []tensor.Tensor[float64]) (map[string]conformance.Measured, error) {
+	asked := tensorfile.Tensors{}
+	for size, wanted := range ranks {
+		places := tensor.New[int64](len(wanted))
+		for i, rank := range wanted {
+			places.Data[i] = int64(rank)
+		}
+		asked["ranks:"+strconv.Itoa(size)] = tensorfile.From(places)
+	}
+	for i, t := range like {
+		asked["like:"+strconv.Itoa(i)] = tensorfile.From(t)
+	}
+	r := request{Exposed: f.results(f.Nodes())}
+	r.Measure = append(slices.Clone(r.Exposed), f.outputNames()...)
+	answers, err := f.run(ctx, []*suite.Case{c}, r, asked)
+	if err != nil {
+		return nil, err
+	}
+	all := map[string]conformance.Measured{}
+	for key, t := range answers[0].Tensors {
+		if rest, isRanked := strings.CutPrefix(key, "ranked:"); isRanked {
+			size, name, _ := strings.Cut(rest, ":")
+			m := all[name]
+			m.Size, _ = strconv.Atoi(size)
+			m.Ranked = t.Data
+			all[name] = m
+		} else if name, isDistance := strings.CutPrefix(key, "distances:"); isDistance {
+			m := all[name]
+			m.Distances = t.Data
+			all[name] = m
+		}
+	}
+	return all, answers[0].Err
+}
+
+// results returns what some nodes compute, less what the file gives already.
+func (f *File) results(nodes []conformance.Node) (names []string) {
+	outputs := f.outputNames()
+	for _, n := range nodes {
+		for _, name := range n.Outputs {
+			if name != "" && !slices.Contains(outputs, name) {
+				names = append(names, name)
+			}
+		}
+	}
+	return names
+}
+
+func (f *File) outputNames() (names []string) {
+	for _, output := range f.Model.Outputs {
+		names = append(names, output.Name)
+	}
+	return names
+}
+
+// Remarks implements conformance.Graph.
+func (f *File) Remarks() (notes, untried []string) {
+	if f.inputs != nil {
+		notes, untried = f.inputs.remarks()
+	}
+	if others := slices.DeleteFunc(f.outputNames(), func(name string) bool { return name == f.output }); len(others) > 0 {
+		notes = append(notes, fmt.Sprintf("The file's output %s was compared.", f.output))
+		untried = append(untried, "the output "+andMore(others))
+	}
+	return notes, untried
+}
+
+// andMore names the first of some things, and counts the rest.
+func andMore(names []string) string {
+	if len(names) == 1 {
+		return names[0]
+	}
+	return fmt.Sprintf("%s and %d more", names[0], len(names)-1)
+}
+
+// request is what run_onnx.py is asked to do.
+type request struct {
+	Model    string            `json:"model"`
+	External map[string]string `json:"external"`
+	Optimise bool              `json:"optimise"`
+	Outputs  []string          `json:"outputs"`
+	Exposed  []string          `json:"exposed"`
+	Measure  []string          `json:"measure"`
+}
+
+// run answers the cases that fit the file. Each is given the further tensors too.
+func (f *File) run(ctx context.Context, cases []*suite.Case, r request, further tensorfile.Tensors) ([]conformance.Answer, error) {
+	answers := make([]conformance.Answer, len(cases))
+	var fitting []*suite.Case
+	var places []int
+	for i, c := range cases {
+		inputs, misfit := f.inputs.feed(c)
+		if answers[i].Skip = misfit; misfit != "" {
+			continue
+		}
+		for name, t := range further {
+			inputs[name] = t
+		}
+		fed := *c
+		fed.Weights, fed.Inputs = nil, inputs
+		fitting, places = append(fitting, &fed), append(places, i)
+	}
+	if len(fitting) == 0 {
+		return answers, nil
+	}
+
+	args, remove, err := subprocess.Python(f.Python, "run_onnx.py")
+	if err != nil {
+		return nil, err
+	}
+	defer remove()
+	if r.Model, r.External = f.Model.Paths[0], f.Model.External; r.Outputs == nil {
+		r.Outputs = []string{f.output}
+	}
+	text, _ := json.Marshal(r) // strings always encode
+	path := filepath.Join(filepath.Dir(args[1]), "request.json")
+	if err := os.WriteFile(path, text, 0o600); err != nil {
+		return nil, err
+	}
+	command := &subprocess.Command{Args: append(args, path), Env: []string{"ORT_DISABLE_TELEMETRY=1"}, Timeout: f.Timeout, Log: f.Log}
+	given, err := command.Run(ctx, fitting)
+	if failure, failed := errors.AsType[*subprocess.Failure](err); failed {
+		if _, why, refused := strings.Cut(failure.Tail, "cannot load the file: "); refused {
+			return nil, fmt.Errorf("ONNX Runtime cannot load %s: %s", r.Model, why)
+		}
+		failure.Program = "ONNX Runtime"
+	}
+	for i, answer := range given {
+		answers[places[i]] = withNode(answer)
+	}
+	return answers, err
+}
+
+var (
+	failedNode = regexp.MustCompile(`(?s)while running (\w+) node\. Name:'(.*?)' Status Message: (.*)`)
+	// inRuntime matches the file, line and function of the runtime's own source, with which its messages begin.
+	inRuntime = regexp.MustCompile(`^\S+:\d+ .*?\)( const)?( \[with .*?\])? `)
+)
+
+// withNode says in which node a case ended in an error.
+func withNode(answer conformance.Answer) conformance.Answer {
+	if answer.Err == nil {
+		return answer
+	}
+	if parts := failedNode.FindStringSubmatch(answer.Err.Error()); parts != nil {
+		answer.Raised.Node, answer.Log = parts[2], ""
+		answer.Err = fmt.Errorf("the node %s (%s) fails: %s", parts[2], parts[1], inRuntime.ReplaceAllString(parts[3], ""))
+	}
+	return answer
+}

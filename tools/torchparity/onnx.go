@@ -1,0 +1,51 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/onnxfile"
+	"github.com/torchparity/torchparity/tools/internal/onnxrun"
+	"github.com/torchparity/torchparity/tools/internal/pyenv"
+)
+
+func isONNX(cmd *cobra.Command, args []string) bool {
+	return cmd.ArgsLenAtDash() < 0 && len(args) == 1 && strings.EqualFold(filepath.Ext(args[0]), ".onnx")
+}
+
+// openONNX reads the file under review, and holds the review to what the file has fixed.
+func (r *review) openONNX(ctx context.Context, path string, options *conformance.ReviewOptions) (err error) {
+	if r.against.reference == "" && r.fixtures == "" {
+		return fmt.Errorf("an ONNX file is compared with the model that it was exported from, as in: torchparity review %s --against hf:NAME", path)
+	}
+	r.onnx = &onnxrun.File{Timeout: r.timeout, Log: r.log()}
+	if r.onnx.Model, err = onnxfile.Open(path); err != nil {
+		return err
+	}
+	if options.OwnWeights = true; r.fixtures != "" { // their sizes are settled
+		options.Settings = options.Settings.With("dtype", r.onnx.DType())
+	} else if options.Settings, err = r.onnx.Pin(options.Settings); err != nil {
+		return err
+	}
+	if r.onnxPython != "" {
+		r.onnx.Python, err = pyenv.Locate(r.onnxPython)
+		return err
+	}
+	environment, err := r.out.cache().Ensure(ctx, onnxrun.Environment)
+	r.onnx.Python = environment.Python
+	return err
+}
+
+func (r *review) judgeONNX(cmd *cobra.Command, path string, options conformance.ReviewOptions) error {
+	if options.Cases[0].Config.Layer != suite.Reference {
+		return errors.New("an ONNX file takes a model's own arguments, so its fixtures must be recorded with dump --against")
+	}
+	return r.judge(cmd, path, r.onnx, options)
+}
