@@ -134,7 +134,7 @@ func (t *trial) overlookPadded() {
 	width := len(got.Data) / len(t.Module.Padded)
 	for token, padded := range t.Module.Padded {
 		if theirs, ours := got.Data[token*width:][:width], want.Value.Data[token*width:][:width]; padded {
-			t.differsAtPadded = t.differsAtPadded || Gap(theirs, ours) > want.Limit()*tolerance.Of(t.Config.DType).FinerThan(suite.Float32)
+			t.differsAtPadded = t.differsAtPadded || Gap(theirs, ours) > want.Limit()*max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
 			copy(theirs, ours)
 		}
 	}

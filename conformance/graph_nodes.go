@@ -24,7 +24,8 @@ type inside struct {
 	nodes    []Node
 	measured map[string]Measured
 	// twins gives the nodes that have each step's values.
-	twins [][]int
+	twins  [][]int
+	layers []LayerError
 }
 
 // measure runs a trial's case with every node's result in sight.
@@ -55,7 +56,50 @@ func (g *graphReview) measure(ctx context.Context, t *trial) (*inside, error) {
 		}
 		in.twins = append(in.twins, twins)
 	}
+	in.layers = in.errorByLayer(t.relativeError())
+	in.distrust(margin, tolerance.Of(t.Config.DType).Roundoff)
 	return in, nil
+}
+
+// distrust takes their twins from the steps that come of one that is plainly wrong. A norm's sorted values say
+// little, so in half precision they can look right after a gross fault.
+func (in *inside) distrust(margin, roundoff float64) {
+	type kind struct {
+		module string
+		source arch.Origin
+		repeat int // one line may compute several steps
+	}
+	kinds, repeats, shown := make([]kind, len(in.steps)), map[kind]int{}, map[kind]bool{}
+	for i, step := range in.steps {
+		own := kind{module: step.Module, source: step.Source}
+		kinds[i] = kind{anyLayer(step.Module), step.Source, repeats[own]}
+		repeats[own]++
+	}
+	// The layer in which the error grows by the most times is wrong, whatever those before it are.
+	leaps, most := "", float64(leap)
+	for i, layer := range in.layers {
+		before := 4 * roundoff
+		if i > 0 {
+			before = max(before, float64(in.layers[i-1].Error))
+		}
+		if times := float64(layer.Error) / before; times > most {
+			leaps, most = layer.Layer, times
+		}
+	}
+
+	wrong := make([]bool, len(in.steps))
+	for i, step := range in.steps {
+		// A step that the graph showed in an earlier layer has not been fused away.
+		isMissed := shown[kinds[i]] && len(in.twins[i]) == 0
+		for node := 0; isMissed && node < len(in.nodes); node++ {
+			isMissed = in.distance(step, node) > 2*margin*step.OwnError
+		}
+		wrong[i] = isMissed || step.Ends != "" && step.Ends == leaps || slices.ContainsFunc(step.From, func(from int) bool { return wrong[from] })
+		if wrong[i] {
+			in.twins[i] = nil
+		}
+		shown[kinds[i]] = shown[kinds[i]] || len(in.twins[i]) > 0
+	}
 }
 
 // distance returns the largest difference between a step's sorted values and a node's. It is infinite for another size.

@@ -33,14 +33,11 @@ const unrelated = 0.7
 func (g *graphReview) explainQuantised(ctx context.Context) ([]Finding, error) {
 	wrong := slices.DeleteFunc(g.failing(), func(t *trial) bool { return t.result.Message != "" })
 	t := plainest(wrong)
-	if first := g.trials[0]; slices.Contains(wrong, first) { // it has the layers' results
-		t = first
-	}
 	in, err := g.measure(ctx, t)
 	if err != nil {
 		return nil, err
 	}
-	layers := append(in.errorByLayer(t.relativeError()), LayerError{suite.Output, g.nodes[len(g.nodes)-1].Name, Number(t.relativeError())})
+	layers := append(in.layers, LayerError{suite.Output, g.nodes[len(g.nodes)-1].Name, Number(t.relativeError())})
 	g.report.ErrorByLayer = layers
 
 	quantised := slices.DeleteFunc(slices.Clone(g.nodes), func(n Node) bool { return !n.Quantised })

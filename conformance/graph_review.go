@@ -91,8 +91,9 @@ func plainest(trials []*trial) *trial {
 	if len(trials) == 0 {
 		return nil
 	}
+	endsLayer := func(step suite.Step) bool { return step.Ends != "" }
 	drawbacks := func(t *trial) (all []int) {
-		for _, has := range []bool{t.Module.Steps == nil, t.Module.Padded != nil, named("left")(t.Case), t.Module.Length == 1} {
+		for _, has := range []bool{t.Module.Steps == nil, !slices.ContainsFunc(t.Module.Steps, endsLayer), t.Module.Padded != nil, named("left")(t.Case)} {
 			all = append(all, map[bool]int{true: 1}[has])
 		}
 		return all

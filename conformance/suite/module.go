@@ -36,7 +36,7 @@ type Step struct {
 	Source arch.Origin `json:"source"`
 	// From lists the earlier steps that it was computed from.
 	From []int `json:"from"`
-	// Ends names the layer whose result it is. Only the first case says so, and has the Whole of that result.
+	// Ends names the layer whose result it is. Only a few cases say so, and have the Whole of that result.
 	Ends  string                 `json:"ends,omitempty"`
 	Whole tensor.Tensor[float64] `json:"-"`
 

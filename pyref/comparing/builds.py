@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from comparing import inputs, models, partners, sides
+from comparing import inputs, models, partners, shipped, sides
 from comparing.partners import Partners
 from comparing.scenes import LONG, Scene
 from comparing.sides import Side
@@ -40,6 +40,9 @@ class Request:
     given: Mapping[str, Any]  # the user's own inputs
     seed: int
     dtype: torch.dtype  # every weight is exact in it, so that the truth starts from the same numbers
+    # If the candidate has its own weights: those that its file gives, which may be none.
+    own: Weights | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
 class Build:
@@ -65,8 +68,14 @@ class Build:
         module = self.reference.module
         own = {name: weight.detach() for name, weight in weights_of(module).items()}
         self._weights = own if self.reference.is_checkpoint else partners.draw(module, request.seed)
+        filled = None
+        if request.own is not None and not self.reference.is_checkpoint:
+            filled = shipped.Filled(self.reference, request.own, request.notes)
+            self._weights, self.reference.is_checkpoint = filled.weights, True
         self.reference.load(self._weights)
         self.inputs = inputs.of(self.reference, self.candidate, request.settings, request.given, request.seed)
+        if filled:
+            filled.check(self.inputs.plain("trial"))
         if self.candidate:
             self._match(self.candidate)
 
@@ -79,7 +88,9 @@ class Build:
     def _can_shorten_window(self) -> bool:
         """A short window is passed in every case, and not only in the longest."""
         recipes = [side.recipe for side in (self.reference, self.candidate) if side]
-        is_free = self.name == "usual" and "window" not in self._request.settings
+        is_free = (
+            self.name == "usual" and "window" not in self._request.settings and self._request.own is None
+        )
         is_claimed = all(recipe and not recipe.new and "window" in recipe.claims for recipe in recipes)
         return is_free and is_claimed and sides.stated(self.reference).get("window", 0) > _SHORT_WINDOW
 
@@ -104,7 +115,12 @@ class Build:
                     raise
                 return plain
 
-        self.reference = inferring.first_success(side.recipes(sizes, settings), attempt)
+        self.reference = inferring.first_success(
+            side.recipes(sizes, settings)
+            if self._request.own is None
+            else iter([shipped.recipe(side, settings)]),
+            attempt,
+        )
         sides.settle_positions(self.reference)
 
     def _build_candidate(self, side: Side) -> None:
@@ -202,7 +218,7 @@ class Build:
 def stretched(request: Request, usual: Build) -> Iterator[Build]:
     """The other builds, as far as both sides take other sizes and their weights still go together."""
     recipe = usual.reference.recipe
-    if not recipe or request.settings.keys() & {"d_model", "nhead"}:
+    if not recipe or request.own is not None or request.settings.keys() & {"d_model", "nhead"}:
         return
     recipes = [recipe, *([usual.candidate.recipe] if usual.candidate and usual.candidate.recipe else [])]
     follows = [

@@ -132,7 +132,8 @@ class Recorder:
             tensors["padded"] = ~real.flatten(2)[:, :, 0]
         if steps:
             tensors["sketches"] = torch.stack([sketch for _, sketch in steps])
-        ends = {} if self.cases else _layer_ends(reference.module, [step for step, _ in steps])
+        has_ends = not self.cases or scene.name.endswith("right-padding")
+        ends = _layer_ends(reference.module, [step for step, _ in steps]) if has_ends else {}
         tensors.update({f"step.{place}": steps[place][0].values[0].float() for place in ends})
 
         group = "extreme" if scene.is_extreme else "ordinary"

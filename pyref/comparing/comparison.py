@@ -44,7 +44,11 @@ class Comparison:
         torch.set_num_threads(os.cpu_count() or 1 if not sides[0] else 1)
         reference = sides[0] or models.load(against["hub"], request["own_weights"], self._notes)
         given = cases.read_inputs(Path(request["inputs"])) if request["inputs"] else {}
-        self._request = Request(reference, sides[1], settings, given, request["seed"], DTYPES[half])
+        stored = tensorfile.load(Path(request["weights"])) if request["weights"] else {}
+        own = stored if request["own_weights"] and sides[0] else None
+        self._request = Request(
+            reference, sides[1], settings, given, request["seed"], DTYPES[half], own, self._notes
+        )
         self._recorder = Recorder(DTYPES[half], request["seed"], has_steps=not sides[1])
         self._usual = Build(self._request, "usual", builds.USUAL)
         stepping.arrange(self._usual)

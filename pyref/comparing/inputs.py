@@ -100,7 +100,8 @@ class _OfSequences:
         make, call = self._make, self._found.trial.call
         scenes = list(make.usual())
         yield from scenes
-        yield from make.with_other_weights()
+        if not self._reference.is_checkpoint:
+            yield from make.with_other_weights()
         yield from make.with_masks()
         for scene, way in itertools.product(scenes, (1, 2)):
             if (

@@ -65,6 +65,7 @@ type recording struct {
 type recordRequest struct {
 	reference pyclass.Reference
 	candidate *pyclass.Class
+	weights   tensorfile.Tensors // the candidate's own, for a class that loads none
 	settings  suite.Settings
 	python    string
 	out       string
@@ -85,6 +86,13 @@ func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording,
 	if r.reference.Inputs, err = f.copyInputs(ctx, dir); err != nil {
 		remove()
 		return nil, fmt.Errorf("--inputs: %w", err)
+	}
+	if len(r.weights) > 0 {
+		r.reference.Weights = filepath.Join(dir, "weights.safetensors")
+		if err := tensorfile.SaveContext(ctx, r.reference.Weights, r.weights, tensorfile.SaveOptions{}); err != nil {
+			remove()
+			return nil, err
+		}
 	}
 	python, err := pyclass.Start(ctx, r.python, r.timeout, r.log)
 	if err != nil {

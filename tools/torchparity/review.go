@@ -218,10 +218,13 @@ func (r *review) parseClass(subject string) (pyclass.Class, error) {
 
 func (r *review) judgeAgainst(cmd *cobra.Command, args []string, reference pyclass.Reference, options conformance.ReviewOptions) (err error) {
 	reference.Stubs, reference.OwnWeights = r.class.Stubs, options.OwnWeights
-	if options.OwnWeights && reference.Hub == "" {
-		return errors.New("--own-weights needs a reference that has weights too, hf:NAME: those of a class are drawn at random")
+	if options.OwnWeights && isClass(cmd, args) {
+		return errors.New("--own-weights is for a program: a class is given the reference's weights")
 	}
 	request := recordRequest{reference: reference, settings: options.Settings, timeout: r.timeout, log: r.log()}
+	if r.onnx != nil && reference.Hub == "" {
+		request.weights = r.onnx.Model.Weights()
+	}
 	if isClass(cmd, args) {
 		class, err := r.parseClass(args[0])
 		if request.candidate = &class; err != nil {

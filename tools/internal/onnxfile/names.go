@@ -1,6 +1,7 @@
 package onnxfile
 
 import (
+	"maps"
 	"regexp"
 	"strings"
 
@@ -42,7 +43,7 @@ func (m *Model) Linears() map[string]string {
 			continue
 		}
 		for i, name := range n.Inputs {
-			if module, isBias := strings.CutSuffix(name, "bias"); isBias && m.Tensors[name] != nil {
+			if module, isBias := strings.CutSuffix(name, "bias"); isBias {
 				biases[n.Inputs[1-i]] = module + "weight"
 				uses[module+"weight"]++
 			}
@@ -94,4 +95,19 @@ func (m *Model) AsInPyTorch() tensorfile.Tensors {
 		tensors[own] = t
 	}
 	return tensors
+}
+
+// Weights returns what a state dict would hold: the floats under PyTorch's names. An exporter stores equal weights
+// once, and gives their other names to Identity nodes.
+func (m *Model) Weights() tensorfile.Tensors {
+	weights := m.AsInPyTorch()
+	for _, n := range m.Nodes {
+		if n.Operator == "Identity" && len(n.Inputs) == 1 && len(n.Outputs) == 1 && weights[n.Inputs[0]] != nil {
+			weights[n.Outputs[0]] = weights[n.Inputs[0]]
+		}
+	}
+	maps.DeleteFunc(weights, func(name string, t *tensorfile.Tensor) bool {
+		return !t.DType.IsFloat() || t.DType.Bits() < 16 || t.Savable() != nil || m.Constants[name]
+	})
+	return weights
 }

@@ -28,7 +28,9 @@ type Reference struct {
 	Inputs string
 	// OwnWeights is set when the candidate has the checkpoint's weights, so that none may be drawn at random.
 	OwnWeights bool
-	Seed       int64
+	// Weights is a safetensors file of the candidate's, or empty. A class that loads none is given them by name.
+	Weights string
+	Seed    int64
 }
 
 // ParseReference reads "hf:NAME", or what ParseClass does.
@@ -87,7 +89,7 @@ func (p *Python) Compare(reference Reference, candidate *Class, settings suite.S
 	against["hub"], against["name"] = reference.Hub, reference.String()
 	request := map[string]any{
 		"against": against, "candidate": nil, "settings": settings.Values(), "out": out,
-		"inputs": reference.Inputs, "own_weights": reference.OwnWeights, "seed": reference.Seed,
+		"inputs": reference.Inputs, "own_weights": reference.OwnWeights, "weights": reference.Weights, "seed": reference.Seed,
 	}
 	if candidate != nil {
 		request["candidate"] = candidate.request()
