@@ -126,7 +126,7 @@ class Inputs:
             for k, v in {**fields(config), **fields(text)}.items()
             if k.endswith(("token_id", "token_index"))
         ]
-        ids = torch.arange(getattr(text, "vocab_size", None) or 2)
+        ids = torch.arange(getattr(text, "vocab_size", None) or 8)  # an image model has none
         ids = ids[~torch.isin(ids, torch.tensor([*(v for v in special if type(v) is int), 0, 1]))]
         self._pad = getattr(text, "pad_token_id", None) or 0
         longest = getattr(config, "max_target_positions", 0) or _size(config, "context", 0)
