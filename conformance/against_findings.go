@@ -198,6 +198,9 @@ func edited(cause Cause, place Place) Finding {
 	}
 	f.Explanation = "The reference gives your numbers when it is changed in that way."
 	f.Fix, f.Source = "Compute this step as the reference does.", cmp.Or(f.Source, place.Source)
+	if f.ID == "rope-pairing" {
+		f.Fix += " If your loader reorders the rows of the queries and keys to make up for it, allow this finding."
+	}
 	return f
 }
 

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stages", choices=["hooks", "isolated"], help="also answer stages, found this way")
     parser.add_argument("--measure", action="store_true", help="also answer what thresholds are derived from")
     parser.add_argument("--describe", type=Path, help="where to describe the environment")
+    parser.add_argument("--against", type=json.loads, help="the module to run, in place of torch.nn's layers")
     return parser.parse_args()
 
 
@@ -51,6 +53,21 @@ def answer(folder: Path, request: Request) -> None:
         save_file(copies, folder / "outputs.safetensors")
 
 
+def answer_with_module(folders: list[Path], against: dict[str, Any], request: Request) -> None:
+    from comparing.replaying import Replay  # which needs PyTorch 2
+    from reviewing import tensorfile
+
+    replay = None
+    for folder in folders:
+        try:
+            replay = replay or Replay(against)
+            tensors = replay.answer(folder, request.fused, request.stages is not None, request.measure)
+            tensorfile.save(folder / "outputs.safetensors", tensors)
+        except Exception as error:
+            place = raising_submodule(error, replay.module) if replay else "constructor"
+            (folder / "error.txt").write_text(f"{one_line(error)}\nat {place}", encoding="utf-8")
+
+
 def main() -> None:
     options = parse_arguments()
     if options.device == "cuda":
@@ -62,8 +79,11 @@ def main() -> None:
     if options.describe:
         write_description(options.describe)
     request = Request(options.fused, options.device, options.stages, options.measure)
-    for config in sorted(options.folder.glob("*/config.json")):
-        answer(config.parent, request)
+    folders = [config.parent for config in sorted(options.folder.glob("*/config.json"))]
+    if options.against:
+        answer_with_module(folders, options.against, request)
+    for folder in [] if options.against else folders:
+        answer(folder, request)
 
 
 if __name__ == "__main__":

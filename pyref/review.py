@@ -14,13 +14,14 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 from unittest.mock import patch
 
 # Compiled code would hide its operations, and compiling takes longer than the review.
 os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1", PYTORCH_JIT="0")
+# Large pages make the long and the wide cases far quicker to allocate.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 try:
     import torch
@@ -38,7 +39,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         reply: dict[str, Any] = {}
         try:
             if "against" in request:
-                comparison = _comparing().Comparison(request, namespace_of)
+                comparison = _comparing().Comparison(request)
                 comparison.record(Path(request["out"]))
                 reply = comparison.describe()
             elif comparison and "wrong" in request:
@@ -72,18 +73,8 @@ def _comparing() -> Any:
             ) from error
 
 
-def namespace_of(request: Mapping[str, Any]) -> dict[str, Any]:
-    if torch.__version__ < "2":
-        raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
-    wanted = [request["class"], request["new"]]
-    namespace = vars(source.find(request["file"], request["stubs"] or [], wanted, request["call"]))
-    torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
-    torch.set_default_dtype(torch.float32)
-    return namespace
-
-
 def examine(request: dict[str, Any]) -> inferring.Inference:
-    namespace, settings = namespace_of(request), request["settings"]
+    namespace, settings = source.namespace(request), request["settings"]
     recipes = building.recipes(namespace, request["class"], request["new"] or None, settings)
     try:
         return inferring.infer(recipes, request["call"] or None, settings)

@@ -20,7 +20,7 @@ from reviewing.building import Recipe
 from reviewing.graph import at, raised_at
 from reviewing.masks import Unsupported
 
-# Six heads, in two groups: a power of two hides faults. They are wide enough to tell RoPE's base from a scaling.
+# Six heads, since a power of two hides faults. They are wide enough to tell RoPE's base from a scaling.
 USUAL = {"d_model": 96, "nhead": 6, "num_kv_heads": 2, "dim_feedforward": 208, "context": 320}
 # Each stretches a few axes, and so stays cheap.
 STRETCHED = {
@@ -29,7 +29,7 @@ STRETCHED = {
     "wide": {"d_model": 1024, "nhead": 8, "num_kv_heads": 8, "dim_feedforward": 4096},
 }
 _SHORT_WINDOW = 24
-_MOST_PARAMETERS = 60_000_000
+_MOST_PARAMETERS = 15_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +59,9 @@ class Build:
         if self._can_shorten_window():
             sizes = {**sizes, "window": _SHORT_WINDOW}
             self._build_both(sizes)
-        if self.candidate and self.reference.recipe:
-            if changes := sides.following(
-                self.reference, self.candidate, set(sides.SIZES) - request.settings.keys()
-            ):
-                self._build_both({**sizes, **changes})
+        free = set(sides.SIZES) - request.settings.keys()
+        if self.candidate and (changes := sides.following(self.reference, self.candidate, free)):
+            self._build_both({**sizes, **changes})
         self._sets: dict[str, tuple[Weights, Weights]] = {}
         module = self.reference.module
         own = {name: weight.detach() for name, weight in weights_of(module).items()}
@@ -115,13 +113,10 @@ class Build:
                     raise
                 return plain
 
-        self.reference = inferring.first_success(
-            side.recipes(sizes, settings)
-            if self._request.own is None
-            else iter([shipped.recipe(side, settings)]),
-            attempt,
-        )
-        sides.settle_positions(self.reference)
+        has_own = self._request.own is not None
+        recipes = [shipped.recipe(side, settings)] if has_own else side.recipes(sizes, settings)
+        self.reference = inferring.first_success(recipes, attempt)
+        self.reference.window = models.window_of(self.reference.module) if self.reference.runnable else 0
 
     def _build_candidate(self, side: Side) -> None:
         reference, request = self.reference, self._request
@@ -143,6 +138,7 @@ class Build:
 
         def attempt(recipe: Recipe) -> Subject:
             recipe.named, recipe.lent_config = named, models.config_of(reference.module)
+            recipe.tables = inputs.tables_of(reference)
             plain = side.subject(recipe, request.settings, like, is_plain=True)
             takes_sequences = (
                 reference.runnable or getattr(reference.module, "main_input_name", "") == "input_ids"
@@ -168,8 +164,6 @@ class Build:
         assert candidate.recipe
         if not candidate.runnable.is_causal and "window" not in candidate.recipe.claims:
             candidate.window = reference.window
-        if candidate.runnable.trial.tables.packing and (rates := inputs.rates_of(reference)):
-            sides.give_rates(candidate, *rates)
 
     def _match(self, candidate: Subject) -> None:
         self._own = partners.draw(candidate.module, self._request.seed + 1)
@@ -177,10 +171,11 @@ class Build:
         try:
             self.partners = partners.match(self.reference, candidate, self.inputs.for_matching())
         except Exception as error:
-            advice = "" if isinstance(error, Unsupported) else at(raised_at(error))
+            where = "" if isinstance(error, Unsupported) else at(raised_at(error))
+            built = candidate.recipe.spelled() if candidate.recipe else candidate.name
             raise CannotInfer(
-                f"cannot call {candidate.name} on the reference's input: {one_line(error)}{advice}. It was built as "
-                f"{candidate.recipe and candidate.recipe.spelled()}; --new and --call say how to build and call it"
+                f"cannot call {candidate.name} on the reference's input: {one_line(error)}{where}. "
+                f"It was built as {built}; --new and --call say how to build and call it"
             ) from error
         if self._like and self._like is not self:
             for a, b in self._like.swaps:
@@ -194,11 +189,9 @@ class Build:
     def load(self, kind: str) -> Weights:
         """Gives both sides one set of weights, and returns the reference's."""
         if kind not in self._sets:
-            weights = {
-                name: w.to(self._request.dtype).float()
-                for name, w in partners.scaled(self._weights, kind).items()
-            }
-            self._sets[kind] = weights, self.partners.fill(weights, self._own) if self.candidate else {}
+            scaled = partners.scaled(self._weights, kind)
+            rounded = {name: weight.to(self._request.dtype).float() for name, weight in scaled.items()}
+            self._sets[kind] = rounded, self.partners.fill(rounded, self._own) if self.candidate else {}
         weights, filled = self._sets[kind]
         self.reference.load(weights)
         if self.candidate:
@@ -228,14 +221,9 @@ def stretched(request: Request, usual: Build) -> Iterator[Build]:
     for name, sizes in STRETCHED.items():
         if not all({"d_model", "nhead"} <= keys for keys in follows):
             return
-        if size * (sizes["d_model"] / USUAL["d_model"]) ** 2 * 1.7 > _MOST_PARAMETERS:
-            sizes = {
-                **sizes,
-                "d_model": sizes["d_model"] // 2,
-                "nhead": 4,
-                "num_kv_heads": 4,
-                "dim_feedforward": 512,
-            }
+        growth = size * (sizes["d_model"] / USUAL["d_model"]) ** 2 / _MOST_PARAMETERS
+        if growth > 1:  # as for a stack, or many experts
+            sizes = {**sizes, "dim_feedforward": 328, "d_model": sizes["d_model"] // (2 if growth > 3 else 1)}
         with contextlib.suppress(Exception):  # a size that a class refuses only narrows the scope
             build = Build(request, name, {"context": USUAL["context"], **sizes}, usual)
             counts = [[len(p.links), len(p.missing), len(p.extra)] for p in (build.partners, usual.partners)]

@@ -88,8 +88,9 @@ class Recorder:
                 self._record(case)
             except Exception as error:
                 if not self.cases or scene.name == "own-inputs":
+                    cause = one_line(error) + at(raised_at(error))
                     raise CannotInfer(
-                        f"the reference does not run on the case {scene.name}: {one_line(error)}{at(raised_at(error))}"
+                        f"the reference does not run on the case {scene.name}: {cause}"
                     ) from error
                 self._skipped[scene.name] = str(error) if isinstance(error, Unsupported) else one_line(error)
             else:

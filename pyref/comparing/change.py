@@ -15,13 +15,14 @@ NAMED, PLAIN, ROUNDABOUT = range(3)
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    # It follows "as if", with {} for a fitted number. Steps that have changes with the same words can be changed together.
+    # It follows "as if", with {} for a fitted number. Changes with the same words can be made together.
     what: str
     make: Callable[[Call, Any, float], Any]  # from the call, its own result, and the fitted number over `own`
     fault: str = ""  # its id in the catalogue, if it has one
     own: float | None = None  # the number that the reference has, for a change that is fitted
     rank: int = PLAIN
     is_joint: bool = False  # it means something only at all its steps in a layer
+    is_wiring: bool = False  # it changes which value goes where, and not how a step computes
     is_smooth: bool = True  # gradients say what it does to the output
 
 

@@ -1,11 +1,11 @@
-"""Serves one review against a reference: records its cases, answers them with a class, and explains failures."""
+"""Serves one review: records a reference's cases, answers them with a class, and explains failures."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,32 +27,33 @@ from reviewing.graph import raised_at
 from reviewing.masks import Unsupported
 
 
+def request_of(asked: Mapping[str, Any], notes: list[str]) -> Request:
+    """Loads the two sides."""
+    settings, against = asked["settings"], asked["against"]
+    reference, candidate = (
+        Side(source.namespace(given), given["class"], given["new"] or None, given["call"] or None)
+        if given and given["class"]
+        else None
+        for given in (against, asked["candidate"])
+    )
+    given = cases.read_inputs(Path(asked["inputs"])) if asked["inputs"] else {}
+    dtype = DTYPES[settings["dtype"]] if settings.get("dtype", "").endswith("16") else torch.float32
+    model = reference or models.load(against["hub"], asked["own_weights"], notes)
+    stored = tensorfile.load(Path(asked["weights"])) if asked["weights"] else {}
+    own = stored if asked["own_weights"] and reference else None
+    return Request(model, candidate, settings, given, asked["seed"], dtype, own, notes)
+
+
 class Comparison:
-    def __init__(
-        self, request: Mapping[str, Any], load: Callable[[Mapping[str, Any]], dict[str, Any]]
-    ) -> None:
-        """`load` runs a class's file, and returns its namespace."""
+    def __init__(self, asked: Mapping[str, Any]) -> None:
         self._notes: list[str] = []
-        settings, against = request["settings"], request["against"]
-        half = settings.get("dtype", "") if settings.get("dtype", "").endswith("16") else "float32"
-        sides = [
-            Side(load(given), given["class"], given["new"] or None, given["call"] or None)
-            if given and given["class"]
-            else None
-            for given in (against, request["candidate"])
-        ]
-        torch.set_num_threads(os.cpu_count() or 1 if not sides[0] else 1)
-        reference = sides[0] or models.load(against["hub"], request["own_weights"], self._notes)
-        given = cases.read_inputs(Path(request["inputs"])) if request["inputs"] else {}
-        stored = tensorfile.load(Path(request["weights"])) if request["weights"] else {}
-        own = stored if request["own_weights"] and sides[0] else None
-        self._request = Request(
-            reference, sides[1], settings, given, request["seed"], DTYPES[half], own, self._notes
-        )
-        self._recorder = Recorder(DTYPES[half], request["seed"], has_steps=not sides[1])
+        if asked["against"]["hub"]:
+            torch.set_num_threads(os.cpu_count() or 1)  # a small class is quicker on one
+        self._request = request = request_of(asked, self._notes)
+        self._recorder = Recorder(request.dtype, request.seed, has_steps=not request.candidate)
         self._usual = Build(self._request, "usual", builds.USUAL)
         stepping.arrange(self._usual)
-        self._name = against["name"]
+        self._name = asked["against"]["name"]
 
     def record(self, out: Path) -> None:
         def fill(staging: Path) -> folder.Contents:

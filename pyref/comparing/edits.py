@@ -13,7 +13,7 @@ import torch
 from comparing import rewrites, slips
 from comparing.change import PLAIN, Change
 from comparing.parts import TRIGONOMETRY, Parts
-from comparing.tape import Step, Tape
+from comparing.tape import Step, Tape, reach
 from comparing.watching import Alterations, Call, Maker, Site, generic
 
 
@@ -31,6 +31,11 @@ class Edit:
                 [step.site.module for step, _ in self.steps] + [path for path, _, _ in self.attributes]
             )
         )
+
+    def start(self) -> int:
+        """How early in a run it is first felt."""
+        felt = reach([step for step, _ in self.steps[:1]], lambda step: [] if step.is_data else step.children)
+        return min((step.index for step in felt if step.is_data), default=0)
 
     def value(self) -> float | None:
         return None if self.change.own is None else self.change.own * self.factor
@@ -70,13 +75,13 @@ def of(tape: Tape, onset: int) -> list[Edit]:
         # A step with no line makes an input, which both sides were given. RoPE's tables may be made again.
         for step in (step for step in tape.steps if step.site.stack or step.name in TRIGONOMETRY):
             for change in _changes(step, parts, onset):
-                for scope in _scopes(step.site, change, parts):
+                for scope in dict.fromkeys(_scopes(step.site, change, parts)):
                     groups.setdefault((change.what, scope), []).append((step, change))
     # The widest scope of each change comes first, and so names any others that hold the same steps.
     edits: dict[Hashable, Edit] = {}
     for (what, scope), steps in groups.items():  # type: ignore[misc]
         key = what, tuple(step.index for step, _ in steps)  # type: ignore[has-type]
-        edits.setdefault(key, Edit(steps[0][1], steps, is_everywhere=scope == "everywhere"))  # type: ignore[has-type]
+        edits.setdefault(key, Edit(steps[0][1], steps, is_everywhere=scope == "everywhere"))
     return [*edits.values(), *_of_attributes(parts)]
 
 

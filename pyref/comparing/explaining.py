@@ -25,7 +25,7 @@ _CHECKING, _PROVING = 3e9, 3e11
 
 
 class Explanation:
-    """`wrong` has the clearest first. `suspects` are the modules that a program's own tensors leave in doubt."""
+    """`wrong` has the clearest first. `suspects` are the modules that a program's tensors leave in doubt."""
 
     def __init__(self, wrong: list[Target], right: list[Target], suspects: Sequence[str]) -> None:
         self._wrong, self._right, self._suspects = wrong, right, suspects
@@ -45,7 +45,7 @@ class Explanation:
             self.made = found
             left = next((t for t in _affordable(self._wrong, _PROVING) if not t.is_met(t.error(found))), None)
         self._drop_needless()
-        self.findings = [self._finding(edit) for edit in self.made]
+        self.findings = [self._finding(edit) for edit in sorted(self.made, key=Edit.start)]
         if left:
             self.findings.append(self._unexplained(left))
         for target in _affordable(self._wrong, _PROVING) if self.made else ():
@@ -53,7 +53,7 @@ class Explanation:
                 self._prove(target)
 
     def _explain(self, target: Target) -> list[Edit] | None:
-        """The edits so far, with those that the target needs. The steps of a class lead from one fault to the next."""
+        """The edits so far and those that the target needs. A class's steps lead from fault to fault."""
         made = self.made
         if not self._is_class:
             return Search(target, self._is_suspect, self._holds).run(made)
@@ -126,7 +126,7 @@ class Explanation:
             finding["size"] = float((with_it - without).abs().max())  # type: ignore[operator]
         if self._is_class:
             with contextlib.suppress(Exception):
-                lines = self._lines(target, rest)
+                lines = self._lines(target, rest, edit.change.is_wiring)
                 finding.update(
                     source=lines["source"],
                     reference_source=finding["reference_source"] or lines["reference_source"],
@@ -147,12 +147,12 @@ class Explanation:
         pairs = zip(*(tape.steps for tape in tapes))
         return next((a.site.stack[0] for a, b in pairs if a.site.stack and not _same(a, b)), None)
 
-    def _lines(self, target: Target, made: Sequence[Edit]) -> dict[str, Any]:
+    def _lines(self, target: Target, made: Sequence[Edit], is_wiring: bool = False) -> dict[str, Any]:
         error = target.error(made)
         self._steps = steps = Stepping(stepping.smallest(target.case, error), made)
         theirs = steps.reference.culprit()
         return {
-            "source": source(steps.place(0 if error is None else target.onset(error))),
+            "source": source(steps.place(0 if error is None else target.onset(error), is_wiring)),
             "reference_source": source(steps.reference.place(theirs) or _line(steps.reference.frontier())),
             "stage": stage(
                 (theirs if theirs.site.module != CONSTRUCTOR else steps.reference.frontier()).site.module
@@ -182,7 +182,7 @@ class Explanation:
 
 
 def _line(step: Step) -> Place | None:
-    """A step's line. For a submodule that is the call, and for a step on the inputs the first line that uses it."""
+    """A step's line or, for a step on the inputs, the first line that uses it."""
     from_here = reach([step], lambda s: s.children)
     return next(
         (
@@ -202,7 +202,7 @@ def _same(a: Step, b: Step) -> bool:
 
 def _affordable(targets: list[Target], budget: float) -> list[Target]:
     """The first of the targets, as far as the multiplications allow."""
-    chosen = []
+    chosen: list[Target] = []
     for target in targets:
         batch, length = target.case.scene.sizes()
         tokens = max(

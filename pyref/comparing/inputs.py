@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
@@ -18,6 +19,7 @@ from comparing.scenes import LONG, MEDIUM, MOST_PRODUCTS, MOST_SCORES, Scene, Se
 from comparing.subject import Subject
 from reviewing import tables
 from reviewing.masks import Unsupported
+from reviewing.tables import Tables
 
 
 class Inputs(Protocol):
@@ -47,15 +49,16 @@ def of(
     return _OfTensors(guess(reference, seed) or given, seed)
 
 
-def rates_of(reference: Subject) -> tuple[tuple[float, ...], float] | None:
+def tables_of(reference: Subject) -> Tables | None:
     """The frequencies of a reference's RoPE and the factor on its tables, where it shows them."""
     if reference.runnable and (form := reference.runnable.trial.tables).packing:
         trial = reference.runnable.trial
         rates = form.frequencies(tables.head_width(reference.module) or trial.width // trial.heads)
-        return tuple(rates.tolist()), form.gain
-    for module in reference.instance(torch.float64).module.modules():
-        if isinstance(rates := getattr(module, "inv_freq", None), Tensor):
-            return tuple(rates.tolist()), getattr(module, "attention_scaling", 1.0)
+        return Tables(rates=tuple(rates.tolist()), gain=form.gain)
+    for path, module in reference.module.named_modules():
+        if isinstance(getattr(module, "inv_freq", None), Tensor):
+            wide: Any = reference.instance(torch.float64).module.get_submodule(path)
+            return Tables(rates=tuple(wide.inv_freq.tolist()), gain=getattr(wide, "attention_scaling", 1.0))
     return None
 
 
@@ -197,12 +200,12 @@ def guess(subject: Subject, seed: int) -> dict[str, Tensor]:
         shapes = [(2, 9, first.in_features), (5, first.in_features), (2, 8, 8, first.in_features)]
         shapes += [(2, channels, side, side) for side in sides for channels in (3, 1)]
     random = generator(seed, "guess")
-    draws = [lambda shape=shape: torch.randn(shape, generator=random) for shape in shapes]
+    draws = [functools.partial(torch.randn, shape) for shape in shapes]
     if isinstance(first, nn.Embedding):
-        draws.append(lambda: torch.randint(1, first.num_embeddings, (2, 9), generator=random))
+        draws.append(functools.partial(torch.randint, 1, first.num_embeddings, (2, 9)))
     for draw in draws:
         with contextlib.suppress(Exception):
-            named = {name: draw() for name in names}
+            named = {name: draw(generator=random) for name in names}
             subject.run(Scene("guess", named=named), torch.float32)
             return named
     return {}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from recording import CannotRecord, borrowed
 from reviewing import CannotInfer, one_line, vocabulary
 from reviewing.calling import Call
 from reviewing.instance import Instance
+from reviewing.tables import Tables
 
 _MEDIA = ("pixel_values", "input_features", "input_values")
 _SECONDS_OF_SOUND, _SAMPLE_RATE = 1, 16_000
@@ -71,7 +74,7 @@ def load(name: str, needs_all_weights: bool, notes: list[str]) -> Subject:
         first = Instance(lambda: build(torch.float32), torch.float32)
         if missing and needs_all_weights and cls is not base:
             notes.append(
-                f"The checkpoint has no weights for the head of {cls.__name__}, so {base.__name__} is the reference."
+                f"The checkpoint lacks the head of {cls.__name__}, so {base.__name__} is the reference."
             )
             cls = base
             first = Instance(lambda: build(torch.float32), torch.float32)
@@ -118,7 +121,8 @@ class Inputs:
     def __init__(self, subject: Subject, pinned: Mapping[str, Any], seed: int) -> None:
         self._subject, self._seed = subject, seed
         self._model: Any = subject.module
-        self._config = config = self._model.config
+        self._config: Any = vars(subject.module)["config"]
+        config = self._config
         self._takes = inspect.signature(self._model.forward).parameters
         text = config.get_text_config()
         special = [
@@ -153,8 +157,8 @@ class Inputs:
                 except Exception as error:
                     errors.append(error)
         raise CannotInfer(
-            f"cannot tell what {type(self._model).__name__} takes: given {main}, it raised {one_line(errors[0])}. "
-            "Give its arguments with --inputs"
+            f"cannot tell what {type(self._model).__name__} takes: given {main}, it raised "
+            f"{one_line(errors[0])}. Give its arguments with --inputs"
         ) from errors[0]
 
     def _image_sizes(self) -> list[tuple[int, ...]]:
@@ -257,3 +261,36 @@ class Inputs:
         context = self._sequences.lengths[1]
         # RoBERTa and its kin count their positions from 2.
         return min(longest, context - 2 * (context % 8 == 2)) if context else longest
+
+
+def window_of(layer: nn.Module) -> int:
+    """The window that a layer of transformers leaves to its model's mask, or 0."""
+    config = config_of(layer)
+    windows = [vars(part)["sliding_window"] for part in layer.modules() if "sliding_window" in vars(part)]
+    return ((windows or [getattr(config, "sliding_window", 0)])[0] or 0) if config is not None else 0
+
+
+def tables_of(layer: nn.Module) -> Tables | None:
+    """RoPE's tables as the model of a layer of transformers would make them."""
+    config, package = config_of(layer), type(layer).__module__
+    kinds = [vars(part).get(name) for part in layer.modules() for name in ("layer_type", "attention_type")]
+    for name, cls in vars(sys.modules[package]).items() if package.startswith("transformers.") else ():
+        if name.endswith("RotaryEmbedding") and config is not None:
+            with contextlib.suppress(Exception):  # a vision tower has its own, which takes another config
+                return _tables(
+                    Instance(functools.partial(cls, config), torch.float64), next(filter(None, kinds), None)
+                )
+    return None
+
+
+def _tables(rotary: Instance, layer_type: str | None) -> Tables:
+    """Reads the frequencies off the angles at position 1."""
+    more = [layer_type] if "layer_type" in inspect.signature(rotary.module.forward).parameters else []
+    with rotary.precision():
+        made = rotary.module(torch.zeros(1, 1, 1), torch.ones(1, 1, dtype=torch.int64), *more)
+    turns = (made if isinstance(made, Tensor) else torch.complex(*made)).flatten()
+    angles = turns.angle().tolist()
+    rates = tuple(dict.fromkeys(angles))
+    spread = "once" if len(rates) == len(angles) else "neighbours" if angles[0] == angles[1] else "halves"
+    packing = "complex" if isinstance(made, Tensor) else "pair"
+    return Tables(packing, spread, "1TW", rates=rates, gain=float(turns.abs()[0]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from comparing import pieces
-from comparing.pieces import GAIN, MATRIX, SHIFT, Piece
+from comparing.pieces import OTHER, TABLE, Piece
 from comparing.scenes import Scene, generator
 from comparing.subject import Subject, Weights
 from comparing.tape import weights_of
@@ -77,7 +77,7 @@ class Partners:
         return filled
 
     def swaps(self) -> Iterator[tuple[int, int]]:
-        """Pairs of the reference's pieces that might have each other's place. The missing follow the linked."""
+        """Pairs of the reference's pieces that might change places. The missing follow the linked."""
         theirs = [piece for piece, _ in self.links] + self.missing
         free = [
             i
@@ -107,19 +107,18 @@ def match(reference: Subject, candidate: Subject, scene: Scene) -> Partners:
         return Partners(named, [], [], [], [])
     cut = [pieces.cut(side.tape(scene, torch.float32, gradients=True)) for side in (reference, candidate)]
     used = {id(mine[piece.name]) for piece in cut[1]}
-    found = Partners(
-        named,
-        [],
-        *([piece for piece in side if piece.name not in named] for side in cut),
-        [name for name, weight in mine.items() if id(weight) not in used and name not in named],
-    )
+    missing, extra = ([piece for piece in side if piece.name not in named] for side in cut)
+    idle = [name for name, weight in mine.items() if id(weight) not in used and name not in named]
+    found = Partners(named, [], missing, extra, idle)
     # From the surest likeness to the least sure.
     _pair(found, lambda p: (_shape(p), p.role), _in_order)
     _pair(found, lambda p: (p.kind, p.role, p.width), _end_to_end)
     _pair(found, _shape, _in_order)
     _pair(found, lambda p: (_shape(p), p.role), _by_depth)
     _pair(found, lambda p: (p.kind, p.width), _end_to_end)
-    _pair(found, lambda p: p if p.kind in (MATRIX, GAIN, SHIFT) else (len(p.rows), p.width), _by_depth)
+    for side in (found.missing, found.extra):
+        side[:] = [piece.flat() if piece.kind in (TABLE, OTHER) else piece for piece in side]
+    _pair(found, _shape, _by_depth)
     return found
 
 
@@ -147,7 +146,7 @@ def _in_order(theirs: list[Piece], mine: list[Piece]) -> Links:
 
 
 def _end_to_end(theirs: list[Piece], mine: list[Piece]) -> Links:
-    """Links sides that hold the same rows in other portions, as with a weight for each head or each expert."""
+    """Links sides that hold the same rows in other portions, as with a weight for each head or expert."""
     ends = [list(itertools.accumulate(len(piece.rows) for piece in side)) for side in (theirs, mine)]
     if not mine or ends[0][-1] != ends[1][-1]:
         return []

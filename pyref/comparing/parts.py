@@ -12,7 +12,22 @@ from comparing.tape import MOVES, PRODUCTS, Step, Tape, reach
 from comparing.watching import MODULE
 
 NONLINEAR = frozenset(
-    ["relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "sigmoid", "tanh", "erf", "softplus", "softmax", "topk"]
+    [
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "elu",
+        "gelu",
+        "silu",
+        "mish",
+        "hardswish",
+        "sigmoid",
+        "tanh",
+        "erf",
+        "softplus",
+        "softmax",
+        "topk",
+    ]
 )
 TRIGONOMETRY = ("cos", "sin", "polar")
 

@@ -1,4 +1,4 @@
-"""Cuts a module's weights into pieces that each play one part, such as the keys' rows of a fused projection."""
+"""Cuts a module's weights into pieces that each play one part, such as the keys' rows of a fused weight."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from comparing.tape import PRODUCTS, Step, Tape, reach, weights_of
 QUERY, KEY, VALUE, ACTIVATED, UP, ONWARD = "query", "key", "value", "activated", "up", "onward"
 MATRIX, TABLE, GAIN, SHIFT, OTHER = "matrix", "table", "gain", "shift", "other"
 
-# A plain name is a claim: with `up` under the activation and `gate` beside it, the code is wrong and not the names.
+# A plain name is a claim: with `up` under the activation and `gate` beside it, the code is wrong.
 _WORDS = {QUERY: "w?q|query|queries", KEY: "w?k|keys?", VALUE: "w?v|values?", ACTIVATED: "w?gate", UP: "w?up"}
 _FUSED = {"qkv|query_key_value": (QUERY, KEY, VALUE), "(?<!q)kv": (KEY, VALUE), "gate_?up": (ACTIVATED, UP)}
 
@@ -38,11 +38,18 @@ class Piece:
     def part(self, start: int, count: int) -> Piece:
         return dataclasses.replace(self, rows=self.rows[start : start + count])
 
+    def flat(self) -> Piece:
+        """A whole table as single elements, which is how one that is only sliced and added is seen."""
+        return dataclasses.replace(
+            self, kind=SHIFT, axes=(), rows=torch.arange(len(self.rows) * self.width), width=1
+        )
+
     def _turned(self, weight: Tensor) -> Tensor:
         return weight.movedim(self.axes, tuple(range(-len(self.axes), 0)))
 
     def read(self, weight: Tensor) -> Tensor:
-        return self._turned(weight).reshape(-1, self.width)[self.rows]
+        matrix = self._turned(weight).reshape(-1, self.width)
+        return matrix if len(matrix) == len(self.rows) else matrix[self.rows]
 
     def write(self, weight: Tensor, values: Tensor) -> None:
         turned = self._turned(weight)
@@ -90,7 +97,7 @@ def cut(tape: Tape) -> list[Piece]:
 def _kind(name: str, weight: Tensor, step: Step) -> str:
     if step.name in PRODUCTS:
         return MATRIX if weight.dim() > 1 else SHIFT
-    if sum(size > 1 for size in weight.shape) > 1:
+    if step.name in ("embedding", "getitem", "index_select"):
         return TABLE
     if "norm" in step.name and "running" not in name:
         return GAIN if name == next(used for used in step.used if "running" not in used) else SHIFT
@@ -112,7 +119,7 @@ def _summed_axes(weight: Tensor, step: Step) -> tuple[int, ...]:
     along[(0,) * along.dim()] = 1
     gradient = _gradient(step.results[0], weight, along)
     places = torch.zeros(0, weight.dim()) if gradient is None else gradient.nonzero()
-    return tuple(axis for axis in range(weight.dim()) if len(places[:, axis].unique()) > 1) or (
+    return tuple(axis for axis in range(weight.dim()) if len(torch.unique(places[:, axis])) > 1) or (
         weight.dim() - 1,
     )
 
@@ -148,7 +155,7 @@ def _by_role(
     whole: Piece, weight: Tensor, steps: list[Step], parts: Parts, depths: Mapping[Step, int]
 ) -> Iterator[Piece]:
     """Gives each row the role of the first value that depends on it."""
-    roles: list[tuple[str, Step]] = []
+    roles = {ONWARD: steps[0]}
     chosen = torch.full((len(whole.rows),), -1)
     for step in steps:
         sinks = list(_sinks(step, parts))
@@ -157,13 +164,14 @@ def _by_role(
                 break
             is_only = len(steps) == 1 and len({role for _, role in sinks}) == 1
             gradient = None if is_only else _gradient(value, weight, torch.randn_like(value))
-            reached = whole.read(gradient).nan_to_num().any(1) if gradient is not None else chosen < 0
-            roles += [] if role in dict(roles) else [(role, step)]
-            chosen[reached & (chosen < 0)] = list(dict(roles)).index(role)
-    if whole.kind == MATRIX and weight.dim() - len(whole.axes) > 1 and chosen.min() < 0:
+            reached = whole.read(gradient).sum(1).abs() > 0 if gradient is not None else chosen < 0
+            roles.setdefault(role, step)
+            chosen[reached & (chosen < 0)] = list(roles).index(role)
+    if weight.dim() - len(whole.axes) > 1 and chosen.min() < 0:
         # An expert that no token went to is like the others.
         chosen = chosen.view(len(weight), -1).amax(0).repeat(len(weight))
-    for index, (role, step) in enumerate([(ONWARD, steps[0]), *roles], -1):
+    chosen = chosen.clamp(min=0)
+    for index, (role, step) in enumerate(roles.items()):
         if (chosen == index).any():
             yield dataclasses.replace(
                 whole, role=role, rows=whole.rows[chosen == index], step=step, depth=depths[step]

@@ -84,6 +84,14 @@ def _with(key: Any, alter: Callable[[Any, float], Any]) -> Callable[[Call, Any, 
     return lambda call, _, factor: call.again({key: alter(call.arguments()[key], factor)})
 
 
+def _given(key: Any, value: Any) -> Callable[[Call, Any, float], Any]:
+    return lambda call, *_: call.again({key: value})
+
+
+def _filled(answer: bool) -> Callable[[Call, Any, float], Tensor]:
+    return lambda _, result, __: torch.full_like(result, answer)
+
+
 def _left_out(step: Step, parts: Parts) -> Iterator[Change]:
     value = step.values[0]
     if step.name in MOVES - {"flip", "roll"} or step.name in PRODUCTS or step.name == "dropout":
@@ -99,8 +107,10 @@ def _left_out(step: Step, parts: Parts) -> Iterator[Change]:
             is_of_heads = any(step in norms for norms in parts.head_norms.values())
             fault = "qk-norm" if is_of_heads else "norm-missing" if is_norm(step) else ""
             if is_of_heads:
-                yield named(fault, "the queries and keys were not normed", make, is_joint=True)
-            yield named(fault, f"`{_last(step)}` were left out", make)
+                yield named(
+                    fault, "the queries and keys were not normed", make, is_joint=True, is_wiring=True
+                )
+            yield named(fault, f"`{_last(step)}` were left out", make, is_wiring=True)
             return
         maker = step.maker(operand)
         kept = (
@@ -198,24 +208,18 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
                 rank=NAMED - 1 if fault else PLAIN,
                 is_smooth=step.is_data,
             )
-        if (
-            (step.name in _COUNTING
-            and type(number) is int
-            and not step.is_data)
-            or (step.name in _COUNTING
-            and not is_float)
+        if (step.name in _COUNTING and type(number) is int and not step.is_data) or (
+            step.name in _COUNTING and not is_float
         ):
             for shift in (1, -1):
                 yield Change(
                     what.format(number + shift),
-                    _with(key, lambda n, _, shift=shift: n + shift),
+                    _given(key, number + shift),
                     is_smooth=False,
-                )  # type: ignore[misc]
+                )
     if step.name == "cumsum" and not is_float:
-        counting: Callable[[Call, Any, float], Any] = lambda call, *_: call.again(
-            {0: torch.ones_like(call.args[0])}
-        )
-        yield Change(f"{quoted(step)} counted every position, padded or not", counting, is_smooth=False)
+        what = f"{quoted(step)} counted every position, padded or not"
+        yield Change(what, _with(0, lambda kept, _: torch.ones_like(kept)), is_smooth=False)
     if step.name == "arange" and not step.is_data:
         yield Change(f"{quoted(step)} counted from 1", lambda _, result, __: result + 1, is_smooth=False)
     if step.is_data and (step.is_weight_product() or step.name == "embedding"):
@@ -248,9 +252,7 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
                 yield Change(f"{quoted(step)} compared with {sign}", calling(name), is_smooth=False)
         for answer in (False, True):
             what = f"{quoted(step)} were always {str(answer).lower()}"
-            yield Change(
-                what, lambda _, result, __, answer=answer: torch.full_like(result, answer), is_smooth=False
-            )  # type: ignore[misc]
+            yield Change(what, _filled(answer), is_smooth=False)
     for name in _INSTEAD.get(step.name, ()):
         yield Change(
             f"{quoted(step)} took `{name}` in place of `{step.name}`",
@@ -276,9 +278,7 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
         for other in range(-rank, 0) if isinstance(axis, int) and step.name.endswith("softmax") else ():
             if other % rank != axis % rank:  # type: ignore[operator]
                 fault = "softmax-axis" if step in parts.on_scores else ""
-                yield named(
-                    fault, f"{quoted(step)} ran along axis {other}", _with(key, lambda *_, other=other: other)
-                )  # type: ignore[misc]
+                yield named(fault, f"{quoted(step)} ran along axis {other}", _given(key, other))
     if step.name in ("var", "std"):
         for correction, divisor in enumerate(("n", "n - 1")):
             yield Change(
@@ -321,16 +321,15 @@ def _operands(step: Step, parts: Parts) -> Iterator[Change]:
         for identity, source in list({**alike, **outputs}.items())[-_MISTAKEN:]:
             if identity != id(operand):
                 is_skip = step.name == "add" and _is_residual(step, maker)
-                taker = (
-                    f"`{_last(step)}`"
-                    if step.name == MODULE
-                    else f"the {'skip' if is_skip else ('first', 'second')[key != 0] + ' operand'} of {quoted(step)}"
-                )
+                role = "skip" if is_skip else "second operand" if key else "first operand"
+                taker = f"`{_last(step)}`" if step.name == MODULE else f"the {role} of {quoted(step)}"
                 fault = (
                     "residual-from-normed" if is_skip and _is_normed(step.call.passed[source], maker) else ""
                 )
                 what = f"{taker} {'took' if step.name == MODULE else 'were'} {source}"
-                yield named(fault, what, _taking(key, source), rank=NAMED if fault else ROUNDABOUT)
+                yield named(
+                    fault, what, _taking(key, source), rank=NAMED if fault else ROUNDABOUT, is_wiring=True
+                )
 
 
 def _is_normed(value: Tensor, skip: Step) -> bool:
@@ -371,8 +370,8 @@ def _siblings(step: Step, parts: Parts) -> Iterator[Change]:
 
         pair = " and ".join(f"`{n}`" for n in sorted((name, other)))
         fault = "norms-swapped" if is_norm(step) else "swiglu-swapped" * ("gate" in pair and "up" in pair)
-        yield named(fault, f"{pair} were exchanged", make, is_joint=True)
-        yield Change(f"`{other}` were used in place of `{name}`", make)
+        yield named(fault, f"{pair} were exchanged", make, is_joint=True, is_wiring=True)
+        yield Change(f"`{other}` were used in place of `{name}`", make, is_wiring=True)
 
 
 def _layouts(step: Step, parts: Parts) -> Iterator[Change]:

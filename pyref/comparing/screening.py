@@ -1,7 +1,8 @@
 """Guesses, for every edit at once, whether it would move the output as the candidate has.
 
-The output's change along a direction is, to first order, the gradient at a step times the change there. So a few
-backward passes stand in for a run of each edit. The directions are the candidate's error and some random ones.
+The output's change along a direction is, to first order, the gradient at a step times the change there.
+So a few backward passes stand in for a run of each edit. The directions are the candidate's error and some
+random ones.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _NUDGE = 1.25
 def misfits(
     tape: Tape, edits: Sequence[Edit], error: Tensor, real: Tensor
 ) -> dict[Edit, tuple[float, float]]:
-    """For each edit that can be told: the share of the error that it would leave, and the factor to start from."""
+    """For each edit that can be told: the share of the error that it would leave, and a first factor."""
     changes: dict[Step, dict[int, Change]] = collections.defaultdict(dict)
     for edit in edits:
         for step, change in edit.steps:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -58,9 +57,10 @@ class Side:
     def subject(
         self, recipe: Recipe, settings: Mapping[str, Any], like: Subject | None, is_plain: bool
     ) -> Subject:
-        """like is another build of the class. A plain subject is called by the names of its arguments alone."""
+        """`like` is another build of the class. A plain subject is called by its arguments' names alone."""
         instance = inferring.build(recipe, torch.float32)
         call = Call((), self.call and compile(self.call.strip(), "--call", "eval"), self.namespace)
+        recipe.tables = recipe.tables or models.tables_of(instance.module)
         found = None
         if like and like.runnable:
             found = _resized(like.runnable, recipe, instance)
@@ -81,6 +81,9 @@ def _resized(found: inferring.Runnable, recipe: Recipe, instance: Instance) -> i
     )
     heads = new["nhead"] if "nhead" in recipe.claims else found.trial.heads
     trial = dataclasses.replace(found.trial, instance=instance, width=width, heads=heads)
+    if recipe.tables and trial.tables.packing:
+        form = dataclasses.replace(trial.tables, rates=recipe.tables.rates, gain=recipe.tables.gain)
+        trial = dataclasses.replace(trial, tables=form)
     only, longest = found.lengths
     longest = new["context"] if longest and "context" in recipe.claims else longest
     return dataclasses.replace(found, recipe=recipe, trial=trial, lengths=(only, longest))
@@ -141,14 +144,14 @@ def stated(subject: Subject) -> dict[str, Any]:
 
 
 def is_successor(a: Side, b: Side) -> bool:
-    """Whether two constructors take the same arguments, as in two commits. Each then keeps its own defaults."""
+    """Whether two constructors take the same arguments, as in two commits. Each then keeps its defaults."""
     return list(signatures.parameters_of(a.namespace[a.name])) == list(
         signatures.parameters_of(b.namespace[b.name])
     )
 
 
 def is_drop_in(reference: Subject, candidate: nn.Module) -> bool:
-    """Whether a class has the reference's call and most of its weights. It is then given the same arguments."""
+    """Whether a class has the reference's call and most of its weights. It then gets the same arguments."""
     theirs, mine = weights_of(reference.module).keys(), weights_of(candidate).keys()
     names = [list(inspect.signature(module.forward).parameters) for module in (reference.module, candidate)]
     return names[0] == names[1] and len(theirs & mine) > 0.7 * len(theirs | mine)
@@ -174,7 +177,8 @@ def by_name(reference: Subject, is_successor: bool) -> dict[str, Any]:
 
 def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[str, Any]:
     """The sizes that the reference must take from a candidate which has them written in, or derives them."""
-    assert reference.recipe and candidate.recipe
+    if not reference.recipe or not candidate.recipe:
+        return {}
     recipe, its, theirs = reference.recipe, stated(candidate), stated(reference)
     free = (free & recipe.claims.keys()) - candidate.recipe.claims.keys()
     sizes = {
@@ -226,36 +230,3 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def settle_positions(reference: Subject) -> None:
-    """Gives a layer of transformers the tables and the window that its model would."""
-    config = models.config_of(reference.module)
-    if config is None or not reference.runnable:
-        return
-    windows = [vars(m)["sliding_window"] for m in reference.module.modules() if "sliding_window" in vars(m)]
-    reference.window = (windows or [getattr(config, "sliding_window", None)])[0] or 0
-    kinds = [
-        vars(m).get(name) for m in reference.module.modules() for name in ("layer_type", "attention_type")
-    ]
-    for name, cls in vars(sys.modules[type(reference.module).__module__]).items():
-        if name.endswith("RotaryEmbedding") and reference.runnable.trial.tables.packing:
-            with contextlib.suppress(Exception):  # a vision tower has its own, which takes another config
-                give_rates(reference, *_rates(cls, config, next(filter(None, kinds), None)))
-
-
-def _rates(cls: Any, config: Any, layer_type: str | None) -> tuple[tuple[float, ...], float]:
-    """The angle by which each pair turns from one position to the next, and the factor on the tables."""
-    instance = Instance(lambda: cls(config), torch.float64)
-    more = [layer_type] if "layer_type" in inspect.signature(instance.module.forward).parameters else []
-    with instance.precision():
-        made = instance.module(torch.zeros(1, 1, 1), torch.ones(1, 1, dtype=torch.int64), *more)
-    turn = (made if isinstance(made, Tensor) else torch.complex(*made)).flatten()
-    return tuple(dict.fromkeys(turn.angle().tolist())), float(turn.abs()[0])
-
-
-def give_rates(subject: Subject, rates: tuple[float, ...], gain: float) -> None:
-    assert subject.runnable
-    trial = subject.runnable.trial
-    trial = dataclasses.replace(trial, tables=dataclasses.replace(trial.tables, rates=rates, gain=gain))
-    subject.runnable = dataclasses.replace(subject.runnable, trial=trial)

@@ -112,14 +112,17 @@ def _norms(step: Step, parts: Parts) -> Iterator[Change]:
         ("norm-affine-dropped", "the norm had no weights", {"has_gain": False, "has_shift": False}),
         ("bias-dropped", "the norm had no bias", {"has_shift": False}),
     ):
-        other = dataclasses.replace(own, **fields)  # type: ignore[arg-type]
+        other = dataclasses.replace(own, **fields)
         if other != own and (shift is not None or "bias" not in what):
             yield named(fault, what, other)
 
 
 def _late_norms(step: Step, parts: Parts) -> Iterator[Change]:
     """Moves the norms of queries and keys from before RoPE to where they are multiplied."""
-    what, fields = "the queries and keys were normed after RoPE", {"is_joint": True, "is_smooth": False}
+    what, fields = (
+        "the queries and keys were normed after RoPE",
+        {"is_joint": True, "is_smooth": False, "is_wiring": True},
+    )
     for scores, norms in parts.head_norms.items():
         if step in norms:
             yield named("qk-norm", what, lambda call, *_: call.args[0], **fields)
@@ -160,7 +163,7 @@ def _activations(step: Step, parts: Parts) -> Iterator[Change]:
                 fault,
                 f"the activation were {name} and not {own}",
                 lambda call, *_, f=function: f(call.tensors()[0]),
-            )  # type: ignore[misc]
+            )
 
 
 def _projections(step: Step, parts: Parts) -> Iterator[Change]:
@@ -176,7 +179,7 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
     name = step.site.module.rpartition(".")[2] or step.name
     for key, operand in step.call.arguments().items():
         if isinstance(operand, Tensor) and operand.dim() == 1:
-            make: Make = lambda call, *_, key=key: call.again({key: 0 * call.arguments()[key]})  # type: ignore[misc]  # noqa: E731
+            make: Make = lambda call, *_, key=key: call.again({key: 0 * call.arguments()[key]})  # noqa: E731
             yield named("bias-dropped", f"`{name}` had no bias", make)
             yield named("bias-dropped", "no projection had its bias", make, is_joint=True, rank=PLAIN)
         elif (
@@ -184,7 +187,7 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
             and key == {"linear": 1, "addmm": 2}.get(step.name)
             and len(set(operand.shape)) == 1
         ):
-            make = lambda call, *_, key=key: call.again({key: call.args[key].T})  # type: ignore[misc]  # noqa: E731
+            make = lambda call, *_, key=key: call.again({key: call.args[key].T})  # noqa: E731
             yield named("weight-transposed", f"the weight of `{name}` were transposed", make)
 
 
@@ -255,7 +258,7 @@ def _masks(step: Step) -> Iterator[Change]:
                 f"the window held {window + 1} keys",
                 lambda s, b: s | (_keys(s) & (b == _furthest(s, b) + 1)),
             ),
-            ("sliding-window", f"the window held {window - 1} keys", lambda s, b: s & (b < window - 1)),
+            ("sliding-window", f"the window held {window - 1} keys", lambda s, b: s & (b < _furthest(s, b))),
         ):
             yield named(fault, what, _remasking(key, alter), is_smooth=False)
 
@@ -314,7 +317,9 @@ def _rotations(step: Step, parts: Parts) -> Iterator[Change]:
         return
     key = int(step.name == "polar")
     angles = step.call.args[key]
-    rates = _ratios(angles).flatten(0, -2)[-1].double().unique().flip(0) if angles.dim() > 1 else angles[:0]
+    rates = (
+        torch.unique(_ratios(angles).flatten(0, -2)[-1].double()).flip(0) if angles.dim() > 1 else angles[:0]
+    )
     if len(rates) < 2 or not rates[-1] > 0:
         return
     base = float(rates[1] ** -len(rates))
@@ -327,7 +332,7 @@ def _rotations(step: Step, parts: Parts) -> Iterator[Change]:
 
     def unscaled(angles: Tensor, _: float) -> Tensor:
         ratios = _ratios(angles).flatten(0, -2)[-1]
-        ranks = (ratios[:, None] < ratios.unique()).sum(-1)
+        ranks: Tensor = (ratios[:, None] < torch.unique(ratios)).sum(-1)
         return angles.amax(-1, keepdim=True) * ratios[ranks == 1][0] ** ranks
 
     is_rope = bool(parts.rotated)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ from comparing.subject import Subject
 from comparing.tape import Step, Tape, is_fill, reach
 from comparing.twins import Pool, Twins, is_real, values_of
 from comparing.watching import MODULE, Place, Site
+from reviewing.inferring import Runnable
+from reviewing.masks import ADDED, ENCODINGS, Form
 
 # What the edits near a frontier may take, in the seconds that a tape counts.
 _SECONDS = 2.0
@@ -130,14 +133,14 @@ class Stepping:
                     break
         return best[1]
 
-    def _twinned(self, tape: Tape, samples: list[np.ndarray]) -> np.ndarray:  # type: ignore[type-arg]
+    def _twinned(self, tape: Tape, samples: list[np.ndarray]) -> np.ndarray:
         pool = Pool(values_of(step) for step in tape.steps if step.is_data and not is_move(step))
         return np.array(
             [pool.holds(v, self._tolerance * np.abs(v).max()).mean() >= self._share for v in samples]
         )
 
-    def place(self, onset: int) -> Place | None:
-        """The candidate's line. Where a table or a mask is wrong, an edit that mends it says which line made it so."""
+    def place(self, onset: int, is_wiring: bool) -> Place | None:
+        """The candidate's line. Where a table or a mask is wrong, an edit that mends it says which."""
         culprit = self.candidate.culprit()
         chain = {s for step in (culprit, self.candidate.frontier()) for s in self.candidate.constants(step)}
         if not culprit.is_data or not is_real(culprit):
@@ -152,11 +155,11 @@ class Stepping:
             listed.sort(key=lambda edit: edit.steps[0][0].site.stack[:1] != culprit.site.stack[:1])
             if mended := self._furthest(self._candidate, (), listed, self.reference.wrong):
                 culprit = mended.steps[0][0]
-        place = self.candidate.place(culprit)
+        place = self.candidate.caller(culprit) if is_wiring else self.candidate.place(culprit)
         return self._changed_line(culprit) or place
 
     def _changed_line(self, culprit: Step) -> Place | None:
-        """Where the class is mostly the reference's own text, the line of its own that ran last before the culprit."""
+        """Where the class is mostly the reference's text, its own line that ran last before the culprit."""
         theirs = {place.text() for _, place in self.theirs.lines}
         own = [(index, place) for index, place in self.mine.lines if place.text() not in theirs]
         if len({place for _, place in own}) > 0.4 * len({place for _, place in self.mine.lines}):
@@ -197,31 +200,56 @@ def smallest(case: Case, error: Tensor | None) -> Case:
 
 
 def arrange(build: Build) -> None:
-    """Where the flow of values leaves it open which weight is whose partner, tries them the other way round."""
-    if not build.partners.links:
+    """Tries the other readings of a candidate, where a fault or the flow of values leaves one open."""
+    candidate, case = build.candidate, Case(build.inputs.plain("arranging"), build)
+    if not candidate or not (candidate.runnable or build.partners.links):
         return
-    case = Case(build.inputs.plain("arranging"), build)
     with contextlib.suppress(Exception):
-        now = Stepping(case)
-        for _ in range(6):
-            if now.agrees() or now.theirs.seconds > 0.2:
-                return
-            for pair in _open_swaps(build, now):
-                build.swap(*pair)
-                if (
-                    len((other := Stepping(case)).candidate.wrong) < len(now.candidate.wrong) - 1
-                    or other.agrees()
-                ):
-                    now = other
-                    break
-                build.swap(*pair)
-            else:
-                return
+        build.load(case.scene.weights)
+        outputs = [side.run(case.scene, torch.float32).detach() for side in (build.reference, candidate)]
+        if case.gap(*outputs) < 1e-4 * float(outputs[0].abs().max()) or build.reference.is_checkpoint:
+            return
+    now = _progress(case)
+    for reading in _readings_of_masks(candidate.runnable) if candidate.runnable else ():
+        before, candidate.runnable = candidate.runnable, reading
+        if (other := _progress(case))[0] < now[0]:
+            now = other
+        else:
+            candidate.runnable = before
+    for _ in range(6):
+        for pair in _open_swaps(build, now[1]) if now[0] and now[1] else ():
+            build.swap(*pair)
+            if (other := _progress(case))[0] < max(now[0] - 1, 1):
+                now = other
+                break
+            build.swap(*pair)
+        else:
+            return
+
+
+def _progress(case: Case) -> tuple[float, Stepping | None]:
+    """How many steps of the reference the candidate does not have."""
+    try:
+        steps = Stepping(case)
+    except Exception:
+        return math.inf, None
+    return 0 if steps.agrees() else len(steps.reference.wrong), steps
+
+
+def _readings_of_masks(found: Runnable) -> Iterator[Runnable]:
+    """A fault that mixes positions also hides what a mask's values mean, and that the future is hidden."""
+    for causal in (found, *([] if found.is_causal else [dataclasses.replace(found, is_causal=True)])):
+        yield from [causal] if causal is not found else []
+        for argument in (argument for argument in found.masks if argument.state == "faulty"):
+            for encoding in ENCODINGS:
+                forms = [Form(form.shape, encoding, encoding == ADDED) for form in argument.forms]
+                masks = [dataclasses.replace(a, forms=forms) if a is argument else a for a in found.masks]
+                yield dataclasses.replace(causal, masks=masks)
 
 
 def _open_swaps(build: Build, now: Stepping) -> Iterator[tuple[int, int]]:
     """Those that move a weight which is used at the frontier or shortly before it."""
-    first = now.candidate.wrong[:2]
+    first = now.candidate.wrong[:2] or [now.candidate.frontier()]
     near = reach(first, lambda s: [] if s.is_weight_product() and s not in first else s.parents)
     used = {name for step in near if step.index > first[0].index - 40 for name in step.used}
     links = build.partners.links

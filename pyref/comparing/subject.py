@@ -49,7 +49,7 @@ class Subject:
         self._instances = {torch.float32: self.first}
         self._weights: Weights = {}
         self._loaded: dict[torch.dtype, Weights] = {}
-        self._masker = Masker(self.runnable) if self.runnable else None
+        self._masker: tuple[Runnable, Masker] | None = None
 
     @property
     def module(self) -> nn.Module:
@@ -85,6 +85,7 @@ class Subject:
 
     def run(self, scene: Scene, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
         instance = self.instance(dtype)
+        self._probe_masks()
         instance.reset()
         torch.manual_seed(0)
 
@@ -104,6 +105,11 @@ class Subject:
                 stack.enter_context(watcher.on())
             return traced(forward)
 
+    def _probe_masks(self) -> None:
+        """This runs the module, so it is done before anything watches."""
+        if self.runnable and (not self._masker or self._masker[0] is not self.runnable):
+            self._masker = self.runnable, Masker(self.runnable)
+
     def altered(self, scene: Scene, dtype: torch.dtype, alterations: Alterations) -> Tensor:
         return self.run(scene, dtype, Watcher(self.instance(dtype).module, alterations)).detach()
 
@@ -115,6 +121,7 @@ class Subject:
         gradients: bool = False,
         lines: bool = False,
     ) -> Tape:
+        self._probe_masks()
         tape = Tape(self.instance(dtype).module, scene.data(), alterations or Alterations())
         tape.needs_gradients = gradients
         with tape.noting_lines() if lines else contextlib.nullcontext():
@@ -143,7 +150,7 @@ class Subject:
             output = output_of(result, scene.x.transpose(0, 1) if turned else scene.x)
             return output.transpose(0, 1) if turned == self.batch_first else output
         fields = result if isinstance(result, Mapping) else {}
-        named = [
+        named: list[Tensor] = [
             fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
         ]
         for tensor in (*named, *tensors_in(result)):
@@ -152,7 +159,7 @@ class Subject:
         raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
 
     def arguments(self, scene: Scene, dtype: torch.dtype) -> dict[str, Any]:
-        """The arguments by their own names. Raises Unsupported if the module cannot be asked for the scene."""
+        """The arguments by their own names. Raises Unsupported if the module cannot take the scene."""
         if self.runnable and scene.x is not None:
             return self._translated(self.runnable, scene, scene.x, dtype)
         if self.original:
@@ -188,7 +195,7 @@ class Subject:
 
     def ways(self, scene: Scene, dtype: torch.dtype) -> list[dict[str, Any]]:
         """The ways to give a scene's masks. The last is repeated as far as the scene's own."""
-        assert self.runnable and self._masker and scene.x is not None
+        assert self.runnable and scene.x is not None
         batch, length = scene.x.shape[:2]
         padding, memory_padding = (
             None if hidden is None else Mask.from_pytorch(hidden, batch, is_padding=True)
@@ -211,14 +218,16 @@ class Subject:
             routed = masks.route([a for a in self.runnable.masks if not a.is_cross], attention, padding)
             ways = [masks.write(self.runnable.masks, routed, sizes, dtype)]
         else:
+            self._probe_masks()
+            assert self._masker
             wanted = Wanted(is_causal, attention, padding, None, memory_padding)
-            ways = self._masker.ways(wanted, sizes, dtype, scene.way + 1)
+            ways = self._masker[1].ways(wanted, sizes, dtype, scene.way + 1)
         if type(self.module).__module__.startswith("transformers."):  # which fills with the lowest float
             ways = [{name: _finite(value) for name, value in way.items()} for way in ways]
         return ways + ways[-1:] * (scene.way + 1 - len(ways))
 
     def leaves_future_to_mask(self, is_layer: bool) -> bool:
-        """Whether to give the class a causal mask. Where a model should make its own, that would cover a fault."""
+        """Whether to give the class a causal mask. Where it should make its own, that covers a fault."""
         assert self.runnable
         own = [a for a in self.runnable.masks if not a.is_cross and not a.is_padding]
         takers = [a for a in own if a.form_for(causal_mask(2))]

@@ -15,19 +15,93 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from comparing.watching import MODULE, Alterations, Call, Place, Site, Watcher, is_own
+from comparing.watching import CONSTRUCTOR, MODULE, Alterations, Call, Place, Site, Watcher, is_own
 from reviewing.tracing import address, flatten
 
 # Calls that only move, copy or convert elements.
 MOVES = frozenset(
-    ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT", "contiguous", "clone", "detach", "to", "type", "type_as", "float", "double", "half", "bfloat16", "expand", "expand_as", "broadcast_to", "repeat", "tile", "repeat_interleave", "getitem", "setitem", "select", "narrow", "index_select", "gather", "chunk", "split", "split_with_sizes", "tensor_split", "unbind", "cat", "concat", "concatenate", "stack", "flip", "roll", "pad", "copy", "view_as_real", "view_as_complex", "real", "imag", "complex", "cpu"]
+    [
+        "view",
+        "view_as",
+        "reshape",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "swapaxes",
+        "swapdims",
+        "movedim",
+        "moveaxis",
+        "t",
+        "T",
+        "mT",
+        "contiguous",
+        "clone",
+        "detach",
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+        "expand",
+        "expand_as",
+        "broadcast_to",
+        "repeat",
+        "tile",
+        "repeat_interleave",
+        "getitem",
+        "setitem",
+        "select",
+        "narrow",
+        "index_select",
+        "gather",
+        "chunk",
+        "split",
+        "split_with_sizes",
+        "tensor_split",
+        "unbind",
+        "cat",
+        "concat",
+        "concatenate",
+        "stack",
+        "flip",
+        "roll",
+        "pad",
+        "copy",
+        "view_as_real",
+        "view_as_complex",
+        "real",
+        "imag",
+        "complex",
+        "cpu",
+    ]
 )
 PRODUCTS = frozenset(
-    ["linear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot", "grouped_mm", "conv1d", "conv2d", "conv3d"]
+    [
+        "linear",
+        "matmul",
+        "rmatmul",
+        "mm",
+        "bmm",
+        "addmm",
+        "baddbmm",
+        "einsum",
+        "tensordot",
+        "grouped_mm",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+    ]
 )
 # Calls that read only the shape of their first argument.
 _SHAPED = re.compile(r"new_.*|.*_like")
 _SHAPED_BY_OTHERS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_PICKS = ("getitem", "index_select", "gather")
 _QUERIES = frozenset(("size", "dim", "numel", "is_floating_point", "is_contiguous", "len", "item"))
 # A result with more elements is not kept.
 LARGE = 1 << 22
@@ -44,6 +118,7 @@ class Step:
     results: list[Tensor]  # as autograd knows them
     values: list[Tensor]  # as they were when the step ended
     size: int
+    is_computed: bool = False  # it comes after a matrix product
     moments: tuple[float, ...] = ()  # all that is kept of a large result
     children: list[Step] = dataclasses.field(default_factory=list)
     makers: dict[int, Step] = dataclasses.field(default_factory=dict)  # of its operands, by id
@@ -78,7 +153,7 @@ class Tape(Watcher):
         self.output: Tensor = torch.zeros(0)
         self._inputs = {id(tensor) for tensor in inputs}
         self._weights = {id(weight): name for name, weight in weights_of(root, once=True).items()}
-        self._makers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._makers: Any = WeakIdKeyDictionary()
         self._sharers: dict[int, list[Step]] = {}  # by storage: the steps whose values a write would change
         self._writers: dict[int, Step] = {}
 
@@ -102,7 +177,11 @@ class Tape(Watcher):
     def see(self, call: Call) -> Any:
         with self.paused():
             before = self._before_write(call) if call.is_in_place else call
-        with _gradients() if self.needs_gradients else contextlib.nullcontext():
+        with (
+            _gradients()
+            if self.needs_gradients and call.site.module != CONSTRUCTOR
+            else contextlib.nullcontext()
+        ):
             result = super().see(call)
         with self.paused():
             fields = list(result.values()) if isinstance(result, dict) else result
@@ -127,11 +206,17 @@ class Tape(Watcher):
         weights = tuple(dict.fromkeys(name for t in read for name in self._made_of(t)))
         is_data = any(id(t) in self._inputs for t in read) or any(parent.is_data for parent in parents)
         is_data |= name == "embedding"  # a table of positions is looked up by a constant
+        # A weight that a router picks is still a weight, but a row that a token picks is data.
+        is_picked = (
+            name in _PICKS and bool(self._made_of(operands[0])) and any(p.is_computed for p in parents)
+        )
+        is_data &= not is_picked
         size = sum(result.numel() for result in results)
         own, used = ((), weights) if is_data else (weights, ())
         step = Step(
             len(self.steps), before, parents, is_data, own, used, results, [t.detach() for t in results], size
         )
+        step.is_computed = is_data and (name in PRODUCTS or any(parent.is_computed for parent in parents))
         step.makers = {
             id(kept): self._makers[t] for t, kept in zip(operands, before.tensors()) if t in self._makers
         }
@@ -171,7 +256,7 @@ class Tape(Watcher):
 
     @functools.cached_property
     def seconds(self) -> float:
-        """Roughly what a run costs. It is counted and not timed, so that a search always ends the same way."""
+        """Roughly what a run costs. It is counted and not timed, so that a search always ends alike."""
         products = sum(s.size * s.call.tensors()[0].shape[-1] for s in self.steps if s.name in PRODUCTS)
         return 5e-5 * len(self.steps) + products / 3e10 + sum(step.size for step in self.steps) / 2e9
 
@@ -179,7 +264,7 @@ class Tape(Watcher):
 @contextlib.contextmanager
 def _gradients() -> Iterator[None]:
     """Overrules the code's own no_grad."""
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
@@ -196,7 +281,7 @@ def reach(start: Iterable[Step], neighbours: Callable[[Step], Iterable[Step]]) -
 
 
 def weights_of(module: nn.Module, once: bool = False) -> dict[str, Tensor]:
-    """What training sets: parameters, and buffers that hold statistics or biases. Tables and masks are not."""
+    """What training sets: parameters, and buffers that hold statistics or biases, but no table or mask."""
     parameters = {id(parameter) for parameter in module.parameters()}
     found = {
         name: tensor

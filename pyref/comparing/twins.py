@@ -1,7 +1,8 @@
 """Finds the step at which one run departs from another, by looking for each step's values in the other run.
 
-A step has a twin if the other run has its values, in any layout and up to a factor. One with no twin is harmless
-if something computed from it has one, as when queries are scaled early. The first that is neither is the frontier.
+A step has a twin if the other run has its values, in any layout and up to a factor. One with no twin is
+harmless if something computed from it has one, as when queries are scaled early. The first that is neither is
+the frontier.
 """
 
 from __future__ import annotations
@@ -88,19 +89,27 @@ class Twins:
 
     def _factor(self, step: Step) -> float:
         """How many times as large the step is as a twin of its size, or 0. The nearest to 1 counts."""
-        count, total, squares, signed = self._moments(step)
-        factors = [0.0]
-        for other in self._theirs:
-            if other.size == step.size and total:
-                its = self._moments(other)
-                if its[0] == count and its[1]:
-                    factor, within = total / its[1], max(self._tolerance / 10, 1e-12)
-                    if (
-                        math.isclose(squares, its[2] * factor**2, rel_tol=within)
-                        and abs(signed - its[3] * factor) < within * total
-                    ):
-                        factors.append(factor)
+        count, total, *_ = self._moments(step)
+        alike = [
+            other for other in self._theirs if other.size == step.size and self._moments(other)[0] == count
+        ]
+        ratios = [
+            (total / self._moments(other)[1], other) for other in alike if total and self._moments(other)[1]
+        ]
+        factors = [0.0, *(factor for factor, other in ratios if self._is_multiple(step, other, factor))]
         return min(factors, key=lambda factor: abs(math.log(factor)) if factor else math.inf)
+
+    def _is_multiple(self, step: Step, other: Step, factor: float) -> bool:
+        (_, total, squares, signed), its = self._moments(step), self._moments(other)
+        if (
+            max(abs(squares - its[2] * factor**2) / squares, abs(signed - its[3] * factor) / total)
+            > self._tolerance
+        ):
+            return False
+        if step.moments:
+            return True
+        mine, theirs = (np.sort(telling(s.values[0]).numpy()) for s in (step, other))
+        return bool(np.abs(mine - factor * theirs).max() <= self._tolerance * np.abs(mine).max())
 
     def frontier(self) -> Step:
         """With every value twinned, the fault lies in what is done last."""
@@ -110,13 +119,13 @@ class Twins:
         return self.wrong[0] if self.wrong else (computed or self.own.steps)[-1]
 
     def culprit(self) -> Step:
-        """The step that made the frontier's operand wrong, where that can be seen, and otherwise the frontier."""
+        """The step that made the frontier's operand wrong, if that can be seen, or else the frontier."""
         frontier = self.frontier()
         step = self._misarranged(frontier) or self._misscaled(frontier) or frontier
         return self._wrong_constant(step) or step
 
     def _misarranged(self, frontier: Step) -> Step | None:
-        """Values do not show a wrong layout, so each move before the frontier is held against the other run's."""
+        """Values do not show a wrong layout, so each move before the frontier is held against the others."""
 
         def moves(step: Step) -> bool:
             return is_move(step) or step.name == "embedding"
@@ -207,6 +216,16 @@ class Twins:
                 return place
         return step.site.stack[-1] if step.site.stack else None
 
+    def caller(self, step: Step) -> Place | None:
+        """The line that hands the step its operand, for a fault in what it is given."""
+        makers = [parent.site.stack for parent in step.data_parents() if parent.site.stack]
+        depth = 0
+        for mine, theirs in zip(reversed(step.site.stack[1:]), reversed(max(makers, key=len, default=()))):
+            if mine != theirs:
+                break
+            depth += 1
+        return step.site.stack[-1 - depth] if step.site.stack else None
+
     def counterparts(self, theirs: Twins) -> tuple[Tensor, Tensor] | None:
         """The first wrong values of the two runs that can be laid side by side."""
         for step in self.wrong[:3]:
@@ -254,7 +273,7 @@ def _is_trivial(step: Step) -> bool:
 
 def _summary(step: Step) -> tuple[float, ...]:
     """The same for integers that differ only in sign, order or repeats."""
-    values, counts = step.values[0].long().abs().unique(return_counts=True)
+    values, counts = torch.unique(step.values[0].long().abs(), return_counts=True)
     return *values.tolist(), *(counts / counts.sum()).tolist()
 
 

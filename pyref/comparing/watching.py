@@ -84,7 +84,7 @@ class Call:
         return flatten([*self.args, *self.kwargs.values()])
 
     def arguments(self) -> dict[int | str, Any]:
-        return {**dict(enumerate(self.args)), **self.kwargs}
+        return dict([*enumerate(self.args), *self.kwargs.items()])
 
     def again(self, changes: Mapping[Any, Any] | None = None) -> Any:
         """The result with some arguments changed, by place or by name. No argument is written to."""
@@ -200,6 +200,8 @@ class Watcher(TorchFunctionMode):
         is_in_place = (
             bool(_IN_PLACE.fullmatch(spelled) or kwargs.get("inplace")) and spelled != "requires_grad_"
         )
+        if is_in_place and not (args and isinstance(args[0], Tensor)):  # as an initialiser is called
+            return func(*args, **kwargs)
         name = spelled.strip("_")
         name = name[1:] if is_in_place and spelled.startswith("__i") else name
         name = _OPERATORS.get(name, name)

@@ -28,6 +28,7 @@ from reviewing.signatures import (
     replaced,
     with_defaults,
 )
+from reviewing.tables import Tables
 
 # Small, so that a review is quick; all different, so that no two axes can be taken for each other.
 _SMALL = {"d_model": 24, "nhead": 6, "dim_feedforward": 52}
@@ -96,6 +97,9 @@ class Recipe:
     activation_form: Any = options.ACTIVATION_FORMS[0]
     named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
     lent_config: Any = None  # a reference's, for a class that takes a config and has none of its own
+    tables: Tables | None = (
+        None  # what is known of those that forward takes: their frequencies, or their form too
+    )
     # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
     defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)

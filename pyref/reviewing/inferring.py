@@ -240,7 +240,11 @@ def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]
     bare = [trial for trial in plain[:_CALLS_PER_FORM] if instance.make_parameters(trial.attempt)]
     stated = {**recipe.rotary(), **settings}
     first = None
-    for form in tables.forms(call, stated.get("rope_base", 10000.0), stated.get("rope_fraction") or 1.0):
+    forms = tables.forms(call, stated.get("rope_base", 10000.0), stated.get("rope_fraction") or 1.0)
+    if known := recipe.tables:
+        forms = (dataclasses.replace(form, rates=known.rates, gain=known.gain) for form in forms)
+        forms = iter([known]) if known.packing else forms
+    for form in forms:
         calls = (dataclasses.replace(trial, tables=form) for trial in bare[:1] or plain[:_CALLS_PER_FORM])
         if trial := next((trial for trial in calls if instance.make_parameters(trial.attempt)), None):
             if trial.is_relative():

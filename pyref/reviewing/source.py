@@ -16,6 +16,8 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from reviewing import CannotInfer, guard, one_line, statements
 from reviewing.script import Script, ScriptFinder
 
@@ -75,6 +77,17 @@ def find(name: str, stubs: Sequence[str], wanted: Sequence[str], call: str) -> M
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise CannotInfer(f"importing {name} with {sys.executable} failed: {one_line(error)}") from error
+
+
+def namespace(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs the file of the class that a request names."""
+    if torch.__version__ < "2":
+        raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
+    wanted = [request["class"], request["new"]]
+    found = vars(find(request["file"], request["stubs"] or [], wanted, request["call"]))
+    torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
+    torch.set_default_dtype(torch.float32)
+    return found
 
 
 def skipped(namespace: Mapping[str, Any]) -> list[str]:

@@ -7,12 +7,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
 	"github.com/torchparity/torchparity/tools/internal/drift"
+	"github.com/torchparity/torchparity/tools/internal/pyclass"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
@@ -24,6 +27,7 @@ type bisectFlags struct {
 	pythons         []string
 	cases, fixtures string
 	patterns        []string
+	against         againstFlags
 }
 
 func newBisectCommand(out *output) *cobra.Command {
@@ -39,16 +43,31 @@ Exit status: 0 the ends agree, 1 a result changed, 2 could not run or could not 
 		Example: `  torchparity bisect --good 2.0.0 --bad 2.14.1
   torchparity bisect --good 1.13.1 --bad 2.14.1 --path fused --case finite-mask
   torchparity bisect --good 2.1.2 --bad 2.14.1 --script my_model.py --bitwise
+  torchparity bisect --good 2.4.1 --bad 2.14.1 --against model.py:Block
   torchparity bisect --python old/bin/python --python new/bin/python --cases my-cases
   torchparity bisect --versions 2.14.1 --path both`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			reference, err := f.against.parse()
+			if err != nil {
+				return err
+			}
+			if f.against.reference != "" {
+				made, err := f.record(cmd.Context(), out, reference, &options)
+				if err != nil {
+					return err
+				}
+				defer made.close()
+			}
 			if options.Script == "" {
 				var files io.Closer
 				if options.Cases, files, err = f.readCases(); err != nil {
 					return err
 				}
 				defer files.Close()
+				if options.Cases, err = moduleCases(options, reference.Hub != ""); err != nil {
+					return err
+				}
 			}
 			f.releases.CUDA = options.Device == "cuda"
 			if options.Versions, err = f.versions(cmd.Context()); err != nil {
@@ -82,14 +101,55 @@ Exit status: 0 the ends agree, 1 a result changed, 2 could not run or could not 
 	flags.DurationVar(&options.Timeout, "timeout", drift.DefaultTimeout, "how long one case, or the script, may take")
 	flags.StringVar(&options.Reproducers, "reproducers", "", "write the scripts that reproduce each change to `DIR` (default: the cache)")
 	installFlags(cmd, &f.cache.Installer, &f.releases.Packages)
-	cmd.MarkFlagsMutuallyExclusive("cases", "fixtures", "script")
+	f.against.add(cmd)
+	cmd.MarkFlagsMutuallyExclusive("cases", "fixtures", "script", "against")
 	cmd.MarkFlagsMutuallyExclusive("case", "script")
 	cmd.MarkFlagsMutuallyExclusive("python", "with")
 	out.reportFlags(cmd)
 	return cmd
 }
 
-func (f bisectFlags) versions(ctx context.Context) ([]drift.Version, error) {
+// record stores a reference's cases once, so that every version is given the same numbers.
+func (f *bisectFlags) record(ctx context.Context, out *output, reference pyclass.Reference, options *drift.Options) (made *recording, err error) {
+	request := recordRequest{reference: reference, timeout: options.Timeout}
+	if len(f.pythons) > 0 {
+		request.python = f.pythons[len(f.pythons)-1]
+	} else if slices.Contains(f.against.needs(), "transformers") && !slices.ContainsFunc(f.releases.Packages, func(name string) bool { return strings.HasPrefix(name, "transformers") }) {
+		f.releases.Packages = append(f.releases.Packages, "transformers")
+	}
+	if request.python, err = out.interpreter(ctx, request.python, f.against.needs()...); err != nil {
+		return nil, err
+	}
+	if made, err = f.against.record(ctx, request); err != nil {
+		return nil, err
+	}
+	f.fixtures = made.dir
+	if options.Module, err = made.Recipe(); err != nil {
+		made.close()
+	}
+	return made, err
+}
+
+// moduleCases keeps, of a reference module's cases, those that are quick to run many times. A checkpoint has its own weights.
+func moduleCases(options drift.Options, isCheckpoint bool) ([]*suite.Case, error) {
+	if options.Cases[0].Config.Layer != suite.Reference {
+		return options.Cases, nil
+	} else if options.Module == "" {
+		return nil, errors.New("these cases were recorded from a reference module, which only --against can run")
+	}
+	var kept []*suite.Case
+	for _, c := range options.Cases {
+		isSmall := strings.HasPrefix(c.WeightsPrefix, "usual") && c.Name != "long" && c.Name != "cached"
+		if c.Group = c.Name; isSmall && c.Config.DType == suite.Float32 {
+			if kept = append(kept, c); isCheckpoint {
+				c.Weights = nil
+			}
+		}
+	}
+	return kept, nil
+}
+
+func (f *bisectFlags) versions(ctx context.Context) ([]drift.Version, error) {
 	if len(f.pythons) == 0 {
 		return drift.Releases(ctx, f.cache, f.releases)
 	}
@@ -100,7 +160,7 @@ func (f bisectFlags) versions(ctx context.Context) ([]drift.Version, error) {
 }
 
 // readCases returns the cases, and the files that their tensors are read from.
-func (f bisectFlags) readCases() (cases []*suite.Case, files io.Closer, err error) {
+func (f *bisectFlags) readCases() (cases []*suite.Case, files io.Closer, err error) {
 	switch {
 	case f.cases != "":
 		var folders *subprocess.Folders

@@ -42,6 +42,8 @@ type Options struct {
 	Versions []Version
 	// Cases need no expected values. BuiltinCases returns the usual ones.
 	Cases []*suite.Case
+	// Module is the JSON with which Python builds the reference module that Cases were recorded from, if they were.
+	Module string
 	// Script is a Python file that saves tensors to the path in sys.argv[1].
 	Script string
 
@@ -132,6 +134,8 @@ func (o Options) validate() error {
 		return errors.New("--trials is at least 2, since one trial cannot tell a change from noise")
 	case o.Script != "" && (len(o.Cases) > 0 || o.Path != Plain):
 		return errors.New("a script makes its own tensors and chooses its own path, so it takes neither cases nor --path")
+	case o.Module != "" && o.Device != "cpu":
+		return errors.New("a reference module is run on the CPU only")
 	case o.Script != "":
 		return checkScript(o.Script)
 	}

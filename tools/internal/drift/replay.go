@@ -39,6 +39,9 @@ func (r replay) run(ctx context.Context, s *side, indices []int, why purpose) ([
 	if s.fused {
 		flags = append(flags, "--fused")
 	}
+	if r.Module != "" {
+		flags = append(flags, "--against", r.Module)
+	}
 	if why != repeating {
 		flags = append(flags, "--measure")
 	}

@@ -20,7 +20,7 @@ import (
 const maxReproducerBytes = 1 << 20
 
 func canReproduce(config suite.Config) bool {
-	return isTorchNN(config) && (config.IsLayer() || !config.DropsOut())
+	return config.Layer != suite.Reference && isTorchNN(config) && (config.IsLayer() || !config.DropsOut())
 }
 
 // awkwardness ranks the cases of a cause: the least is the one to show.

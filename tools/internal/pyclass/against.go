@@ -3,6 +3,7 @@ package pyclass
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -53,7 +54,14 @@ func (r Reference) String() string { return cmp.Or(r.Hub, r.Name) }
 type Comparison struct {
 	session   *session
 	reference Reference
+	request   map[string]any
 	pairing   pairing
+}
+
+// Recipe returns the JSON with which another interpreter builds the same reference.
+func (c *Comparison) Recipe() (string, error) {
+	text, err := json.Marshal(c.request)
+	return string(text), err
 }
 
 // pairing is how Python built, called and filled the two sides.
@@ -94,7 +102,7 @@ func (p *Python) Compare(reference Reference, candidate *Class, settings suite.S
 	if candidate != nil {
 		request["candidate"] = candidate.request()
 	}
-	c := &Comparison{session: p.session, reference: reference}
+	c := &Comparison{session: p.session, reference: reference, request: request}
 	return c, p.session.askWithin(patience*p.session.timeout, "recording "+reference.String(), request, &c.pairing)
 }
 
