@@ -39,7 +39,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         reply: dict[str, Any] = {}
         try:
             if "against" in request:
-                comparison = _comparing().Comparison(request)
+                answerer, comparison = None, _comparing().Comparison(request)
                 comparison.record(Path(request["out"]))
                 reply = comparison.describe()
             elif comparison and "wrong" in request:
@@ -47,6 +47,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
             elif comparison and "dtype" in request:
                 reply = comparison.answer(request["name"], request["dtype"], Path(request["case"]))
             elif "file" in request:
+                comparison = None
                 found = examine(request)
                 claimed = claims.read(found)
                 reply = describing.describe(found, claimed)

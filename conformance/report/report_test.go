@@ -21,6 +21,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
+	"github.com/torchparity/torchparity/goblock/arch"
 )
 
 func TestTextOfARun(t *testing.T) {
@@ -77,8 +78,8 @@ Failing cases
 Skipped
   1 case  no masks
 
-PyTorch's weight  yours
-norm1.*           ln.*
+the reference's weight  yours
+norm1.*                 ln.*
 Nearest: nn.TransformerEncoderLayer(24, 4)
 
 Checked: block
@@ -248,4 +249,15 @@ func TestAnEmptySectionCanBeReadAndHasNoKeys(t *testing.T) {
 			assert.Equal(t, other == key, strings.Contains(string(standard), other), "%s in %s", other, standard)
 		}
 	}
+}
+
+func TestAnnotationsKeepAUsersTextInsideOneCommand(t *testing.T) {
+	var text strings.Builder
+	require.NoError(t, report.Annotations(&text, &conformance.Report{Findings: []conformance.Finding{{
+		ID: "gelu-tanh", Summary: "100%\r\n::warning::", Source: arch.Origin{File: "a,b:c.py", Line: 7},
+		ReferenceSource: arch.Origin{File: "lib/model.py", Line: 9, Text: "y = gelu(x)"},
+	}}}))
+	_, commands, _ := strings.Cut(text.String(), "\n")
+	assert.Equal(t, `::error file=a%2Cb%3Ac.py,line=7,title=gelu-tanh::100%25\r%0A::warning::%0AReference: model.py:9  y = gelu(x)`+"\n", commands)
+	assert.True(t, report.Recognise([]byte(text.String())))
 }

@@ -58,7 +58,8 @@ func reviewSections(r *conformance.Report, room room) []section {
 // is a case that ended in an error, or else the one case that nothing explains.
 func reviewFailures(r *conformance.Report, room room) section {
 	if room.detail {
-		return failures(r.Cases, room.failures, r.Findings...)
+		// The cases of one cause look alike, so one for each will do, and one of another group.
+		return failures(r.Cases, min(room.failures, len(r.Findings)+1), r.Findings...)
 	}
 	errored := slices.DeleteFunc(slices.Clone(r.Cases), func(c conformance.CaseResult) bool { return c.Message == "" })
 	unexplained := slices.DeleteFunc(slices.Clone(r.Findings), func(f conformance.Finding) bool { return f.ID != conformance.Unexplained })

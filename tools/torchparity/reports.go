@@ -29,6 +29,7 @@ var reportFormats = []reportFormat{
 	{"html", "also write the report to `FILE` as one page that works offline", []string{".html", ".htm"}, report.HTML},
 	{"junit", "also write the report to `FILE` as JUnit XML", []string{".xml"}, report.JUnit},
 	{"markdown", "also write the report to `FILE` as Markdown, for a pull request or a job summary", []string{".md", ".markdown"}, report.Markdown},
+	{"annotations", "also write the findings to `FILE` as commands that make GitHub Actions annotate their lines", []string{".txt"}, report.Annotations},
 }
 
 // reportFlags adds a flag for each file format to a command that ends in a report.

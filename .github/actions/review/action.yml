@@ -1,11 +1,13 @@
 name: torchparity review
-description: Check a Transformer block against PyTorch, and put the causes of any difference in the job summary.
+description: Check a Transformer block against PyTorch, and put the causes of any difference at their lines and in the job summary.
 
 inputs:
   command:
     description: A program that speaks the candidate protocol. It is split at spaces, and no shell reads it.
   class:
     description: A PyTorch class, as FILE.py:Class. Give this or command.
+  against:
+    description: The reference, as FILE.py:Class, package.module:Class or hf:NAME. Without it, torch.nn's layers are.
   set:
     description: Send only cases with these settings, as key=value,...
   allow:
@@ -53,6 +55,7 @@ runs:
       env:
         REVIEW_COMMAND: ${{ inputs.command }}
         REVIEW_CLASS: ${{ inputs.class }}
+        REVIEW_AGAINST: ${{ inputs.against }}
         REVIEW_SET: ${{ inputs.set }}
         REVIEW_ALLOW: ${{ inputs.allow }}
         REVIEW_ARGUMENTS: ${{ inputs.arguments }}

@@ -4,6 +4,7 @@ set -euo pipefail
 
 reports=$(mktemp -d "$RUNNER_TEMP/torchparity-report.XXXXXX")
 args=(review --json --html "$reports/report.html" --junit "$reports/report.xml" --markdown "$reports/report.md")
+args+=(--annotations "$reports/annotations.txt" ${REVIEW_AGAINST:+"--against=$REVIEW_AGAINST"})
 args+=(${REVIEW_SET:+"--set=$REVIEW_SET"} ${REVIEW_ALLOW:+"--allow=$REVIEW_ALLOW"})
 while read -r argument; do
   args+=(${argument:+"$argument"})
@@ -30,5 +31,8 @@ if [ -f "$reports/report.md" ]; then
   echo "::stop-commands::$token"
   cat "$reports/report.md"
   echo "::$token::"
+fi
+if [ -f "$reports/annotations.txt" ]; then
+  tail -n +2 "$reports/annotations.txt"
 fi
 exit "$status"

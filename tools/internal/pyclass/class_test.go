@@ -35,6 +35,16 @@ func TestMain(m *testing.M) {
 	os.Exit(status)
 }
 
+func sharedPython(t *testing.T) *pyclass.Python {
+	t.Helper()
+	interpreter := testenv.Python(t)
+	shared.once.Do(func() {
+		shared.python, shared.err = pyclass.Start(context.WithoutCancel(t.Context()), interpreter, 0, nil)
+	})
+	require.NoError(t, shared.err)
+	return shared.python
+}
+
 // subject is a class in testdata, with the flags of its review.
 type subject struct {
 	class, new, call, set, stub, allow string
@@ -50,11 +60,7 @@ func (s subject) String() string {
 
 func (s subject) review(t *testing.T) (*conformance.Report, error) {
 	t.Helper()
-	interpreter := testenv.Python(t)
-	shared.once.Do(func() {
-		shared.python, shared.err = pyclass.Start(context.WithoutCancel(t.Context()), interpreter, 0, nil)
-	})
-	require.NoError(t, shared.err)
+	python := sharedPython(t)
 	if strings.Contains(s.class, ".py:") {
 		s.class = filepath.Join("testdata", s.class)
 	}
@@ -63,7 +69,7 @@ func (s subject) review(t *testing.T) (*conformance.Report, error) {
 	class.New, class.Call, class.Stubs = s.new, s.call, strings.Fields(s.stub)
 	settings, err := suite.ParseSettings(s.set)
 	require.NoError(t, err)
-	options, err := shared.python.Load(class, conformance.ReviewOptions{Settings: settings, Allow: strings.Fields(s.allow)})
+	options, err := python.Load(class, conformance.ReviewOptions{Settings: settings, Allow: strings.Fields(s.allow)})
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +79,7 @@ func (s subject) review(t *testing.T) (*conformance.Report, error) {
 			return s.only != "" && key != s.only || slices.Contains([]string{"d_model", "nhead", "dim_feedforward"}, key)
 		})
 	}
-	return conformance.Review(t.Context(), shared.python, options)
+	return conformance.Review(t.Context(), python, options)
 }
 
 func findingIDs(r *conformance.Report) []string {

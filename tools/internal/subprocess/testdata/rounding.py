@@ -67,10 +67,15 @@ class Block:
     def attend(self, name, owner, x, memory):
         heads = self.config["nhead"]
         width, key_heads = x.shape[-1] // heads, self.config.get("num_kv_heads", heads)
-        sizes, order = [heads, key_heads, key_heads], (0, 2, 1, 3) if self.config["batch_first"] else (1, 2, 0, 3)
+        sizes, order = (
+            [heads, key_heads, key_heads],
+            (0, 2, 1, 3) if self.config["batch_first"] else (1, 2, 0, 3),
+        )
 
         def project(x):
-            return self.linear(name + ".in_proj_", x).unflatten(-1, (-1, width)).permute(order).split(sizes, 1)
+            return (
+                self.linear(name + ".in_proj_", x).unflatten(-1, (-1, width)).permute(order).split(sizes, 1)
+            )
 
         q, k, v = project(x)
         if memory is not None:
