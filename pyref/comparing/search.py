@@ -116,7 +116,8 @@ class Search:
         before = target.error_of(tape.output)
         if before is None:
             return None, None
-        self._runs_left = max(_FEWEST_RUNS, int(_SECONDS / tape.seconds))
+        # A class's steps say where to look, so it needs few runs.
+        self._runs_left = max(_FEWEST_RUNS, int(_SECONDS / tape.seconds / (3 if case.build.candidate else 1)))
         order = self._ordered(tape, before, is_long)
         del tape
 

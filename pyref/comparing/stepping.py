@@ -25,7 +25,8 @@ from reviewing.inferring import Runnable
 from reviewing.masks import ADDED, ENCODINGS, Form
 
 # What the edits near a frontier may take, in the seconds that a tape counts.
-_SECONDS = 2.0
+_SECONDS, _MOST_MENDS = 2.0, 60
+_MENDED_ELSEWHERE = ("mask-ignored", "padding-mask-ignored", "causal-off-by-one", "sliding-window")
 
 
 class Stepping:
@@ -73,24 +74,24 @@ class Stepping:
     def _suspects(self) -> set[Site]:
         """The reference's steps that the first difference may come from."""
         twins = self.reference
-        first = twins.wrong[:8] or [twins.frontier()]
-        near = {
-            parent
-            for step in first[:2]
-            for parent in reach(step.parents, lambda s: s.parents if is_move(s) or not s.is_data else [])
-        }
-        near |= {
-            parent
-            for step in list(near)
-            for parent in reach(step.parents, lambda s: s.parents if is_move(s) or not s.is_data else [])
-        }
-        scaled = reach(
-            first[:1], lambda s: [p for p in s.data_parents() if is_real(p) and not twins.is_exact(p)]
+        near = self._near(twins)
+        near += reach([p for step in near[:2] for p in step.parents], _idle_parents)
+        near += reach([p for step in near[8:] if step.is_data for p in step.parents], _idle_parents)
+        near += reach(
+            twins.wrong[:1], lambda s: [p for p in s.data_parents() if is_real(p) and not twins.is_exact(p)]
         )
-        steps = {*first, *near, *scaled}
-        paths = {step.site.module for step in first}
-        steps |= {s for s in self.theirs.steps if s.name == MODULE and s.site.module in paths}
-        return {step.site for step in steps}
+        paths = {step.site.module for step in twins.wrong[:8]}
+        near += [step for step in self.theirs.steps if step.name == MODULE and step.site.module in paths]
+        return {step.site for step in near}
+
+    @staticmethod
+    def _near(twins: Twins) -> list[Step]:
+        """The first wrong steps, and the moves, tables and masks that lead to the very first."""
+        first = twins.wrong[:8] or [twins.frontier()]
+        return [
+            *first,
+            *reach([twins.culprit(), first[0]], lambda step: [p for p in step.parents if _is_idle(p)]),
+        ]
 
     def advance(self, onset: int) -> Edit | None:
         """The edit near the frontier that gives twins to the most steps of the candidate."""
@@ -136,25 +137,31 @@ class Stepping:
     def _twinned(self, tape: Tape, samples: list[np.ndarray]) -> np.ndarray:
         pool = Pool(values_of(step) for step in tape.steps if step.is_data and not is_move(step))
         return np.array(
-            [pool.holds(v, self._tolerance * np.abs(v).max()).mean() >= self._share for v in samples]
+            [pool.holds(v, self._tolerance * v.max()).mean() >= self._share for v in samples]
         )
 
     def place(self, onset: int, is_wiring: bool) -> Place | None:
-        """The candidate's line. Where a table or a mask is wrong, an edit that mends it says which."""
+        """The candidate's line: the one at which an edit mends it, or else the culprit's."""
         culprit = self.candidate.culprit()
-        chain = {s for step in (culprit, self.candidate.frontier()) for s in self.candidate.constants(step)}
-        if not culprit.is_data or not is_real(culprit):
-            chain |= set(
-                reach([culprit], lambda s: [c for c in s.children if not c.is_data or not is_real(c)])
+        near = set(self._near(self.candidate))
+        listed = [
+            e
+            for e in edits.of(self.mine, onset)
+            if e.change.own is None and e.steps and e.steps[0][0] in near
+        ]
+        listed = [
+            e for e in listed if not e.change.is_joint and len({s.site.stack[:1] for s, _ in e.steps}) == 1
+        ]
+        # A mask can be mended where it is used, whichever line made it wrong.
+        listed = [e for e in listed if e.change.fault not in _MENDED_ELSEWHERE]
+        listed.sort(
+            key=lambda e: (e.steps[0][0].site.stack[:1] != culprit.site.stack[:1], not e.is_everywhere)
+        )
+        if mended := self._furthest(self._candidate, (), listed[:_MOST_MENDS], self.reference.wrong):
+            step = mended.steps[0][0]
+            return self._changed_line(step) or (
+                step.site.stack[0] if mended.is_everywhere else self.candidate.place(step)
             )
-            listed = [
-                e
-                for e in edits.of(self.mine, onset)
-                if e.steps and e.change.own is None and all(s in chain for s, _ in e.steps)
-            ]
-            listed.sort(key=lambda edit: edit.steps[0][0].site.stack[:1] != culprit.site.stack[:1])
-            if mended := self._furthest(self._candidate, (), listed, self.reference.wrong):
-                culprit = mended.steps[0][0]
         place = self.candidate.caller(culprit) if is_wiring else self.candidate.place(culprit)
         return self._changed_line(culprit) or place
 
@@ -176,6 +183,15 @@ class Stepping:
             if p[:2] in running or (0 <= culprit.index - index < 16 and p[:2] not in right)
         ]
         return next((p for p in near if p[:2] == culprit.site.stack[0][:2]), near[-1] if near else None)
+
+
+def _is_idle(step: Step) -> bool:
+    """Whether a step computes nothing from the data."""
+    return is_move(step) or not step.is_data or not is_real(step)
+
+
+def _idle_parents(step: Step) -> list[Step]:
+    return step.parents if _is_idle(step) else []
 
 
 def smallest(case: Case, error: Tensor | None) -> Case:

@@ -151,6 +151,7 @@ class Tape(Watcher):
         self.steps: list[Step] = []
         self.lines: list[tuple[int, Place]] = []  # those that ran, each with the index of the next step
         self.output: Tensor = torch.zeros(0)
+        self._calls = 0
         self._inputs = {id(tensor) for tensor in inputs}
         self._weights = {id(weight): name for name, weight in weights_of(root, once=True).items()}
         self._makers: Any = WeakIdKeyDictionary()
@@ -249,7 +250,7 @@ class Tape(Watcher):
         self.output = output
         last = [step for step in (self._makers.get(output), self._writers.get(address(output))) if step]
         needed = set(reach(last, lambda step: step.parents))
-        self.steps = [step for step in self.steps if step in needed]
+        self._calls, self.steps = len(self.steps), [step for step in self.steps if step in needed]
         for step in self.steps:
             for parent in step.parents:
                 parent.children.append(step)
@@ -258,7 +259,7 @@ class Tape(Watcher):
     def seconds(self) -> float:
         """Roughly what a run costs. It is counted and not timed, so that a search always ends alike."""
         products = sum(s.size * s.call.tensors()[0].shape[-1] for s in self.steps if s.name in PRODUCTS)
-        return 5e-5 * len(self.steps) + products / 3e10 + sum(step.size for step in self.steps) / 2e9
+        return 8e-5 * self._calls + products / 3e10 + sum(step.size for step in self.steps) / 2e9
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comparing.parts import Parts, is_move
+from comparing.parts import Parts, is_move, origin
 from comparing.tape import PRODUCTS, Step, Tape, is_fill, moments, reach, telling
 from comparing.watching import MODULE, Place
 
@@ -32,7 +32,8 @@ def is_real(step: Step) -> bool:
 
 
 def values_of(step: Step) -> Any:
-    floats = [telling(value) for value in step.values if value.is_floating_point() or value.is_complex()]
+    """Their sizes alone, since one style negates a factor where another subtracts the product."""
+    floats = [telling(value).abs() for value in step.values if value.is_floating_point() or value.is_complex()]
     return torch.cat(floats).numpy() if floats else np.zeros(0)
 
 
@@ -54,10 +55,13 @@ class Twins:
         self._theirs = [
             step for step in other.steps if step.is_data and is_real(step) and step.name != MODULE
         ]
-        self._pool = Pool(values_of(step) for step in self._theirs if not is_move(step) or not step.parents)
+        computed = [step for step in self._theirs if not is_move(step) or not step.parents]
+        self._pool = Pool(
+            [*map(values_of, computed), *(telling(v).abs().numpy() for s in computed for v in _inside(s))]
+        )
         self._is_crowded = tolerance * len(self._pool.values) > _CROWDED
         self._moments = functools.cache(lambda step: step.moments or moments(step.values[0]))
-        self._fills = {_fill_share(step) for step in other.steps}
+        self._patterns = {pattern for step in other.steps for pattern in _patterns(step)}
         self.is_exact = functools.cache(self._is_exact)
         self.factor = functools.cache(self._factor)
         cleared: set[Step] = set()
@@ -80,12 +84,12 @@ class Twins:
     def _is_exact(self, step: Step) -> bool:
         if step.moments or self._is_crowded:
             return abs(self.factor(step) - 1) < 10 * self._tolerance
-        if _fill_share(step) and _fill_share(step) not in self._fills and self._share == 1:
+        if _is_mask(step) and self._patterns.isdisjoint(_patterns(step)):
             return False  # it hides other keys
         values = values_of(step)
         if not len(values):
             return not step.values[0].isnan().any()
-        return bool(self._pool.holds(values, self._tolerance * np.abs(values).max()).mean() >= self._share)
+        return bool(self._pool.holds(values, self._tolerance * values.max()).mean() >= self._share)
 
     def _factor(self, step: Step) -> float:
         """How many times as large the step is as a twin of its size, or 0. The nearest to 1 counts."""
@@ -164,7 +168,11 @@ class Twins:
         """What went into the tables, masks and indices that a step takes."""
 
         def constant_parents(step: Step) -> list[Step]:
-            return [p for p in step.parents if not p.weights and (not p.is_data or not is_real(p))]
+            return [
+                p
+                for p in step.parents
+                if not p.weights and (not p.is_data or not (is_real(p) or p.is_computed))
+            ]
 
         return sorted(reach(constant_parents(step), constant_parents), key=lambda step: step.index)
 
@@ -177,15 +185,15 @@ class Twins:
             for s in self.other.steps
             if not s.weights and len(s.values) == 1 and not (s.is_data and is_real(s))
         ]
-        pool = Pool(np.abs(values_of(s)) for s in theirs)
+        pool = Pool(values_of(s) for s in theirs)
         integers = {_summary(s) for s in theirs if not is_real(s)}
 
         def has_twin(s: Step) -> bool:
             if _is_mask(s):
-                return bool({_fill_share(s), round(1 - _fill_share(s), 9)} & (self._fills - {0.0}))
+                return not self._patterns.isdisjoint(_patterns(s))
             if not is_real(s):
                 return _summary(s) in integers
-            values = np.unique(np.abs(values_of(s)))
+            values = np.unique(values_of(s))
             return bool(pool.holds(values, max(self._tolerance, 1e-12) * values).mean() > 0.9)
 
         twinned = [s for s in chain if not _is_trivial(s) and has_twin(s)]
@@ -218,7 +226,7 @@ class Twins:
 
     def caller(self, step: Step) -> Place | None:
         """The line that hands the step its operand, for a fault in what it is given."""
-        makers = [parent.site.stack for parent in step.data_parents() if parent.site.stack]
+        makers = [origin(parent).site.stack for parent in step.data_parents()]
         depth = 0
         for mine, theirs in zip(reversed(step.site.stack[1:]), reversed(max(makers, key=len, default=()))):
             if mine != theirs:
@@ -248,22 +256,52 @@ class Twins:
         return None
 
 
+def _inside(step: Step) -> list[Tensor]:
+    """What a fused call computes on its way, which other code may spell out."""
+    x = step.call.tensors()[0].detach() if step.call.tensors() and step.values else None
+    if x is None or x.is_meta or x.shape != step.values[0].shape:
+        return []
+    if step.name in ("layer_norm", "rms_norm"):
+        mean = x.mean(-1, keepdim=True) * (step.name == "layer_norm")
+        variance = (x - mean).square().mean(-1, keepdim=True)
+        eps = next((n for n in step.call.arguments().values() if type(n) is float), 0.0)
+        root = (variance + eps).sqrt()
+        return [
+            mean,
+            x - mean,
+            (x - mean).square(),
+            variance,
+            variance + eps,
+            root,
+            1 / root,
+            (x - mean) / root,
+        ]
+    if step.name == "softmax":
+        top = x.amax(-1, keepdim=True)
+        return [top, x - top, (x - top).exp(), (x - top).exp().sum(-1)]
+    return [1 / step.values[0]] if step.name in ("sqrt", "rsqrt") else []
+
+
 def _takes_values(child: Step, parent: Step) -> bool:
     """Indices carry no values, so the tokens that a router picks say nothing of its shares."""
     taken = [t for t in child.call.tensors() if child.maker(t) is parent]
     return not taken or any(t.is_floating_point() or t.is_complex() for t in taken)
 
 
-def _fill_share(step: Step) -> float:
-    """The share of a mask, or of masked scores, that is set."""
-    if not step.values or not step.values[0].numel() or step.values[0].is_complex():
-        return 0.0
-    value = step.values[0]
-    return round(float((value if value.dtype is torch.bool else is_fill(value)).double().mean()), 9)
-
-
 def _is_mask(step: Step) -> bool:
-    return bool(step.values) and (step.values[0].dtype is torch.bool or bool(_fill_share(step)))
+    """Whether a step is a mask, or scores that went through one."""
+    value = step.values[0] if step.values else torch.zeros(0)
+    return value.dtype is torch.bool or (value.is_floating_point() and bool(is_fill(value).any()))
+
+
+def _patterns(step: Step) -> list[frozenset[bytes]]:
+    """Which keys a mask hides from which queries, for either meaning of true. Heads that are alike count once."""
+    if not _is_mask(step):
+        return []
+    value = torch.atleast_2d(step.values[0])  # type: ignore[no-untyped-call]
+    hidden = (value if value.dtype is torch.bool else is_fill(value)).reshape(-1, *value.shape[-2:])
+    hidden = hidden.expand(-1, *[max(hidden.shape[1:])] * 2) if 1 in hidden.shape[1:] else hidden
+    return [frozenset(square.tobytes() for square in side.numpy()) for side in (hidden, ~hidden)]
 
 
 def _is_trivial(step: Step) -> bool:

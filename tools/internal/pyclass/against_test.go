@@ -87,7 +87,7 @@ func TestABugInAPortIsPutAtItsLine(t *testing.T) {
 		{"10000.0 **", "500.0 **", "rope-base"},
 		{"t.repeat_interleave(self.heads // self.kv_heads, 1)", "t.repeat(1, self.heads // self.kv_heads, 1, 1)", "gqa-head-order"},
 		{"turn(self.ln_k(k), angles)", "turn(k, angles)", "qk-norm"},
-		{"context.transpose(1, 2).reshape", "context.reshape", conformance.ReferenceEdit},
+		{"self.valve(y)", "self.valve(x)", conformance.ReferenceEdit},
 		{"x = x + self.out", "x = y + self.out", "residual-from-normed"},
 		{"F.gelu(bent)", `F.gelu(bent, approximate="tanh")`, "gelu-tanh"},
 		{"F.gelu(bent)", "F.gelu(bent).clamp(max=1.5)", conformance.Unexplained},
@@ -112,7 +112,7 @@ func TestThreeSlipsAreNamedAtOnce(t *testing.T) {
 }
 
 func TestAWeightWithNoPartnerIsAFinding(t *testing.T) {
-	r := comparison{reference: "Layer", class: planted(t, "port.py", "dim, dim, bias=False", "dim, dim") + ":Port"}.review(t)
+	r := comparison{reference: "Layer", class: planted(t, "port.py", "(dim, dim, bias=False", "(dim, dim") + ":Port"}.review(t)
 	require.Contains(t, findingIDs(r), conformance.WeightUnmatched)
 	assert.Contains(t, r.Findings[0].Summary, "out.bias")
 	assert.Contains(t, r.Findings[0].Source.Text, "self.out(merged)")
