@@ -28,7 +28,7 @@ try:
 except ModuleNotFoundError:
     sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
-from reviewing import CannotInfer, building, claims, describing, inferring, source
+from reviewing import CannotInfer, claims, describing, inferring, live, source
 from reviewing.answering import Answerer
 
 
@@ -76,7 +76,7 @@ def _comparing() -> Any:
 
 def examine(request: dict[str, Any]) -> inferring.Inference:
     namespace, settings = source.namespace(request), request["settings"]
-    recipes = building.recipes(namespace, request["class"], request["new"] or None, settings)
+    recipes = live.recipes(namespace, request["class"], request["new"] or None, settings)
     try:
         return inferring.infer(recipes, request["call"] or None, settings)
     except CannotInfer as failure:

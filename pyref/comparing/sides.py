@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from comparing import models
 from comparing.subject import Subject
 from comparing.tape import weights_of
-from reviewing import building, inferring, options, signatures, vocabulary
+from reviewing import inferring, live, options, signatures, vocabulary
 from reviewing.building import Recipe
 from reviewing.calling import Call
 from reviewing.instance import Instance
@@ -52,7 +52,7 @@ class Side:
     def recipes(self, sizes: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Recipe]:
         """Ways to build it at these sizes, and then at its own."""
         for imposed in ({**sizes, **settings}, settings):
-            yield from building.recipes(self.namespace, self.name, self.new, imposed)
+            yield from live.recipes(self.namespace, self.name, self.new, imposed)
 
     def subject(
         self, recipe: Recipe, settings: Mapping[str, Any], like: Subject | None, is_plain: bool

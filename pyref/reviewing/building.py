@@ -100,6 +100,7 @@ class Recipe:
     tables: Tables | None = (
         None  # what is known of those that forward takes: their frequencies, or their form too
     )
+    is_live = False  # whether it copies a module that is already built
     # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
     defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)

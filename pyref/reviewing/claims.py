@@ -48,7 +48,7 @@ def read(found: Inference) -> Claims:
         if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
             _read_given(found, claims, key)
     for key in ("score_cap", "logit_cap", "attention_scale", "window"):
-        if key not in found.recipe.claims and key not in found.settings:
+        if (found.recipe.is_live or key not in found.recipe.claims) and key not in found.settings:
             _read_held(found, claims, key)
     for key in OPTIONS:
         if key in found.recipe.claims and key not in found.settings and _applies(key, claims.config):
@@ -162,7 +162,10 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
 def _read_held(found: Inference, claims: Claims, key: str) -> None:
     """A config that was made out of sight, as by a function in --new, still gives what is seen to act."""
     modules = found.trial.instance.attributes()
-    configs = [vars(held["config"]) for held in modules if hasattr(held.get("config"), "__dict__")]
+    kept = (item for held in modules for item in held.items() if hasattr(item[1], "__dict__"))
+    configs = [vars(value) for name, value in kept if vocabulary.meaning(name, ()) == "config"]
+    if found.recipe.is_live and key != "attention_scale":
+        configs += modules  # its attributes are all that is left of its arguments
 
     def numbers(holders: list[dict[str, Any]], meaning: str) -> list[tuple[dict[str, Any], str, Any]]:
         items = [(holder, *item) for holder in holders for item in holder.items()]
