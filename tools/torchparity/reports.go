@@ -30,6 +30,7 @@ var reportFormats = []reportFormat{
 	{"junit", "also write the report to `FILE` as JUnit XML", []string{".xml"}, report.JUnit},
 	{"markdown", "also write the report to `FILE` as Markdown, for a pull request or a job summary", []string{".md", ".markdown"}, report.Markdown},
 	{"annotations", "also write the findings to `FILE` as commands that make GitHub Actions annotate their lines", []string{".txt"}, report.Annotations},
+	{"text", "also write the report to `FILE` as plain text", []string{".txt"}, report.Terminal{}.Text},
 }
 
 // reportFlags adds a flag for each file format to a command that ends in a report.
