@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -16,24 +15,28 @@ import (
 	"github.com/spf13/cobra"
 )
 
-//go:embed adapters/adapter.py adapters/goadapter/*.go
+//go:embed adapters/python/adapter.py adapters/goadapter/*.go adapters/rust/Cargo.toml adapters/rust/src
 var adapterFiles embed.FS
 
 // adapters are the programs that init writes. Each stands alone, and passes review as written.
-var adapters = map[string]struct{ files, edit, command string }{
-	"go":     {"adapters/goadapter/*.go", "block.go", "go run ."},
-	"python": {"adapters/adapter.py", "adapter.py", "python adapter.py"},
+var adapters = map[string]struct{ folder, edit, build, command string }{
+	"go":     {"adapters/goadapter", "block.go", "", "go run ."},
+	"python": {"adapters/python", "adapter.py", "", "python adapter.py"},
+	// Under cargo run, a first build would count against the review's time-out.
+	"rust": {"adapters/rust", "src/block.rs", "cargo build --release && ", "target/release/adapter"},
 }
 
 func newInitCommand(out *output) *cobra.Command {
 	return &cobra.Command{
-		Use:   "init go|python DIR",
+		Use:   "init go|python|rust DIR",
 		Short: "Write a working adapter to start from",
 		Long: `Write a program that answers review's cases and passes as it is. Then replace its forward function
 with a call to your own block. The Go adapter needs only the standard library; the Python one needs
-numpy and safetensors. No existing file is changed.`,
+numpy and safetensors; the Rust one needs the safetensors crate, and the serde_json that it brings.
+No existing file is changed.`,
 		Example: `  torchparity init go adapter && cd adapter && torchparity review -- go run .
-  torchparity init python . && torchparity review -- python adapter.py`,
+  torchparity init python . && torchparity review -- python adapter.py
+  torchparity init rust adapter && cd adapter && cargo build --release && torchparity review -- target/release/adapter`,
 		Args: cobra.ExactArgs(2),
 		ValidArgsFunction: func(_ *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
 			if len(args) == 0 {
@@ -48,17 +51,16 @@ numpy and safetensors. No existing file is changed.`,
 func writeAdapter(out *output, language, dir string) error {
 	adapter, ok := adapters[language]
 	if !ok {
-		return fmt.Errorf("there is no %q adapter: choose go or python", language)
-	}
-	sources, err := fs.Glob(adapterFiles, adapter.files)
-	if err != nil {
-		return err
+		return fmt.Errorf("there is no %q adapter: choose go, python or rust", language)
 	}
 	files := map[string][]byte{}
-	for _, source := range sources {
-		if files[path.Base(source)], err = adapterFiles.ReadFile(source); err != nil {
-			return err
+	if err := fs.WalkDir(adapterFiles, adapter.folder, func(source string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files[strings.TrimPrefix(source, adapter.folder+"/")], err = adapterFiles.ReadFile(source)
 		}
+		return err
+	}); err != nil {
+		return err
 	}
 	// Inside the user's module, a go.mod would cut the adapter off from the block that it is to import.
 	if language == "go" && !insideGoModule(dir) {
@@ -68,7 +70,7 @@ func writeAdapter(out *output, language, dir string) error {
 	if err != nil {
 		return err
 	}
-	review := "torchparity review -- " + adapter.command
+	review := adapter.build + "torchparity review -- " + adapter.command
 	return out.result(map[string]any{"dir": dir, "files": written, "command": review}, func(w io.Writer) error {
 		_, err := fmt.Fprintf(w, "Wrote %s.\nIt passes as it is. In %s, run:\n\n    %s\n\nThen call your own block from forward, in %s.\n",
 			strings.Join(written, ", "), dir, review, adapter.edit)
@@ -91,12 +93,13 @@ func insideGoModule(dir string) bool {
 
 // createAll creates every file or none, and never replaces one. It returns their paths.
 func createAll(dir string, files map[string][]byte) (written []string, err error) {
-	if err := os.MkdirAll(dir, 0o777); err != nil {
-		return nil, err
-	}
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		target := filepath.Join(dir, name)
-		file, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		var file *os.File
+		err := os.MkdirAll(filepath.Dir(target), 0o777)
+		if err == nil {
+			file, err = os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		}
 		if err == nil {
 			written = append(written, target)
 			_, err = file.Write(files[name])

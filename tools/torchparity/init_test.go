@@ -64,6 +64,21 @@ func TestThePythonAdapterPassesAndSkipsVariants(t *testing.T) {
 	assert.Contains(t, e.stdout+e.stderr, "does not know norm")
 }
 
+func TestTheRustAdapterPasses(t *testing.T) {
+	if _, err := exec.LookPath("cargo"); err != nil {
+		t.Skip("needs cargo")
+	}
+	dir := t.TempDir()
+	require.Equal(t, exitConforms, commandLine(t, "init", "rust", dir).status)
+	build := exec.Command("cargo", "build", "--release", "--target-dir", "target")
+	build.Dir, build.Env = dir, append(os.Environ(), "RUSTFLAGS=--deny warnings")
+	log, err := build.CombinedOutput()
+	require.NoError(t, err, "%s", log)
+	adapter := filepath.Join(dir, "target", "release", "adapter")
+	assert.Zero(t, requireAdapterPasses(t, adapter))
+	requireAdapterPassesInHalf(t, adapter)
+}
+
 func TestInitChangesNoExistingFile(t *testing.T) {
 	dir := t.TempDir()
 	mine := filepath.Join(dir, "main.go")
@@ -86,5 +101,5 @@ func TestInitInsideAModuleAddsNoGoMod(t *testing.T) {
 	adapter := filepath.Join(dir, "cmd", "adapter")
 	assert.Len(t, commandLine(t, "init", "go", adapter, "--json").object(t)["files"], 3)
 	assert.NoFileExists(t, filepath.Join(adapter, "go.mod"))
-	assert.Equal(t, exitCouldNotRun, commandLine(t, "init", "rust", dir).status)
+	assert.Equal(t, exitCouldNotRun, commandLine(t, "init", "fortran", dir).status)
 }

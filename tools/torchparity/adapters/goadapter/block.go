@@ -6,7 +6,8 @@ import "math"
 type Real float64
 
 // forward is the part to replace: call your own block here, and return Skip("why") for what it does not do.
-// Only "output" is needed. Any other stage that you return shows more exactly where a difference starts.
+// Only "output" is needed. To hand over more, return them under their stages' names, as in b.stages["norm1"]:
+// each shows more exactly where a difference starts.
 func forward(config Config, weights, inputs Tensors) (Tensors, error) {
 	if config.Activation != "relu" && config.Activation != "gelu" {
 		return nil, Skip("no " + config.Activation + " activation")
@@ -96,7 +97,7 @@ func (b block) attention(name, masks string, x, source Tensor) Tensor {
 	q := b.linear(name+".in_proj_", x, 0, d)
 	k := b.linear(name+".in_proj_", source, d, d)
 	v := b.linear(name+".in_proj_", source, 2*d, d)
-	mask, padding := b.inputs[masks+"_mask"], b.inputs[masks+"_key_padding_mask"]
+	mask, padding := keepMaskOf(b.inputs[masks+"_mask"]), keepMaskOf(b.inputs[masks+"_key_padding_mask"])
 
 	batch, queries, keys := x.Shape[1], x.Shape[0], source.Shape[0]
 	if b.BatchFirst {
@@ -123,8 +124,8 @@ func (b block) attention(name, masks string, x, source Tensor) Tensor {
 				for j, key := range headKeys {
 					scores[j] = dot(query, key) * scale
 				}
-				addMask(scores, mask, row)
-				addMask(scores, padding, n*keys)
+				mask.apply(scores, row)
+				padding.apply(scores, n*keys)
 				softmax(scores)
 				b.dropout(name, scores, row)
 				for j, weight := range scores {
@@ -165,18 +166,37 @@ func (b block) dropout(site string, values []Real, offset int) {
 	}
 }
 
-// addMask applies a mask to one row of scores, from an offset into it. A 2-D mask repeats for each example and head.
-func addMask(scores []Real, mask Tensor, offset int) {
-	switch {
-	case mask.Data != nil:
-		for j, added := range mask.Data[offset%len(mask.Data):][:len(scores)] {
-			scores[j] += added
+// keepMask says which keys may be seen, and what to add to their scores.
+type keepMask struct {
+	keep  []bool
+	added []Real
+}
+
+// keepMaskOf reads one of PyTorch's masks, in which true hides a key, and so does -Inf. A block that takes only
+// a keep-mask should skip a case in which anything is added.
+func keepMaskOf(mask Tensor) keepMask {
+	size := len(mask.Bools) + len(mask.Data)
+	m := keepMask{make([]bool, size), make([]Real, size)}
+	for i, hidden := range mask.Bools {
+		m.keep[i] = !hidden
+	}
+	for i, value := range mask.Data {
+		if m.keep[i] = !math.IsInf(float64(value), -1); m.keep[i] {
+			m.added[i] = value
 		}
-	case mask.Bools != nil:
-		for j, hidden := range mask.Bools[offset%len(mask.Bools):][:len(scores)] {
-			if hidden {
-				scores[j] = Real(math.Inf(-1))
-			}
+	}
+	return m
+}
+
+// apply masks one row of scores, from an offset into the mask. A 2-D mask repeats for each example and head.
+func (m keepMask) apply(scores []Real, offset int) {
+	if len(m.keep) == 0 {
+		return // the case has no such mask
+	}
+	offset %= len(m.keep)
+	for j := range scores {
+		if scores[j] += m.added[offset+j]; !m.keep[offset+j] {
+			scores[j] = Real(math.Inf(-1))
 		}
 	}
 }

@@ -63,6 +63,11 @@ func main() {
 }
 
 // answer runs the case in dir and writes its outputs. A panic fails this case alone.
+//
+// With --against, a case has "layer": "reference", and is skipped. To port that model, give Config a field
+// for the key "reference", which holds the model's config. Weights and inputs then have the model's own names and
+// conventions: its attention_mask is 1 for a token to keep. Answer its logits or last hidden state as "output".
+// Any other tensors, under any names, are matched with the model's by value.
 func answer(dir string) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {

@@ -33,7 +33,8 @@ class Skip(Exception):
 def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str, Array]) -> dict[str, Array]:
     """The part to replace. As written, it is PyTorch's encoder and decoder layer in NumPy.
 
-    Only "output" is needed. Any other stage that you return shows more exactly where a difference starts.
+    Only "output" is needed. To hand over more, return them under their stages' names, as in stages["norm1"]:
+    each shows more exactly where a difference starts.
     With --set dtype=bfloat16 or float16 the arrays are float32: cast them to config["dtype"] for your block.
     """
     if config["layer"] not in ("encoder", "decoder"):
@@ -57,7 +58,8 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
         return x if keep is None else np.where(keep, x / (1 - config["dropout"]), 0)
 
     def hide(scores: Array, mask: Array) -> Array:
-        return np.where(mask, -np.inf, scores) if mask.dtype == bool else scores + mask
+        keep, added = keep_mask(mask)
+        return np.where(keep, scores + added, -np.inf)
 
     def attention(name: str, masks: str, x: Array, source: Array) -> Array:
         q, _, _ = np.split(linear(name + ".in_proj_", x), 3, axis=-1)
@@ -99,11 +101,23 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
     return stages
 
 
+def keep_mask(mask: Array) -> tuple[Array, Array]:
+    """Turns one of PyTorch's masks into a keep-mask, and what to add to the scores that it keeps.
+
+    PyTorch's True hides a key, and so does its -inf. A block that takes only a keep-mask should skip a case
+    in which anything is added.
+    """
+    if mask.dtype == bool:
+        return ~mask, 0
+    keep = ~np.isneginf(mask)
+    return keep, np.where(keep, mask, 0)
+
+
 def load_file(path: Path) -> dict[str, Array]:
     """Reads tensors. Those in half precision become float32, which loses nothing: NumPy has no bfloat16."""
     dtypes = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
     tensors = {}
-    for name, stored in deserialize(path.read_bytes()):
+    for name, stored in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
         values = np.frombuffer(stored["data"], dtypes[stored["dtype"]]).reshape(stored["shape"])
         if stored["dtype"] == "BF16":
             values = (values.astype(np.uint32) << 16).view(np.float32)
@@ -112,6 +126,13 @@ def load_file(path: Path) -> dict[str, Array]:
 
 
 def answer(case: Path) -> None:
+    """Runs one case and writes its outputs.
+
+    With --against, a case has "layer": "reference", and is skipped. To port that model, add "reference" to
+    KNOWN_KEYS: it holds the model's config. Weights and inputs then have the model's own names and
+    conventions: its attention_mask is 1 for a token to keep. Answer its logits or last hidden state as
+    "output". Any other tensors, under any names, are matched with the model's by value.
+    """
     config = json.loads((case / "config.json").read_text(encoding="utf-8"))
     if config["protocol"] != 1:
         raise ValueError(f"this adapter speaks protocol 1, and the case is in {config['protocol']}")
