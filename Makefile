@@ -74,7 +74,7 @@ check-generated:
 build:
 	go build -trimpath -o bin/ ./tools/torchparity
 
-# Release archives and their checksums, in dist/. git archive packs them, since it writes both tar.gz and zip.
+# Release archives, wheels and their checksums, in dist/. git archive packs the first, since it writes both tar.gz and zip.
 VERSION = $(shell git describe --tags --always --dirty)
 PLATFORMS := linux-amd64 linux-arm64 darwin-amd64 darwin-arm64 windows-amd64 windows-arm64
 dist:
@@ -85,6 +85,7 @@ dist:
 		CGO_ENABLED=0 GOOS=$${platform%-*} GOARCH=$${platform#*-} \
 			go build -trimpath -ldflags "-s -w -X main.version=$(VERSION)" -o dist/$$binary ./tools/torchparity; \
 		git archive --prefix=$$name/ --add-file=dist/$$binary -o dist/$$name.$$format HEAD LICENSE '*.md' docs; \
+		"$(or $(PYTHON),python3)" pyref/package/backend/wheels.py dist/$$binary $$platform dist; \
 		rm dist/$$binary; \
 	done
 	cd dist && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) torchparity-* > SHA256SUMS

@@ -1,10 +1,12 @@
 package project
 
 import (
+	"archive/zip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -35,10 +37,27 @@ func pages(t *testing.T) map[string]string {
 	return texts
 }
 
+// unpackedWheel packs the binary into a wheel as make dist does, and returns a folder with its contents.
+func unpackedWheel(t *testing.T, python, binary string) string {
+	dist, site := t.TempDir(), t.TempDir()
+	packer := filepath.Join(root, "pyref", "package", "backend", "wheels.py")
+	output, err := exec.CommandContext(t.Context(), python, packer, binary, runtime.GOOS+"-"+runtime.GOARCH, dist).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	wheels, err := filepath.Glob(filepath.Join(dist, "torchparity-*.whl"))
+	require.NoError(t, err)
+	require.Len(t, wheels, 1)
+	wheel, err := zip.OpenReader(wheels[0])
+	require.NoError(t, err)
+	defer wheel.Close()
+	require.NoError(t, os.CopyFS(site, wheel))
+	return site
+}
+
 // The sh blocks of a page run in order, in one empty folder. Its console blocks must name real commands and flags.
 func TestCommandsInTheDocs(t *testing.T) {
 	python, bin := testenv.Python(t), t.TempDir()
 	goCommand(t, "build", "-o", bin, "./tools/torchparity")
+	site := unpackedWheel(t, python, filepath.Join(bin, "torchparity"))
 	path := strings.Join([]string{bin, filepath.Dir(python), os.Getenv("PATH")}, string(os.PathListSeparator))
 	for page, text := range pages(t) {
 		t.Run(filepath.Base(page), func(t *testing.T) {
@@ -46,7 +65,7 @@ func TestCommandsInTheDocs(t *testing.T) {
 			folder := t.TempDir()
 			for _, block := range shellBlock.FindAllStringSubmatch(text, -1) {
 				command := exec.CommandContext(t.Context(), "bash", "-euo", "pipefail", "-c", block[1])
-				command.Dir, command.Env = folder, append(os.Environ(), "PATH="+path)
+				command.Dir, command.Env = folder, append(os.Environ(), "PATH="+path, "PYTHONPATH="+site)
 				output, err := command.CombinedOutput()
 				require.NoError(t, err, "%s\n%s", block[1], output)
 			}
