@@ -1,0 +1,66 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/tools/testenv"
+)
+
+const (
+	onnxFiles = "../internal/onnxfile/testdata/"
+	tinyBERT  = "hf:../../fixtures/checkpoints/bert"
+)
+
+func reviewONNX(t *testing.T, wantStatus int, args ...string) *conformance.Report {
+	t.Helper()
+	var stdout, stderr bytes.Buffer
+	require.Equal(t, wantStatus, execute(t.Context(), append([]string{"review", "--json"}, args...), &stdout, &stderr), "%s%s", &stdout, &stderr)
+	var report conformance.Report
+	require.NoError(t, json.Unmarshal(stdout.Bytes(), &report))
+	return &report
+}
+
+// The files are exports of the fixtures' tiny BERT. ONNX Runtime is installed if the cache lacks it.
+func TestAnONNXFileIsReviewedWithNoGlue(t *testing.T) {
+	testenv.Python(t)
+	report := reviewONNX(t, exitConforms, onnxFiles+"fixed.onnx", "--against", tinyBERT)
+	assert.Equal(t, []int{2, 6}, []int{report.Scope.MaxBatch, report.Scope.MaxLength})
+	assert.Contains(t, report.Notes[0], "ids is input_ids, mask is attention_mask, types is token_type_ids")
+
+	recorded := filepath.Join(t.TempDir(), "bert")
+	fileCommand(t, exitConforms, "dump", "--against", tinyBERT, "--out", recorded)
+	reviewONNX(t, exitConforms, onnxFiles+"bert.onnx", "--fixtures", recorded)
+
+	for _, test := range []struct{ file, id, stage, node string }{
+		{"scale.onnx", conformance.Unexplained, "encoder.layer.1.attention.self", "/bert/encoder/layer.1/attention/self/Mul"},
+		{"hidden.onnx", conformance.Unexplained, "encoder.layer.0.output.LayerNorm", "mean"},
+		{"misfused.onnx", conformance.RuntimeOptimiser, "encoder.layer.0.output.LayerNorm", "offset"},
+		{"quantised.onnx", "reduced-precision", "encoder.layer.0.attention.self.query", "/bert/embeddings/LayerNorm/LayerNormalization_output_0_QuantizeLinear"},
+	} {
+		report := reviewONNX(t, exitDiffers, onnxFiles+test.file, "--fixtures", recorded)
+		require.Len(t, report.Findings, 1, test.file)
+		f := report.Findings[0]
+		assert.Equal(t, []string{test.id, test.stage, test.node}, []string{f.ID, f.Stage, f.Source.Node}, test.file)
+		assert.Equal(t, test.file == "quantised.onnx", report.ErrorByLayer != nil)
+	}
+
+	page := filepath.Join(t.TempDir(), "report.html")
+	text := fileCommand(t, exitDiffers, "review", onnxFiles+"quantised.onnx", "--fixtures", recorded, "--html", page)
+	assert.Regexp(t, `the input of encoder.layer.0 +0.00%.*\nencoder.layer.0 +\d\.\d\d% +█`, text)
+	html, err := os.ReadFile(page)
+	require.NoError(t, err)
+	assert.Contains(t, string(html), "Error by layer")
+}
+
+func TestAnONNXFileNeedsAReference(t *testing.T) {
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, "review", onnxFiles+"bert.onnx"), "--against hf:NAME")
+	assert.Contains(t, fileCommand(t, exitCouldNotRun, "review", onnxFiles+"fixed.onnx", "--against", tinyBERT, "--set", "seq=7"), "fixed at 6")
+}
