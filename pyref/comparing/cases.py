@@ -184,6 +184,7 @@ class Recorder:
                     gap or 1
                 )
         if is_small and is_light:
+            weights = {name: w.clone() for name, w in weights.items()}  # a checkpoint's are the module's own
             for point in range(_NEARBY_POINTS):
                 random = generator(point, "nearby")
                 noise = {name: torch.randn(w.shape, generator=random) for name, w in weights.items()}
@@ -193,6 +194,8 @@ class Recorder:
                         *(reference.run(scene, dtype).detach() for dtype in (torch.float32, torch.float64))
                     )
                 )
+            reference.load(weights)
+            reference.instance(torch.float32)
             build.load(scene.weights)
         if build in self._in_order:
             gaps = [*(gaps or [gap] * _NEARBY_POINTS), gap * self._in_order[build]]
