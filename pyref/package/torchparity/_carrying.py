@@ -30,8 +30,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _LIBRARIES = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
 _CACHED = type(functools.cache(len))
-# Python makes these anew for each class.
-_OWN_TO_A_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl"}
+# Python and PyTorch make these anew for each class.
+_OWN_TO_A_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "_backward_cls"}
 # dataclasses tells these apart by identity.
 _MARKERS = {id(v): k for k, v in vars(dataclasses).items() if type(v).__module__ == "dataclasses"}
 
@@ -200,12 +200,7 @@ def _reduce_function(function: FunctionType) -> Reduced:
 
 def _reduce_class(cls: type) -> Any:
     is_builtin = not cls.__flags__ & (1 << 9)  # not a heap type
-    is_local = "<locals>" in cls.__qualname__
-    if (
-        is_builtin
-        or _has_name(cls)
-        or (_is_installed(cls.__module__) and not is_local and not issubclass(cls, nn.Module))
-    ):
+    if is_builtin or _has_name(cls):
         return NotImplemented
     if issubclass(cls, enum.Enum):
         members = {name: member.value for name, member in cls.__members__.items()}

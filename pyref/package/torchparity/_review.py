@@ -130,7 +130,7 @@ def _hand_over(module: nn.Module, folder: Path, loader: str) -> str:
     module = getattr(module, "_orig_mod", module)  # torch.compile wraps what it is given
     file, name = folder / f"{loader}.pt", type(module).__name__
     _carrying.save(module, file)
-    path = [str(Path(entry).resolve()) for entry in sys.path]
+    path = [*(str(Path(entry).resolve()) for entry in sys.path), str(folder)]
     source = _LOADER.format(path=path, file=str(file), name=name)
     file.with_suffix(".py").write_text(source, encoding="utf-8")
     return f"{loader}:{name}"
