@@ -19,6 +19,7 @@ import site
 import sys
 import sysconfig
 import types
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -53,8 +54,10 @@ def load(path: str) -> nn.Module:
     """Makes a new copy, on the CPU, and out of sight of whatever is watching PyTorch's operations."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         patches, module = torch.load(path, map_location="cpu", weights_only=False)
-    for owner, name, value in patches:
-        setattr(owner, name, value)
+    if path not in _filled:
+        _filled.add(path)
+        for owner, name, value in patches:
+            setattr(owner, name, value)
     assert isinstance(module, nn.Module)
     return module
 
@@ -138,16 +141,19 @@ def _patches(module: nn.Module) -> Iterator[tuple[Any, str, Any]]:
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._scopes: dict[int, dict[str, Any]] = {}
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             return _reduce_class(obj)
         if type(obj) is FunctionType:
-            is_ours = obj.__globals__ is globals()
-            return (
-                NotImplemented
-                if is_ours or (_has_name(obj) and not _is_users(obj))
-                else _reduce_function(obj)
-            )
+            if obj.__globals__ is globals() or (_has_name(obj) and not _is_users(obj)):
+                return NotImplemented
+            # Functions that share their globals here share them there.
+            blank = {key: obj.__globals__.get(key) for key in ("__name__", "__package__")}
+            return _reduce_function(obj, self._scopes.setdefault(id(obj.__globals__), blank))
         if isinstance(obj, ModuleType):
             return _reduce_file(obj)
         if isinstance(obj, nn.Module) and nn.utils.parametrize.is_parametrized(obj):  # it refuses pickle
@@ -164,6 +170,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     types.MappingProxyType: lambda proxy: (_new_proxy, (dict(proxy),)),
     # pickle would look the method up by its name, which a patch need not have.
     types.MethodType: lambda method: (_bind, (method.__func__, method.__self__)),
+    typing.TypeVar: lambda variable: (typing.TypeVar, (variable.__name__,)),
     staticmethod: lambda method: (staticmethod, (method.__func__,)),
     classmethod: lambda method: (classmethod, (method.__func__,)),
     property: lambda held: (property, (held.fget, held.fset, held.fdel)),
@@ -177,10 +184,10 @@ def _reduce_file(file: ModuleType) -> Reduced:
     if _is_importable(file.__name__):
         return importlib.import_module, (file.__name__,)
     held = {name: value for name, value in vars(file).items() if not name.startswith("__")}
-    return _stand_in, (file.__name__,), held, None, None, _set_attributes
+    return ModuleType, (file.__name__,), held, None, None, _set_attributes
 
 
-def _reduce_function(function: FunctionType) -> Reduced:
+def _reduce_function(function: FunctionType, blank: dict[str, Any]) -> Reduced:
     """The function is made first and filled in afterwards, since what it holds may lead back to it."""
     code, scope = function.__code__, function.__globals__
     home = scope.get("__name__") or "__main__"
@@ -194,7 +201,7 @@ def _reduce_function(function: FunctionType) -> Reduced:
     parts = [sys.modules.get(f"{package}.{name}") for package in packages for name in names]
     attributes = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
     state = used, {name: getattr(function, name) for name in attributes}, list(filter(None, parts))
-    arguments = marshal.dumps(code), home, is_imported, function.__closure__, lines
+    arguments = marshal.dumps(code), sys.modules[home] if is_imported else blank, function.__closure__, lines
     return _new_function, arguments, state, None, None, _fill_function
 
 
@@ -216,9 +223,11 @@ def _reduce_class(cls: type) -> Any:
     held = {
         k: v for k, v in vars(cls).items() if k not in _OWN_TO_A_CLASS and not inspect.ismemberdescriptor(v)
     }
-    first = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    arguments = id(cls), type(cls), cls.__name__, cls.__bases__, first
-    return _new_class, arguments, held, None, None, _set_attributes
+    first = {key: getattr(cls, key) for key in ("__module__", "__qualname__")}
+    first.update({key: held.pop(key) for key in ("__orig_bases__",) if key in held})
+    file = sys.modules[cls.__module__] if _is_importable(cls.__module__) else None
+    arguments = id(cls), type(cls), cls.__name__, cls.__bases__, first, file
+    return _new_class, arguments, held, None, None, _fill_class
 
 
 def _contents(cell: types.CellType) -> list[Any]:
@@ -230,22 +239,20 @@ def _contents(cell: types.CellType) -> list[Any]:
 
 # The rest runs in the review. Every copy of a module shares its classes, as instances do.
 _classes: dict[int, type] = {}
+_filled: set[type | str] = set()
 
 
-@functools.cache
-def _stand_in(name: str) -> ModuleType:
-    """Holds the globals of a file that is not imported."""
-    made = ModuleType(name)
-    vars(made)["__builtins__"] = builtins
-    sys.modules.setdefault(name, made)
-    return made
-
-
-def _new_class(key: int, meta: type, name: str, bases: tuple[type, ...], first: dict[str, Any]) -> type:
+def _new_class(key: int, meta: type, name: str, bases: Any, first: dict[str, Any], file: Any) -> type:
     if key not in _classes:
-        _stand_in(first["__module__"])
+        sys.modules.setdefault(first["__module__"], file or ModuleType(first["__module__"]))
         _classes[key] = types.new_class(name, bases, {"metaclass": meta}, lambda body: body.update(first))
     return _classes[key]
+
+
+def _fill_class(cls: type, values: dict[str, Any]) -> None:
+    if cls not in _filled:
+        _filled.add(cls)
+        _set_attributes(cls, values)
 
 
 def _new_enum(key: int, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
@@ -261,8 +268,9 @@ def _set_attributes(owner: Any, values: dict[str, Any]) -> None:
         setattr(owner, name, value)
 
 
-def _new_function(code: bytes, home: str, is_imported: bool, cells: Any, lines: list[str]) -> FunctionType:
-    scope = vars(importlib.import_module(home) if is_imported else _stand_in(home))
+def _new_function(code: bytes, home: Any, cells: Any, lines: list[str]) -> FunctionType:
+    scope = home if isinstance(home, dict) else vars(home)
+    scope.setdefault("__builtins__", builtins)
     function = FunctionType(marshal.loads(code), scope, closure=cells)
     if lines:
         file = function.__code__.co_filename

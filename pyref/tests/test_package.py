@@ -1,0 +1,213 @@
+"""The Python package. The commands in docs/python.md also run it, from a wheel."""
+
+import abc
+import base64
+import csv
+import dataclasses
+import enum
+import functools
+import hashlib
+import importlib
+import random
+import subprocess
+import sys
+import threading
+import typing
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import wheels
+from torch import nn
+
+import torchparity
+from torchparity import _carrying, _precision, _review
+
+GAIN = 3.0
+T = typing.TypeVar("T")
+
+
+def awkward_module():
+    """Made of all that pickle cannot carry."""
+
+    class Kind(enum.Enum):
+        PLAIN = 1
+        DOUBLE = 2
+
+    class Pair(typing.NamedTuple):
+        a: torch.Tensor
+        b: float = 0.5
+
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        width: int = 4
+        kinds: list = dataclasses.field(default_factory=lambda: [Kind.DOUBLE])
+
+    class Slotted:
+        __slots__ = ("offset",)
+
+    class Negate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return -x
+
+    class Base(nn.Module, abc.ABC, typing.Generic[T]):
+        @abc.abstractmethod
+        def shift(self): ...
+
+        @property
+        def gain(self):
+            return GAIN
+
+        def forward(self, x):
+            return x + self.shift()
+
+    @functools.lru_cache
+    def power(n):
+        return 2 * power(n - 1) if n else 1
+
+    @torch.jit.script
+    def square(x):
+        return x * x
+
+    class Awkward(Base[int]):
+        def __init__(self, config):
+            super().__init__()
+            self.config, self.slotted = config, Slotted()
+            self.slotted.offset = 0.25
+            self.linear = nn.utils.parametrizations.weight_norm(nn.Linear(config.width, config.width))
+            self.apply_linear = lambda x: self.linear(x)
+            self.linear.register_forward_hook(lambda module, inputs, output: output + 1)
+
+        @classmethod
+        def shift(cls):
+            return power(3)
+
+        @functools.cached_property
+        def half_of_it(self):
+            return dataclasses.replace(self.config, width=2).width
+
+        @torch.no_grad()
+        def forward(self, x):
+            a, b = Pair(square(self.apply_linear(Negate.apply(super().forward(x)))))
+            doubled = 2 if self.config.kinds[0] is Kind.DOUBLE else 1
+            return F.gelu(a) * self.gain * doubled + b + self.half_of_it + self.slotted.offset
+
+    return Awkward(Config())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_another_process_gets_the_code_that_is_live(tmp_path, monkeypatch):
+    source = tmp_path / "edited_since.py"
+    text = "from torch import nn\nSTEP = 1\nclass Add(nn.Module):\n def forward(self, x): return x + STEP\n"
+    source.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    edited = importlib.import_module("edited_since")
+    source.write_text(text.replace("x + STEP", "x - STEP - 5"))
+    edited.STEP = 7
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.sin())
+    monkeypatch.setattr(F, "silu", lambda x, inplace: x.cos())
+    cells = [{"nn": nn}, {"nn": nn}]  # two notebooks' globals, which have the same names
+    for cell in cells:
+        exec(
+            "inner = nn.Linear(4, 4); outer = nn.Sequential(inner); outer.forward = lambda x: -inner(x)", cell
+        )
+    modules = nn.ModuleList([awkward_module(), edited.Add(), nn.ReLU(), nn.SiLU()])
+    modules.extend(cell["outer"] for cell in cells)
+    x = torch.randn(2, 4)
+
+    _carrying.save(modules, tmp_path / "modules.pt")
+    torch.save((x, [module(x) for module in modules]), tmp_path / "expected.pt")
+    check = f"""
+import sys; sys.path[:] = {sys.path!r}
+import torch; from torchparity._carrying import load
+x, expected = torch.load("expected.pt")
+first, second, third = (load("modules.pt") for _ in range(3))
+for parameter in (*first.parameters(), *third.parameters()): parameter.data += 1
+for module, output in zip(second, expected): torch.testing.assert_close(module(x), output)
+assert type(first[0]) is type(second[0]) and {__name__!r} + ".py" not in repr(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
+
+
+def test_what_cannot_be_reviewed_is_a_type_error():
+    with pytest.raises(TypeError, match="is the class Linear"):
+        torchparity.review(nn.Linear)
+    locked = nn.Linear(2, 2)
+    locked.lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"Linear holds .*lock"):
+        torchparity.review(locked)
+
+
+@pytest.mark.parametrize(
+    ("table", "dtype", "expected"),
+    [
+        ([0.0, -torch.inf, -1e9], torch.float32, [None]),
+        ([0.0, 1.0], torch.bfloat16, [None, torch.bfloat16]),
+        ([0.1], torch.float32, [torch.float32]),
+        ([0.1], torch.float16, [torch.float16]),
+    ],
+)
+def test_no_dtype_is_finer_than_a_table(table, dtype, expected):
+    module = nn.Linear(2, 2)
+    module.register_buffer("table", torch.tensor(table))
+    assert [settings.get("dtype") for settings in _precision.settings([module.to(dtype)])] == expected
+
+
+def test_a_patched_model_differs_from_its_original_and_nothing_changes(tmp_path, monkeypatch):
+    subprocess.run(["go", "build", "-o", tmp_path, "./tools/torchparity"], cwd=wheels.ROOT, check=True)
+    monkeypatch.setattr(_review, "BINARY", tmp_path / _review.BINARY.name)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 40, "vocab_size": 50}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2)
+    original, patched = (transformers.LlamaForCausalLM(config) for _ in range(2))
+    mlp = patched.requires_grad_(False).model.layers[1].mlp
+    mlp.forward = lambda x: mlp.down_proj(F.gelu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+    def state():
+        parts = [part for model in (original, patched) for part in model.modules()]
+        return (
+            [(part.training, sorted(vars(part))) for part in parts],
+            [(p.tolist(), p.requires_grad, p.grad) for part in parts for p in part.parameters(recurse=False)],
+            (config._attn_implementation, torch.get_rng_state().tolist(), random.getstate()),
+            (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
+        )
+
+    with torch.no_grad():
+        before = state()
+        report = torchparity.review(patched, against=original)
+        assert state() == before
+    assert report.verdict == "fail", report
+    [finding] = report.findings
+    assert finding.id == finding["id"] == "activation-swapped"
+    assert finding.stage.startswith("model.layers.1.mlp")
+    assert finding.source.file == __file__ and "F.gelu" in finding.source.text
+    assert finding.summary in str(report)
+
+
+@pytest.mark.parametrize(
+    ("described", "version"),
+    [
+        ("v1.2.0", "1.2.0"),
+        ("v1.2.0-3-gabc1234-dirty", "1.2.0+3.gabc1234.dirty"),
+        ("0123456", "0.0.0+g0123456"),
+        ("", "0.0.0"),
+    ],
+)
+def test_versions(described, version):
+    assert wheels.version_of(described) == version
+
+
+def test_a_wheel_records_each_file_and_needs_nothing(tmp_path):
+    (tmp_path / "torchparity").write_bytes(b"a binary")
+    name = wheels.pack(tmp_path / "torchparity", wheels.TAGS["linux-arm64"], tmp_path)
+    info = "-".join(name.split("-")[:2]) + ".dist-info"
+    with zipfile.ZipFile(tmp_path / name) as wheel:
+        rows = list(csv.reader(wheel.read(f"{info}/RECORD").decode().splitlines()))
+        assert [row[0] for row in rows] == wheel.namelist()
+        for path, digest, _ in rows[:-1]:
+            recorded = base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=")
+            assert recorded == hashlib.sha256(wheel.read(path)).digest()
+        assert "torchparity/py.typed" in wheel.namelist()
+        assert b"Requires-Dist" not in wheel.read(f"{info}/METADATA")
