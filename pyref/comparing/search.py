@@ -17,6 +17,8 @@ from comparing.tape import Tape
 # What a search may spend, in the seconds that a tape counts. A large model still gets a few runs.
 _SECONDS, _FEWEST_RUNS = 4.0, 24
 _MOST_EDITS = 3
+# However little gradients promise of them, this many of the best are tried, on runs of their own.
+_BEST_GUESSES, _RUNS_FOR_EACH = 3, 4
 # An edit that leaves more of the error than this is not built on.
 _PROGRESS = 0.75
 # A fitted number nearer to the reference's own than this could be rounding.
@@ -157,10 +159,15 @@ class Search:
                 + 0.5 * (not self._is_likely(edit))
             )
             guesses.append((min(misfit, 1.2) + penalty, edit, start))
-        return sorted(
+        order = sorted(
             (guess for guess in guesses if math.isfinite(misfits.get(guess[1], (0,))[0])),
             key=lambda guess: guess[0],
         )
+        # A gross fault is far from linear, so it looks poor, and a large model's runs would end before its turn.
+        best = [place for place, guess in enumerate(order) if guess[1] in misfits][:_BEST_GUESSES]
+        late = [order[place] for place in best if place >= self._runs_left // 2]
+        self._runs_left += _RUNS_FOR_EACH * len(late)
+        return [*late, *(guess for guess in order if guess not in late)]
 
     def _try(
         self, made: list[Edit], edit: Edit, start: float, before: Tensor, first: float
