@@ -17,18 +17,11 @@ from reviewing.signatures import fields_of, is_of_transformers, parameters_of
 
 # The name, in a namespace, of the function that makes a new copy of the module.
 _COPY = "__live__"
+# Any usual name for one of these can mean nothing else.
+_LIMITS = ("window", "score_cap", "logit_cap")
 # An argument with one of these meanings is a claim, if the module has kept it.
-_OF_ANY_PART = ("rope_base", "rope_fraction", "attention_scale")
-_OF_THE_BLOCK = (
-    "nhead",
-    "norm_first",
-    "causal",
-    "activation",
-    "batch_first",
-    "window",
-    "score_cap",
-    "logit_cap",
-)
+_OF_ANY_PART = ("rope_base", "rope_fraction", "attention_scale", *_LIMITS)
+_OF_THE_BLOCK = ("nhead", "norm_first", "causal", "activation", "batch_first")
 
 
 @dataclasses.dataclass
@@ -85,10 +78,12 @@ def recipes(
 
 
 def _arguments(part: nn.Module) -> Iterator[tuple[str, str, Any]]:
-    """The attributes that keep an argument of the constructor under its own name, with their meanings."""
+    """The arguments of the constructor that are still there as attributes, with their meanings."""
     parameters = parameters_of(type(part))
+    plain = {m: value for name, value in vars(part).items() if (m := vocabulary.meaning(name, ())) in _LIMITS}
     for name, parameter in parameters.items():
-        meaning, value = vocabulary.meaning(name, parameters), vars(part).get(name)
+        meaning = vocabulary.meaning(name, parameters)
+        value = vars(part).get(name, plain.get(meaning))
         # A scale that the constructor may have worked out is no claim: it could be the fault.
         is_derived = meaning == "attention_scale" and parameter.default is None
         if meaning and value is not None and not isinstance(value, Tensor) and not is_derived:
