@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -30,6 +30,13 @@ test:
 test-catalogue:
 	go test -timeout 20m ./conformance -run FormsAreNamed -every-form
 	go test -timeout 20m ./conformance/internal/buggy -run EachBugIsNamed -sweep 1
+
+# The same in bfloat16 and float16, and correct blocks that round in different places. It is too slow for CI.
+test-half:
+	go test -v -timeout 60m ./conformance -run FormsInHalfPrecision -every-form
+	go test -timeout 60m ./conformance/internal/buggy -run NoBugIsMisnamed -sweep 1
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
+		go test -timeout 60m ./tools/internal/subprocess -run CorrectHalfPrecision -half-runs 1000
 
 test-race:
 	go test -race ./goblock/...

@@ -29,7 +29,7 @@ func TestFormsInHalfPrecision(t *testing.T) {
 			t.Cleanup(func() { t.Logf("%d of %d forms were named", named.Load(), tried.Load()) })
 			for _, form := range fault.Forms {
 				applies := form.Family != fault.ReducedPrecision && (form.Needs&spec.Float16 == 0 || dtype == suite.Float16)
-				if !applies || !*everyForm && (form.Long || form.Sign == fault.ByRounding || random.IntN(60) != 0) {
+				if !applies || !*everyForm && (form.Long || form.Sign == fault.ByRounding || random.IntN(120) != 0) {
 					continue
 				}
 				t.Run(form.Family.ID+"/"+form.What, func(t *testing.T) {

@@ -150,7 +150,7 @@ func TestNoBugIsMisnamedInHalfPrecision(t *testing.T) {
 	random := rand.New(rand.NewPCG(*seed, 4))
 	for _, dtype := range []string{suite.BFloat16, suite.Float16} {
 		for _, b := range slices.Concat(families...) {
-			if !b.showsIn(true) || *sweep == 0 && random.IntN(80) != 0 {
+			if !b.showsIn(true) || *sweep == 0 && random.IntN(160) != 0 {
 				continue
 			}
 			tr := trial{[]bug{b}, strings.Trim(b.set+",dtype="+dtype, ","), true}
