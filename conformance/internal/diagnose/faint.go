@@ -151,6 +151,8 @@ func (q *Inquiry) mayHide(form *fault.Form, changes fault.Set, probes []*Observa
 		return slices.ContainsFunc(changes, func(c fault.Change) bool { return !c.Site.Has(spec.Uncentred) })
 	case form.Sign == fault.ByRounding:
 		return !slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return !o.Skipped && sumsAreLong(o, form.At) })
+	case form.Fades && form.Whole: // a window of 4,096 takes a few keys in thousands from a few queries
+		return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return !o.Skipped && lengthOf(o) > 1024 })
 	case form.Vast:
 		return template.Config.DType == suite.Float16
 	case !form.Faint:
