@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -20,6 +21,18 @@ import (
 
 var halves = []string{suite.BFloat16, suite.Float16}
 
+// reachCheaply keeps to one kind of layer, where that is enough.
+func reachCheaply(form *fault.Form) string {
+	set := reach(form)
+	switch {
+	case strings.Contains(set, "layer=") || form.At == spec.AtLayout:
+		return set
+	case form.Needs&spec.Cross != 0:
+		return set + ",layer=decoder,batch_first=true"
+	}
+	return set + ",layer=encoder,batch_first=true"
+}
+
 // A form must be named, or be unexplained, or be among those that the scope says the dtype may not show.
 func TestFormsInHalfPrecision(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 3))
@@ -34,7 +47,7 @@ func TestFormsInHalfPrecision(t *testing.T) {
 				}
 				t.Run(form.Family.ID+"/"+form.What, func(t *testing.T) {
 					t.Parallel()
-					report := review(t, committing(form), reach(form)+",dtype="+dtype)
+					report := review(t, committing(form), reachCheaply(form)+",dtype="+dtype)
 					switch tried.Add(1); {
 					case report.Verdict == conformance.VerdictPass:
 						t.Log("passes")

@@ -1,4 +1,7 @@
-"""Correct blocks in PyTorch that round in different places. Each line of input gives a folder of cases and a block's habits."""
+"""Correct blocks in PyTorch that round in different places.
+
+Each line of input gives a folder of cases and a block's habits.
+"""
 
 import json
 import math
