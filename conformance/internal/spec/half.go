@@ -65,18 +65,29 @@ func (p *Pass) flipTop(scores []float64, top float64) float64 {
 	if !(math.Abs(top)*tieRoundings*p.half.Roundoff >= 1) {
 		return top
 	}
-	if p.result.coarseScores = true; !p.options.flipTies {
+	if p.result.mayJump = true; !p.options.flipTies {
 		return top
 	}
 	scores[slices.Index(scores, top)] -= p.tie([]float64{top})
 	return slices.Max(scores)
 }
 
+// flipSigns is for a LayerNorm of two features, which keeps only the sign of their difference. If the pass flips ties,
+// it negates the centred values where rounding could.
+func (p *Pass) flipSigns(x, centred *Array) *Array {
+	p.result.mayJump = true
+	tie, signs := p.tie(x.Data), p.unset(centred.Shape...)
+	for i, value := range centred.Data {
+		signs.Data[i] = math.Copysign(1, math.Abs(value)-tie)
+	}
+	return p.Mul(centred, signs)
+}
+
 // expectInHalf measures what is expected of each tensor of a result.
 func expectInHalf(c *Case, options Options, exact *Result, rough []*Result) ([]suite.Expected, error) {
-	// The choice of experts, a sharp softmax and ReLU's gradient jump, and a few draws can miss a jump that is in reach.
+	// The choice of experts, a sharp softmax, a norm of two features and ReLU's gradient jump, and a few draws can miss a jump that is in reach.
 	var flipped *Result
-	if c.Config.NumExperts > 0 || rough[0].coarseScores || options.Gradients && c.Config.Gradients {
+	if c.Config.NumExperts > 0 || rough[0].mayJump || options.Gradients && c.Config.Gradients {
 		var err error
 		options.Rounding, options.flipTies = 1, true
 		if flipped, err = Run(c, options); err != nil {

@@ -63,6 +63,9 @@ func (p *Pass) norm(site string, n *arch.Norm, x *Array) *Array {
 		return x
 	}
 	centred := s.Centre(p, x)
+	if p.half != nil && !n.RMS && x.width() == 2 {
+		centred = p.flipSigns(x, centred)
+	}
 	variance := s.Variance(p, x, centred)
 	if s.Degrees != 0 {
 		variance = p.Scale(variance, float64(x.width())/float64(x.width()-s.Degrees))

@@ -47,7 +47,7 @@ type Result struct {
 	Work int
 	Ranges
 
-	coarseScores bool // rounding may have chosen some query's key
+	mayJump bool // rounding may have chosen some query's key, or the sign of a norm
 }
 
 // Pass is one run through the model.
