@@ -86,7 +86,11 @@ func TestCorrectHalfPrecisionBlocksAreNeverAccused(t *testing.T) {
 	python, err := subprocess.Process{Args: []string{testenv.Python(t), filepath.Join("testdata", "rounding.py")}}.Start(t.Context(), func() {})
 	require.NoError(t, err)
 	defer python.Close()
-	for seed := range *halfRuns {
+	const signFlips = 700 // in this run rounding flips the sign in a LayerNorm of two features
+	for seed := range max(*halfRuns, signFlips+1) {
+		if seed >= *halfRuns && seed != signFlips {
+			continue
+		}
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			h, set := drawBlock(seed)
 			settings, err := suite.ParseSettings(set)
