@@ -83,7 +83,7 @@ def _arguments(part: nn.Module) -> Iterator[tuple[str, str, Any]]:
     plain = {m: value for name, value in vars(part).items() if (m := vocabulary.meaning(name, ())) in _LIMITS}
     for name, parameter in parameters.items():
         meaning = vocabulary.meaning(name, parameters)
-        value = vars(part).get(name, plain.get(meaning))
+        value = vars(part).get(name, plain.get(meaning or ""))
         # A scale that the constructor may have worked out is no claim: it could be the fault.
         is_derived = meaning == "attention_scale" and parameter.default is None
         if meaning and value is not None and not isinstance(value, Tensor) and not is_derived:
