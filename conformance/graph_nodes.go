@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"gonum.org/v1/gonum/floats"
 
@@ -145,9 +146,12 @@ func (in *inside) place() (place Place, node int) {
 
 	// One node may do several steps, as a fused attention does. All of those are then in doubt.
 	doubted, layer := make([]bool, len(in.steps)), layerPath.FindString(in.steps[frontier].Module)
-	last, least := frontier, math.Inf(1)
+	last, least, near := frontier, math.Inf(1), nearMiss
+	if strings.Contains(in.nodes[node].Operator, "Attention") {
+		near = 1 // it is known to, however far off its result is
+	}
 	for i := frontier; i < len(in.steps) && layerPath.FindString(in.steps[i].Module) == layer; i++ {
-		if distance := in.distance(in.steps[i], node); !right[i] && distance < min(least, nearMiss*tolerance.Largest(in.steps[i].Values)) {
+		if distance := in.distance(in.steps[i], node); !right[i] && distance < min(least, near*tolerance.Largest(in.steps[i].Values)) {
 			last, least = i, distance
 		}
 	}

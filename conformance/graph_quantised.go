@@ -37,7 +37,7 @@ func (g *graphReview) explainQuantised(ctx context.Context) ([]Finding, error) {
 	if err != nil {
 		return nil, err
 	}
-	layers := append(in.layers, LayerError{suite.Output, g.nodes[len(g.nodes)-1].Name, Number(t.relativeError())})
+	layers := slices.Concat(in.layers, []LayerError{{suite.Output, g.nodes[len(g.nodes)-1].Name, Number(t.relativeError())}})
 	g.report.ErrorByLayer = layers
 
 	quantised := slices.DeleteFunc(slices.Clone(g.nodes), func(n Node) bool { return !n.Quantised })

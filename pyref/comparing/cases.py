@@ -203,7 +203,7 @@ class Recorder:
 
 
 def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
-    """The places of the steps that end each layer, and that come just before a stack. A block's parts are its layers."""
+    """The steps that end each layer, or come just before a stack. A block's parts are its layers."""
     layers = layers_of(module) or [name for name, _ in module.named_children()]
     paths = [next((p for p in layers if f"{s.site.module}.".startswith(f"{p}.")), "") for s in steps]
     lasts = {path: place for place, path in enumerate(paths) if path}

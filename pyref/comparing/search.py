@@ -163,7 +163,7 @@ class Search:
             (guess for guess in guesses if math.isfinite(misfits.get(guess[1], (0,))[0])),
             key=lambda guess: guess[0],
         )
-        # A gross fault is far from linear, so it looks poor, and a large model's runs would end before its turn.
+        # A gross fault is far from linear and looks poor. A large model's runs would end before its turn.
         best = [place for place, guess in enumerate(order) if guess[1] in misfits][:_BEST_GUESSES]
         late = [order[place] for place in best if place >= self._runs_left // 2]
         self._runs_left += _RUNS_FOR_EACH * len(late)

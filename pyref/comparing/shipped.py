@@ -1,4 +1,4 @@
-"""Makes a class the reference for a candidate that has its own weights, so that none may be drawn at random."""
+"""Makes a class the reference for a candidate with its own weights, so that none may be random."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class Filled:
                 self._lacking += [] if is_implied else [name]
             elif value.shape != own.shape:
                 raise CannotInfer(
-                    f"{name} has shape {list(own.shape)} in {self._reference.name}, and {list(value.shape)} in "
-                    "the file. Give the call that builds it with --against-new"
+                    f"{name} has shape {list(own.shape)} in {self._reference.name}, and "
+                    f"{list(value.shape)} in the file. Give the call that builds it with --against-new"
                 )
             else:
                 self.weights[name] = value.float()
