@@ -169,7 +169,8 @@ def _is_residual(step: Step, skip: Step) -> bool:
     """Whether the other operand of a sum was computed from this one, through a projection."""
     branch = [parent for parent in step.data_parents() if parent is not skip]
     between = list(reach(branch, lambda s: [p for p in s.data_parents() if p.index >= skip.index]))
-    return skip in between and any(s.is_weight_product() for s in between if s is not skip)
+    is_bias = step.values[0].dim() > 3  # as one that layers share, on their scores
+    return skip in between and not is_bias and any(s.is_weight_product() for s in between if s is not skip)
 
 
 def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
@@ -260,6 +261,15 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
             rank=ROUNDABOUT,
             is_smooth=step.is_data,
         )
+    if (
+        step.name in ("to", "long", "int")
+        and step.values[0].dtype in (torch.int64, torch.int32)
+        and step.call.args[0].is_floating_point()
+    ):
+        for rounding in (torch.round, torch.ceil):
+            yield Change(
+                f"{quoted(step)} took `{rounding.__name__}` first", _rounding(rounding), is_smooth=False
+            )
     if step.name == "sub":
         yield Change(
             f"{quoted(step)} had its operands exchanged",
@@ -286,6 +296,10 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
                 _corrected(correction),
                 "norm-unbiased-variance" * correction,
             )
+
+
+def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Call, Any, float], Any]:
+    return _with(0, lambda value, _: function(value))
 
 
 def _corrected(correction: int) -> Callable[[Call, Any, float], Tensor]:

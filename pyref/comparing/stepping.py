@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +19,14 @@ from comparing.cases import Case
 from comparing.edits import Edit
 from comparing.parts import is_move
 from comparing.subject import Subject
-from comparing.tape import Step, Tape, is_fill, reach
+from comparing.tape import Step, is_fill, reach, telling
 from comparing.twins import Pool, Twins, is_real, values_of
 from comparing.watching import MODULE, Place, Site
 from reviewing.inferring import Runnable
 from reviewing.masks import ADDED, ENCODINGS, Form
 
 # What the edits near a frontier may take, in the seconds that a tape counts.
-_SECONDS, _MOST_MENDS = 2.0, 60
+_SECONDS, _MOST_MENDS = 1.5, 40
 _MENDED_ELSEWHERE = ("mask-ignored", "padding-mask-ignored", "causal-off-by-one", "sliding-window")
 
 
@@ -122,11 +123,10 @@ class Stepping:
         best: tuple[int, Edit | None] = 0, None
         if not samples or self._dtype is not torch.float64:
             return None
-        unedited = self._twinned(self.theirs if side is self._reference else self.mine, samples)
-        for edit in tried[: int(_SECONDS / self.theirs.seconds) + 1]:
+        unedited = self._twinned(side, made, samples)
+        for edit in tried[: int(_SECONDS / self.theirs.seconds) + 8]:
             with contextlib.suppress(Exception):
-                tape = side.tape(self.case.scene, self._dtype, edits.alterations([*made, edit]))
-                twinned = self._twinned(tape, samples)
+                twinned = self._twinned(side, [*made, edit], samples)
                 # The first few must follow, or the edit has only undone something later.
                 count = int((twinned & ~unedited).sum()) if twinned[~unedited][:4].any() else 0
                 best = (count, edit) if count > best[0] else best
@@ -134,11 +134,10 @@ class Stepping:
                     break
         return best[1]
 
-    def _twinned(self, tape: Tape, samples: list[np.ndarray]) -> np.ndarray:
-        pool = Pool(values_of(step) for step in tape.steps if step.is_data and not is_move(step))
-        return np.array(
-            [pool.holds(v, self._tolerance * v.max()).mean() >= self._share for v in samples]
-        )
+    def _twinned(self, side: Subject, made: Sequence[Edit], samples: list[Any]) -> Any:
+        values = side.values(self.case.scene, self._dtype, edits.alterations(made))
+        pool = Pool(telling(v).abs().numpy() for v in values if v.is_floating_point() or v.is_complex())
+        return np.array([pool.holds(v, self._tolerance * v.max()).mean() >= self._share for v in samples])
 
     def place(self, onset: int, is_wiring: bool) -> Place | None:
         """The candidate's line: the one at which an edit mends it, or else the culprit's."""

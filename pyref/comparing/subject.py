@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from comparing.scenes import Scene
-from comparing.tape import Tape, weights_of
+from comparing.tape import Keeper, Tape, weights_of
 from comparing.watching import CONSTRUCTOR, Alterations, Watcher
 from reviewing import masks
 from reviewing.building import Recipe
@@ -128,12 +128,21 @@ class Subject:
             tape.finish(self.run(scene, dtype, tape))
         return tape
 
+    def values(self, scene: Scene, dtype: torch.dtype, alterations: Alterations) -> list[Tensor]:
+        """Only the values that a run computes, which takes a fraction of the time."""
+        keeper = Keeper(self.instance(dtype).module, alterations)
+        self.run(scene, dtype, keeper)
+        return keeper.values
+
     def _remake_tables(self, instance: Instance, watcher: Watcher) -> None:
         """Runs the constructor again in the watcher's sight, and takes the tables and masks that it makes."""
         with watcher.paused():
             weights = {id(weight) for weight in weights_of(instance.module).values()}
             holds_tables = any(id(held) not in weights for held in instance.held_tensors())
-        if self.is_checkpoint or not holds_tables or instance.size() > _SMALL:
+        is_library = type(instance.module).__module__.startswith(
+            "transformers."
+        )  # it turns angles in forward
+        if self.is_checkpoint or is_library or not holds_tables or instance.size() > _SMALL:
             return
         with watcher.inside(CONSTRUCTOR):
             fresh = dict(self.build(instance.dtype).named_modules())

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -105,6 +106,8 @@ _PICKS = ("getitem", "index_select", "gather")
 _QUERIES = frozenset(("size", "dim", "numel", "is_floating_point", "is_contiguous", "len", "item"))
 # A result with more elements is not kept.
 LARGE = 1 << 22
+
+_WEIGHT_NAMES: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
@@ -262,6 +265,24 @@ class Tape(Watcher):
         return 8e-5 * self._calls + products / 3e10 + sum(step.size for step in self.steps) / 2e9
 
 
+class Keeper(Watcher):
+    """Keeps the values that a run computes, and nothing of where they came from."""
+
+    def __init__(self, root: nn.Module, alterations: Alterations) -> None:
+        super().__init__(root, alterations)
+        self.values: list[Tensor] = []
+
+    def wants(self, name: str) -> bool:
+        return super().wants(name) or not (name in _QUERIES or name in MOVES)
+
+    def see(self, call: Call) -> Any:
+        result = super().see(call)
+        if isinstance(result, Tensor) and call.site.module != CONSTRUCTOR and result.numel() <= LARGE:
+            with self.paused():
+                self.values.append(result.detach().clone())
+        return result
+
+
 @contextlib.contextmanager
 def _gradients() -> Iterator[None]:
     """Overrules the code's own no_grad."""
@@ -283,15 +304,22 @@ def reach(start: Iterable[Step], neighbours: Callable[[Step], Iterable[Step]]) -
 
 def weights_of(module: nn.Module, once: bool = False) -> dict[str, Tensor]:
     """What training sets: parameters, and buffers that hold statistics or biases, but no table or mask."""
-    parameters = {id(parameter) for parameter in module.parameters()}
-    found = {
-        name: tensor
-        for name, tensor in module.state_dict(keep_vars=True).items()
-        if isinstance(tensor, Tensor) and tensor.is_floating_point()
-        if id(tensor) in parameters or (tensor.dim() == 1 and re.search(r"running_|bias$", name))
-    }
+    state = module.state_dict(keep_vars=True)
+    if module not in _WEIGHT_NAMES:  # told while the buffers are as the constructor left them
+        _WEIGHT_NAMES[module] = [name for name, tensor in state.items() if _is_trained(name, tensor)]
+    found = {name: state[name] for name in _WEIGHT_NAMES[module]}
     first = {id(tensor): name for name, tensor in reversed(found.items())}
     return {name: tensor for name, tensor in found.items() if not once or first[id(tensor)] == name}
+
+
+def _is_trained(name: str, tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        return False
+    if isinstance(tensor, nn.Parameter):
+        return True
+    return tensor.dim() == 1 and bool(
+        re.search(r"running_|bias$", name) or (len(tensor) > 1 and not tensor.any())
+    )
 
 
 def telling(tensor: Tensor) -> Tensor:

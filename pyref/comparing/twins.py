@@ -32,8 +32,10 @@ def is_real(step: Step) -> bool:
 
 
 def values_of(step: Step) -> Any:
-    """Their sizes alone, since one style negates a factor where another subtracts the product."""
-    floats = [telling(value).abs() for value in step.values if value.is_floating_point() or value.is_complex()]
+    """Their sizes alone, since one style negates a factor where another subtracts a product."""
+    floats = [
+        telling(value).abs() for value in step.values if value.is_floating_point() or value.is_complex()
+    ]
     return torch.cat(floats).numpy() if floats else np.zeros(0)
 
 
@@ -295,7 +297,7 @@ def _is_mask(step: Step) -> bool:
 
 
 def _patterns(step: Step) -> list[frozenset[bytes]]:
-    """Which keys a mask hides from which queries, for either meaning of true. Heads that are alike count once."""
+    """Which keys a mask hides from which queries, for either meaning of true. Like heads count once."""
     if not _is_mask(step):
         return []
     value = torch.atleast_2d(step.values[0])  # type: ignore[no-untyped-call]

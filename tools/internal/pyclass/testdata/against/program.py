@@ -1,4 +1,4 @@
-"""Answers cases with the reference's own model, after a statement that plants a fault: program.py CODE FOLDER."""
+"""program.py CODE FOLDER answers cases with the reference's own model, after code that plants a fault."""
 
 import json
 import sys
