@@ -61,7 +61,7 @@ func (a *against) explain(ctx context.Context) (findings []Finding, proof string
 	wrong := slices.DeleteFunc(a.failing(), func(t *trial) bool { return t.result.Message != "" })
 	isFaint := len(a.failing()) == 0
 	if isFaint {
-		wrong = slices.DeleteFunc(slices.Clone(a.trials), func(t *trial) bool { return !t.isFaint() })
+		wrong = slices.DeleteFunc(slices.Clone(a.trials), func(t *trial) bool { return !a.isFaint(t) })
 	}
 	if len(wrong) == 0 {
 		return a.unusable(), "", nil
@@ -121,9 +121,12 @@ func (t *trial) loudness() float64 {
 }
 
 // isFaint reports whether a case passes with more error than most correct code has. Long sums in float32 can
-// have a few times the reference's.
-func (t *trial) isFaint() bool {
-	return t.result.Status == Passed && (t.inFloat32 && t.loudness() > faintFrom || t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom)
+// have a few times the reference's, and a class in float64 seldom has any.
+func (a *against) isFaint(t *trial) bool {
+	if t.inFloat32 {
+		return a.Module != nil || t.loudness() > faintFrom
+	}
+	return t.result.Status == Passed && t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom
 }
 
 func (a *against) question(wrong []*trial, suspects []string) Question {

@@ -66,7 +66,7 @@ _IDLE = (
     "vocab_size",
     "layer_norm_eps",
 )
-# How many earlier values an operand may be mistaken for.
+# How many earlier values an operand may be mistaken for. A skip reaches back twice as far.
 _MISTAKEN = 7
 
 
@@ -270,6 +270,8 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
             yield Change(
                 f"{quoted(step)} took `{rounding.__name__}` first", _rounding(rounding), is_smooth=False
             )
+    if step.name.startswith(("clamp", "clip")) and step.is_data:
+        yield from _clamps(step)
     if step.name == "sub":
         yield Change(
             f"{quoted(step)} had its operands exchanged",
@@ -296,6 +298,16 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
                 _corrected(correction),
                 "norm-unbiased-variance" * correction,
             )
+
+
+def _clamps(step: Step) -> Iterator[Change]:
+    limit = max(abs(n) for n in step.call.arguments().values() if type(n) in (int, float))
+    for low, high in ((-limit, limit), (-math.inf, limit), (-limit, math.inf)):
+        yield Change(f"{quoted(step)} kept values from {low:g} to {high:g}", _clamping(low, high))
+
+
+def _clamping(low: float, high: float) -> Callable[[Call, Any, float], Any]:
+    return lambda call, *_: call.args[0].clamp(low, high)
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Call, Any, float], Any]:
@@ -332,7 +344,7 @@ def _operands(step: Step, parts: Parts) -> Iterator[Change]:
             if t.shape == operand.shape and t.dtype == operand.dtype
         }
         outputs = {id(t): what for what, t in step.call.passed.items() if id(t) in alike and "output" in what}
-        for identity, source in list({**alike, **outputs}.items())[-_MISTAKEN:]:
+        for identity, source in list({**alike, **outputs}.items())[-_MISTAKEN * (1 + (step.name == "add")) :]:
             if identity != id(operand):
                 is_skip = step.name == "add" and _is_residual(step, maker)
                 role = "skip" if is_skip else "second operand" if key else "first operand"

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comparing.parts import Parts, is_move, origin
+from comparing.parts import Parts, back_to_products, is_move, origin
 from comparing.tape import PRODUCTS, Step, Tape, is_fill, moments, reach, telling
 from comparing.watching import MODULE, Place
 
@@ -127,7 +127,9 @@ class Twins:
     def culprit(self) -> Step:
         """The step that made the frontier's operand wrong, if that can be seen, or else the frontier."""
         frontier = self.frontier()
-        step = self._misarranged(frontier) or self._misscaled(frontier) or frontier
+        step = (
+            self._misarranged(frontier) or self._misscaled(frontier) or self._mismasked(frontier) or frontier
+        )
         return self._wrong_constant(step) or step
 
     def _misarranged(self, frontier: Step) -> Step | None:
@@ -165,6 +167,17 @@ class Twins:
         chain = list(reach(filter(is_scaled, operands), lambda step: filter(is_scaled, step.data_parents())))
         scalings = [step for step in chain if step.name in ("mul", "div")]
         return scalings[0] if scalings else min(chain, key=lambda step: step.index, default=None)
+
+    def _mismasked(self, frontier: Step) -> Step | None:
+        """The step that applied a mask which hides nothing, where the other run's hides something."""
+        theirs = [p for step in self._theirs if step.name == "softmax" for p in step.data_parents()]
+        if (
+            frontier.name != "softmax"
+            or any(map(_is_mask, frontier.parents))
+            or not any(map(_is_mask, theirs))
+        ):
+            return None
+        return next((s for s in back_to_products([frontier]) if s.name in ("masked_fill", "where")), None)
 
     def constants(self, step: Step) -> list[Step]:
         """What went into the tables, masks and indices that a step takes."""
