@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Call, Site
 from typing import Any
 
 from comparing.tape import Step
@@ -23,6 +23,7 @@ class Change:
     rank: int = PLAIN
     is_joint: bool = False  # it means something only at all its steps in a layer
     is_wiring: bool = False  # it changes which value goes where, and not how a step computes
+    looks_back: Site | None = None  # an earlier step whose call it makes again
     is_smooth: bool = True  # gradients say what it does to the output
 
 
@@ -37,6 +38,12 @@ def quoted(step: Step) -> str:
             f"`{_short(step.site.stack[0].expression())}`" if step.site.stack else "the inputs"
         )
     return f"`{_short(step.site.stack[0].expression())}`"
+
+
+def module_name(step: Step) -> str:
+    """A submodule's name, with its parent's if it is only a number."""
+    names = generic(step.site.module).split(".")
+    return ".".join(names[-1 - (names[-1] == "*" or names[-1].isdigit()) :])
 
 
 def _short(text: str) -> str:

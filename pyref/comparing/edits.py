@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from comparing import rewrites, slips
+from comparing import rewiring, rewrites, slips
 from comparing.change import PLAIN, Change
 from comparing.parts import TRIGONOMETRY, Parts
 from comparing.tape import Step, Tape, reach
@@ -60,7 +60,8 @@ def alterations(edits: Sequence[Edit]) -> Alterations:
         attributes += [
             (path, name, value * edit.factor if is_fitted else value) for path, name, value in edit.attributes
         ]
-    return Alterations(makers, attributes)
+    changes = [change for edit in edits for _, change in edit.steps]
+    return Alterations(makers, attributes, {change.looks_back for change in changes if change.looks_back})
 
 
 def _make(change: Change, factor: float, call: Call, result: Any) -> Any:
@@ -86,7 +87,11 @@ def of(tape: Tape, onset: int) -> list[Edit]:
 
 
 def _changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
-    for source in (rewrites.changes(step, parts), slips.changes(step, parts, onset)):
+    for source in (
+        rewrites.changes(step, parts),
+        rewiring.changes(step, parts),
+        slips.changes(step, parts, onset),
+    ):
         with contextlib.suppress(Exception):  # code can call anything in stranger ways than a rule expects
             yield from source
 

@@ -105,7 +105,7 @@ def match(reference: Subject, candidate: Subject, scene: Scene) -> Partners:
     named = [name for name, weight in mine.items() if name in theirs and theirs[name].shape == weight.shape]
     if len(named) == len(mine) == len(theirs):
         return Partners(named, [], [], [], [])
-    cut = [pieces.cut(side.tape(scene, torch.float32, gradients=True)) for side in (reference, candidate)]
+    cut = [pieces.cut(side.survey(scene)) for side in (reference, candidate)]
     used = {id(mine[piece.name]) for piece in cut[1]}
     missing, extra = ([piece for piece in side if piece.name not in named] for side in cut)
     idle = [name for name, weight in mine.items() if id(weight) not in used and name not in named]

@@ -52,6 +52,14 @@ def origin(step: Step) -> Step:
     return step
 
 
+def is_residual(step: Step, skip: Step) -> bool:
+    """Whether the other operand of a sum was computed from this one, through a projection."""
+    branch = [parent for parent in step.data_parents() if parent is not skip]
+    between = list(reach(branch, lambda s: [p for p in s.data_parents() if p.index >= skip.index]))
+    is_bias = step.values[0].dim() > 3  # as one that layers share, on their scores
+    return skip in between and not is_bias and any(s.is_weight_product() for s in between if s is not skip)
+
+
 def layers_of(root: nn.Module) -> list[str]:
     """The paths of the layers of a stack or a model."""
     layers: list[str] = []

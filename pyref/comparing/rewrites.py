@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comparing.change import NAMED, PLAIN, ROUNDABOUT, Change, named, quoted
-from comparing.parts import Parts, is_move, is_norm, origin
+from comparing.change import NAMED, PLAIN, ROUNDABOUT, Change, module_name, named, quoted
+from comparing.parts import Parts, is_move, is_norm, is_residual, origin
 from comparing.tape import MOVES, PRODUCTS, Step, reach
-from comparing.watching import MODULE, Call, generic
+from comparing.watching import MODULE, Call
 from reviewing import vocabulary
 
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -52,6 +52,8 @@ _INSTEAD.update(
     tril=("triu",),
     triu=("tril",),
 )
+_INSTEAD.update(sum=("amax", "mean"), index_add=("index_copy",), scatter_add=("scatter",))
+_USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 # With another value these would change nothing, or no shape would fit.
 _IDLE = (
@@ -66,8 +68,6 @@ _IDLE = (
     "vocab_size",
     "layer_norm_eps",
 )
-# How many earlier values an operand may be mistaken for. A skip reaches back twice as far.
-_MISTAKEN = 7
 
 
 def changes(step: Step, parts: Parts) -> Iterator[Change]:
@@ -76,7 +76,7 @@ def changes(step: Step, parts: Parts) -> Iterator[Change]:
             f"the parts of {quoted(step)} came in reverse", lambda _, result, __: tuple(reversed(result))
         )
     if len(step.values) == 1:
-        for source in (_left_out, _numbers, _operators, _operands, _layouts, _siblings):
+        for source in (_left_out, _numbers, _operators, _layouts):
             yield from source(step, parts)
 
 
@@ -110,7 +110,7 @@ def _left_out(step: Step, parts: Parts) -> Iterator[Change]:
                 yield named(
                     fault, "the queries and keys were not normed", make, is_joint=True, is_wiring=True
                 )
-            yield named(fault, f"`{_last(step)}` were left out", make, is_wiring=True)
+            yield named(fault, f"`{module_name(step)}` were left out", make, is_wiring=True)
             return
         maker = step.maker(operand)
         kept = (
@@ -127,15 +127,9 @@ def _left_out(step: Step, parts: Parts) -> Iterator[Change]:
         )
 
 
-def _last(step: Step) -> str:
-    """A submodule's name, with its parent's if it is only a number."""
-    names = generic(step.site.module).split(".")
-    return ".".join(names[-1 - (names[-1] == "*" or names[-1].isdigit()) :])
-
-
 def _fault_of_omission(step: Step, kept: Step | None, parts: Parts) -> str:
     others = [parent for parent in step.parents if parent is not kept]
-    if step.name == "add" and len(step.data_parents()) == 2 and kept and _is_residual(step, others[0]):
+    if step.name == "add" and len(step.data_parents()) == 2 and kept and is_residual(step, others[0]):
         return "residual-dropped"
     if (
         step.name == "add"
@@ -165,14 +159,6 @@ def _fault_of_omission(step: Step, kept: Step | None, parts: Parts) -> str:
     return ""
 
 
-def _is_residual(step: Step, skip: Step) -> bool:
-    """Whether the other operand of a sum was computed from this one, through a projection."""
-    branch = [parent for parent in step.data_parents() if parent is not skip]
-    between = list(reach(branch, lambda s: [p for p in s.data_parents() if p.index >= skip.index]))
-    is_bias = step.values[0].dim() > 3  # as one that layers share, on their scores
-    return skip in between and not is_bias and any(s.is_weight_product() for s in between if s is not skip)
-
-
 def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
     is_float = step.values[0].is_floating_point()
     for key, number in step.call.arguments().items():
@@ -191,6 +177,10 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
         what = f"`{attribute}` were {{}}" if attribute else f"the {number:g} in {quoted(step)} were {{}}"
         if is_eps:
             yield named("norm-eps-value", "eps were {}", _with(key, operator.mul), own=number)
+            for eps in (
+                eps for eps in _USUAL_EPS if eps != number
+            ):  # a fit cannot start from one that does nothing
+                yield named("norm-eps-value", f"eps were {eps:g}", _given(key, eps))
         elif step.name in _ARITHMETIC and is_float and 0 < abs(number) < 1e9:
             is_scale = step.name in ("mul", "div") and any(
                 origin(p) in parts.scores for p in step.data_parents()
@@ -224,7 +214,7 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
     if step.name == "arange" and not step.is_data:
         yield Change(f"{quoted(step)} counted from 1", lambda _, result, __: result + 1, is_smooth=False)
     if step.is_data and (step.is_weight_product() or step.name == "embedding"):
-        what = f"the output of `{_last(step) or step.name}` were multiplied by {{}}"
+        what = f"the output of `{module_name(step) or step.name}` were multiplied by {{}}"
         yield Change(what, lambda _, result, factor: result * factor, own=1.0, rank=ROUNDABOUT)
 
 
@@ -322,84 +312,6 @@ def _corrected(correction: int) -> Callable[[Call, Any, float], Tensor]:
     return make
 
 
-def _operands(step: Step, parts: Parts) -> Iterator[Change]:
-    """An operand is mistaken for what went into a submodule, or came out of one."""
-    is_leaf = (
-        step.name == MODULE
-        and step.call.module is not None
-        and not any(True for _ in step.call.module.children())
-    )
-    is_small_module = is_leaf or (
-        step.name == MODULE and parts.tape.seconds < 0.1 and step.site.module not in ("", *parts.layers)
-    )
-    if not step.is_data or not (is_small_module or len(step.data_parents()) > 1):
-        return
-    for key, operand in list(step.call.arguments().items())[: 1 if step.name == MODULE else 2]:
-        maker = step.maker(operand)
-        if not maker or not maker.is_data or not operand.is_floating_point():
-            continue
-        alike = {
-            id(t): what
-            for what, t in step.call.passed.items()
-            if t.shape == operand.shape and t.dtype == operand.dtype
-        }
-        outputs = {id(t): what for what, t in step.call.passed.items() if id(t) in alike and "output" in what}
-        for identity, source in list({**alike, **outputs}.items())[-_MISTAKEN * (1 + (step.name == "add")) :]:
-            if identity != id(operand):
-                is_skip = step.name == "add" and _is_residual(step, maker)
-                role = "skip" if is_skip else "second operand" if key else "first operand"
-                taker = f"`{_last(step)}`" if step.name == MODULE else f"the {role} of {quoted(step)}"
-                fault = (
-                    "residual-from-normed" if is_skip and _is_normed(step.call.passed[source], maker) else ""
-                )
-                what = f"{taker} {'took' if step.name == MODULE else 'were'} {source}"
-                yield named(
-                    fault, what, _taking(key, source), rank=NAMED if fault else ROUNDABOUT, is_wiring=True
-                )
-
-
-def _is_normed(value: Tensor, skip: Step) -> bool:
-    """Whether a value is what a norm made of the skip."""
-    norms = [
-        s for s in reach([skip], lambda s: s.children if s.index < skip.index + 30 else []) if is_norm(s)
-    ]
-    return any(
-        s.results[:1] and s.results[0] is value and s.maker(s.call.tensors()[0]) is skip for s in norms
-    )
-
-
-def _taking(key: Any, source: str) -> Callable[[Call, Any, float], Any]:
-    return lambda call, *_: _first(call.again({key: call.passed[source].clone()}))
-
-
-def _first(result: Any) -> Any:
-    return result[0] if isinstance(result, (tuple, list)) else result
-
-
-def _siblings(step: Step, parts: Parts) -> Iterator[Change]:
-    """A submodule is mistaken for another of the same shape, or the two are exchanged."""
-    module, (parent, _, name) = step.call.module, step.site.module.rpartition(".")
-    if step.name != MODULE or module is None or not name or any(True for _ in module.children()):
-        return
-    shapes = [parameter.shape for parameter in module.parameters()]
-    for other, sibling in parts.tape.root.get_submodule(parent).named_children():
-        if (
-            other == name
-            or not shapes
-            or type(sibling) is not type(module)
-            or shapes != [p.shape for p in sibling.parameters()]
-        ):
-            continue
-
-        def make(call: Call, *_: Any, path: str = f"{parent}.{other}".lstrip(".")) -> Any:
-            return call.root.get_submodule(path)(*call.args, **call.kwargs)
-
-        pair = " and ".join(f"`{n}`" for n in sorted((name, other)))
-        fault = "norms-swapped" if is_norm(step) else "swiglu-swapped" * ("gate" in pair and "up" in pair)
-        yield named(fault, f"{pair} were exchanged", make, is_joint=True, is_wiring=True)
-        yield Change(f"`{other}` were used in place of `{name}`", make, is_wiring=True)
-
-
 def _layouts(step: Step, parts: Parts) -> Iterator[Change]:
     """Two axes are taken in the other order, where one is split into them or they are merged into one."""
     if not step.call.tensors() or not is_move(step) or step.weights:
@@ -438,10 +350,19 @@ def _layouts(step: Step, parts: Parts) -> Iterator[Change]:
             )
         elif is_merge and is_last and origin(step) in parts.contexts:
             yield named("head-merge", "the heads were merged as (width, heads)", make)
+            for groups in (n for n in range(2, many[axis]) if many[axis] % n == 0):
+                what = f"the heads were merged in another order, one from each of {groups} groups in turn"
+                yield named("head-merge", what, _regrouped(groups))
         elif not is_merge and is_last and len(many) == 4 and step.is_data:
             yield named("head-split", "the features were split as (width, heads)", make)
         else:
             yield Change(f"{quoted(step)} took its two axes in the other order", make, **fields)
+
+
+def _regrouped(groups: int) -> Callable[[Call, Any, float], Any]:
+    return lambda call, result, _: (
+        call.args[0].unflatten(-2, (groups, -1)).transpose(-2, -3).reshape(result.shape)
+    )
 
 
 def _tiled(axis: int) -> Callable[[Call, Any, float], Tensor]:

@@ -52,6 +52,8 @@ def misfits(
     moved: dict[int, Tensor] = {}
     with torch.no_grad():
         for step, its in changes.items():
+            if step not in gradients[0]:
+                continue
             stacked = torch.stack([of_direction.pop(step) for of_direction in gradients]).float()
             for identity, change in its.items():
                 if (difference := _difference(step, change)) is not None:
@@ -74,13 +76,9 @@ def misfits(
 def _gradients(tape: Tape, steps: list[Step], direction: Tensor) -> dict[Step, Tensor]:
     results = [step.results[0] for step in steps]
     found = torch.autograd.grad(tape.output, results, direction, retain_graph=True, allow_unused=True)
-    # A rough gradient will do, and a large model has many.
+    # A rough gradient will do, and a large model has many. A step that only leads to a choice has none.
     return {
-        step: (torch.zeros_like(result) if gradient is None else gradient)
-        .flatten()
-        .nan_to_num(0, 0, 0)
-        .bfloat16()
-        for step, result, gradient in zip(steps, results, found)
+        step: g.flatten().nan_to_num(0, 0, 0).bfloat16() for step, g in zip(steps, found) if g is not None
     }
 
 

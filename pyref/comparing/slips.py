@@ -43,9 +43,17 @@ def changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
             lambda _, s, factor: s * factor,
             own=1.0,
         )
+        width = step.call.tensors()[0].shape[-1]
+        for factor in (width**-0.5, width**0.5):  # too far for gradients to tell
+            what = f"the attention scores were multiplied by {factor:.7g}"
+            yield named("attention-scale", what, _scaling(factor), is_smooth=False, is_joint=True)
     if len(step.values) == 1 and step.call.tensors():
         for source in (_norms, _late_norms, _activations, _projections, _positions, _rotations):
             yield from source(step, parts)
+
+
+def _scaling(factor: float) -> Make:
+    return lambda _, result, __: result * factor
 
 
 def _is_close(a: Tensor, b: Tensor) -> bool:
@@ -58,13 +66,15 @@ class _Norm:
     offset: float
     correction: int = 0
     is_eps_outside: bool = False
+    centres_variance: bool = False
     has_gain: bool = True
     has_shift: bool = True
 
     def __call__(self, call: Call, *_: Any) -> Tensor:
         x, gain, shift, eps = _norm_operands(call)
         x = x - x.mean(-1, keepdim=True) if self.centres else x
-        variance = x.square().sum(-1, keepdim=True) / (x.shape[-1] - self.correction)
+        spread = x - x.mean(-1, keepdim=True) if self.centres_variance else x
+        variance = spread.square().sum(-1, keepdim=True) / (x.shape[-1] - self.correction)
         x = x / (variance.sqrt() + eps if self.is_eps_outside else (variance + eps).sqrt())
         x = x * (gain + self.offset) if gain is not None and self.has_gain else x
         return x + shift if shift is not None and self.has_shift else x
@@ -97,6 +107,16 @@ def _norms(step: Step, parts: Parts) -> Iterator[Change]:
         ("norm-mean-kept", "the norm kept the mean", {"centres": False}),
         ("norm-mean-kept", "the norm were RMSNorm, with no bias", {"centres": False, "has_shift": False}),
         ("norm-mean-subtracted", "the norm took off the mean", {"centres": True}),
+        (
+            "",
+            "the norm divided by the root of the variance, not of the mean square",
+            {"centres_variance": not own.centres},
+        ),
+        (
+            "",
+            "the norm divided by the root of x.var()",
+            {"centres_variance": not own.centres, "correction": int(not own.centres)},
+        ),
         ("norm-unbiased-variance", "the variance were divided by n - 1", {"correction": 1}),
         ("norm-eps-outside-sqrt", "eps were added after the square root", {"is_eps_outside": True}),
         (
@@ -173,7 +193,13 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
             first, *rest = call.args[0]
             return call.again({0: [first, *(torch.full_like(part, -math.inf) for part in rest)]})
 
-        yield Change(f"`{step.used[0].rpartition('.')[2]}` were left out", without_weights)
+        def scaled(call: Call, _: Any, factor: float) -> Any:
+            first, *rest = call.args[0]
+            return call.again({0: [first, *(part * factor for part in rest)]})
+
+        weight = step.used[0].rpartition(".")[2]
+        yield Change(f"`{weight}` were left out", without_weights)
+        yield Change(f"`{weight}` were multiplied by {{}}", scaled, own=1.0)
     if not step.is_weight_product() or step.name not in ("linear", "addmm", "conv1d", "conv2d"):
         return
     name = step.site.module.rpartition(".")[2] or step.name
@@ -335,12 +361,26 @@ def _rotations(step: Step, parts: Parts) -> Iterator[Change]:
         ranks: Tensor = (ratios[:, None] < torch.unique(ratios)).sum(-1)
         return angles.amax(-1, keepdim=True) * ratios[ranks == 1][0] ** ranks
 
+    def rounded(dtype: torch.dtype) -> Callable[[Tensor, float], Tensor]:
+        def alter(angles: Tensor, _: float) -> Tensor:
+            positions = angles.amax(-1, keepdim=True)
+            return positions * _ratios(angles).to(dtype).to(angles.dtype)
+
+        return alter
+
+    def laid_out(sizes: tuple[int, int]) -> Callable[[Tensor, float], Tensor]:
+        return lambda angles, _: torch.unflatten(angles, -1, sizes).transpose(-1, -2).flatten(-2)
+
     is_rope = bool(parts.rotated)
     fields: dict[str, Any] = {"is_joint": True, "is_smooth": False}
     for fault, what, alter, own in (
         ("rope-direction", "the angles turned backwards", lambda a, _: -a, None),
         ("rope-missing", "every angle were 0", lambda a, _: 0 * a, None),
         ("rope-scaling", "the frequencies had no scaling", unscaled, None),
+        ("", "the tables repeated each frequency beside itself", laid_out((2, -1)), None),
+        ("", "the tables repeated the frequencies as two halves", laid_out((-1, 2)), None),
+        ("", "the frequencies were rounded to bfloat16", rounded(torch.bfloat16), None),
+        ("", "the frequencies were rounded to float16", rounded(torch.float16), None),
         ("rope-base", "the base of the frequencies were {}", with_base, base),
         ("rope-scaling", "the positions were multiplied by {}", lambda a, factor: a * factor, 1.0),
     ):

@@ -128,6 +128,14 @@ class Subject:
             tape.finish(self.run(scene, dtype, tape))
         return tape
 
+    def survey(self, scene: Scene) -> Tape:
+        """A tape with gradients on which every weight is used."""
+        self._probe_masks()
+        tape = Tape(self.instance(torch.float32).module, scene.data(), Alterations())
+        tape.needs_gradients = tape.visits_every_expert = True
+        tape.finish(self.run(scene, torch.float32, tape))
+        return tape
+
     def values(self, scene: Scene, dtype: torch.dtype, alterations: Alterations) -> list[Tensor]:
         """Only the values that a run computes, which takes a fraction of the time."""
         keeper = Keeper(self.instance(dtype).module, alterations)

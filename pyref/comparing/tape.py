@@ -154,6 +154,7 @@ class Tape(Watcher):
         self.steps: list[Step] = []
         self.lines: list[tuple[int, Place]] = []  # those that ran, each with the index of the next step
         self.output: Tensor = torch.zeros(0)
+        self.visits_every_expert = False
         self._calls = 0
         self._inputs = {id(tensor) for tensor in inputs}
         self._weights = {id(weight): name for name, weight in weights_of(root, once=True).items()}
@@ -187,6 +188,8 @@ class Tape(Watcher):
             else contextlib.nullcontext()
         ):
             result = super().see(call)
+            if self.visits_every_expert and call.site.name == "topk":
+                result = _in_turn(call.args[0], result)
         with self.paused():
             fields = list(result.values()) if isinstance(result, dict) else result
             results = [call.args[0]] if call.is_in_place else flatten(fields)
@@ -281,6 +284,16 @@ class Keeper(Watcher):
             with self.paused():
                 self.values.append(result.detach().clone())
         return result
+
+
+def _in_turn(ranked: Tensor, best: Any) -> Any:
+    """In place of a router's choice, sends the tokens to the experts in turn."""
+    chosen = torch.arange(best.indices.numel()).view(best.indices.shape) % ranked.shape[-1]
+    return (
+        type(best)((ranked.gather(-1, chosen), chosen))
+        if best.indices.shape[:-1] == ranked.shape[:-1]
+        else best
+    )
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -79,6 +79,7 @@ class Call:
     root: nn.Module
     # What went into each submodule and came out of it, when it last ran.
     passed: Mapping[str, Tensor]
+    earlier: Mapping[Site, Call]  # the latest call at each site that an edit looks back to
 
     def tensors(self) -> list[Tensor]:
         return flatten([*self.args, *self.kwargs.values()])
@@ -107,6 +108,7 @@ class Alterations:
     makers: Mapping[Site, Sequence[Maker]] = dataclasses.field(default_factory=dict)
     # A module's path, the dotted name of one of its attributes, and a value.
     attributes: Sequence[tuple[str, str, Any]] = ()
+    remembered: Collection[Site] = ()
 
 
 class Watcher(TorchFunctionMode):
@@ -119,7 +121,8 @@ class Watcher(TorchFunctionMode):
         self.sees_constructor = any(site.module == CONSTRUCTOR for site in alterations.makers)
         self.needs_gradients = False
         self._alterations = alterations
-        self._altered_names = {site.name for site in alterations.makers}
+        self._altered_names = {site.name for site in (*alterations.makers, *alterations.remembered)}
+        self._earlier: dict[Site, Call] = {}
         self._running: list[tuple[str, nn.Module | None]] = [("", None)]
         self._passed: dict[str, Tensor] = {}
         self._is_paused = False
@@ -129,6 +132,8 @@ class Watcher(TorchFunctionMode):
 
     def see(self, call: Call) -> Any:
         """Makes the call."""
+        if call.site in self._alterations.remembered:
+            self._earlier[call.site] = call
         makers = self._alterations.makers.get(call.site)
         if not makers:
             return call.func(*call.args, **call.kwargs)
@@ -176,7 +181,17 @@ class Watcher(TorchFunctionMode):
     def _forward(self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_paused:
             return forward(*args, **kwargs)
-        call = Call(self._site(path, MODULE), forward, args, kwargs, False, module, self.root, self._passed)
+        call = Call(
+            self._site(path, MODULE),
+            forward,
+            args,
+            kwargs,
+            False,
+            module,
+            self.root,
+            self._passed,
+            self._earlier,
+        )
         self._note(f"the input of `{generic(path) or 'forward'}`", call.tensors())
         with self.inside(path, module):
             result = self.see(call)
@@ -209,7 +224,17 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         path, module = self._running[-1]
         return self.see(
-            Call(self._site(path, name), func, args, kwargs, is_in_place, module, self.root, self._passed)
+            Call(
+                self._site(path, name),
+                func,
+                args,
+                kwargs,
+                is_in_place,
+                module,
+                self.root,
+                self._passed,
+                self._earlier,
+            )
         )
 
     def _site(self, path: str, name: str) -> Site:
