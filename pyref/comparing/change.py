@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Call, Site
+from collections.abc import Callable
 from typing import Any
 
 from comparing.tape import Step
-from comparing.watching import Call
+from comparing.watching import Call, Site, generic
 
 # Among changes that give the same numbers, the lower rank says more.
 NAMED, PLAIN, ROUNDABOUT = range(3)
