@@ -224,7 +224,7 @@ func (a *against) addModule(report *Report) {
 		}
 		f.ID, f.Kind, f.Size = WeightUnmatched, KindBug, noNumber
 		f.Explanation = "A checkpoint of the reference cannot be loaded whole, and the two compute something else without it."
-		f.Fix = "Give each side the same weights, or build the class with --new so that it has them."
+		f.Fix = "Give each side the same weights, or build the class so that it has them."
 		// It comes before what nothing explains, which it is likely to be the cause of.
 		at := slices.IndexFunc(report.Findings, func(f Finding) bool { return f.ID == Unexplained })
 		report.Findings = slices.Insert(report.Findings, (at+len(report.Findings)+1)%(len(report.Findings)+1), f)
