@@ -17,7 +17,7 @@ func TestNoActionRunsOnARetiredNode(t *testing.T) {
 	}
 	workflows, err := filepath.Glob(root + "/.github/workflows/*.yml")
 	require.NoError(t, err)
-	for _, path := range append(workflows, root+"/.github/actions/review/action.yml", root+"/docs/reports.md") {
+	for _, path := range append(workflows, root+"/.github/actions/review/action.yml", root+"/docs/ci.md") {
 		text, err := os.ReadFile(path)
 		require.NoError(t, err)
 		uses := regexp.MustCompile(`uses: (\S+)@v(\d+)`).FindAllStringSubmatch(string(text), -1)

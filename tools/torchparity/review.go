@@ -176,6 +176,11 @@ func (r *review) judge(cmd *cobra.Command, subject string, block conformance.Imp
 		return err
 	}
 	result.Subject = subject
+	// The library does not know how its callers give settings.
+	asFlag := strings.NewReplacer("the setting dtype=", "--set dtype=")
+	for i, f := range result.Findings {
+		result.Findings[i].Summary, result.Findings[i].Fix = asFlag.Replace(f.Summary), asFlag.Replace(f.Fix)
+	}
 	return r.out.report(cmd, result)
 }
 

@@ -131,7 +131,7 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 	}
 	if o, dtype := q.computesInHalf(explained); o != nil {
 		name(fault.ReducedPrecision, firstPart(q.groups), fmt.Sprintf("a float32 case is computed partly in half precision, which hides any other fault; "+
-			"if that is meant, review the block with --set dtype=%s", dtype), o, o.error())
+			"if that is meant, review the block with the setting dtype=%s", dtype), o, o.error())
 		spoil(fault.ReducedPrecision, differs)
 	} else if o, uneven := q.computesInFloat32(explained); o != nil {
 		narrow = true
