@@ -137,6 +137,8 @@ def stated(subject: Subject) -> dict[str, Any]:
         for name, value in record.items():
             meaning = vocabulary.meaning(name, record)
             is_attribute = any(record is attributes for attributes in kept)
+            if name == "hidden_size" and config is not None:
+                meaning = "d_model"  # whatever else an image model's config calls its channels
             if not meaning or (is_attribute and (meaning not in SIZES[1:4] or config is not None)):
                 continue
             if (read := options.read(meaning, value)) is not None:
