@@ -76,7 +76,8 @@ class Explanation:
         return not self._suspects or any(stage(path) in self._suspects for path in edit.modules())
 
     def _holds(self, made: Sequence[Edit]) -> float:
-        targets = _affordable([*self._wrong[:6], *self._right[:3]], _CHECKING)
+        by_scene = {target.case.scene.name: target for target in (*reversed(self._wrong), *self._right[:3])}
+        targets = _affordable(list(reversed(by_scene.values())), _CHECKING)
         return sum(target.is_met(target.error(made)) for target in targets) / len(targets) if targets else 1.0
 
     def _drop_needless(self) -> None:
