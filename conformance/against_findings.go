@@ -13,12 +13,13 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
-	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // Explainer can run a reference module again, with edits. It proposes, and the review judges.
 type Explainer interface {
 	Explain(ctx context.Context, q Question) (*Explanation, error)
+	// Zeroed runs the reference on a case with some of its weights set to zero.
+	Zeroed(ctx context.Context, c *suite.Case, weights []string) (Edited, error)
 }
 
 // Question asks why some answers differ from the reference's.
@@ -39,6 +40,8 @@ type Outcome struct {
 // Explanation is what an Explainer proposes.
 type Explanation struct {
 	Causes []Cause
+	// Layers are the paths of the reference's layers, in order.
+	Layers []string
 	// Edited holds the outputs of the reference with every edit, by the ID of a wrong case.
 	Edited map[string]Edited
 	// Got and Want are the first values inside the two modules that differ, if they can be laid side by side.
@@ -81,6 +84,14 @@ func (a *against) explain(ctx context.Context) (findings []Finding, proof string
 		}
 	}
 
+	if len(said.Edited) == 0 && place.Stage == "" && !isFaint && a.takesWeights() {
+		if place = a.findLayer(ctx, wrong[0], said.Layers); place.Layer != "" {
+			if said, err = a.Against.Explainer.Explain(ctx, a.question(wrong, place.Suspects)); err != nil {
+				return nil, "", err
+			}
+		}
+	}
+
 	worst, tried := a.prove(wrong, said.Edited)
 	isProved := len(worst) > 0
 	if isFaint && (!isProved || len(worst) < tried) {
@@ -102,11 +113,7 @@ func (a *against) explain(ctx context.Context) (findings []Finding, proof string
 	}
 	unreproduced := slices.DeleteFunc(slices.Clone(wrong), func(t *trial) bool { _, ran := said.Edited[t.ID()]; return t.reproduced || isProved && !ran })
 	if len(unreproduced) > 0 {
-		f, err := a.unexplained(ctx, unreproduced, left, said, place, len(findings) > 0)
-		if err != nil {
-			return nil, "", err
-		}
-		findings = append(findings, f)
+		findings = append(findings, a.unexplained(ctx, unreproduced, left, said, place, len(findings) > 0))
 	}
 	return append(findings, a.unusable()...), proofOf(worst, len(wrong), tried, len(findings)-min(len(unreproduced), 1)), nil
 }
@@ -153,20 +160,26 @@ func (a *against) prove(wrong []*trial, edited map[string]Edited) (reproduced []
 			continue
 		}
 		tried++
-		again := trial{Case: new(*t.Case), answer: t.answer}
-		want := suite.Expected{Name: suite.Output, Value: outputs.Truth}
-		gap := Gap(outputs.Truth.Data, outputs.Rough.Data)
-		if want.OwnError = max(t.Expected[0].OwnError, OwnError(t.Config.DType, want.Value.Data, gap)); t.Config.IsHalf() {
-			want = suite.InHalf(suite.Output, t.Config.DType, outputs.Truth, outputs.Rough.Data)
-		}
-		again.Expected = []suite.Expected{want}
-		again.overlookPadded()
 		// An edit must do more than bring a faint error just within the threshold.
-		if result, _ := a.judge(again.Case, again.answer); result.Status == Passed && result.MaxDiff < t.result.MaxDiff/2 {
+		if result := a.judgeBy(outputs, t.Case, t.answer); result.Status == Passed && result.MaxDiff < t.result.MaxDiff/2 {
 			t.reproduced, reproduced = true, append(reproduced, result)
 		}
 	}
 	return reproduced, tried
+}
+
+// judgeBy judges an answer against other outputs than its case's.
+func (a *against) judgeBy(outputs Edited, c *suite.Case, answer Answer) CaseResult {
+	want := suite.Expected{Name: suite.Output, Value: outputs.Truth}
+	gap := Gap(outputs.Truth.Data, outputs.Rough.Data)
+	if want.OwnError = max(c.Expected[0].OwnError, OwnError(c.Config.DType, want.Value.Data, gap)); c.Config.IsHalf() {
+		want = suite.InHalf(suite.Output, c.Config.DType, outputs.Truth, outputs.Rough.Data)
+	}
+	again := trial{Case: new(*c), answer: answer}
+	again.Expected = []suite.Expected{want}
+	again.overlookPadded()
+	result, _ := a.judge(again.Case, again.answer)
+	return result
 }
 
 func proofOf(reproduced []CaseResult, failing, tried, edits int) string {
@@ -207,7 +220,7 @@ func edited(cause Cause, place Place) Finding {
 	return f
 }
 
-func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, said *Explanation, place Place, followsEdits bool) (Finding, error) {
+func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, said *Explanation, place Place, followsEdits bool) Finding {
 	t := wrong[max(0, slices.IndexFunc(wrong, func(t *trial) bool { return t.ID() == left.Case }))]
 	f := unknown()
 	f.Case, f.Size, f.Layer = t.ID(), t.result.MaxDiff, cmp.Or(left.Layer, place.Layer)
@@ -248,16 +261,10 @@ func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, s
 		if left.What == "" {
 			f.Summary, f.Fix = "the error is noise of the size of "+half+"'s rounding", "If that is meant, review it with the setting dtype="+half+"."
 		}
-	} else if a.Module == nil && !a.OwnWeights && a.Exported == nil {
-		ignores, err := a.ignoresWeights(ctx, t)
-		if err != nil {
-			return f, err
-		}
-		if ignores {
-			f.Summary += "; the block gives one answer to two sets of weights, so it loads its own, and those must be the reference's"
-		}
+	} else if a.takesWeights() && place.Layer == "" && a.ignoresWeights(ctx, t) {
+		f.Summary += "; the block gives one answer to two sets of weights, so it loads its own, and those must be the reference's"
 	}
-	return f, nil
+	return f
 }
 
 // onlyWith says what the failing cases have in common, if the plainest passes.
@@ -292,28 +299,6 @@ func (a *against) isNoise(t *trial) bool {
 		}
 	}
 	return 2*short > len(output)
-}
-
-// ignoresWeights sends a case again with other weights.
-func (a *against) ignoresWeights(ctx context.Context, t *trial) (bool, error) {
-	other := *t.Case
-	other.Weights = tensorfile.Tensors{}
-	for name, weight := range t.Weights {
-		if other.Weights[name] = weight; weight.DType.IsFloat() && weight.Shape.Len() <= 1<<16 {
-			values, err := tensorfile.Values[float64](weight)
-			if err != nil {
-				return false, err
-			}
-			other.Weights[name] = tensorfile.From(tensor.New[float64](values.Shape...)).As(weight.DType)
-		}
-	}
-	answers, err := ask(ctx, a.impl, []*suite.Case{&other})
-	if err != nil {
-		return false, ctx.Err()
-	}
-	again := trial{Case: t.Case, answer: answers[0]}
-	again.overlookPadded()
-	return slices.Equal(again.answer.Tensors[suite.Output].Data, t.answer.Tensors[suite.Output].Data), nil
 }
 
 // unusable returns a finding for the first case that ended in an error, or in an output of another shape.

@@ -44,6 +44,8 @@ def serve(requests: TextIO, replies: TextIO) -> None:
                 reply = comparison.describe()
             elif comparison and "wrong" in request:
                 reply = comparison.explain(request)
+            elif comparison and "zeroed" in request:
+                comparison.run_zeroed(request["name"], request["zeroed"] or [], Path(request["out"]))
             elif comparison and "dtype" in request:
                 reply = comparison.answer(request["name"], request["dtype"], Path(request["case"]))
             elif "file" in request:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from comparing import builds, cases, models, stepping
 from comparing.builds import Build, Request
 from comparing.cases import DTYPES, Recorder
 from comparing.explaining import Explanation
-from comparing.parts import Parts
+from comparing.parts import Parts, layers_of
 from comparing.pieces import Piece
 from comparing.search import Target
 from comparing.sides import OPTIONS, Side
@@ -149,6 +149,14 @@ class Comparison:
             return {"raised": describing.line(raised_at(error))}
         return {}
 
+    def run_zeroed(self, name: str, zeroed: Collection[str], out: Path) -> None:
+        case = self._recorder.cases[name]
+        reference, weights = case.build.reference, case.build.load(case.scene.weights)
+        reference.load({key: torch.zeros_like(w) if key in zeroed else w for key, w in weights.items()})
+        dtypes = {"rough": self._request.dtype, "truth": torch.float64}
+        outputs = {key: reference.run(case.scene, dtype).detach() for key, dtype in dtypes.items()}
+        tensorfile.save(out, {key: value.masked_fill(~case.real(value), 0) for key, value in outputs.items()})
+
     def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
         answers = tensorfile.load(Path(request["answers"]))
         wrong, right = (
@@ -167,7 +175,7 @@ class Comparison:
         explanation = Explanation(wrong, right, request["suspects"] or [])
         explanation.find()
         tensorfile.save(Path(request["out"]), explanation.tensors)
-        return {"causes": explanation.findings}
+        return {"causes": explanation.findings, "layers": layers_of(wrong[0].case.build.reference.module)}
 
 
 def _unpartnered(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:

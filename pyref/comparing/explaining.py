@@ -73,7 +73,8 @@ class Explanation:
         return None
 
     def _is_suspect(self, edit: Edit) -> bool:
-        return not self._suspects or any(stage(path) in self._suspects for path in edit.modules())
+        paths = [f"{stage(path)}." for path in edit.modules()]
+        return not self._suspects or any(path.startswith(f"{s}.") for path in paths for s in self._suspects)
 
     def _holds(self, made: Sequence[Edit]) -> float:
         by_scene = {target.case.scene.name: target for target in (*reversed(self._wrong), *self._right[:3])}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -201,29 +200,51 @@ func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*confor
 	}
 	var reply struct {
 		Causes []conformance.Cause `json:"causes"`
+		Layers []string            `json:"layers"`
 	}
 	if err := c.session.askWithin(patience*c.session.timeout, "editing "+c.reference.String(), request, &reply); err != nil {
 		return nil, err
 	}
 
-	file, err := tensorfile.Open(out)
+	read, err := readAll(out)
+	said := &conformance.Explanation{
+		Causes: reply.Causes, Layers: reply.Layers, Got: read["got"], Want: read["want"], Edited: map[string]conformance.Edited{},
+	}
+	for _, o := range q.Wrong {
+		if truth, found := read[o.Case.ID()+".truth"]; found {
+			said.Edited[o.Case.ID()] = conformance.Edited{Truth: truth, Rough: read[o.Case.ID()+".rough"]}
+		}
+	}
+	return said, err
+}
+
+// Zeroed implements conformance.Explainer.
+func (c *Comparison) Zeroed(_ context.Context, asked *suite.Case, weights []string) (conformance.Edited, error) {
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return conformance.Edited{}, err
+	}
+	defer remove()
+	out := filepath.Join(dir, "zeroed.safetensors")
+	request := map[string]any{"zeroed": weights, "name": asked.Name, "out": out}
+	if err := c.session.askWithin(patience*c.session.timeout, "running "+c.reference.String(), request, &struct{}{}); err != nil {
+		return conformance.Edited{}, err
+	}
+	read, err := readAll(out)
+	return conformance.Edited{Truth: read["truth"], Rough: read["rough"]}, err
+}
+
+func readAll(path string) (map[string]tensor.Tensor[float64], error) {
+	file, err := tensorfile.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	var errs []error
-	read := func(name string) (values tensor.Tensor[float64]) {
-		if stored := file.Tensors[name]; stored != nil {
-			values, err = tensorfile.Values[float64](stored)
-			errs = append(errs, err)
-		}
-		return values
-	}
-	said := &conformance.Explanation{Causes: reply.Causes, Got: read("got"), Want: read("want"), Edited: map[string]conformance.Edited{}}
-	for _, o := range q.Wrong {
-		if truth := read(o.Case.ID() + ".truth"); !truth.Absent() {
-			said.Edited[o.Case.ID()] = conformance.Edited{Truth: truth, Rough: read(o.Case.ID() + ".rough")}
+	read := map[string]tensor.Tensor[float64]{}
+	for name, stored := range file.Tensors {
+		if read[name], err = tensorfile.Values[float64](stored); err != nil {
+			return nil, err
 		}
 	}
-	return said, errors.Join(errs...)
+	return read, nil
 }

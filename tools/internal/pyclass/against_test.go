@@ -163,8 +163,10 @@ func TestAProgramIsToldItsLayer(t *testing.T) {
 	assert.Equal(t, "layers.1.attention", r.Findings[0].Stage)
 	assert.Equal(t, "as if `scaling` were 0.25, in layers.1 only", r.Findings[0].Summary)
 
-	// No edit gives this, so only the program's own tensors can say where it is.
-	r = comparison{reference: "Model", set: set, fault: "give_layers(); model.layers[1].up_proj.weight.data[3] = 0"}.review(t)
-	require.Equal(t, []string{conformance.Unexplained}, findingIDs(r))
-	assert.Equal(t, "layers.1", r.Findings[0].Stage)
+	// No edit gives this. The program's own tensors say where it is, or else the weights that it needs.
+	for _, before := range []string{"give_layers(); ", ""} {
+		r = comparison{reference: "Model", set: set, fault: before + "model.layers[1].up_proj.weight.data[3] = 0"}.review(t)
+		require.Equal(t, []string{conformance.Unexplained}, findingIDs(r))
+		assert.Equal(t, "layers.1", r.Findings[0].Stage)
+	}
 }
