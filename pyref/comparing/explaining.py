@@ -39,7 +39,7 @@ class Explanation:
         left: Target | None = self._wrong[0]
         for _ in range(_MOST_FAULTS):
             found = left and self._explain(left)
-            if not left or not found or found == self.made:
+            if not left or not found or found == self.made or not self._spares_the_right(found):
                 break
             self._found_on.update({edit: left for edit in found if edit not in self.made})
             self.made = found
@@ -71,6 +71,10 @@ class Explanation:
                     return None
                 made = [*made, edit]
         return None
+
+    def _spares_the_right(self, made: Sequence[Edit]) -> bool:
+        """Edits that spoil a case which passes only resemble the fault."""
+        return all(target.is_met(target.error(made)) for target in _affordable(self._right, _CHECKING))
 
     def _is_suspect(self, edit: Edit) -> bool:
         paths = [f"{stage(path)}." for path in edit.modules()]

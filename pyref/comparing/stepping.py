@@ -97,7 +97,7 @@ class Stepping:
     def advance(self, onset: int) -> Edit | None:
         """The edit near the frontier that gives twins to the most steps of the candidate."""
         listed = filter(self.is_suspect, edits.of(self.theirs, onset))
-        tried = [fitted for edit in sorted(listed, key=Edit.simplicity) for fitted in self._guesses(edit)]
+        tried = [fitted for edit in sorted(listed, key=_caution) for fitted in self._guesses(edit)]
         return self._furthest(self._reference, self.made, tried, self.candidate.wrong)
 
     def _guesses(self, edit: Edit) -> list[Edit]:
@@ -182,6 +182,12 @@ class Stepping:
             if p[:2] in running or (0 <= culprit.index - index < 16 and p[:2] not in right)
         ]
         return next((p for p in near if p[:2] == culprit.site.stack[0][:2]), near[-1] if near else None)
+
+
+def _caution(edit: Edit) -> tuple[int, int, bool]:
+    """The next fault hides what an edit does beyond it. Wiring is seldom wrong on two lines alike."""
+    lines = {step.site.stack[:1] for step, _ in edit.steps} if edit.change.is_wiring else ()
+    return edit.change.rank, len(lines) * (not edit.change.is_joint), not edit.is_everywhere
 
 
 def _is_idle(step: Step) -> bool:

@@ -73,7 +73,9 @@ class Subject:
         instance = self._instances[dtype]
         if self._loaded.get(dtype) is not self._weights:
             for name, weight in weights_of(instance.module, once=True).items():
-                if name in self._weights and weight.data_ptr() != self._weights[name].data_ptr():
+                if name in self._weights and self.is_checkpoint:  # held once, so never written over
+                    weight.data = self._weights[name].to(weight.dtype)
+                elif name in self._weights:
                     weight.data.copy_(self._weights[name])
             self._loaded[dtype] = self._weights
             instance.module.requires_grad_()  # frozen parameters would select PyTorch's fused path

@@ -66,3 +66,21 @@ func TestBisectAndEnvRefuseBadArgumentsBeforeInstalling(t *testing.T) {
 	}
 	assert.NoDirExists(t, filepath.Join(cache, "environments"))
 }
+
+func TestBisectRunsAModuleWithItsSubmodulesAsStages(t *testing.T) {
+	python, dir := testenv.Python(t), t.TempDir()
+	class, newer := filepath.Join(dir, "block.py"), filepath.Join(dir, "newer")
+	require.NoError(t, os.WriteFile(class, []byte(`import os
+from torch import nn
+class Block(nn.Module):
+    def __init__(self, d_model):
+        super().__init__()
+        self.up, self.bend = nn.Linear(d_model, d_model), nn.GELU(os.environ.get("FORM", "none"))
+    def forward(self, x):
+        return x + self.bend(self.up(x))
+`), 0o600))
+	require.NoError(t, os.WriteFile(newer, []byte("#!/bin/sh\nFORM=tanh exec "+python+` "$@"`), 0o700))
+	e := commandLine(t, "bisect", "--json", "--python", python, "--python", newer, "--against", class+":Block", "--case", "plain")
+	require.Equal(t, exitDiffers, e.status, e.stdout)
+	assert.Equal(t, "bend", e.object(t)["stage"])
+}
