@@ -127,11 +127,19 @@ func (t *trial) loudness() float64 {
 	return 0 // no edit can be fitted to NaN, so any other case is a better start
 }
 
+// quickToSearch is the most weights of a reference whose edits take a few seconds to try.
+const quickToSearch = 5_000_000
+
 // isFaint reports whether a case passes with more error than most correct code has. Long sums in float32 can
-// have a few times the reference's, and a class in float64 seldom has any.
+// have a few times the reference's. In float64 any error is suspect, but a large model is searched only for one that
+// float32 would show too.
 func (a *against) isFaint(t *trial) bool {
 	if t.inFloat32 {
-		return a.Module != nil || t.loudness() > faintFrom
+		count := 0
+		for _, weight := range t.Weights {
+			count += weight.Shape.Len()
+		}
+		return count <= quickToSearch || a.Module != nil || t.loudness() > faintFrom
 	}
 	return t.result.Status == Passed && t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom
 }
