@@ -254,6 +254,12 @@ func (a *against) scope(judged []*trial) *Scope {
 		offered = append(offered, &suite.Case{Name: unrecorded.Name})
 	}
 	for _, t := range judged {
+		// A program that ignores chunks gives the very bits of its full pass.
+		if t.Config.Chunks != nil && slices.ContainsFunc(judged, func(other *trial) bool {
+			return other != t && slices.Equal(other.answer.Tensors[suite.Output].Data, t.answer.Tensors[suite.Output].Data)
+		}) {
+			continue
+		}
 		size := t.Module.Sizes
 		s.MaxLength, s.MaxBatch, s.MaxDModel = max(s.MaxLength, size.Length), max(s.MaxBatch, size.Batch), max(s.MaxDModel, size.DModel)
 		s.MaxHeads, s.MaxHeadWidth = max(s.MaxHeads, size.Heads), max(s.MaxHeadWidth, size.HeadWidth)
