@@ -61,9 +61,14 @@ func failures(cases []conformance.CaseResult, limit int, findings ...conformance
 		if alike[c.Message]++; c.Message != "" && alike[c.Message] > 1 {
 			continue
 		}
+		// A case looks the same in each dtype, so one is shown, unless a finding names the other.
+		isNamed := slices.ContainsFunc(findings, func(f conformance.Finding) bool { return f.Case == c.Name+"-"+c.DType })
+		if !isNamed && c.Message == "" && slices.ContainsFunc(failing, func(other ranked) bool { return other.Name == c.Name }) {
+			continue
+		}
 		inGroup[c.Group]++
 		failing = append(failing, ranked{c, inGroup[c.Group]})
-		if slices.ContainsFunc(findings, func(f conformance.Finding) bool { return f.Case == c.Name+"-"+c.DType }) {
+		if isNamed {
 			failing[len(failing)-1].rank = 0
 		}
 	}

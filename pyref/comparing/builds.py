@@ -198,12 +198,28 @@ class Build:
             self.candidate.load(filled)
         return weights
 
+    def _own_scene(self, given: Mapping[str, Any]) -> Scene:
+        """The user's inputs, as a sequence where they are one, so that each side takes them its own way."""
+        like, found = self.inputs.plain("own-inputs"), self.reference.runnable
+        if found and list(given) == [found.trial.call.arguments[0].name] and like.memory is None:
+            (x,) = given.values()
+            return Scene(
+                like.name, x if found.trial.batch_first else x.transpose(0, 1), is_causal=like.is_causal
+            )
+        if not found and like.x is not None and "input_ids" in given and given.keys() <= like.named.keys():
+            x, kept = given["input_ids"], given.get("attention_mask")
+            padding = None if kept is None or kept.all() else kept == 0
+            # A program is sent the same arguments in every case.
+            plain = {name: torch.full_like(x, name == "attention_mask") for name in like.named}
+            return Scene(like.name, x, named={**plain, **given}, is_causal=like.is_causal, padding=padding)
+        return Scene(like.name, named=given)
+
     def scenes(self, has_long_build: bool) -> list[Scene]:
         if self.name not in ("usual", "long"):
             return [self.inputs.plain(self.name)]
         scenes = list(self.inputs.usual()) if self.name == "usual" else []
         if self.name == "usual" and self._request.given:
-            scenes.append(Scene("own-inputs", named=self._request.given))
+            scenes.append(self._own_scene(self._request.given))
         is_free = "seq" not in self._request.settings and (self.name == "long" or not has_long_build)
         return scenes + [scene for scene in [self.inputs.longest() if is_free else None] if scene]
 

@@ -181,6 +181,8 @@ class Subject:
         """The arguments by their own names. Raises Unsupported if the module cannot take the scene."""
         if self.runnable and scene.x is not None:
             return self._translated(self.runnable, scene, scene.x, dtype)
+        if self.runnable and self.original and len(scene.named) > 1:
+            raise Unsupported("the class has its own form of the reference's other arguments")
         if self.original:
             return self._renamed(self.original.arguments(scene, dtype))
         copies: dict[str, Any] = tree_map_only(Tensor, lambda tensor: _copy(tensor, dtype), dict(scene.named))
