@@ -33,7 +33,6 @@ class Scene:
     way: int = 0  # which of a class's ways to take the masks
     weights: str = "usual"  # or "sharp" or "faint"
     is_extreme: bool = False  # a correct block may be unable to take it
-    chunks: tuple[int, ...] = ()  # the pieces in which a program feeds it through its cache
 
     def data(self) -> list[Tensor]:
         """The tensors that are neither masks nor positions."""

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from comparing.scenes import Scene
-from comparing.tape import Keeper, Tape, weights_of
+from comparing.tape import PRODUCTS, Keeper, Tape, weights_of
 from comparing.watching import CONSTRUCTOR, Alterations, Watcher
 from reviewing import masks
 from reviewing.building import Recipe
@@ -28,6 +29,23 @@ Weights = Mapping[str, Tensor]
 
 # A class with more parameters is not built again to see how it makes its tables.
 _SMALL = 2_000_000
+
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class _QuickProducts(TorchFunctionMode):
+    """Sums a half-precision product in float32 and rounds it once, as PyTorch does.
+
+    Its own loops for that are hundreds of times slower on a processor with no half-precision units.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+        is_product = getattr(func, "__name__", "").strip("_") in PRODUCTS
+        if not is_product or kwargs or len(dtypes) != 1 or not dtypes <= set(_HALVES):
+            return func(*args, **(kwargs or {}))
+        return func(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args)).to(dtypes.pop())
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,6 +116,8 @@ class Subject:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(instance.precision())
+            if dtype in _HALVES:
+                stack.enter_context(_QuickProducts())
             if not (watcher and watcher.needs_gradients):
                 # Switching gradients off would select the fused path, so only what they need is thrown away.
                 stack.enter_context(
