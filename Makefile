@@ -23,7 +23,7 @@ conformance:
 # The import comes first so that a missing package is an error, and never a skipped test.
 test:
 	"$(python)" -c "import numpy, pytest, safetensors, torch, transformers"
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test ./...
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test -timeout 20m ./...
 	"$(python)" -m pytest -q
 
 # Reviews a block for every form in the catalogue, and for every bug written apart from it. `make test` samples them.

@@ -49,7 +49,7 @@ class Stepping:
         self.mine = self._candidate.tape(self.case.scene, dtype, lines=True)
         self.error = self._error(self.theirs.output, self.mine.output)
         # Between what rounding and short constants do, and what the fault does.
-        self._tolerance = min(max(self.error / 1e3, 1e-11), 2e-7) if dtype is torch.float64 else 1e-5
+        self._tolerance = min(max(self.error / 1e3, 1e-11), 5e-8) if dtype is torch.float64 else 1e-5
         # Correct code differs at padded positions.
         self._share = (
             1.0 if self.case.scene.padding is None and self.case.scene.memory_padding is None else 0.5
