@@ -23,6 +23,7 @@ class Change:
     rank: int = PLAIN
     is_joint: bool = False  # it means something only at all its steps in a layer
     is_wiring: bool = False  # it changes which value goes where, and not how a step computes
+    is_masking: bool = False  # it changes which keys are seen, where the mask is used
     looks_back: Site | None = None  # an earlier step whose call it makes again
     is_smooth: bool = True  # gradients say what it does to the output
 

@@ -227,13 +227,14 @@ def _before_softmax(step: Step, onset: int) -> Iterator[Change]:
         scores, cap = call.args[0], 50 * factor
         return call.again({0: torch.where(is_fill(scores), scores, cap * (scores / cap).tanh())})
 
-    yield Change("the future were hidden", hiding(lambda back: back < 0))
+    yield Change("the future were hidden", hiding(lambda back: back < 0), is_masking=True)
     yield named("soft-cap", "the scores were capped at {}", capped, own=50.0, rank=PLAIN, is_smooth=False)
     if onset > 1:
         yield named(
             "sliding-window",
             f"each query saw only the last {onset} keys",
             hiding(lambda back: back >= onset),
+            is_masking=True,
             rank=PLAIN,
         )
 
@@ -263,6 +264,7 @@ def _masks(step: Step) -> Iterator[Change]:
             "mask-ignored",
             "the mask were ignored",
             _remasking(key, lambda seen, _: seen | True),
+            is_masking=True,
             is_smooth=False,
         )
         if seen.shape[-2] == 1:
@@ -286,7 +288,7 @@ def _masks(step: Step) -> Iterator[Change]:
             ),
             ("sliding-window", f"the window held {window - 1} keys", lambda s, b: s & (b < _furthest(s, b))),
         ):
-            yield named(fault, what, _remasking(key, alter), is_smooth=False)
+            yield named(fault, what, _remasking(key, alter), is_masking=True, is_smooth=False)
 
 
 def _seen(name: str, mask: Tensor) -> Tensor:

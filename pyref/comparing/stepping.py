@@ -27,7 +27,6 @@ from reviewing.masks import ADDED, ENCODINGS, Form
 
 # What the edits near a frontier may take, in the seconds that a tape counts.
 _SECONDS, _MOST_MENDS = 1.5, 40
-_MENDED_ELSEWHERE = ("mask-ignored", "padding-mask-ignored", "causal-off-by-one", "sliding-window")
 
 
 class Stepping:
@@ -152,7 +151,7 @@ class Stepping:
             e for e in listed if not e.change.is_joint and len({s.site.stack[:1] for s, _ in e.steps}) == 1
         ]
         # A mask can be mended where it is used, whichever line made it wrong.
-        listed = [e for e in listed if e.change.fault not in _MENDED_ELSEWHERE]
+        listed = [e for e in listed if not e.change.is_masking]
         listed.sort(
             key=lambda e: (e.steps[0][0].site.stack[:1] != culprit.site.stack[:1], not e.is_everywhere)
         )
