@@ -165,7 +165,9 @@ class Twins:
         if frontier.name in _PROPORTIONAL or (len(operands) > 1 and all(map(is_scaled, operands))):
             return None
         chain = list(reach(filter(is_scaled, operands), lambda step: filter(is_scaled, step.data_parents())))
-        scalings = [step for step in chain if step.name in ("mul", "div")]
+        scalings = [step for step in chain if step.name in ("mul", "div") and len(step.data_parents()) == 1]
+        if len(operands) > 1 and not scalings:  # a factor that comes later takes in both operands
+            return None
         return scalings[0] if scalings else min(chain, key=lambda step: step.index, default=None)
 
     def _mismasked(self, frontier: Step) -> Step | None:

@@ -48,7 +48,7 @@ func TestAClassIsHeldToItsConstructor(t *testing.T) {
 		{"drops-skip", "dropout", "dropout-on-residual"},
 		{"peeks-in-training", "causal", "mask-ignored"},
 		{"detached", "gradients", "unexplained"},
-		{"half-softmax", "dropout", "unexplained"},
+		{"half-softmax", "dropout", "reduced-precision"},
 	} {
 		s := slipping("options.py", "Block", test.slip)
 		s.only = test.key
