@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import dump
-from recording import store
+from recording import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
@@ -89,7 +89,7 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError("no space left")
 
-    monkeypatch.setattr(store, "_checksum", full_disk)
+    monkeypatch.setattr(folder, "_checksum", full_disk)
     assert run(tmp_path / "old", *FEW, "--seed", 1) == 2
     assert run(tmp_path / "new", *FEW) == 2
     assert contents(tmp_path) == before
