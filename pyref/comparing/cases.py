@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from comparing import sides
 from comparing.builds import Build
-from comparing.parts import is_move, layers_of
+from comparing.parts import is_move, layer_of, layers_of
 from comparing.scenes import Scene, generator
 from comparing.subject import Subject
 from comparing.tape import Step, Tape, is_fill, reach
@@ -205,7 +205,7 @@ class Recorder:
 def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
     """The steps that end each layer, or come just before a stack. A block's parts are its layers."""
     layers = layers_of(module) or [name for name, _ in module.named_children()]
-    paths = [next((p for p in layers if f"{s.site.module}.".startswith(f"{p}.")), "") for s in steps]
+    paths = [layer_of(s.site.module, layers) for s in steps]
     lasts = {path: place for place, path in enumerate(paths) if path}
     firsts = {paths.index(path): path for path in lasts if path.rpartition(".")[2] == "0"}
     before = {place - 1: f"the input of {path}" for place, path in firsts.items() if place}

@@ -13,7 +13,7 @@ from torch import Tensor
 from comparing import edits, stepping
 from comparing.cases import source, stage
 from comparing.edits import Edit
-from comparing.parts import is_move, layers_of
+from comparing.parts import is_move, layer_of, layers_of
 from comparing.search import Search, Target, size
 from comparing.stepping import Stepping
 from comparing.tape import Step, reach
@@ -88,9 +88,8 @@ class Explanation:
     def _drop_needless(self) -> None:
         for edit in list(self.made) if len(self.made) > 1 else ():
             target, rest = self._found_on[edit], [other for other in self.made if other is not edit]
-            if target.is_met(target.error(rest)) and size(target.error(rest)) < 2 * size(
-                target.error(self.made)
-            ):
+            without = target.error(rest)
+            if target.is_met(without) and size(without) < 2 * size(target.error(self.made)):
                 self.made = rest
 
     def _prove(self, target: Target) -> None:
@@ -110,19 +109,16 @@ class Explanation:
     def _finding(self, edit: Edit) -> dict[str, Any]:
         target = self._found_on[edit]
         rest = [other for other in self.made if other is not edit]
-        root = target.case.build.reference.module
+        every_layer = layers_of(target.case.build.reference.module)
         steps = [step for step, _ in edit.steps]
         modules = [stage(path) for path in edit.modules()]
-        layers = {
-            next((layer for layer in layers_of(root) if f"{path}.".startswith(f"{layer}.")), "")
-            for path in modules
-        }
+        layers = {layer_of(path, every_layer) for path in modules}
         finding: dict[str, Any] = {
             "id": edit.change.fault,
             "what": edit.words(),
             "stage": modules[0],
             "sites": list(dict.fromkeys(modules if len(layers) == 1 else map(generic, modules))),
-            "layer": layers.pop() if len(layers) == 1 and len(layers_of(root)) > 1 else "",
+            "layer": layers.pop() if len(layers) == 1 and len(every_layer) > 1 else "",
             "value": edit.value(),
             "case": target.name,
             "reference_source": source(_line(steps[0]) if steps else None),
@@ -174,12 +170,10 @@ class Explanation:
             if self._steps.agrees() and (lost := stepping.precision_lost(target.case, target.dtype)):
                 step, overflows = lost
                 return {
-                    **{
-                        "id": "reduced-precision",
-                        "case": target.name,
-                        "stage": stage(step.site.module),
-                        "source": source(_line(step)),
-                    },
+                    "id": "reduced-precision",
+                    "case": target.name,
+                    "stage": stage(step.site.module),
+                    "source": source(_line(step)),
                     "what": "overflows" if overflows else "loses precision",
                 }
             if pair := self._steps.candidate.counterparts(self._steps.reference):

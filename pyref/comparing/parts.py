@@ -71,6 +71,11 @@ def layers_of(root: nn.Module) -> list[str]:
     return layers
 
 
+def layer_of(path: str, layers: Iterable[str]) -> str:
+    """The layer that a module is in, or an empty string."""
+    return next((layer for layer in layers if f"{path}.".startswith(f"{layer}.")), "")
+
+
 class Parts:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -98,8 +103,7 @@ class Parts:
         return any(step.name in ("softmax", "exp", "sigmoid", "relu") for step in steps)
 
     def layer(self, path: str) -> str:
-        """The layer that a module is in, or an empty string."""
-        return next((layer for layer in self.layers if f"{path}.".startswith(f"{layer}.")), "")
+        return layer_of(path, self.layers)
 
     @functools.cached_property
     def head_norms(self) -> dict[Step, list[Step]]:
