@@ -134,8 +134,8 @@ func (r *review) caseResult(o *diagnose.Observation) CaseResult {
 	c.Expected = o.Want
 	switch {
 	case o.Skipped && answer.Skip != "":
-	case o.OutOfRange:
-		answer = Answer{Skip: "the case's values do not fit in float16"}
+	case o.Excuse != "":
+		answer = Answer{Skip: o.Excuse}
 	case o.Skipped && o.Unjudged != nil:
 		answer = Answer{Skip: "fully masked rows leave nothing to compare"}
 	case o.Skipped && answer.Err != nil && o.HasTag(suite.Extreme):

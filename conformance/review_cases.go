@@ -45,7 +45,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 		r.cases, r.reference = options.Cases, "the fixtures given; for probes, the Go spec"
 		r.keepToCases()
 	case options.Module != nil:
-		r.cases, err = maker.Generate(r.moduleConfig())
+		err = r.makeForModule()
 		r.reference = specReference
 	default:
 		err = r.chooseCases(maker)
@@ -164,6 +164,26 @@ func thinned(cases []*suite.Case) []*suite.Case {
 		}
 		return repeats && (config.Training || config.Dropout > 0)
 	})
+}
+
+// makeForModule makes a class's cases. The gradients of wide weights would take several times their memory.
+func (r *review) makeForModule() (err error) {
+	maker, narrow := r.inquiry.Maker, *r.inquiry.Maker
+	if r.cases, err = maker.Generate(r.moduleConfig()); err != nil || r.Module.Narrow.Keys() == nil {
+		return err
+	}
+	narrow.Settings = r.Module.Narrow
+	for _, key := range r.Settings.Keys() {
+		narrow.Settings = narrow.Settings.With(key, r.Settings.Value(key))
+	}
+	if r.inquiry.Narrow = &narrow; r.Settings.Has("gradients") {
+		return nil
+	}
+	small, err := narrow.Generate(narrow.Settings.Apply(r.moduleConfig()))
+	r.cases = slices.Concat(
+		slices.DeleteFunc(r.cases, func(c *suite.Case) bool { return c.Config.Gradients }),
+		slices.DeleteFunc(small, func(c *suite.Case) bool { return !c.Config.Gradients }))
+	return err
 }
 
 // moduleConfig returns the configuration of the cases that a class is sent.

@@ -28,8 +28,8 @@ try:
 except ModuleNotFoundError:
     sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
-from reviewing import CannotInfer, claims, describing, inferring, live, source
-from reviewing.answering import Answerer
+from reviewing import CannotInfer
+from reviewing.examining import examine
 
 
 def serve(requests: TextIO, replies: TextIO) -> None:
@@ -50,10 +50,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
                 reply = comparison.answer(request["name"], request["dtype"], Path(request["case"]))
             elif "file" in request:
                 comparison = None
-                found = examine(request)
-                claimed = claims.read(found)
-                reply = describing.describe(found, claimed)
-                answerer = Answerer(found, claimed)
+                reply, answerer = examine(request)
             elif answerer is not None:
                 if request["first"]:
                     answerer.restart()
@@ -74,15 +71,6 @@ def _comparing() -> Any:
             raise CannotInfer(
                 f"a reference needs {error.name}, which {sys.executable} does not have"
             ) from error
-
-
-def examine(request: dict[str, Any]) -> inferring.Inference:
-    namespace, settings = source.namespace(request), request["settings"]
-    recipes = live.recipes(namespace, request["class"], request["new"] or None, settings)
-    try:
-        return inferring.infer(recipes, request["call"] or None, settings)
-    except CannotInfer as failure:
-        raise CannotInfer("\n".join([str(failure), *source.skipped(namespace)])) from failure
 
 
 def finite(value: Any) -> Any:

@@ -47,6 +47,13 @@ func ExampleEncoded() {
 	// Output: [1.5 -2] <nil>
 }
 
+func ExampleByRows() {
+	identity := tensorfile.ByRows(2, 3, func(row int, values []float64) { values[row] = 1 })
+	values, err := tensorfile.Values[float32](identity.Transposed())
+	fmt.Println(values.Shape, values.Data, err)
+	// Output: [3 2] [1 0 0 1 0 0] <nil>
+}
+
 func ExampleSnapshot() {
 	cache := fstest.MapFS{"models--gpt2/refs/main": {Data: []byte("607a30d")}}
 	fmt.Println(tensorfile.Snapshot(cache, "models--gpt2"))

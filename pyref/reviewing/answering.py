@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ from reviewing.inferring import Inference
 from reviewing.instance import Instance
 from reviewing.masking import Masker, Wanted
 from reviewing.masks import Unsupported
-from reviewing.rebuilding import rebuild
+from reviewing.rebuilding import rebuild, widen
 
 # Keys of config.json that ask for more than one call of the class in eval mode.
 _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimiser"}
@@ -29,35 +30,37 @@ _MANY_SCORES = 1 << 22
 _MANY_PARAMETERS = 500_000
 
 
-class _Build:
-    """The class at one configuration, in each dtype that has been asked for."""
+@dataclasses.dataclass(frozen=True)
+class Demanded:
+    """The widths of a class that was examined at narrower ones."""
 
-    def __init__(self, found: Inference) -> None:
-        self.found = found
-        self._instances = {torch.float32: found.trial.instance}
-        self._loaded: dict[torch.dtype, tuple[int, dict[str, torch.Size]]] = {}
+    settings: Mapping[str, int]  # as it is given them
+    widths: Mapping[str, int]  # as it then has them
+
+
+class _Build:
+    """The class at one configuration and in one dtype."""
+
+    def __init__(self, found: Inference, instance: Instance) -> None:
+        self.found, self.instance = found, instance
         self.restart()
 
     def restart(self) -> None:
-        self._loaded.clear()
-        for instance in self._instances.values():
-            instance.reset()
+        self._loaded = 0
+        self.instance.reset()
 
-    def load(self, dtype: torch.dtype, path: Path) -> tuple[Instance, dict[str, torch.Size]]:
-        """Copies a case's weights into the class, and also returns their shapes."""
-        if dtype not in self._instances:
-            self._instances[dtype] = inferring.in_dtype(self.found, dtype)
+    def load(self, path: Path) -> None:
+        """Copies a case's weights into the class."""
         identity = path.stat().st_ino  # cases that share their weights share one file
-        if not identity or self._loaded.get(dtype, (None,))[0] != identity:
-            weights = tensorfile.load(path)
-            self._instances[dtype].load(self.found.weights.flat(weights, dtype))
-            self._loaded[dtype] = identity, {name: t.shape for name, t in weights.items()}
-        return self._instances[dtype], self._loaded[dtype][1]
+        if not identity or identity != self._loaded:
+            self._loaded = 0
+            self.found.weights.fill(self.instance, path)
+            self._loaded = identity
 
 
 class Answerer:
-    def __init__(self, found: Inference, claims: Claims) -> None:
-        self._found, self._varies = found, claims.varies
+    def __init__(self, found: Inference, claims: Claims, demanded: Demanded | None = None) -> None:
+        self._found, self._varies, self._demanded = found, claims.varies, demanded
         self._config = {**claims.config, **found.settings}
         # Causality changes what the masks do, so each of the two has its own account of them.
         other = claims.others.get("causal", found)
@@ -113,25 +116,37 @@ class Answerer:
             changes["num_kv_heads"] = asked["num_kv_heads"]
         if "d_model" in changes:  # for a class that derives it, this only says how large it will be
             changes["dim_feedforward"] = asked["dim_feedforward"]
+        if self._demanded and self._demanded.widths.items() <= asked.items():
+            changes = {key: changes[key] for key in changes.keys() - self._demanded.widths}
+            changes.update(self._demanded.settings)
         if "dropout" in self._varies:
             changes["dropout"] = float(asked["dropout"])
         if "context" in self._varies and "context" not in asked and length > self._found.lengths[1]:
             changes["context"] = length
         return changes
 
-    def _build(self, base: Inference, config: Mapping[str, Any], changes: dict[str, Any]) -> _Build:
-        key = base.is_causal, *sorted(changes.items())
+    def _build(
+        self, base: Inference, config: Mapping[str, Any], changes: dict[str, Any], dtype: torch.dtype
+    ) -> _Build:
+        key = dtype, base.is_causal, *sorted(changes.items())
         if key not in self._builds:
-            self._builds = {
-                k: build for k, build in self._builds.items() if not _is_large(build.found, dict(k[1:]))
-            }
-            self._builds[key] = _Build(rebuild(base, changes) if changes else base)
+            self._builds[key] = self._new_build(base, changes, key)
         build = self._builds[key]
         ends_in_norm = build.found.anatomy.config.get("final_norm")
         follows_order = "final_norm" in self._varies and "final_norm" not in base.recipe.claims
         if follows_order and config["final_norm"] != ends_in_norm:
             raise Unsupported("the class has a final norm with one norm order only")
         return build
+
+    def _new_build(self, base: Inference, changes: dict[str, Any], key: tuple[Any, ...]) -> _Build:
+        dtype = key[0]
+        alike = (build.found for k, build in self._builds.items() if k[1:] == key[1:])
+        twin = next((found for found in alike if not found.weights.is_enlarged), None)
+        self._builds = {k: b for k, b in self._builds.items() if not _is_large(b.found, dict(k[2:]))}
+        if twin is None and (wide := widen(base, changes, dtype)):
+            return _Build(wide, wide.trial.instance)
+        found = twin or (rebuild(base, changes) if changes else base)
+        return _Build(found, found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype))
 
     def _run(
         self, dtype: torch.dtype, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]
@@ -154,8 +169,9 @@ class Answerer:
             wanted, (batch, config["nhead"], length, memory_length), dtype, 1 if is_long else None
         )
 
-        build = self._build(base, config, self._changes(config, max(length, memory_length)))
-        instance, shapes = build.load(dtype, folder / "weights.safetensors")
+        build = self._build(base, config, self._changes(config, max(length, memory_length)), dtype)
+        instance, weights = build.instance, folder / "weights.safetensors"
+        build.load(weights)
         turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
         supplied = build.found.trial.supplied(range(length), batch, dtype)
         if "token_type_ids" in inputs:
@@ -178,7 +194,8 @@ class Answerer:
             if config.get("gradients"):
                 instance.module.zero_grad()
                 self._backward(results.get("loss"), results["output"], inputs)
-                results.update(build.found.weights.gradients(instance.flat_gradient(), shapes))
+                shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}
+                results.update(build.found.weights.gradients(instance, shapes))
                 for key, leaf in given.items():
                     if leaf.is_floating_point():
                         results[f"grad.{key}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

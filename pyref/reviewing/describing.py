@@ -51,6 +51,23 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     }
 
 
+def describe_wide(found: Inference, claims: Claims, wide: Inference) -> dict[str, Any]:
+    """Describes a narrow build, with the sizes of a wide one."""
+
+    def shape(suffix: str) -> tuple[int, ...]:
+        return next((shape for name, shape in wide.weights.shapes.items() if name.endswith(suffix)), ())
+
+    widths = {"d_model": shape("in_proj_weight")[1], **dict(zip(["dim_feedforward"], shape("linear1.weight")))}
+    return {
+        **describe(found, claims),
+        "config": {**claims.config, **widths},
+        "seen": {**found.anatomy.config, **widths},
+        "built": wide.recipe.spelled(),
+        "weight_map": wide.weights.describe(),
+        "parameters": _parameters(wide),
+    }
+
+
 def line(origin: Origin | None) -> dict[str, Any]:
     return (
         {"file": origin[0], "line": origin[1], "text": linecache.getline(*origin).strip()} if origin else {}
@@ -75,7 +92,8 @@ def _parameters(found: Inference) -> int:
     for attention in found.anatomy.attentions:
         # The softmax cancels a bias on the keys, so leaving that one out changes nothing.
         if attention.q.bias.any() and not attention.k.bias.any() and not attention.rope:
-            count += len(attention.k.bias)
+            name = next(name for name in found.weights.roles if name.endswith("in_proj_weight"))
+            count += len(attention.k.bias) * found.weights.shapes[name][0] // len(found.weights.roles[name])
     return count - found.anatomy.head_biases
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from reviewing import CannotInfer, enlarging, inferring, one_line
+from reviewing.building import Recipe
 from reviewing.inferring import Inference
 from reviewing.instance import Instance
 from reviewing.masks import Unsupported
@@ -25,22 +28,26 @@ _DESIGNING = {"activation", "layer_norm_eps"}
 _NARROW = 4
 
 
+def _built(found: Inference, changes: Mapping[str, Any], recipe: Recipe, dtype: torch.dtype) -> Inference:
+    trial = dataclasses.replace(
+        found.trial,
+        instance=Instance(recipe.build, dtype),
+        width=found.trial.width and changes.get("d_model", found.trial.width),
+        heads=changes.get("nhead", found.trial.heads),
+        batch_first=changes.get("batch_first", found.trial.batch_first),
+    )
+    return dataclasses.replace(found, recipe=recipe, trial=trial)
+
+
 def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Inference:
     """Raises Unsupported if the class refuses the settings. `named` gives single arguments."""
     asked = ", ".join(f"{key}={value}" for key, value in {**changes, **named}.items())
     recipe = found.recipe.changed(changes, **named)
     try:
-        instance = Instance(recipe.build, torch.float32)
+        rebuilt = _built(found, changes, recipe, torch.float32)
     except Exception as error:
         raise Unsupported(f"the constructor rejects {asked}: {one_line(error)}") from error
-    trial = dataclasses.replace(
-        found.trial,
-        instance=instance,
-        width=found.trial.width and changes.get("d_model", found.trial.width),
-        heads=changes.get("nhead", found.trial.heads),
-        batch_first=changes.get("batch_first", found.trial.batch_first),
-    )
-    rebuilt = dataclasses.replace(found, recipe=recipe, trial=trial)
+    trial, instance = rebuilt.trial, rebuilt.trial.instance
     runs = instance.make_parameters(trial.attempt)
     is_alike = instance.shapes() == found.trial.instance.shapes()
     if not runs:
@@ -54,8 +61,6 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
     is_another = found.anatomy.is_another_design
     if is_alike and not (runs and changes.keys() & (_REWIRING | (_DESIGNING if is_another else set()))):
         return rebuilt
-    if enlarged := _from_narrower(found, rebuilt, changes):
-        return enlarged
     try:
         traced = inferring.match(recipe, trial, found.settings, is_another)
     except CannotInfer as failure:
@@ -65,25 +70,30 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
     return dataclasses.replace(rebuilt, anatomy=traced.anatomy, weights=traced.weights)
 
 
-def _from_narrower(found: Inference, wide: Inference, changes: Mapping[str, Any]) -> Inference | None:
-    """Traces the class with as many heads but narrow ones, and enlarges what that shows.
+def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> Inference | None:
+    """A wider build that can answer cases, and has the anatomy of one with as many heads but narrow ones.
 
-    That is far quicker, and a fault that only wide heads have cannot then get into the map.
+    Tracing that one is far quicker, and a fault that only wide heads have cannot then get into the map.
     """
-    sizes = wide.recipe.offered
-    width, hidden = sizes["d_model"] // wide.trial.heads, sizes["dim_feedforward"]
+    recipe, heads = found.recipe.changed(changes), changes.get("nhead", found.trial.heads)
     narrowest = inferring.ROTARY_WIDTH if "rope_fraction" in found.anatomy.config else _NARROW
-    factor = next((n for n in range(width // narrowest, 2, -1) if width % (2 * n) == 0), None)
-    if factor is None or "d_model" not in wide.recipe.claims or "head_dim" in found.settings:
+    is_wider = "d_model" in changes and changes["d_model"] // heads > 2 * narrowest
+    if not is_wider or "d_model" not in found.recipe.claims:
         return None
-    narrowed = {
-        "d_model": sizes["d_model"] // factor,
-        "dim_feedforward": hidden if hidden % (2 * factor) else hidden // factor,
-    }
+    hidden = min(recipe.offered["dim_feedforward"], found.recipe.offered["dim_feedforward"])
     try:
-        narrow = rebuild(found, {**changes, **narrowed})
+        narrow = rebuild(found, {**changes, "d_model": heads * narrowest, "dim_feedforward": hidden})
+        with _undrawn():
+            wide = _built(found, changes, recipe, dtype)
+        if not wide.trial.instance.make_parameters(wide.trial.attempt, randomly=False):
+            return None
     except Exception:
         return None
-    shapes = narrow.trial.instance.shapes(), wide.trial.instance.shapes()
-    weights = enlarging.enlarge(narrow.weights, *shapes, factor)
+    weights = enlarging.enlarge(narrow.weights, narrow.trial.instance.shapes(), wide.trial.instance.shapes())
     return dataclasses.replace(wide, anatomy=narrow.anatomy, weights=weights) if weights else None
+
+
+def _undrawn() -> contextlib.AbstractContextManager[Any]:
+    """Skips the drawing of starting weights, which takes most of a wide build's time. A case overwrites them."""
+    zeros = dict.fromkeys(("uniform_", "normal_"), lambda parameter, *_, **__: parameter.zero_())
+    return patch.multiple(torch.nn.Parameter, create=True, **zeros)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from reviewing import CannotInfer
+from reviewing import CannotInfer, tensorfile
 from reviewing.anatomy import Anatomy
 from reviewing.graph import Graph, Parameter, at
+from reviewing.instance import Instance
 from reviewing.masks import Unsupported
 
 
 class WeightMap:
+    is_enlarged = False
+
     def __init__(self, graph: Graph, anatomy: Anatomy) -> None:
         self._graph = graph
         self._offsets = anatomy.offsets
@@ -26,10 +30,12 @@ class WeightMap:
             # load_state_dict would fill such a class by name, so a swap or a transpose is a fault in it.
             self.roles = {name: node.labels() for name, node in parameters.items()}
 
+        self._parameters = list(parameters.values())
+        self.shapes = {name: tuple(labels.shape) for name, labels in self.roles.items()}
+        self._growth: dict[str, Fraction] = {}  # of each parameter's rows, in a build that is wider
         size = 1 + sum(node.values.numel() for node in parameters.values())
         self._places = {name: _place(labels) for name, labels in self.roles.items()}
         self.blank = torch.zeros(size, dtype=torch.int8)
-        self._buffers: dict[torch.dtype, Tensor] = {}
         uses = torch.bincount(torch.cat([labels.flatten() for labels in self.roles.values()]), minlength=size)
         spare = torch.zeros(size, dtype=torch.bool)
         for labels, value in anatomy.spares:
@@ -52,13 +58,6 @@ class WeightMap:
         if self.unused:
             self.notes.append(f"Never used in forward: {_some(self.unused)}.")
 
-    def with_roles(self, roles: dict[str, Tensor], blank: Tensor) -> WeightMap:
-        """The map for a wider build. It fills weights, and cannot spell them."""
-        wider = copy.copy(self)
-        wider.roles, wider.blank, wider._buffers = roles, blank, {}
-        wider._places = {name: _place(labels) for name, labels in roles.items()}
-        return wider
-
     def owner(self, labels: Tensor) -> str:
         """The name of the last parameter that the labels belong to."""
         node = self._graph.latest(labels)
@@ -66,28 +65,29 @@ class WeightMap:
         return node.name
 
     def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
-        for name, labels in self.roles.items():
-            if name in weights and weights[name].shape != labels.shape:
+        for name, shape in self.shapes.items():
+            if name in weights and weights[name].shape != shape:
                 raise Unsupported(
-                    f"{name} is {list(weights[name].shape)} in a case, {list(labels.shape)} in the class"
+                    f"{name} is {list(weights[name].shape)} in a case, {list(shape)} in the class"
                 )
 
     def flat(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """The flat vector for these weights, until the next call. What has no role does nothing."""
+        """The flat vector for these weights. What has no role does nothing."""
         self._check_shapes(weights)
-        if "embed_tokens.weight" in weights:
-            weights = {"head.weight": weights["embed_tokens.weight"], **weights}
-        # One buffer for each dtype, as making one takes longer than filling it.
-        flat = self._buffers.setdefault(dtype, torch.empty(len(self.blank), dtype=dtype)).copy_(self.blank)
+        flat = self.blank.to(dtype)
         # Backwards, so that a parameter with two roles keeps its first: the second use is the slip.
         for name, place in reversed(self._places.items()):
-            if name in weights:
-                values = weights[name].flatten().to(dtype)
+            if (values := source_of(name, weights)) is not None:
+                values = values.flatten().to(dtype)
                 flat[place] = values - 1 if name in self._offsets else values
         return flat
 
-    def gradients(self, flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    def fill(self, instance: Instance, path: Path) -> None:
+        instance.load(self.flat(tensorfile.load(path), instance.dtype))
+
+    def gradients(self, instance: Instance, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
         """A weight that the class lacks has a gradient of 0."""
+        flat = instance.flat_gradient()
         return {
             f"grad.{name}": flat[self.roles[name]] if name in self.roles else flat.new_zeros(shape)
             for name, shape in shapes.items()
@@ -121,8 +121,14 @@ class WeightMap:
         first = (int(flat[0]) - node.start) // own[0].numel()
         rows = own[first : first + len(labels)]
         if torch.equal(rows.flatten(), flat):
-            return f"{node.name}[{first}:{first + len(rows)}]"
+            growth = self._growth.get(node.name, 1)
+            return f"{node.name}[{first * growth}:{(first + len(rows)) * growth}]"
         return f"{node.name} (rearranged)" if own.numel() == len(flat) else f"part of {node.name}"
+
+
+def source_of(role: str, weights: Mapping[str, Tensor]) -> Tensor | None:
+    """A case's weight for a role. A head that has none is tied."""
+    return weights.get("embed_tokens.weight" if role == "head.weight" and role not in weights else role)
 
 
 def _some(names: list[str]) -> str:

@@ -36,14 +36,13 @@ import (
 // mostGroups is how many groups get probes of their own. Any others are searched without.
 const mostGroups = 8
 
-// mostParameters is the size of the largest model that gets a ladder. A ladder's files hold twenty times as many values.
-const mostParameters = 30e6
-
 // Inquiry is one review of one block.
 type Inquiry struct {
 	// Ask runs the block on some cases, in their order.
 	Ask   func([]*suite.Case) ([]Reply, error)
 	Maker *probe.Maker
+	// Narrow, if set, makes cases at smaller widths than the settings demand, at which the block can also be built.
+	Narrow *probe.Maker
 	// Recorded is set when the cases are the user's own. The block may then be fit for just their size.
 	Recorded bool
 	// Class is set when the block is a PyTorch class, which is slow to build at another size.
@@ -105,11 +104,10 @@ func isLong(o *Observation) bool  { return lengthOf(o) > 64 }
 // Run sends the cases, then the checks and the extremes and, if anything differs, the probes that a diagnosis needs.
 func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error) {
 	q.ctx = ctx
-	first := q.plan(cases)
-	if err := q.send(first); err != nil {
+	first, err := q.open(q.plan(cases))
+	if err != nil {
 		return nil, err
 	}
-	q.organise(first)
 	checks := q.planChecks()
 	extremes := q.planExtremes()
 	checks = append(checks, q.planSmallest()...)
@@ -172,7 +170,7 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 	addInFloat32 := func(observations []*Observation) { // the block may turn out to skip float64
 		for _, o := range observations {
 			if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
-				everything = append(everything, probe.InFloat32(o.Case))
+				everything = append(everything, q.Maker.InFloat32(o.Case))
 			}
 		}
 	}
@@ -192,6 +190,9 @@ func (q *Inquiry) organise(first []*Observation) {
 	offeredOthers := slices.ContainsFunc(first, func(o *Observation) bool { return !o.Config.Causal })
 	if (offeredOthers || q.Recorded) && !slices.ContainsFunc(first, func(o *Observation) bool { return !o.Skipped && !o.Config.Causal }) {
 		q.Maker.Causal = true
+		if q.Narrow != nil {
+			q.Narrow.Causal = true
+		}
 	}
 }
 
@@ -218,8 +219,7 @@ func (q *Inquiry) planChecks() []*Observation {
 	checked := map[string]bool{}
 	for _, g := range q.groups[:min(len(q.groups), mostGroups)] {
 		size := g.ownSize(q.Maker)
-		parameters := size.Config.Parameters()
-		slow := size.Large() && (checked[size.Config.Layer] || parameters > mostParameters*10 || q.Recorded && parameters > mostParameters)
+		slow := size.Large() && (checked[size.Config.Layer] || size.Config.Parameters() > 10*probe.MostParameters || q.Recorded && size.Huge())
 		if slow || g.template.Config.Generate > 0 || g.template.Group == probe.ProbeGroup || g.template.Group == probe.ExtremeGroup {
 			continue
 		}
@@ -270,10 +270,14 @@ func (q *Inquiry) planSecondLadders() []*Observation {
 
 // planLadder returns a group's ladder, and the probes for signs that go with it.
 func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
-	if size.Config.Parameters() > mostParameters || q.OwnWeights {
+	if size.Huge() || q.OwnWeights { // a ladder's files hold twenty times the weights
 		return nil
 	}
-	g.ladder, g.signs = q.planProbes(q.Maker.Ladder(size), false), q.planProbes(q.Maker.Signs(size), false)
+	maker := q.Maker
+	if q.isNarrow(size.Config) {
+		maker = q.Narrow
+	}
+	g.ladder, g.signs = q.planProbes(maker.Ladder(size), false), q.planProbes(maker.Signs(size), false)
 	if width := g.template.Config.HeadWidth(); width != size.Config.HeadWidth() && probe.SizeOf(g.template.Case).Large() {
 		g.ladder = append(g.ladder, q.planProbes(q.Maker.AtWidth(size, width), false)...)
 	}
@@ -317,7 +321,9 @@ func (q *Inquiry) send(observations []*Observation) error {
 			q.opening = o
 		}
 	}
-	return inParallel(q.ctx, observations, (*Observation).judge)
+	err = inParallel(q.ctx, observations, (*Observation).judge)
+	q.excuseNarrow(observations)
+	return err
 }
 
 func casesOf(observations []*Observation) []*suite.Case {

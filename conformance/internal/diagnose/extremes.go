@@ -76,7 +76,7 @@ func (q *Inquiry) planStretches() []*stretching {
 
 		// Making the weights of a whole recorded model again would take longer than running it.
 		var like *Observation
-		if q.Recorded && size.Config.Parameters() > mostParameters {
+		if q.Recorded && size.Huge() {
 			like = slices.MinFunc(replied, func(a, b *Observation) int {
 				return cmp.Or(cmp.Compare(a.Config.Generate, b.Config.Generate), cmp.Compare(a.Config.DType, b.Config.DType))
 			})

@@ -147,6 +147,9 @@ func seemsFree(observations []*Observation, sizeOf func(probe.Size) [2]int) bool
 func (q *Inquiry) smallSize(g *group) probe.Size {
 	size := g.ownSize(q.Maker)
 	c, s := &size.Config, q.Maker.Settings
+	if q.Narrow != nil {
+		size = g.ownSize(q.Narrow)
+	}
 	if q.freeWidths && !q.Class {
 		if !slices.ContainsFunc([]string{"d_model", "nhead", "num_kv_heads", "head_dim"}, s.Has) {
 			probe.Narrow(c)

@@ -50,7 +50,9 @@ func (o *Observation) measureRanges() error {
 	result, err := spec.Run(o.model(), spec.Options{Ranges: true})
 	if err == nil {
 		largest := nearly * tolerance.Of(suite.Float16).Largest
-		o.OutOfRange, o.productOverflows = result.Stored > largest, result.Product > largest
+		if o.productOverflows = result.Product > largest; result.Stored > largest {
+			o.Excuse = "the case's values do not fit in float16"
+		}
 	}
 	return err
 }

@@ -39,8 +39,8 @@ type Observation struct {
 	Reproduced bool
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
-	// OutOfRange is set for a case that is skipped because its values do not fit in float16.
-	OutOfRange bool
+	// Excuse says why a case that the block answered is skipped all the same.
+	Excuse string
 
 	counts bool    // whether it decides the verdict
 	cost   float64 // an estimate of the spec's Work on the case
@@ -105,7 +105,7 @@ func (o *Observation) judge() error {
 		err = o.expect(false)
 	}
 	if err == nil && o.Config.DType == suite.Float16 && len(o.Expected) == 0 && o.firstWrong(o.Want) != "" {
-		if err = o.measureRanges(); o.OutOfRange {
+		if err = o.measureRanges(); o.Excuse != "" {
 			o.Skipped = true
 			return nil
 		}

@@ -1,6 +1,7 @@
 package probe
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -124,13 +125,17 @@ func (m *Maker) MaskOrders(size Size) []Probe {
 	return probes
 }
 
-// InFloat32 returns a probe as it would have been made in float32.
-func InFloat32(c *suite.Case) *suite.Case {
+// InFloat32 returns a probe as it would have been made in float32. Probes that shared a weight still do.
+func (m *Maker) InFloat32(c *suite.Case) *suite.Case {
+	if m.narrowed == nil {
+		m.narrowed = map[*tensorfile.Tensor]*tensorfile.Tensor{}
+	}
 	narrow := *c
 	narrow.Config.DType, narrow.Weights, narrow.Inputs = suite.Float32, maps.Clone(c.Weights), maps.Clone(c.Inputs)
 	for _, tensors := range []tensorfile.Tensors{narrow.Weights, narrow.Inputs} {
 		for name, stored := range tensors {
-			tensors[name] = stored.As(tensorfile.Float32)
+			m.narrowed[stored] = cmp.Or(m.narrowed[stored], stored.As(tensorfile.Float32))
+			tensors[name] = m.narrowed[stored]
 		}
 	}
 	return &narrow

@@ -13,9 +13,9 @@ import (
 // The largest cases that are made. The spec holds a case's weights, and a few copies of one attention's
 // scores or of one hidden layer, in float64.
 const (
-	mostParameters = 500e6
-	mostElements   = 1 << 26
-	mostLayers     = 1024
+	mostMade     = 500e6
+	mostElements = 1 << 26
+	mostLayers   = 1024
 )
 
 // LongLength is the length above which masks and scores take most of the time, so that batches are kept small.
@@ -255,8 +255,8 @@ func (s Size) validate() error {
 		return errors.New("in half precision rounding may change a greedy token or a run of training, so generate and optimizer cannot be judged; chunks and gradients can")
 	case max(c.NumLayers, c.NumDecoderLayers, c.NumExperts, c.Generate) > mostLayers:
 		return fmt.Errorf("cases are made with at most %d layers, experts or generated tokens", mostLayers)
-	case parameters > mostParameters || float64(c.Parameters()) > mostParameters:
-		return fmt.Errorf("cases are made with at most %.0f million parameters; record larger ones with dump", mostParameters/1e6)
+	case parameters > mostMade || float64(c.Parameters()) > mostMade:
+		return fmt.Errorf("cases are made with at most %.0f million parameters; record larger ones with dump", mostMade/1e6)
 	case tokens*widest > mostElements:
 		return fmt.Errorf("cases are made with at most %d values in one tensor; lower batch or seq", mostElements)
 	case c.Chunks != nil && total(c.Chunks) != s.Length:

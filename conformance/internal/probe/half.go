@@ -150,25 +150,29 @@ func turning(c suite.Config, role string, quarter, length int) recipe {
 		signed(c, SelfAttention), []rule{firstLayerOnly(c)})}
 }
 
-// setRightAngles replaces the queries' and keys' rows of an in_proj_weight. The scores then span a few units.
-func (l look) setRightAngles(w []float64, a *arch.Attention, width int) {
+// setRightAngles replaces a row of an in_proj_weight, if it is of the queries or keys. The scores then span a few units.
+func (l look) setRightAngles(row int, values []float64, a *arch.Attention) {
 	const span, largestGain = 4, 200
-	rows := a.Rows()
-	if clear(w[:(rows[0]+rows[1])*width]); a.Rotary == nil {
+	rows, part := a.Rows(), 0
+	if row >= rows[0]+rows[1] {
 		return
+	}
+	if clear(values); a.Rotary == nil {
+		return
+	}
+	if row >= rows[0] {
+		row, part = row-rows[0], 1
 	}
 	pairs, scale := a.Rotary.Width/2, cmp.Or(a.Scale, 1/math.Sqrt(float64(a.HeadWidth)))
 	first, end := l.quarter*pairs/4, (l.quarter+1)*pairs/4
 	for pair := first; pair < end; pair++ {
-		angle := min(float64(l.length)*math.Pow(a.Rotary.Base, -float64(pair)/float64(pairs)), 1)
-		gain, features := min(math.Sqrt(span/(scale*angle*float64(end-first))), largestGain), [2]int{pair, pair + pairs}
+		features := [2]int{pair, pair + pairs}
 		if a.Rotary.Pairing == arch.Neighbours {
 			features = [2]int{2 * pair, 2*pair + 1}
 		}
-		for part, start := range []int{0, rows[0]} {
-			for row := features[part]; row < rows[part]; row += a.HeadWidth {
-				w[(start+row)*width] = gain
-			}
+		if row%a.HeadWidth == features[part] {
+			angle := min(float64(l.length)*math.Pow(a.Rotary.Base, -float64(pair)/float64(pairs)), 1)
+			values[0] = min(math.Sqrt(span/(scale*angle*float64(end-first))), largestGain)
 		}
 	}
 }

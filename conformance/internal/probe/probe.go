@@ -136,6 +136,12 @@ func (s Size) lengths(inEncoder bool, a *arch.Attention) (queries, keys int) {
 // Large reports whether cases of this size are slow enough to be worth sending few of.
 func (s Size) Large() bool { return s.Work() > 2e7 || s.Config.Parameters() > 3e5 }
 
+// Huge reports whether the weights take so long to make and read that they, and not the lengths, set the time.
+func (s Size) Huge() bool { return s.Config.Parameters() > MostParameters }
+
+// MostParameters is the size of the largest model that is not huge.
+const MostParameters = 30e6
+
 // Maker makes cases for one review. Its cases share equal weights. It is not safe for concurrent use.
 type Maker struct {
 	// Settings are kept in every case.
@@ -153,8 +159,9 @@ type Maker struct {
 	// Weights, if not nil, are given to every case in place of made ones.
 	Weights tensorfile.Tensors
 
-	weights map[weightKey]*tensorfile.Tensor
-	own     *ownWeights // see Keeping
+	weights  map[weightKey]*tensorfile.Tensor
+	narrowed map[*tensorfile.Tensor]*tensorfile.Tensor // see InFloat32
+	own      *ownWeights                               // see Keeping
 }
 
 // Fixes reports whether the block has only one value for a key.
@@ -224,11 +231,12 @@ func (m *Maker) makeAll(size Size, recipes []recipe) []Probe {
 	return probes
 }
 
-// onDemand returns a tensor that, if it is large, is made again whenever it is read. A review holds all its cases
-// until it ends.
+// mostKept is the size from which a tensor is made again whenever it is read. A review holds all its cases until it ends.
+const mostKept = 1 << 16
+
+// onDemand returns a tensor that is kept in memory only if it is small.
 func onDemand[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[T]) *tensorfile.Tensor {
-	const large = 1 << 16
-	if shape.Len() < large {
+	if shape.Len() < mostKept {
 		return tensorfile.From(values())
 	}
 	return tensorfile.Computed(shape, values)

@@ -192,7 +192,7 @@ func (m *Maker) grown(from Size, a axis) []Size {
 			}
 			if c.Validate() == nil {
 				share := cmp.Or(a.share, 1)
-				return s, s.Work() <= share*mostWork && s.Scores() <= share*mostScores && c.Parameters() <= max(from.Config.Parameters(), 3e7)
+				return s, s.Work() <= share*mostWork && s.Scores() <= share*mostScores && c.Parameters() <= max(from.Config.Parameters(), MostParameters)
 			}
 		}
 		return from, false

@@ -1,15 +1,11 @@
 package probe
 
 import (
-	"math"
 	"slices"
 	"strings"
 
-	"gonum.org/v1/gonum/floats"
-
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
-	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -153,95 +149,4 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		weights[p.Path] = m.weights[key]
 	}
 	return weights
-}
-
-// tensor returns the weight. Only one that is slow to draw is kept in memory.
-func (k weightKey) tensor(p arch.Param) *tensorfile.Tensor {
-	if k.dense && k.look.scale != 0 && k.look.pattern == noise {
-		return tensorfile.From(k.fill(p))
-	}
-	return onDemand(p.Shape, func() tensor.Tensor[float64] { return k.fill(p) })
-}
-
-func (k weightKey) fill(p arch.Param) tensor.Tensor[float64] {
-	shape := p.Shape
-	w, generator, width := tensor.New[float64](shape...), random(k.name), shape[len(shape)-1]
-	draw := func(mean, deviation float64) {
-		for i := range w.Data {
-			w.Data[i] = mean + deviation*generator.NormFloat64()
-		}
-	}
-	switch {
-	case k.look == look{}:
-		return w
-	case k.look.scale == 0:
-	case k.look.pattern == few && len(shape) == 1:
-		for _, first := range blocksOf(p) {
-			for i := first; i < min(first+3, width); i++ {
-				w.Data[i] = 1
-			}
-		}
-	case k.look.pattern == farFrom0:
-		for i := range w.Data {
-			w.Data[i] = float64(2*generator.IntN(2) - 1)
-		}
-	case k.look.pattern == signs:
-		drawSigns(w.Data[:width], k.headWidth, nil)
-		for row := 1; row < shape[0]; row++ {
-			if token := w.Data[row*width:][:width]; row%2 == 0 {
-				drawSigns(token, k.headWidth, generator)
-			} else {
-				floats.ScaleTo(token, -1, w.Data[(row-1)*width:][:width])
-			}
-		}
-	case k.look.pattern == firstColumn:
-		for row := range shape[0] {
-			w.Data[row*width] = 0.9 + 0.2*generator.Float64()
-		}
-	case k.look.pattern == identity:
-		blocks := append(blocksOf(p), shape[0])
-		for b, first := range blocks[:len(blocks)-1] {
-			for i := range min(blocks[b+1]-first, width) {
-				w.Data[(first+i)*width+i] = 1
-			}
-		}
-	case p.Role.IsTable():
-		draw(0.2, 0.7)
-	case len(shape) == 1 && !p.Bias:
-		draw(1, 0.3)
-	case len(shape) == 1:
-		draw(0, 0.3)
-	case k.dense:
-		draw(0, 1/math.Sqrt(float64(width)))
-	default:
-		const perRow = 4
-		for i := range perRow * shape[0] {
-			w.Data[i/perRow*width+generator.IntN(width)] = generator.NormFloat64() / math.Sqrt(perRow)
-		}
-	}
-	if k.look.pattern == rightAngles {
-		k.look.setRightAngles(w.Data, p.Branch.Attention, width)
-	}
-	blocks, rowSize := blocksOf(p), len(w.Data)/shape[0]
-	for i, value := range w.Data {
-		by := affine{k.look.scale, k.look.shift}
-		if k.look.keyed && i < blocks[2]*rowSize {
-			if by = k.look.keys; i < blocks[1]*rowSize {
-				by = k.look.queries
-			}
-		}
-		if value != 0 || by.shift != 0 { // zeros stay untouched, and so take no memory
-			w.Data[i] = value*by.scale + by.shift
-		}
-	}
-	return w
-}
-
-// blocksOf returns the first row of each matrix that a weight stacks.
-func blocksOf(p arch.Param) []int {
-	if p.Role != arch.InProjection {
-		return []int{0}
-	}
-	rows := p.Branch.Attention.Rows()
-	return []int{0, rows[0], rows[0] + rows[1]}
 }

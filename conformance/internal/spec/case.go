@@ -1,13 +1,9 @@
 package spec
 
 import (
-	"fmt"
-	"sync"
-
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
-	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // Case is a case with its tensors in memory.
@@ -15,54 +11,6 @@ type Case struct {
 	Config          suite.Config
 	Model           *arch.Model
 	Weights, Inputs map[string]*Array
-}
-
-// Loader reads cases, and reads only once a weight that they share. It is safe for concurrent use.
-type Loader struct{ weights sync.Map }
-
-type arrayKey struct {
-	stored     *tensorfile.Tensor
-	mayCompact bool
-}
-
-// Load reads a case's weights and inputs.
-func (l *Loader) Load(c *suite.Case) (_ *Case, err error) {
-	loaded := &Case{Config: c.Config, Model: c.Config.Model(), Weights: map[string]*Array{}, Inputs: map[string]*Array{}}
-	differentiated := c.Config.Gradients || c.Config.Optimizer != ""
-	tables := map[string]bool{}
-	for _, p := range loaded.Model.Params() {
-		tables[p.Path] = p.Role.IsTable()
-	}
-	for name, stored := range c.Weights {
-		key := arrayKey{stored, !differentiated && !tables[name]}
-		load, _ := l.weights.LoadOrStore(key, sync.OnceValues(key.load))
-		if loaded.Weights[name], err = load.(func() (*Array, error))(); err != nil {
-			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
-		}
-	}
-	for name, stored := range c.Inputs {
-		if loaded.Inputs[name], err = (arrayKey{stored: stored}).load(); err != nil {
-			return nil, fmt.Errorf("%s: %s: %w", c.ID(), name, err)
-		}
-	}
-	return loaded, nil
-}
-
-func (k arrayKey) load() (*Array, error) {
-	a := &Array{Shape: k.stored.Shape}
-	if len(a.Shape) == 0 || a.Shape.Len() == 0 {
-		return nil, fmt.Errorf("a tensor cannot have shape %v", a.Shape)
-	}
-	if k.stored.DType == tensorfile.Bool {
-		values, err := tensorfile.Values[bool](k.stored)
-		a.bools = values.Data
-		return a, err
-	}
-	values, err := tensorfile.Values[float64](k.stored)
-	if a.Data = values.Data; k.mayCompact && err == nil {
-		a = compacted(a)
-	}
-	return a, err
 }
 
 // Expect runs a case, and measures the spec's own rounding error on each tensor as PyTorch's is measured.

@@ -141,22 +141,3 @@ func (p *Pass) sparseProduct(x, weight *Array) *Array {
 	}
 	return p.rounded(y)
 }
-
-// compacted returns a large matrix as entries, if it has few.
-func compacted(w *Array) *Array {
-	const smallest, sparsest = 1024, 8
-	if len(w.Shape) != 2 || len(w.Data) < smallest {
-		return w
-	}
-	compact := &Array{Shape: w.Shape}
-	for i, value := range w.Data {
-		if value == 0 {
-			continue
-		}
-		if len(compact.entries) > len(w.Data)/sparsest {
-			return w
-		}
-		compact.entries = append(compact.entries, entry{i / w.width(), i % w.width(), value})
-	}
-	return compact
-}

@@ -85,6 +85,10 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 
 // Run implements conformance.Implementation for the class that was loaded last.
 func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
+	return subprocess.InTurns(cases, func(some []*suite.Case) ([]conformance.Answer, error) { return p.answer(ctx, some) })
+}
+
+func (p *Python) answer(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	root, remove, err := scratch.New()
 	if err != nil {
 		return nil, err

@@ -16,28 +16,30 @@ type description struct {
 	// Config has the constructor's claims in place of what was seen.
 	Config suite.Config `json:"config"`
 	// Seen is what the class computes. A plain layer is compared with less than that.
-	Seen             suite.Config             `json:"seen"`
-	AnotherDesign    bool                     `json:"another_design"`
-	Sources          map[string]arch.Origin   `json:"sources"`
-	OffsetGains      []string                 `json:"offset_gains"`
-	GivenTables      bool                     `json:"given_tables"`
-	Varies           []string                 `json:"varies"`
-	FixedFeedForward bool                     `json:"fixed_feedforward"`
-	Built            string                   `json:"built"`
-	WeightMap        []conformance.WeightRole `json:"weight_map"`
-	Parameters       int                      `json:"parameters"`
-	Counts           []parameterCount         `json:"counts"`
-	Heads            []headCount              `json:"heads"`
-	Masks            []string                 `json:"masks"`
-	IdleMasks        []string                 `json:"idle_masks"`
-	OnlyLength       int                      `json:"only_length"`
-	MaxLength        int                      `json:"max_length"`
-	Training         training                 `json:"training"`
-	Dropout          dropout                  `json:"dropout"`
-	Pieces           []pieces                 `json:"pieces"`
-	Upcasts          bool                     `json:"upcasts"`
-	Untried          []string                 `json:"untried"`
-	Notes            []string                 `json:"notes"`
+	Seen             suite.Config           `json:"seen"`
+	AnotherDesign    bool                   `json:"another_design"`
+	Sources          map[string]arch.Origin `json:"sources"`
+	OffsetGains      []string               `json:"offset_gains"`
+	GivenTables      bool                   `json:"given_tables"`
+	Varies           []string               `json:"varies"`
+	FixedFeedForward bool                   `json:"fixed_feedforward"`
+	// Narrow has the widths at which the class was examined, if those are not the ones demanded.
+	Narrow     map[string]int           `json:"narrow"`
+	Built      string                   `json:"built"`
+	WeightMap  []conformance.WeightRole `json:"weight_map"`
+	Parameters int                      `json:"parameters"`
+	Counts     []parameterCount         `json:"counts"`
+	Heads      []headCount              `json:"heads"`
+	Masks      []string                 `json:"masks"`
+	IdleMasks  []string                 `json:"idle_masks"`
+	OnlyLength int                      `json:"only_length"`
+	MaxLength  int                      `json:"max_length"`
+	Training   training                 `json:"training"`
+	Dropout    dropout                  `json:"dropout"`
+	Pieces     []pieces                 `json:"pieces"`
+	Upcasts    bool                     `json:"upcasts"`
+	Untried    []string                 `json:"untried"`
+	Notes      []string                 `json:"notes"`
 }
 
 // reviewOptions settles what the class is compared with: what it was found to be, but for what --set demands.
@@ -70,6 +72,9 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		Measured:         d.Training.checklist(inTraining),
 		Findings:         append(d.findings(), inTraining...),
 		Notes:            d.notes(settings),
+	}
+	for _, key := range slices.Sorted(maps.Keys(d.Narrow)) {
+		module.Narrow = module.Narrow.With(key, d.Narrow[key])
 	}
 	if module.Design.Adapted = d.adaptations(); !d.AnotherDesign {
 		module.Constructor = constructor(config)
@@ -166,6 +171,9 @@ func some(names []string) string {
 
 func (d description) notes(settings suite.Settings) []string {
 	notes := slices.Concat(d.Notes, d.cacheNotes())
+	if d.Narrow != nil {
+		notes = append(notes, fmt.Sprintf("Gradients, train mode and any cache were checked in a narrower build, of d_model %d.", d.Narrow["d_model"]))
+	}
 	if d.Upcasts {
 		notes = append(notes, "The class casts to float32 inside, which loses nothing in a model of float32 or less. "+
 			"The float64 cases were run with those casts lifted.")

@@ -49,6 +49,10 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
+	return InTurns(cases, func(some []*suite.Case) ([]conformance.Answer, error) { return c.runOnce(ctx, some) })
+}
+
+func (c *Command) runOnce(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	root, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
@@ -62,7 +66,7 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	return r.answers, nil
 }
 
-// run is one call of Command.Run. It refers to a case by its index.
+// run is one folder of cases. It refers to a case by its index.
 type run struct {
 	command *Command
 	cases   []*suite.Case

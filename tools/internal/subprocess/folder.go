@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -83,18 +82,13 @@ func configOf(c *suite.Case) ([]byte, error) {
 func writeCases(ctx context.Context, root string, cases []*suite.Case) ([]string, error) {
 	names := make([]string, len(cases))
 	digits := max(3, len(strconv.Itoa(len(cases))))
-	var families [][]int // of cases with the same weights, which are most of the bytes
 	for i, c := range cases {
 		names[i] = fmt.Sprintf("%0*dof%d-%s", digits, i+1, len(cases), c.ID())
 		if filepath.Base(names[i]) != names[i] {
 			return nil, fmt.Errorf("case name %q cannot name a folder", c.Name)
 		}
-		family := slices.IndexFunc(families, func(f []int) bool { return maps.Equal(cases[f[0]].Weights, c.Weights) })
-		if family < 0 {
-			family, families = len(families), append(families, nil)
-		}
-		families[family] = append(families[family], i)
 	}
+	families := families(cases)
 	return names, forEach(ctx, len(families), func(family int) error {
 		twin := ""
 		for _, i := range families[family] {
