@@ -1,6 +1,7 @@
 package diagnose
 
 import (
+	"runtime/debug"
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
@@ -29,6 +30,9 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 	}
 	if err := q.send(first); err != nil {
 		return nil, err
+	}
+	if later != nil {
+		debug.FreeOSMemory() // that of the dense weights, before the block takes twice its own
 	}
 	twinned := slices.DeleteFunc(slices.Clone(later), func(o *Observation) bool { return !answered(twinOf(o)) })
 	if len(twinned) == 0 {

@@ -19,8 +19,9 @@ func (k weightKey) tensor(p arch.Param) *tensorfile.Tensor {
 	count, width := p.Shape.Len(), p.Shape[len(p.Shape)-1]
 	pattern, isSlow := k.rows(p, count/width, width)
 	fill := func(row int, values []float64) {
-		pattern(row, values)
-		k.look.apply(p, row, values)
+		if pattern(row, values); k.look != (look{}) {
+			k.look.apply(p, row, values)
+		}
 	}
 	if len(p.Shape) == 2 && count >= mostKept && !isSlow {
 		return tensorfile.ByRows(p.Shape[0], width, fill)
@@ -144,7 +145,8 @@ func (l look) affineAt(p arch.Param, output int) affine {
 }
 
 func (a affine) apply(values []float64) {
-	if a.scale == 1 && a.shift == 0 {
+	if a.shift == 0 && a.scale > 0 {
+		floats.Scale(a.scale, values)
 		return
 	}
 	for i, value := range values {

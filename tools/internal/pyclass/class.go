@@ -85,7 +85,8 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 
 // Run implements conformance.Implementation for the class that was loaded last.
 func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
-	return subprocess.InTurns(cases, func(some []*suite.Case) ([]conformance.Answer, error) { return p.answer(ctx, some) })
+	const mostBytes = 512 << 20 // a turn costs nothing, and files are quickest to write where others just were
+	return subprocess.InTurns(cases, mostBytes, func(some []*suite.Case) ([]conformance.Answer, error) { return p.answer(ctx, some) })
 }
 
 func (p *Python) answer(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {

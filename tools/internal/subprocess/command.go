@@ -27,6 +27,8 @@ const (
 	restartBudget = 10 * time.Second
 	// One that has crashed this often without a single answer is taken not to start at all.
 	maxBlankCrashes = 4
+	// It is started again for each further mostWeightBytes, so that a review does not fill the disk.
+	mostWeightBytes = 2 << 30
 )
 
 var errHung = errors.New("hung")
@@ -49,7 +51,7 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
-	return InTurns(cases, func(some []*suite.Case) ([]conformance.Answer, error) { return c.runOnce(ctx, some) })
+	return InTurns(cases, mostWeightBytes, func(some []*suite.Case) ([]conformance.Answer, error) { return c.runOnce(ctx, some) })
 }
 
 func (c *Command) runOnce(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {

@@ -8,19 +8,16 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// mostWeightBytes is how much of the cases' weights is on disk at once, unless one case has more.
-const mostWeightBytes = 2 << 30
-
-// InTurns answers the cases with as few calls of run as the limit on weights allows. Cases with the same weights stay
-// together, and all keep their order within a call.
-func InTurns(cases []*suite.Case, run func([]*suite.Case) ([]conformance.Answer, error)) ([]conformance.Answer, error) {
+// InTurns answers the cases in a few calls of run, each with at most mostBytes of weights, unless one case has more.
+// Cases with the same weights stay together, and all keep their order within a call.
+func InTurns(cases []*suite.Case, mostBytes int64, run func([]*suite.Case) ([]conformance.Answer, error)) ([]conformance.Answer, error) {
 	turns, bytes := [][]int{nil}, int64(0)
 	for _, family := range families(cases) {
 		var more int64
 		for _, weight := range cases[family[0]].Weights {
 			more += weight.Bytes()
 		}
-		if bytes > 0 && bytes+more > mostWeightBytes {
+		if bytes > 0 && bytes+more > mostBytes {
 			turns, bytes = append(turns, nil), 0
 		}
 		turns[len(turns)-1], bytes = append(turns[len(turns)-1], family...), bytes+more
