@@ -110,14 +110,12 @@ class _Enlarged(WeightMap):
     def fill(self, instance: Instance, path: Path) -> None:
         self._check_shapes(weights := tensorfile.load(path))
         with torch.no_grad():
+            given = [name for name in self.roles if source_of(name, weights) is not None]
+            is_given = torch.zeros(len(self.blank), dtype=torch.bool)
+            is_given[torch.cat([self.roles[name].flatten() for name in given])] = True
             for node in self._parameters:
-                blank, parameter = self.blank[node.labels()], instance.parameters[node.name]
-                if not blank.any():
-                    parameter.zero_()
-                    continue
-                for axis, (size, wide) in enumerate(zip(node.shape, parameter.shape)):
-                    blank = blank.index_select(axis, torch.arange(wide) * size // wide)
-                parameter.copy_(blank)
+                if not is_given[node.labels()].all():
+                    _stretch(self.blank[node.labels()], into=instance.parameters[node.name])
             # Backwards, so that a parameter with two roles keeps its first.
             for name, blocks in reversed(self._blocks.items()):
                 if (values := source_of(name, weights)) is None:
@@ -144,6 +142,12 @@ def enlarge(weights: WeightMap, small: Shapes, large: Shapes) -> WeightMap | Non
         return _Enlarged(weights, large)
     except _Scattered:
         return None
+
+
+def _stretch(values: Tensor, into: Tensor) -> None:
+    for axis, (size, wide) in enumerate(zip(values.shape, into.shape)):
+        values = values.index_select(axis, torch.arange(wide) * size // wide)
+    into.copy_(values)
 
 
 def _growth(parameter: Parameter, large: Shapes) -> list[Fraction]:

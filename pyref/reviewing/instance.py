@@ -108,7 +108,7 @@ class Instance:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(p.shape) for name, p in self.parameters.items() if not nn.parameter.is_lazy(p)}
 
-    def make_parameters(self, call: Callable[[], Tensor | None], randomly: bool = True) -> bool:
+    def make_parameters(self, call: Callable[[], Tensor | None]) -> bool:
         """Makes a first call, in which a lazy module gets its parameters, and reports whether it ran."""
         was_lazy = any(map(nn.parameter.is_lazy, self.parameters.values()))
         if call() is None:
@@ -117,8 +117,7 @@ class Instance:
             self.reset()
         self.module.eval()
         self._remember()
-        if randomly:
-            self._randomise()
+        self._randomise()
         return True
 
     def held_tensors(self) -> list[Tensor]:

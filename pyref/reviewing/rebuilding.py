@@ -85,8 +85,6 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
         narrow = rebuild(found, {**changes, "d_model": heads * narrowest, "dim_feedforward": hidden})
         with _undrawn():
             wide = _built(found, changes, recipe, dtype)
-        if not wide.trial.instance.make_parameters(wide.trial.attempt, randomly=False):
-            return None
     except Exception:
         return None
     weights = enlarging.enlarge(narrow.weights, narrow.trial.instance.shapes(), wide.trial.instance.shapes())
@@ -95,5 +93,5 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
 
 def _undrawn() -> contextlib.AbstractContextManager[Any]:
     """Skips the drawing of starting weights, which takes most of a wide build's time. A case overwrites them."""
-    zeros = dict.fromkeys(("uniform_", "normal_"), lambda parameter, *_, **__: parameter.zero_())
-    return patch.multiple(torch.nn.Parameter, create=True, **zeros)
+    idle = dict.fromkeys(("uniform_", "normal_"), lambda parameter, *_, **__: parameter)
+    return patch.multiple(torch.nn.Parameter, create=True, **idle)

@@ -8,18 +8,15 @@ package pyclass
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
-	"github.com/torchparity/torchparity/tools/internal/scratch"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
@@ -86,32 +83,16 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 // Run implements conformance.Implementation for the class that was loaded last.
 func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	const mostBytes = 512 << 20 // a turn costs nothing, and files are quickest to write where others just were
-	return subprocess.InTurns(cases, mostBytes, func(some []*suite.Case) ([]conformance.Answer, error) { return p.answer(ctx, some) })
+	return subprocess.InTurns(ctx, cases, mostBytes, p.answer)
 }
 
-func (p *Python) answer(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
-	root, remove, err := scratch.New()
-	if err != nil {
-		return nil, err
-	}
-	defer remove()
-	if err := subprocess.Export(ctx, root, cases); err != nil {
-		return nil, err
-	}
-	folders, err := os.ReadDir(root) // sorted, which is the order of the cases
-	if err != nil {
-		return nil, err
-	}
-	if len(folders) != len(cases) {
-		return nil, errors.New("the case folders changed while they were written")
-	}
-	answers := make([]conformance.Answer, len(cases))
-	for i, c := range cases {
-		dir := filepath.Join(root, folders[i].Name())
-		if err := p.session.ask("answering "+c.ID(), map[string]any{"case": dir, "first": i == 0}, &struct{}{}); err != nil {
+func (p *Python) answer(turn *subprocess.Turn) ([]conformance.Answer, error) {
+	answers := make([]conformance.Answer, len(turn.Cases))
+	for i, c := range turn.Cases {
+		if err := p.session.ask("answering "+c.ID(), map[string]any{"case": turn.Dirs[i], "first": i == 0}, &struct{}{}); err != nil {
 			return nil, err
 		}
-		answers[i] = subprocess.ReadAnswer(dir, c)
+		answers[i] = subprocess.ReadAnswer(turn.Dirs[i], c)
 	}
 	return answers, nil
 }

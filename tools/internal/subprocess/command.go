@@ -12,11 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
-	"github.com/torchparity/torchparity/tools/internal/scratch"
 )
 
 // DefaultTimeout is how long a program may go without answering a further case.
@@ -51,30 +48,17 @@ func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.A
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
-	return InTurns(cases, mostWeightBytes, func(some []*suite.Case) ([]conformance.Answer, error) { return c.runOnce(ctx, some) })
+	return InTurns(ctx, cases, mostWeightBytes, func(turn *Turn) ([]conformance.Answer, error) {
+		r := &run{command: c, Turn: turn, answers: make([]conformance.Answer, len(turn.Cases))}
+		return r.answers, r.answerAll(ctx)
+	})
 }
 
-func (c *Command) runOnce(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
-	root, remove, err := scratch.New()
-	if err != nil {
-		return nil, err
-	}
-	defer remove()
-	r := &run{command: c, cases: cases, root: root, answers: make([]conformance.Answer, len(cases))}
-	defer r.remove()
-	if err := r.answerAll(ctx); err != nil {
-		return nil, err
-	}
-	return r.answers, nil
-}
-
-// run is one folder of cases. It refers to a case by its index.
+// run is the answering of one turn. It refers to a case by its index, and keeps Dirs at where each lies now.
 type run struct {
+	*Turn
 	command *Command
-	cases   []*suite.Case
 	answers []conformance.Answer
-	root    string
-	dirs    []string // where each case lies now
 }
 
 // outcome is how one start of the program went.
@@ -85,15 +69,11 @@ type outcome struct {
 }
 
 func (r *run) answerAll(ctx context.Context) error {
-	names, err := writeCases(ctx, filepath.Join(r.root, "cases"), r.cases)
-	if err != nil {
-		return err
+	all := make([]int, len(r.Cases))
+	for i := range all {
+		all[i] = i
 	}
-	all := make([]int, len(names))
-	for i, name := range names {
-		all[i], r.dirs = i, append(r.dirs, filepath.Join(r.root, "cases", name))
-	}
-	first, err := r.start(ctx, filepath.Join(r.root, "cases"), all)
+	first, err := r.start(ctx, r.Folder, all)
 	if err != nil {
 		return err
 	}
@@ -107,7 +87,7 @@ func (r *run) answerAll(ctx context.Context) error {
 	switch {
 	case len(first.left) > 0 && !r.command.works.Load():
 		return r.failure(first, fmt.Errorf("answered none of %d cases, of which the first is %s (%w)",
-			len(all), r.cases[0].ID(), cmp.Or(first.crash, errors.New("exit status 0; it is given their folder as its last argument"))))
+			len(all), r.Cases[0].ID(), cmp.Or(first.crash, errors.New("exit status 0; it is given their folder as its last argument"))))
 	case first.crash == nil || someFailed || len(first.left) > 0 && r.onlyExtreme(first.left):
 		return nil
 	case len(first.left) == 0:
@@ -147,16 +127,16 @@ func (r *run) restart(ctx context.Context, last outcome) error {
 
 // startAgain moves some cases into a folder of their own, and starts the program on that.
 func (r *run) startAgain(ctx context.Context, some []int) (outcome, error) {
-	folder, err := os.MkdirTemp(r.root, "again-")
+	folder, err := os.MkdirTemp(r.Root, "again-")
 	if err != nil {
 		return outcome{}, err
 	}
 	for _, i := range some {
-		moved := filepath.Join(folder, filepath.Base(r.dirs[i]))
-		if err := os.Rename(r.dirs[i], moved); err != nil {
+		moved := filepath.Join(folder, filepath.Base(r.Dirs[i]))
+		if err := os.Rename(r.Dirs[i], moved); err != nil {
 			return outcome{}, err
 		}
-		r.dirs[i] = moved
+		r.Dirs[i] = moved
 	}
 	return r.start(ctx, folder, some)
 }
@@ -187,7 +167,7 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	case errors.Is(err, errHung):
 		waiting := "without exiting"
 		if len(o.left) > 0 {
-			waiting = "with " + r.cases[o.left[0]].ID() + " the first still to answer"
+			waiting = "with " + r.Cases[o.left[0]].ID() + " the first still to answer"
 		}
 		return o, r.failure(o, fmt.Errorf("timed out: it answered %d of %d cases, then went %v %s (--timeout allows longer)",
 			len(given)-len(o.left), len(given), timeout, waiting))
@@ -201,7 +181,7 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	}
 	return o, forEach(ctx, len(given), func(n int) error {
 		i := given[n]
-		r.answers[i] = ReadAnswer(r.dirs[i], r.cases[i])
+		r.answers[i] = ReadAnswer(r.Dirs[i], r.Cases[i])
 		r.answers[i].Log = o.tail
 		if o.crash != nil && errors.Is(r.answers[i].Err, errNoAnswer) {
 			r.answers[i].Err = fmt.Errorf("no answer: the program crashed first (%w)", o.crash)
@@ -229,23 +209,12 @@ func (r *run) watch(ctx context.Context, left []int, timeout time.Duration, stop
 	}
 }
 
-// remove deletes many folders at once, since some disks make each deletion wait.
-func (r *run) remove() {
-	const atOnce = 32
-	var group errgroup.Group
-	group.SetLimit(atOnce)
-	for _, dir := range r.dirs {
-		group.Go(func() error { return os.RemoveAll(dir) })
-	}
-	_ = group.Wait() // what is left is tried again with the root
-}
-
 func (r *run) onlyExtreme(some []int) bool {
-	return !slices.ContainsFunc(some, func(i int) bool { return !r.cases[i].HasTag(suite.Extreme) })
+	return !slices.ContainsFunc(some, func(i int) bool { return !r.Cases[i].HasTag(suite.Extreme) })
 }
 
 func (r *run) unanswered(given []int) []int {
-	return slices.DeleteFunc(slices.Clone(given), func(i int) bool { return hasAnswer(r.dirs[i]) })
+	return slices.DeleteFunc(slices.Clone(given), func(i int) bool { return hasAnswer(r.Dirs[i]) })
 }
 
 func (r *run) failure(o outcome, reason error) error {

@@ -1,16 +1,67 @@
 package subprocess
 
 import (
+	"context"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
 )
 
-// InTurns answers the cases in a few calls of run, each with at most mostBytes of weights, unless one case has more.
-// Cases with the same weights stay together, and all keep their order within a call.
-func InTurns(cases []*suite.Case, mostBytes int64, run func([]*suite.Case) ([]conformance.Answer, error)) ([]conformance.Answer, error) {
+// A Turn is some cases, written out for a program to answer.
+type Turn struct {
+	Cases []*suite.Case
+	// Dirs has each case's folder. They are all that Folder holds, and Root is for anything else.
+	Dirs         []string
+	Folder, Root string
+
+	indices []int // among all the cases
+	remove  func()
+	err     error
+}
+
+// InTurns writes the cases out and has them answered, at most mostBytes of weights at a time, unless one case has more.
+// Each turn is written while the one before it is answered.
+func InTurns(ctx context.Context, cases []*suite.Case, mostBytes int64, answer func(*Turn) ([]conformance.Answer, error)) ([]conformance.Answer, error) {
+	ctx, stop := context.WithCancel(ctx)
+	written := make(chan *Turn)
+	go func() {
+		defer close(written)
+		for _, indices := range inTurns(cases, mostBytes) {
+			written <- writeTurn(ctx, cases, indices)
+		}
+	}()
+	defer func() {
+		stop()
+		for unanswered := range written {
+			unanswered.remove()
+		}
+	}()
+
+	answers := make([]conformance.Answer, len(cases))
+	for turn := range written {
+		var given []conformance.Answer
+		if turn.err == nil {
+			given, turn.err = answer(turn)
+		}
+		if turn.remove(); turn.err != nil {
+			return nil, turn.err
+		}
+		for n, i := range turn.indices {
+			answers[i] = given[n]
+		}
+	}
+	return answers, nil
+}
+
+// inTurns divides the cases' indices. Cases with the same weights stay together, and each turn keeps their order.
+func inTurns(cases []*suite.Case, mostBytes int64) [][]int {
 	turns, bytes := [][]int{nil}, int64(0)
 	for _, family := range families(cases) {
 		var more int64
@@ -22,23 +73,39 @@ func InTurns(cases []*suite.Case, mostBytes int64, run func([]*suite.Case) ([]co
 		}
 		turns[len(turns)-1], bytes = append(turns[len(turns)-1], family...), bytes+more
 	}
-
-	answers := make([]conformance.Answer, len(cases))
 	for _, turn := range turns {
 		slices.Sort(turn)
-		var some []*suite.Case
-		for _, i := range turn {
-			some = append(some, cases[i])
-		}
-		given, err := run(some)
-		if err != nil {
-			return nil, err
-		}
-		for n, i := range turn {
-			answers[i] = given[n]
-		}
 	}
-	return answers, nil
+	return turns
+}
+
+func writeTurn(ctx context.Context, cases []*suite.Case, indices []int) *Turn {
+	root, remove, err := scratch.New()
+	if err != nil {
+		return &Turn{remove: func() {}, err: err}
+	}
+	t := &Turn{Root: root, Folder: filepath.Join(root, "cases"), indices: indices}
+	t.remove = func() { removeAtOnce(t.Dirs); remove() }
+	for _, i := range indices {
+		t.Cases = append(t.Cases, cases[i])
+	}
+	var names []string
+	names, t.err = writeCases(ctx, t.Folder, t.Cases)
+	for _, name := range names {
+		t.Dirs = append(t.Dirs, filepath.Join(t.Folder, name))
+	}
+	return t
+}
+
+// removeAtOnce deletes many folders side by side, since some disks make each deletion wait.
+func removeAtOnce(dirs []string) {
+	const atOnce = 32
+	var group errgroup.Group
+	group.SetLimit(atOnce)
+	for _, dir := range dirs {
+		group.Go(func() error { return os.RemoveAll(dir) })
+	}
+	_ = group.Wait() // what is left is tried again with the root
 }
 
 // families groups the indices of cases with the same weights, which are most of the bytes.
