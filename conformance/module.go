@@ -15,7 +15,7 @@ type Module struct {
 	// FixedFeedForward is set when dim_feedforward, if it is not in Varies, does not follow d_model either.
 	FixedFeedForward bool
 	// Narrow, if it is not empty, has smaller widths than the settings demand, at which the class can also be built.
-	// Gradients are compared there, and faults are told apart there.
+	// If it is huge, its gradients are compared there, and its faults are told apart there.
 	Narrow suite.Settings
 	// Built is the call that made the class, and Untried lists the arguments that no case exercises.
 	Built   string

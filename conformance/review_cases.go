@@ -166,10 +166,10 @@ func thinned(cases []*suite.Case) []*suite.Case {
 	})
 }
 
-// makeForModule makes a class's cases. The gradients of wide weights would take several times their memory.
+// makeForModule makes a class's cases. A huge one also gets narrow cases for its gradients.
 func (r *review) makeForModule() (err error) {
-	maker, narrow := r.inquiry.Maker, *r.inquiry.Maker
-	if r.cases, err = maker.Generate(r.moduleConfig()); err != nil || r.Module.Narrow.Keys() == nil {
+	maker, narrow, config := r.inquiry.Maker, *r.inquiry.Maker, r.moduleConfig()
+	if r.cases, err = maker.Generate(config); err != nil || r.Module.Narrow.Keys() == nil || !(probe.Size{Config: config}).Huge() {
 		return err
 	}
 	narrow.Settings = r.Module.Narrow
@@ -179,10 +179,8 @@ func (r *review) makeForModule() (err error) {
 	if r.inquiry.Narrow = &narrow; r.Settings.Has("gradients") {
 		return nil
 	}
-	small, err := narrow.Generate(narrow.Settings.Apply(r.moduleConfig()))
-	r.cases = slices.Concat(
-		slices.DeleteFunc(r.cases, func(c *suite.Case) bool { return c.Config.Gradients }),
-		slices.DeleteFunc(small, func(c *suite.Case) bool { return !c.Config.Gradients }))
+	small, err := narrow.Generate(narrow.Settings.Apply(config))
+	r.cases = append(r.cases, slices.DeleteFunc(small, func(c *suite.Case) bool { return !c.Config.Gradients })...)
 	return err
 }
 

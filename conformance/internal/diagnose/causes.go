@@ -57,10 +57,12 @@ func (q *Inquiry) diagnose() error {
 
 	// Where only long cases fail, the shortest of them says the most, and costs the least.
 	slices.SortStableFunc(failing, func(a, b *group) int { return a.shortestFailure() - b.shortestFailure() })
+	q.dropRightLadders(failing)
 	if err := q.searchAll(failing); err != nil {
 		return err
 	}
 	q.dropSpareFamilies(failing)
+	q.dropNarrowFaults(failing)
 	if err := inParallel(q.ctx, failing, (*group).settle); err != nil {
 		return err
 	}

@@ -321,9 +321,7 @@ func (q *Inquiry) send(observations []*Observation) error {
 			q.opening = o
 		}
 	}
-	err = inParallel(q.ctx, observations, (*Observation).judge)
-	q.excuseNarrow(observations)
-	return err
+	return inParallel(q.ctx, observations, (*Observation).judge)
 }
 
 func casesOf(observations []*Observation) []*suite.Case {

@@ -8,60 +8,113 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// This file saves time where the settings demand the widths of a real model, whose weights take a gigabyte.
+// This file saves time and memory where the settings demand a real model's widths, at which a layer takes a gigabyte.
 
-// open sends the cases, and groups those that it sent. A huge block that answers in float32 gets one case in float64,
-// and its probes in float32.
+// open sends the cases and groups them. It holds back the costliest ones, and returns those that it sent.
 func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
-	twinOf := func(o *Observation) *Observation {
-		index := slices.IndexFunc(planned, func(other *Observation) bool { return other.Name == o.Name && other.Config.DType == suite.Float32 })
-		if index < 0 {
-			return nil
-		}
-		return planned[index]
-	}
-	var first, later []*Observation
+	var first, doubles, gradients []*Observation
 	for _, o := range planned {
-		if !q.Closed && o.Group == probe.GeneratedGroup && o.Config.DType == suite.Float64 && probe.SizeOf(o.Case).Huge() && twinOf(o) != nil {
-			later = append(later, o)
-		} else {
+		switch {
+		case q.Closed || o.Group != probe.GeneratedGroup || !probe.SizeOf(o.Case).Huge():
+			first = append(first, o)
+		case o.Config.Gradients && q.Narrow != nil && !q.Maker.Settings.Has("gradients"):
+			gradients = append(gradients, o)
+		case o.Config.DType == suite.Float64 && inFloat32(o, planned) != nil:
+			doubles = append(doubles, o)
+		default:
 			first = append(first, o)
 		}
 	}
 	if err := q.send(first); err != nil {
 		return nil, err
 	}
-	if later != nil {
-		debug.FreeOSMemory() // that of the dense weights, before the block takes twice its own
-	}
-	twinned := slices.DeleteFunc(slices.Clone(later), func(o *Observation) bool { return !answered(twinOf(o)) })
-	if len(twinned) == 0 {
-		err := q.send(later)
-		q.organise(planned)
-		return planned, err
+	if doubles != nil {
+		debug.FreeOSMemory() // that of the dense weights, before the block doubles its own
 	}
 
-	// The first case has dense weights, which take the longest.
-	one := twinned[min(1, len(twinned)-1)]
-	err := q.send([]*Observation{one})
-	q.organise(first)
-	for _, g := range q.groups {
-		if !one.Skipped && slices.Contains(g.cases, twinOf(one)) {
-			g.cases = append(g.cases, one)
-		}
+	// A block that answers in float32 gets one case in float64. It is not the first, whose weights are dense.
+	var later []*Observation
+	if taken := slices.DeleteFunc(slices.Clone(doubles), func(o *Observation) bool { return !answered(inFloat32(o, first)) }); len(taken) > 0 {
+		later, doubles = []*Observation{taken[min(1, len(taken)-1)]}, nil
 	}
-	return append(first, one), err
+	if q.excuseNarrow(first) && len(gradients) > 0 && !slices.ContainsFunc(first, differs) {
+		later = append(later, gradients[0])
+	}
+	if err := q.send(slices.Concat(doubles, later)); err != nil {
+		return nil, err
+	}
+	first = append(first, doubles...)
+	q.organise(first) // without the later ones, or the probes would be modelled on them
+	for _, g := range q.groups {
+		g.cases = append(g.cases, slices.DeleteFunc(slices.Clone(later), func(o *Observation) bool {
+			return o.Skipped || groupKey(o.Config) != groupKey(g.template.Config)
+		})...)
+	}
+	return append(first, later...), nil
 }
 
-// isNarrow reports whether a case is narrower than the settings demand.
+// inFloat32 returns the float32 twin of a case, or nil.
+func inFloat32(o *Observation, among []*Observation) *Observation {
+	for _, other := range among {
+		if other.Name == o.Name && other.Config.DType == suite.Float32 {
+			return other
+		}
+	}
+	return nil
+}
+
+// isNarrow reports whether a case is narrower than the settings demand. The block need not be right there.
 func (q *Inquiry) isNarrow(c suite.Config) bool { return q.Narrow != nil && q.Narrow.Settings.Match(c) }
 
-// excuseNarrow skips the narrow cases whose output is wrong. They are sent for their gradients alone, and
-// the block may be right at no other width than the one demanded.
-func (q *Inquiry) excuseNarrow(observations []*Observation) {
+// excuseNarrow skips the narrow cases whose output is wrong, and reports whether there are any.
+func (q *Inquiry) excuseNarrow(observations []*Observation) (some bool) {
 	for _, o := range observations {
-		if o.counts && o.Differs && q.isNarrow(o.Config) && !o.passes(o.wantOutput()) {
-			o.Skipped, o.Differs, o.Excuse = true, false, "the output differs at the narrow widths at which gradients are compared"
+		if q.isNarrow(o.Config) && o.Differs && !o.passes(o.wantOutput()) {
+			o.Skipped, o.Differs, some = true, false, true
+			o.Excuse = "the output differs at the narrow widths at which gradients are compared"
+		}
+	}
+	return some
+}
+
+func (q *Inquiry) hasNarrowLadder(g *group) bool {
+	return len(g.ladder) > 0 && q.isNarrow(g.ladder[0].Config)
+}
+
+// dropRightLadders lets the search find a fault that only the wide block has, which a narrow ladder would rule out.
+func (q *Inquiry) dropRightLadders(groups []*group) {
+	for _, g := range groups {
+		if q.hasNarrowLadder(g) && !slices.ContainsFunc(g.ladder, differs) {
+			g.ladder = nil
+		}
+	}
+}
+
+// dropNarrowFaults drops what a narrow ladder shows, unless some case that counts needs it too.
+func (q *Inquiry) dropNarrowFaults(groups []*group) {
+	if !slices.ContainsFunc(groups, q.hasNarrowLadder) {
+		return
+	}
+	for _, cause := range allChanges(groups...).Causes() {
+		ofCause := cause.Changes.Holds
+		isNeeded := func(g *group) bool {
+			return slices.ContainsFunc(g.counted(), func(o *Observation) bool {
+				set := g.sets[o.Config.DType]
+				if !o.Differs || !slices.ContainsFunc(set, ofCause) {
+					return false
+				}
+				with, _ := o.predict(set)
+				without, _ := o.predict(set.Without(ofCause))
+				return !(Gap(with.Data, without.Data) <= o.Threshold())
+			})
+		}
+		if slices.ContainsFunc(groups, isNeeded) {
+			continue
+		}
+		for _, g := range groups {
+			for dtype, set := range g.sets {
+				g.sets[dtype] = set.Without(ofCause)
+			}
 		}
 	}
 }

@@ -172,7 +172,7 @@ func some(names []string) string {
 func (d description) notes(settings suite.Settings) []string {
 	notes := slices.Concat(d.Notes, d.cacheNotes())
 	if d.Narrow != nil {
-		notes = append(notes, fmt.Sprintf("Gradients, train mode and any cache were checked in a narrower build, of d_model %d.", d.Narrow["d_model"]))
+		notes = append(notes, fmt.Sprintf("Training and any cache were tried in a narrower build, of d_model %d.", d.Narrow["d_model"]))
 	}
 	if d.Upcasts {
 		notes = append(notes, "The class casts to float32 inside, which loses nothing in a model of float32 or less. "+
