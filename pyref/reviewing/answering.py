@@ -148,7 +148,9 @@ class Answerer:
         if twin is None and (wide := widen(base, changes, dtype)):
             return _Build(wide, wide.trial.instance)
         found = twin or (rebuild(base, changes) if changes else base)
-        return _Build(found, found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype))
+        return _Build(
+            found, found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype)
+        )
 
     def _run(
         self, dtype: torch.dtype, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]

@@ -57,7 +57,10 @@ def describe_wide(found: Inference, claims: Claims, wide: Inference) -> dict[str
     def shape(suffix: str) -> tuple[int, ...]:
         return next((shape for name, shape in wide.weights.shapes.items() if name.endswith(suffix)), ())
 
-    widths = {"d_model": shape("in_proj_weight")[1], **dict(zip(["dim_feedforward"], shape("linear1.weight")))}
+    widths = {
+        "d_model": shape("in_proj_weight")[1],
+        **dict(zip(["dim_feedforward"], shape("linear1.weight"))),
+    }
     return {
         **describe(found, claims),
         "config": {**claims.config, **widths},

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"runtime/debug"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -28,9 +29,6 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 	if err := q.send(first); err != nil {
 		return nil, err
 	}
-	if doubles != nil {
-		debug.FreeOSMemory() // that of the dense weights, before the block doubles its own
-	}
 
 	// A block that answers in float32 gets one case in float64. It is not the first, whose weights are dense.
 	var later []*Observation
@@ -51,6 +49,13 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 		})...)
 	}
 	return append(first, later...), nil
+}
+
+// release hands back the memory of a huge case's dense weights at once, since the block needs as much again.
+func (o *Observation) release() {
+	if o.Group == probe.GeneratedGroup && strings.Contains(o.Name, "-plain-") && probe.SizeOf(o.Case).Huge() {
+		debug.FreeOSMemory()
+	}
 }
 
 // inFloat32 returns the float32 twin of a case, or nil.

@@ -143,6 +143,7 @@ func (o *Observation) expectOnce() error {
 	if len(o.Want) > 0 {
 		return nil
 	}
+	defer o.release()
 	o.measuredOnce = !o.Config.IsHalf() || o.isSlow()
 	return o.expect(o.measuredOnce)
 }

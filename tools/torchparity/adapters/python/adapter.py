@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
-from safetensors import deserialize
 from safetensors.numpy import save_file
 
 Array = Any  # a NumPy array
@@ -45,8 +44,9 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
     heads = config["nhead"]
     heads_first = (0, 2, 1, 3) if config["batch_first"] else (1, 2, 0, 3)
 
-    def linear(prefix: str, x: Array) -> Array:
-        return x @ weights[prefix + "weight"].T + weights.get(prefix + "bias", 0)
+    def linear(prefix: str, x: Array, rows: slice = slice(None)) -> Array:
+        y = np.tensordot(x, weights[prefix + "weight"][rows], (-1, -1))
+        return y + weights[prefix + "bias"][rows] if config["bias"] else y
 
     def norm(name: str, x: Array) -> Array:
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + config["layer_norm_eps"])
@@ -62,8 +62,8 @@ def forward(config: dict[str, Any], weights: dict[str, Array], inputs: dict[str,
         return np.where(keep, scores + added, -np.inf)
 
     def attention(name: str, masks: str, x: Array, source: Array) -> Array:
-        q, _, _ = np.split(linear(name + ".in_proj_", x), 3, axis=-1)
-        _, k, v = np.split(linear(name + ".in_proj_", source), 3, axis=-1)
+        q = linear(name + ".in_proj_", x, slice(config["d_model"]))
+        k, v = np.split(linear(name + ".in_proj_", source, slice(config["d_model"], None)), 2, axis=-1)
         q, k, v = (t.reshape(*t.shape[:2], heads, -1).transpose(heads_first) for t in (q, k, v))
         scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])  # (batch, heads, queries, keys)
         if (mask := inputs.get(masks + "_mask")) is not None:
@@ -114,11 +114,19 @@ def keep_mask(mask: Array) -> tuple[Array, Array]:
 
 
 def load_file(path: Path) -> dict[str, Array]:
-    """Reads tensors. Those in half precision become float32, which loses nothing: NumPy has no bfloat16."""
+    """Maps a file's tensors, since a real layer's take long to copy.
+
+    Those in half precision become float32, which loses nothing: NumPy has no bfloat16.
+    """
     dtypes = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
-    tensors = {}
-    for name, stored in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
-        values = np.frombuffer(stored["data"], dtypes[stored["dtype"]]).reshape(stored["shape"])
+    raw = np.asarray(np.memmap(path, mode="c"))
+    start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+    header, tensors = json.loads(raw[8:start].tobytes()), {}
+    header.pop("__metadata__", None)
+    for name, stored in header.items():
+        values = (
+            raw[start:][slice(*stored["data_offsets"])].view(dtypes[stored["dtype"]]).reshape(stored["shape"])
+        )
         if stored["dtype"] == "BF16":
             values = (values.astype(np.uint32) << 16).view(np.float32)
         tensors[name] = values.astype(np.float32) if stored["dtype"] == "F16" else values
