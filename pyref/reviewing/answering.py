@@ -28,8 +28,6 @@ _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimis
 _MANY_SCORES = 1 << 22
 # Above this many, a build is kept only until the next is needed.
 _MANY_PARAMETERS = 500_000
-# Above this many, a case is worth all the threads that PyTorch starts with.
-_HUGE, _THREADS = 30_000_000, torch.get_num_threads()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +173,7 @@ class Answerer:
 
         build = self._build(base, config, self._changes(config, max(length, memory_length)), dtype)
         instance, weights = build.instance, folder / "weights.safetensors"
-        torch.set_num_threads(_THREADS if instance.size() > _HUGE else 1)
+        instance.take_threads()
         build.load(weights)
         turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
         supplied = build.found.trial.supplied(range(length), batch, dtype)

@@ -206,6 +206,8 @@ class Graph:
 
     def owners(self, labels: Tensor) -> list[Node]:
         """Every node that the labels belong to, in the order computed."""
+        if (last := self.latest(labels)) is None or int(labels.min()) >= last.start:
+            return [last] if last else []
         places = torch.bucketize(labels.contiguous(), torch.tensor(self._starts), right=True)
         counts = torch.bincount(places.flatten()).tolist()
         return [self.nodes[place - 1] for place, count in enumerate(counts) if place and count]

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# Above this many parameters, a call is worth all the threads that PyTorch starts with.
+_HUGE, _THREADS = 30_000_000, torch.get_num_threads()
+
 
 class _Float64(TorchFunctionMode):
     """Computes in float64 even where the code asks for float32.
@@ -68,6 +71,10 @@ class Instance:
             if type(module).__name__ == "RMSNorm" and getattr(module, "eps", 0) is None:
                 vars(module)["eps"] = torch.finfo(torch.float32).eps
         self._remember()
+        self.take_threads()
+
+    def take_threads(self) -> None:
+        torch.set_num_threads(_THREADS if self.size() > _HUGE else 1)
 
     @contextlib.contextmanager
     def precision(self) -> Iterator[None]:

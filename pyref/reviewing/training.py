@@ -132,7 +132,7 @@ def _fit(trial: Trial, weights: Tensor, rate: float) -> list[float]:
         loss.backward()  # type: ignore[no-untyped-call]
         gradient = instance.flat_gradient()
         mean.lerp_(gradient, 0.1)
-        square.lerp_(gradient * gradient, 0.02)
-        direction = (mean / (1 - 0.9**step)) / ((square / (1 - 0.98**step)).sqrt() + 1e-8)
-        weights -= rate * min(1, step / _WARMUP) * direction
+        square.lerp_(gradient.square_(), 0.02)
+        spread = torch.div(square, 1 - 0.98**step, out=gradient).sqrt_().add_(1e-8)
+        weights.addcdiv_(mean, spread, value=-rate * min(1, step / _WARMUP) / (1 - 0.9**step))
     return losses

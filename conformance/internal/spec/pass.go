@@ -278,7 +278,8 @@ func (p *Pass) backward(loss *Array) {
 			leaf = p.c.Inputs[name]
 		}
 		if leaf != nil {
-			p.result.keep("grad."+name, p.rounded(&Array{Shape: leaf.Shape, Data: p.gradient(leaf)}))
+			p.result.Names = append(p.result.Names, "grad."+name) // a gradient is not in the pass's memory, so it needs no copy
+			p.result.Tensors["grad."+name] = tensor.Tensor[float64]{Shape: slices.Clone(leaf.Shape), Data: p.roundAll(p.gradient(leaf))}
 		}
 	}
 }
