@@ -28,12 +28,13 @@ try:
 except ModuleNotFoundError:
     sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
-from reviewing import CannotInfer
+from reviewing import CannotInfer, progress
 from reviewing.examining import examine
 
 
 def serve(requests: TextIO, replies: TextIO) -> None:
     answerer = comparison = None
+    progress.replies = replies
     for line in requests:
         request = json.loads(line)
         reply: dict[str, Any] = {}

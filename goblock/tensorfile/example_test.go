@@ -51,7 +51,7 @@ func ExampleByRows() {
 	identity := tensorfile.ByRows(2, 3, func(row int, values []float64) { values[row] = 1 })
 	values, err := tensorfile.Values[float32](identity.Transposed())
 	fmt.Println(values.Shape, values.Data, err)
-	// Output: [3 2] [1 0 0 1 0 0] <nil>
+	// Output: [3, 2] [1 0 0 1 0 0] <nil>
 }
 
 func ExampleSnapshot() {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reviewing import masks, tables
+from reviewing import masks, progress, tables
 from reviewing.calling import Call, output_of
 from reviewing.graph import Graph
 from reviewing.instance import Instance
@@ -161,6 +161,7 @@ class Trial:
             for name, (shape, encoding, is_cross) in self.stand_ins.items()
         }
         values.update(self.supplied(range(self.length), self.batch, self.instance.dtype))
+        progress.report()
         with self.instance.precision():
             return self.call.result(self.instance.module, x, memory, {**values, **(extra or {})})
 

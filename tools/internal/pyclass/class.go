@@ -74,7 +74,7 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 	request := class.request()
 	request["settings"] = options.Settings.Values()
 	found := description{Config: suite.Default(), Seen: suite.Default()}
-	if err := p.session.askWithin(patience*p.session.timeout, "examining "+class.Name, request, &found); err != nil {
+	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {
 		return options, err
 	}
 	return found.reviewOptions(class.Name, options)

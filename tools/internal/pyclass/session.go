@@ -42,7 +42,12 @@ func (s *session) askWithin(timeout time.Duration, doing string, request, reply 
 	defer deadline.Stop()
 
 	var raw json.RawMessage
-	if err := s.Ask(request, &raw); err != nil {
+	err := s.Ask(request, &raw)
+	for err == nil && string(raw) == "null" { // the class has answered one of many calls
+		deadline.Reset(timeout)
+		err = s.Receive(&raw)
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w", doing, err)
 	}
 	var refusal struct {

@@ -44,8 +44,11 @@ func (p Process) Start(ctx context.Context, cleanUp func()) (*Session, error) {
 // Ask sends one request and decodes its reply. If the process has ended, the error says how.
 func (s *Session) Ask(request, reply any) error {
 	_ = json.NewEncoder(s.requests).Encode(request) // if this fails, reading the reply says why
-	return s.replies.Decode(reply)
+	return s.Receive(reply)
 }
+
+// Receive decodes a further reply to the last request.
+func (s *Session) Receive(reply any) error { return s.replies.Decode(reply) }
 
 // Stop ends the process from any goroutine. A waiting Ask fails with the cause.
 func (s *Session) Stop(cause error) { s.stop(cause) }
