@@ -36,41 +36,51 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ    CX, BX
-	LEAQ    (CX)(R8*2), SI
-	ADDQ    R8, SI
-	MOVQ    b_Data_base+96(FP), DI
-	LEAQ    (DI)(DX*4), DI
-	MOVQ    rows+0(FP), R13
-	SUBQ    AX, R13
-	CMPQ    R13, $0x05
-	JLE     smaller4
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller5
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest7
-	CMPQ    R10, $0x00000100
-	JNE     rest7
-	CMPQ    R9, $0x04
-	JNE     across6
+	MOVQ         CX, BX
+	LEAQ         (CX)(R8*2), SI
+	ADDQ         R8, SI
+	MOVQ         b_Data_base+96(FP), DI
+	LEAQ         (DI)(DX*4), DI
+	MOVQ         rows+0(FP), R13
+	SUBQ         AX, R13
+	CMPQ         R13, $0x05
+	JLE          smaller4
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller5
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly7
+	CMPQ         R10, $0x00000100
+	JNE          singly7
+	CMPQ         R9, $0x04
+	JNE          across6
+	VMOVUPS      (DI), Y13
+	VMOVUPS      32(DI), Y14
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VMULPS       Y13, Y12, Y0
+	VMULPS       Y14, Y12, Y1
+	VBROADCASTSS (BX)(R8*1), Y12
+	VMULPS       Y13, Y12, Y2
+	VMULPS       Y14, Y12, Y3
+	VBROADCASTSS (BX)(R8*2), Y12
+	VMULPS       Y13, Y12, Y4
+	VMULPS       Y14, Y12, Y5
+	VBROADCASTSS (SI), Y12
+	VMULPS       Y13, Y12, Y6
+	VMULPS       Y14, Y12, Y7
+	VBROADCASTSS (SI)(R8*1), Y12
+	VMULPS       Y13, Y12, Y8
+	VMULPS       Y14, Y12, Y9
+	VBROADCASTSS (SI)(R8*2), Y12
+	VMULPS       Y13, Y12, Y10
+	VMULPS       Y14, Y12, Y11
+	JMP          started10
 	PCALIGN $0x40
 
-repeat9:
+repeat11:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -92,6 +102,8 @@ repeat9:
 	VBROADCASTSS (SI)(R8*2), Y12
 	VFMADD231PS  Y13, Y12, Y10
 	VFMADD231PS  Y14, Y12, Y11
+
+started10:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y13
@@ -168,17 +180,54 @@ repeat9:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat9
-	JMP          rest7
+	JGE          repeat11
+	JMP          rest8
+
+singly7:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
+	JMP          rest8
 
 across6:
-	CMPQ    R8, $0x04
-	JNE     rest7
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+	CMPQ         R8, $0x04
+	JNE          singly7
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y13
+	VMOVUPS      32(DI), Y14
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VMULPS       Y13, Y12, Y0
+	VMULPS       Y14, Y12, Y1
+	VBROADCASTSS 4(BX), Y12
+	VMULPS       Y13, Y12, Y2
+	VMULPS       Y14, Y12, Y3
+	VBROADCASTSS 8(BX), Y12
+	VMULPS       Y13, Y12, Y4
+	VMULPS       Y14, Y12, Y5
+	VBROADCASTSS 12(BX), Y12
+	VMULPS       Y13, Y12, Y6
+	VMULPS       Y14, Y12, Y7
+	VBROADCASTSS 16(BX), Y12
+	VMULPS       Y13, Y12, Y8
+	VMULPS       Y14, Y12, Y9
+	VBROADCASTSS 20(BX), Y12
+	VMULPS       Y13, Y12, Y10
+	VMULPS       Y14, Y12, Y11
+	JMP          started12
 	PCALIGN $0x40
 
-repeat10:
+repeat13:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -200,6 +249,8 @@ repeat10:
 	VBROADCASTSS 20(BX), Y12
 	VFMADD231PS  Y13, Y12, Y10
 	VFMADD231PS  Y14, Y12, Y11
+
+started12:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y13
@@ -276,16 +327,16 @@ repeat10:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat10
+	JGE          repeat13
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest7:
+rest8:
 	TESTQ   R13, R13
-	JZ      summed8
+	JZ      summed9
 	PCALIGN $0x40
 
-repeat11:
+repeat14:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -312,17 +363,17 @@ repeat11:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat11
+	JG           repeat14
 
-summed8:
+summed9:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x08, BX
 	CMPQ    BX, $0x08
-	JL      partial12
+	JL      partial15
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store14
+	JZ      store17
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -357,7 +408,7 @@ summed8:
 	VMOVUPS 32(BX), Y12
 	VADDPS  Y12, Y11, Y11
 
-store14:
+store17:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -379,9 +430,9 @@ store14:
 	ADDQ    SI, BX
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y11, 32(BX)
-	JMP     done13
+	JMP     done16
 
-partial12:
+partial15:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -390,7 +441,7 @@ partial12:
 	VMOVUPS    (BX)(SI*4), Y13
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store15
+	JZ         store18
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -425,7 +476,7 @@ partial12:
 	VMASKMOVPS 32(BX), Y13, Y12
 	VADDPS     Y12, Y11, Y11
 
-store15:
+store18:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -448,21 +499,21 @@ store15:
 	VMOVUPS    Y10, (BX)
 	VMASKMOVPS Y11, Y13, 32(BX)
 
-done13:
+done16:
 	ADDQ $0x10, DX
 	JMP  done3
 
 smaller5:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat16:
+repeat19:
 	VMOVUPS      (DI), Y7
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y6
@@ -482,15 +533,15 @@ repeat16:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat16
+	JG           repeat19
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial17
+	JL           partial20
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store19
+	JZ           store22
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -513,7 +564,7 @@ repeat16:
 	VMOVUPS      (BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store19:
+store22:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -529,9 +580,9 @@ store19:
 	VMOVUPS Y4, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y5, (BX)
-	JMP     done18
+	JMP     done21
 
-partial17:
+partial20:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -540,7 +591,7 @@ partial17:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store20
+	JZ         store23
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -563,7 +614,7 @@ partial17:
 	VMASKMOVPS (BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store20:
+store23:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -580,37 +631,46 @@ store20:
 	ADDQ       SI, BX
 	VMASKMOVPS Y5, Y7, (BX)
 
-done18:
+done21:
 	ADDQ $0x08, DX
 	JMP  done3
 
 smaller4:
-	CMPQ    R13, $0x04
-	JLE     smaller21
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller22
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest24
-	CMPQ    R10, $0x00000100
-	JNE     rest24
-	CMPQ    R9, $0x04
-	JNE     across23
+	CMPQ         R13, $0x04
+	JLE          smaller24
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller25
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly27
+	CMPQ         R10, $0x00000100
+	JNE          singly27
+	CMPQ         R9, $0x04
+	JNE          across26
+	VMOVUPS      (DI), Y11
+	VMOVUPS      32(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y10
+	VMULPS       Y11, Y10, Y0
+	VMULPS       Y12, Y10, Y1
+	VBROADCASTSS (BX)(R8*1), Y10
+	VMULPS       Y11, Y10, Y2
+	VMULPS       Y12, Y10, Y3
+	VBROADCASTSS (BX)(R8*2), Y10
+	VMULPS       Y11, Y10, Y4
+	VMULPS       Y12, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VMULPS       Y11, Y10, Y6
+	VMULPS       Y12, Y10, Y7
+	VBROADCASTSS (SI)(R8*1), Y10
+	VMULPS       Y11, Y10, Y8
+	VMULPS       Y12, Y10, Y9
+	JMP          started30
 	PCALIGN $0x40
 
-repeat26:
+repeat31:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -629,6 +689,8 @@ repeat26:
 	VBROADCASTSS (SI)(R8*1), Y10
 	VFMADD231PS  Y11, Y10, Y8
 	VFMADD231PS  Y12, Y10, Y9
+
+started30:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y11
@@ -696,17 +758,49 @@ repeat26:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat26
-	JMP          rest24
+	JGE          repeat31
+	JMP          rest28
 
-across23:
-	CMPQ    R8, $0x04
-	JNE     rest24
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly27:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	JMP          rest28
+
+across26:
+	CMPQ         R8, $0x04
+	JNE          singly27
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y11
+	VMOVUPS      32(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y10
+	VMULPS       Y11, Y10, Y0
+	VMULPS       Y12, Y10, Y1
+	VBROADCASTSS 4(BX), Y10
+	VMULPS       Y11, Y10, Y2
+	VMULPS       Y12, Y10, Y3
+	VBROADCASTSS 8(BX), Y10
+	VMULPS       Y11, Y10, Y4
+	VMULPS       Y12, Y10, Y5
+	VBROADCASTSS 12(BX), Y10
+	VMULPS       Y11, Y10, Y6
+	VMULPS       Y12, Y10, Y7
+	VBROADCASTSS 16(BX), Y10
+	VMULPS       Y11, Y10, Y8
+	VMULPS       Y12, Y10, Y9
+	JMP          started32
 	PCALIGN $0x40
 
-repeat27:
+repeat33:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -725,6 +819,8 @@ repeat27:
 	VBROADCASTSS 16(BX), Y10
 	VFMADD231PS  Y11, Y10, Y8
 	VFMADD231PS  Y12, Y10, Y9
+
+started32:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y11
@@ -792,16 +888,16 @@ repeat27:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat27
+	JGE          repeat33
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest24:
+rest28:
 	TESTQ   R13, R13
-	JZ      summed25
+	JZ      summed29
 	PCALIGN $0x40
 
-repeat28:
+repeat34:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -825,17 +921,17 @@ repeat28:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat28
+	JG           repeat34
 
-summed25:
+summed29:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x08, BX
 	CMPQ    BX, $0x08
-	JL      partial29
+	JL      partial35
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store31
+	JZ      store37
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -865,7 +961,7 @@ summed25:
 	VMOVUPS 32(BX), Y10
 	VADDPS  Y10, Y9, Y9
 
-store31:
+store37:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -884,9 +980,9 @@ store31:
 	ADDQ    SI, BX
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y9, 32(BX)
-	JMP     done30
+	JMP     done36
 
-partial29:
+partial35:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -895,7 +991,7 @@ partial29:
 	VMOVUPS    (BX)(SI*4), Y11
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store32
+	JZ         store38
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -925,7 +1021,7 @@ partial29:
 	VMASKMOVPS 32(BX), Y11, Y10
 	VADDPS     Y10, Y9, Y9
 
-store32:
+store38:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -945,20 +1041,20 @@ store32:
 	VMOVUPS    Y8, (BX)
 	VMASKMOVPS Y9, Y11, 32(BX)
 
-done30:
+done36:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller22:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+smaller25:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat33:
+repeat39:
 	VMOVUPS      (DI), Y6
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y5
@@ -976,15 +1072,15 @@ repeat33:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat33
+	JG           repeat39
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial34
+	JL           partial40
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store36
+	JZ           store42
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -1004,7 +1100,7 @@ repeat33:
 	VMOVUPS      (BX), Y5
 	VADDPS       Y5, Y4, Y4
 
-store36:
+store42:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1018,9 +1114,9 @@ store36:
 	VMOVUPS Y3, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
-	JMP     done35
+	JMP     done41
 
-partial34:
+partial40:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1029,7 +1125,7 @@ partial34:
 	VMOVUPS    (BX)(SI*4), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store37
+	JZ         store43
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1049,7 +1145,7 @@ partial34:
 	VMASKMOVPS (BX), Y6, Y5
 	VADDPS     Y5, Y4, Y4
 
-store37:
+store43:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1064,35 +1160,43 @@ store37:
 	ADDQ       SI, BX
 	VMASKMOVPS Y4, Y6, (BX)
 
-done35:
+done41:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller21:
-	CMPQ    R13, $0x03
-	JLE     smaller38
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller39
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest41
-	CMPQ    R10, $0x00000100
-	JNE     rest41
-	CMPQ    R9, $0x04
-	JNE     across40
+smaller24:
+	CMPQ         R13, $0x03
+	JLE          smaller44
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller45
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly47
+	CMPQ         R10, $0x00000100
+	JNE          singly47
+	CMPQ         R9, $0x04
+	JNE          across46
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VMULPS       Y9, Y8, Y0
+	VMULPS       Y10, Y8, Y1
+	VBROADCASTSS (BX)(R8*1), Y8
+	VMULPS       Y9, Y8, Y2
+	VMULPS       Y10, Y8, Y3
+	VBROADCASTSS (BX)(R8*2), Y8
+	VMULPS       Y9, Y8, Y4
+	VMULPS       Y10, Y8, Y5
+	VBROADCASTSS (SI), Y8
+	VMULPS       Y9, Y8, Y6
+	VMULPS       Y10, Y8, Y7
+	JMP          started50
 	PCALIGN $0x40
 
-repeat43:
+repeat51:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -1108,6 +1212,8 @@ repeat43:
 	VBROADCASTSS (SI), Y8
 	VFMADD231PS  Y9, Y8, Y6
 	VFMADD231PS  Y10, Y8, Y7
+
+started50:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y9
@@ -1166,17 +1272,44 @@ repeat43:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat43
-	JMP          rest41
+	JGE          repeat51
+	JMP          rest48
 
-across40:
-	CMPQ    R8, $0x04
-	JNE     rest41
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly47:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	JMP          rest48
+
+across46:
+	CMPQ         R8, $0x04
+	JNE          singly47
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VMULPS       Y9, Y8, Y0
+	VMULPS       Y10, Y8, Y1
+	VBROADCASTSS 4(BX), Y8
+	VMULPS       Y9, Y8, Y2
+	VMULPS       Y10, Y8, Y3
+	VBROADCASTSS 8(BX), Y8
+	VMULPS       Y9, Y8, Y4
+	VMULPS       Y10, Y8, Y5
+	VBROADCASTSS 12(BX), Y8
+	VMULPS       Y9, Y8, Y6
+	VMULPS       Y10, Y8, Y7
+	JMP          started52
 	PCALIGN $0x40
 
-repeat44:
+repeat53:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -1192,6 +1325,8 @@ repeat44:
 	VBROADCASTSS 12(BX), Y8
 	VFMADD231PS  Y9, Y8, Y6
 	VFMADD231PS  Y10, Y8, Y7
+
+started52:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y9
@@ -1250,16 +1385,16 @@ repeat44:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat44
+	JGE          repeat53
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest41:
+rest48:
 	TESTQ   R13, R13
-	JZ      summed42
+	JZ      summed49
 	PCALIGN $0x40
 
-repeat45:
+repeat54:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -1280,17 +1415,17 @@ repeat45:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat45
+	JG           repeat54
 
-summed42:
+summed49:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x08, BX
 	CMPQ    BX, $0x08
-	JL      partial46
+	JL      partial55
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store48
+	JZ      store57
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -1315,7 +1450,7 @@ summed42:
 	VMOVUPS 32(BX), Y8
 	VADDPS  Y8, Y7, Y7
 
-store48:
+store57:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1331,9 +1466,9 @@ store48:
 	ADDQ    SI, BX
 	VMOVUPS Y6, (BX)
 	VMOVUPS Y7, 32(BX)
-	JMP     done47
+	JMP     done56
 
-partial46:
+partial55:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1342,7 +1477,7 @@ partial46:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store49
+	JZ         store58
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1367,7 +1502,7 @@ partial46:
 	VMASKMOVPS 32(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store49:
+store58:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1384,19 +1519,19 @@ store49:
 	VMOVUPS    Y6, (BX)
 	VMASKMOVPS Y7, Y9, 32(BX)
 
-done47:
+done56:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller39:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+smaller45:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat50:
+repeat59:
 	VMOVUPS      (DI), Y5
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y4
@@ -1412,15 +1547,15 @@ repeat50:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat50
+	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial51
+	JL           partial60
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store53
+	JZ           store62
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -1437,7 +1572,7 @@ repeat50:
 	VMOVUPS      (BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store53:
+store62:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1449,9 +1584,9 @@ store53:
 	VMOVUPS Y2, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y3, (BX)
-	JMP     done52
+	JMP     done61
 
-partial51:
+partial60:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1460,7 +1595,7 @@ partial51:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store54
+	JZ         store63
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1477,7 +1612,7 @@ partial51:
 	VMASKMOVPS (BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store54:
+store63:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1490,33 +1625,40 @@ store54:
 	ADDQ       SI, BX
 	VMASKMOVPS Y3, Y5, (BX)
 
-done52:
+done61:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller38:
-	CMPQ    R13, $0x02
-	JLE     smaller55
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller56
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest58
-	CMPQ    R10, $0x00000100
-	JNE     rest58
-	CMPQ    R9, $0x04
-	JNE     across57
+smaller44:
+	CMPQ         R13, $0x02
+	JLE          smaller64
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller65
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly67
+	CMPQ         R10, $0x00000100
+	JNE          singly67
+	CMPQ         R9, $0x04
+	JNE          across66
+	VMOVUPS      (DI), Y7
+	VMOVUPS      32(DI), Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VMULPS       Y7, Y6, Y0
+	VMULPS       Y8, Y6, Y1
+	VBROADCASTSS (BX)(R8*1), Y6
+	VMULPS       Y7, Y6, Y2
+	VMULPS       Y8, Y6, Y3
+	VBROADCASTSS (BX)(R8*2), Y6
+	VMULPS       Y7, Y6, Y4
+	VMULPS       Y8, Y6, Y5
+	JMP          started70
 	PCALIGN $0x40
 
-repeat60:
+repeat71:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -1529,6 +1671,8 @@ repeat60:
 	VBROADCASTSS (BX)(R8*2), Y6
 	VFMADD231PS  Y7, Y6, Y4
 	VFMADD231PS  Y8, Y6, Y5
+
+started70:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y7
@@ -1578,17 +1722,39 @@ repeat60:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat60
-	JMP          rest58
+	JGE          repeat71
+	JMP          rest68
 
-across57:
-	CMPQ    R8, $0x04
-	JNE     rest58
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly67:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	JMP          rest68
+
+across66:
+	CMPQ         R8, $0x04
+	JNE          singly67
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y7
+	VMOVUPS      32(DI), Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VMULPS       Y7, Y6, Y0
+	VMULPS       Y8, Y6, Y1
+	VBROADCASTSS 4(BX), Y6
+	VMULPS       Y7, Y6, Y2
+	VMULPS       Y8, Y6, Y3
+	VBROADCASTSS 8(BX), Y6
+	VMULPS       Y7, Y6, Y4
+	VMULPS       Y8, Y6, Y5
+	JMP          started72
 	PCALIGN $0x40
 
-repeat61:
+repeat73:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -1601,6 +1767,8 @@ repeat61:
 	VBROADCASTSS 8(BX), Y6
 	VFMADD231PS  Y7, Y6, Y4
 	VFMADD231PS  Y8, Y6, Y5
+
+started72:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y7
@@ -1650,17 +1818,17 @@ repeat61:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat61
+	JGE          repeat73
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest58:
+rest68:
 	TESTQ   R13, R13
-	JZ      summed59
+	JZ      summed69
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat62:
+repeat74:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -1677,17 +1845,17 @@ repeat62:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat62
+	JG           repeat74
 
-summed59:
+summed69:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x08, BX
 	CMPQ    BX, $0x08
-	JL      partial63
+	JL      partial75
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store65
+	JZ      store77
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -1707,7 +1875,7 @@ summed59:
 	VMOVUPS 32(BX), Y6
 	VADDPS  Y6, Y5, Y5
 
-store65:
+store77:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1720,9 +1888,9 @@ store65:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done64
+	JMP     done76
 
-partial63:
+partial75:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1731,7 +1899,7 @@ partial63:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store66
+	JZ         store78
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1751,7 +1919,7 @@ partial63:
 	VMASKMOVPS 32(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store66:
+store78:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1765,18 +1933,18 @@ store66:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPS Y5, Y7, 32(BX)
 
-done64:
+done76:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller56:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller65:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat67:
+repeat79:
 	VMOVUPS      (DI), Y4
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
@@ -1789,15 +1957,15 @@ repeat67:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat67
+	JG           repeat79
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial68
+	JL           partial80
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store70
+	JZ           store82
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -1811,7 +1979,7 @@ repeat67:
 	VMOVUPS      (BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store70:
+store82:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1821,9 +1989,9 @@ store70:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done69
+	JMP     done81
 
-partial68:
+partial80:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1832,7 +2000,7 @@ partial68:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store71
+	JZ         store83
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1846,7 +2014,7 @@ partial68:
 	VMASKMOVPS (BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store71:
+store83:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1857,35 +2025,43 @@ store71:
 	ADDQ       SI, BX
 	VMASKMOVPS Y2, Y4, (BX)
 
-done69:
+done81:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller55:
-	CMPQ    R13, $0x01
-	JLE     smaller72
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x18
-	JLE     smaller73
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest75
-	CMPQ    R10, $0x00000100
-	JNE     rest75
-	CMPQ    R9, $0x04
-	JNE     across74
+smaller64:
+	CMPQ         R13, $0x01
+	JLE          smaller84
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x18
+	JLE          smaller85
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly87
+	CMPQ         R10, $0x00000100
+	JNE          singly87
+	CMPQ         R9, $0x04
+	JNE          across86
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	VMOVUPS      64(DI), Y11
+	VMOVUPS      96(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VMULPS       Y9, Y8, Y0
+	VMULPS       Y10, Y8, Y1
+	VMULPS       Y11, Y8, Y2
+	VMULPS       Y12, Y8, Y3
+	VBROADCASTSS (BX)(R8*1), Y8
+	VMULPS       Y9, Y8, Y4
+	VMULPS       Y10, Y8, Y5
+	VMULPS       Y11, Y8, Y6
+	VMULPS       Y12, Y8, Y7
+	JMP          started90
 	PCALIGN $0x40
 
-repeat77:
+repeat91:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -1901,6 +2077,8 @@ repeat77:
 	VFMADD231PS  Y10, Y8, Y5
 	VFMADD231PS  Y11, Y8, Y6
 	VFMADD231PS  Y12, Y8, Y7
+
+started90:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -1963,17 +2141,44 @@ repeat77:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat77
-	JMP          rest75
+	JGE          repeat91
+	JMP          rest88
 
-across74:
-	CMPQ    R8, $0x04
-	JNE     rest75
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly87:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	JMP          rest88
+
+across86:
+	CMPQ         R8, $0x04
+	JNE          singly87
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	VMOVUPS      64(DI), Y11
+	VMOVUPS      96(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y8
+	VMULPS       Y9, Y8, Y0
+	VMULPS       Y10, Y8, Y1
+	VMULPS       Y11, Y8, Y2
+	VMULPS       Y12, Y8, Y3
+	VBROADCASTSS 4(BX), Y8
+	VMULPS       Y9, Y8, Y4
+	VMULPS       Y10, Y8, Y5
+	VMULPS       Y11, Y8, Y6
+	VMULPS       Y12, Y8, Y7
+	JMP          started92
 	PCALIGN $0x40
 
-repeat78:
+repeat93:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -1989,6 +2194,8 @@ repeat78:
 	VFMADD231PS  Y10, Y8, Y5
 	VFMADD231PS  Y11, Y8, Y6
 	VFMADD231PS  Y12, Y8, Y7
+
+started92:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -2051,17 +2258,17 @@ repeat78:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat78
+	JGE          repeat93
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest75:
+rest88:
 	TESTQ   R13, R13
-	JZ      summed76
+	JZ      summed89
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat79:
+repeat94:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -2081,17 +2288,17 @@ repeat79:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat79
+	JG           repeat94
 
-summed76:
+summed89:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x18, BX
 	CMPQ    BX, $0x08
-	JL      partial80
+	JL      partial95
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store82
+	JZ      store97
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -2114,7 +2321,7 @@ summed76:
 	VMOVUPS 96(BX), Y8
 	VADDPS  Y8, Y7, Y7
 
-store82:
+store97:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2128,9 +2335,9 @@ store82:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done81
+	JMP     done96
 
-partial80:
+partial95:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2139,7 +2346,7 @@ partial80:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store83
+	JZ         store98
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2162,7 +2369,7 @@ partial80:
 	VMASKMOVPS 96(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store83:
+store98:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2177,23 +2384,23 @@ store83:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPS Y7, Y9, 96(BX)
 
-done81:
+done96:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller73:
-	CMPQ    R13, $0x10
-	JLE     smaller84
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller85:
+	CMPQ         R13, $0x10
+	JLE          smaller99
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat85:
+repeat100:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	VMOVUPS      64(DI), Y9
@@ -2210,15 +2417,15 @@ repeat85:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat85
+	JG           repeat100
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial86
+	JL           partial101
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store88
+	JZ           store103
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2237,7 +2444,7 @@ repeat85:
 	VMOVUPS      64(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store88:
+store103:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2249,9 +2456,9 @@ store88:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done87
+	JMP     done102
 
-partial86:
+partial101:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2260,7 +2467,7 @@ partial86:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store89
+	JZ         store104
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2279,7 +2486,7 @@ partial86:
 	VMASKMOVPS 64(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store89:
+store104:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2292,21 +2499,21 @@ store89:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPS Y5, Y7, 64(BX)
 
-done87:
+done102:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller84:
-	CMPQ    R13, $0x08
-	JLE     smaller90
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller99:
+	CMPQ         R13, $0x08
+	JLE          smaller105
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat91:
+repeat106:
 	VMOVUPS      (DI), Y5
 	VMOVUPS      32(DI), Y6
 	PREFETCHT1   (R11)
@@ -2320,15 +2527,15 @@ repeat91:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat91
+	JG           repeat106
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial92
+	JL           partial107
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store94
+	JZ           store109
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2343,7 +2550,7 @@ repeat91:
 	VMOVUPS      32(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store94:
+store109:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2353,9 +2560,9 @@ store94:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done93
+	JMP     done108
 
-partial92:
+partial107:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2364,7 +2571,7 @@ partial92:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store95
+	JZ         store110
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2379,7 +2586,7 @@ partial92:
 	VMASKMOVPS 32(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store95:
+store110:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2390,17 +2597,17 @@ store95:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPS Y3, Y5, 32(BX)
 
-done93:
+done108:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller90:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller105:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat96:
+repeat111:
 	VMOVUPS      (DI), Y3
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y2
@@ -2411,15 +2618,15 @@ repeat96:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat96
+	JG           repeat111
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial97
+	JL           partial112
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store99
+	JZ           store114
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2430,7 +2637,7 @@ repeat96:
 	VMOVUPS      (BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store99:
+store114:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2438,9 +2645,9 @@ store99:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done98
+	JMP     done113
 
-partial97:
+partial112:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2449,7 +2656,7 @@ partial97:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store100
+	JZ         store115
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2460,7 +2667,7 @@ partial97:
 	VMASKMOVPS (BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store100:
+store115:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2469,27 +2676,27 @@ store100:
 	ADDQ       SI, BX
 	VMASKMOVPS Y1, Y3, (BX)
 
-done98:
+done113:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller72:
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x38
-	JLE     smaller101
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller84:
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x38
+	JLE          smaller116
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat102:
+repeat117:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y8
 	VFMADD231PS  (DI), Y8, Y0
@@ -2504,15 +2711,15 @@ repeat102:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat102
+	JG           repeat117
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x38, BX
 	CMPQ         BX, $0x08
-	JL           partial103
+	JL           partial118
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store105
+	JZ           store120
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2534,7 +2741,7 @@ repeat102:
 	VMOVUPS      224(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store105:
+store120:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2547,9 +2754,9 @@ store105:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done104
+	JMP     done119
 
-partial103:
+partial118:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2558,7 +2765,7 @@ partial103:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store106
+	JZ         store121
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2580,7 +2787,7 @@ partial103:
 	VMASKMOVPS 224(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store106:
+store121:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2594,24 +2801,24 @@ store106:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPS Y7, Y9, 224(BX)
 
-done104:
+done119:
 	ADDQ $0x40, DX
 	JMP  done3
 
-smaller101:
-	CMPQ    SI, $0x30
-	JLE     smaller107
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller116:
+	CMPQ         SI, $0x30
+	JLE          smaller122
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat108:
+repeat123:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y7
 	VFMADD231PS  (DI), Y7, Y0
@@ -2625,15 +2832,15 @@ repeat108:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat108
+	JG           repeat123
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x30, BX
 	CMPQ         BX, $0x08
-	JL           partial109
+	JL           partial124
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store111
+	JZ           store126
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2653,7 +2860,7 @@ repeat108:
 	VMOVUPS      192(BX), Y7
 	VADDPS       Y7, Y6, Y6
 
-store111:
+store126:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2665,9 +2872,9 @@ store111:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done110
+	JMP     done125
 
-partial109:
+partial124:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2676,7 +2883,7 @@ partial109:
 	VMOVUPS    (BX)(SI*4), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store112
+	JZ         store127
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2696,7 +2903,7 @@ partial109:
 	VMASKMOVPS 192(BX), Y8, Y7
 	VADDPS     Y7, Y6, Y6
 
-store112:
+store127:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2709,23 +2916,23 @@ store112:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPS Y6, Y8, 192(BX)
 
-done110:
+done125:
 	ADDQ $0x38, DX
 	JMP  done3
 
-smaller107:
-	CMPQ    SI, $0x28
-	JLE     smaller113
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller122:
+	CMPQ         SI, $0x28
+	JLE          smaller128
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat114:
+repeat129:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y6
 	VFMADD231PS  (DI), Y6, Y0
@@ -2738,15 +2945,15 @@ repeat114:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat114
+	JG           repeat129
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x28, BX
 	CMPQ         BX, $0x08
-	JL           partial115
+	JL           partial130
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store117
+	JZ           store132
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2764,7 +2971,7 @@ repeat114:
 	VMOVUPS      160(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store117:
+store132:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2775,9 +2982,9 @@ store117:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done116
+	JMP     done131
 
-partial115:
+partial130:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2786,7 +2993,7 @@ partial115:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store118
+	JZ         store133
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2804,7 +3011,7 @@ partial115:
 	VMASKMOVPS 160(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store118:
+store133:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2816,22 +3023,22 @@ store118:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPS Y5, Y7, 160(BX)
 
-done116:
+done131:
 	ADDQ $0x30, DX
 	JMP  done3
 
-smaller113:
-	CMPQ    SI, $0x20
-	JLE     smaller119
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller128:
+	CMPQ         SI, $0x20
+	JLE          smaller134
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat120:
+repeat135:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y5
 	VFMADD231PS  (DI), Y5, Y0
@@ -2843,15 +3050,15 @@ repeat120:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat120
+	JG           repeat135
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x20, BX
 	CMPQ         BX, $0x08
-	JL           partial121
+	JL           partial136
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store123
+	JZ           store138
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2867,7 +3074,7 @@ repeat120:
 	VMOVUPS      128(BX), Y5
 	VADDPS       Y5, Y4, Y4
 
-store123:
+store138:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2877,9 +3084,9 @@ store123:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done122
+	JMP     done137
 
-partial121:
+partial136:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2888,7 +3095,7 @@ partial121:
 	VMOVUPS    (BX)(SI*4), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store124
+	JZ         store139
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2904,7 +3111,7 @@ partial121:
 	VMASKMOVPS 128(BX), Y6, Y5
 	VADDPS     Y5, Y4, Y4
 
-store124:
+store139:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2915,21 +3122,21 @@ store124:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPS Y4, Y6, 128(BX)
 
-done122:
+done137:
 	ADDQ $0x28, DX
 	JMP  done3
 
-smaller119:
-	CMPQ    SI, $0x18
-	JLE     smaller125
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller134:
+	CMPQ         SI, $0x18
+	JLE          smaller140
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat126:
+repeat141:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y4
 	VFMADD231PS  (DI), Y4, Y0
@@ -2940,15 +3147,15 @@ repeat126:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat126
+	JG           repeat141
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial127
+	JL           partial142
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store129
+	JZ           store144
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2962,7 +3169,7 @@ repeat126:
 	VMOVUPS      96(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store129:
+store144:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2971,9 +3178,9 @@ store129:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done128
+	JMP     done143
 
-partial127:
+partial142:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2982,7 +3189,7 @@ partial127:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store130
+	JZ         store145
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2996,7 +3203,7 @@ partial127:
 	VMASKMOVPS 96(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store130:
+store145:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3006,20 +3213,20 @@ store130:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPS Y3, Y5, 96(BX)
 
-done128:
+done143:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller125:
-	CMPQ    SI, $0x10
-	JLE     smaller131
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller140:
+	CMPQ         SI, $0x10
+	JLE          smaller146
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat132:
+repeat147:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
 	VFMADD231PS  (DI), Y3, Y0
@@ -3029,15 +3236,15 @@ repeat132:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat132
+	JG           repeat147
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial133
+	JL           partial148
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store135
+	JZ           store150
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3049,7 +3256,7 @@ repeat132:
 	VMOVUPS      64(BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store135:
+store150:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -3057,9 +3264,9 @@ store135:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done134
+	JMP     done149
 
-partial133:
+partial148:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3068,7 +3275,7 @@ partial133:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store136
+	JZ         store151
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3080,7 +3287,7 @@ partial133:
 	VMASKMOVPS 64(BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store136:
+store151:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3089,19 +3296,19 @@ store136:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPS Y2, Y4, 64(BX)
 
-done134:
+done149:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller131:
-	CMPQ    SI, $0x08
-	JLE     smaller137
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller146:
+	CMPQ         SI, $0x08
+	JLE          smaller152
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat138:
+repeat153:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y2
 	VFMADD231PS  (DI), Y2, Y0
@@ -3110,15 +3317,15 @@ repeat138:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat138
+	JG           repeat153
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial139
+	JL           partial154
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store141
+	JZ           store156
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3128,16 +3335,16 @@ repeat138:
 	VMOVUPS      32(BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store141:
+store156:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done140
+	JMP     done155
 
-partial139:
+partial154:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3146,7 +3353,7 @@ partial139:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store142
+	JZ         store157
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3156,7 +3363,7 @@ partial139:
 	VMASKMOVPS 32(BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store142:
+store157:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3164,16 +3371,16 @@ store142:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPS Y1, Y3, 32(BX)
 
-done140:
+done155:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller137:
-	VXORPS  Y0, Y0, Y0
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller152:
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat143:
+repeat158:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y1
 	VFMADD231PS  (DI), Y1, Y0
@@ -3181,15 +3388,15 @@ repeat143:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat143
+	JG           repeat158
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial144
+	JL           partial159
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store146
+	JZ           store161
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3197,15 +3404,15 @@ repeat143:
 	VMOVUPS      (BX), Y1
 	VADDPS       Y1, Y0, Y0
 
-store146:
+store161:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
-	JMP     done145
+	JMP     done160
 
-partial144:
+partial159:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3214,7 +3421,7 @@ partial144:
 	VMOVUPS    (BX)(SI*4), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store147
+	JZ         store162
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3222,14 +3429,14 @@ partial144:
 	VMASKMOVPS (BX), Y2, Y1
 	VADDPS     Y1, Y0, Y0
 
-store147:
+store162:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*4), BX
 	VMASKMOVPS Y0, Y2, (BX)
 
-done145:
+done160:
 	ADDQ $0x08, DX
 
 done3:
@@ -3275,35 +3482,35 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ    CX, BX
-	LEAQ    (CX)(R8*2), SI
-	ADDQ    R8, SI
-	MOVQ    b_Data_base+96(FP), DI
-	LEAQ    (DI)(DX*2), DI
-	MOVQ    rows+0(FP), R13
-	SUBQ    AX, R13
-	CMPQ    R13, $0x05
-	JLE     smaller4
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller5
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    wide_Data_base+224(FP), R13
-	LEAQ    (R13)(DX*4), R13
-	MOVQ    depth+16(FP), R14
-	PCALIGN $0x40
+	MOVQ         CX, BX
+	LEAQ         (CX)(R8*2), SI
+	ADDQ         R8, SI
+	MOVQ         b_Data_base+96(FP), DI
+	LEAQ         (DI)(DX*2), DI
+	MOVQ         rows+0(FP), R13
+	SUBQ         AX, R13
+	CMPQ         R13, $0x05
+	JLE          smaller4
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
+	MOVQ         wide_Data_base+224(FP), R13
+	LEAQ         (R13)(DX*4), R13
+	MOVQ         depth+16(FP), R14
+	PCALIGN      $0x40
 
 repeat6:
 	VCVTPH2PS    (DI), Y13
@@ -3474,16 +3681,16 @@ done8:
 	JMP  done3
 
 smaller5:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    wide_Data_base+224(FP), R13
-	LEAQ    (R13)(DX*4), R13
-	MOVQ    depth+16(FP), R14
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         wide_Data_base+224(FP), R13
+	LEAQ         (R13)(DX*4), R13
+	MOVQ         depth+16(FP), R14
+	PCALIGN      $0x40
 
 repeat11:
 	VCVTPH2PS    (DI), Y7
@@ -3610,24 +3817,24 @@ done13:
 	JMP  done3
 
 smaller4:
-	CMPQ    R13, $0x04
-	JLE     smaller16
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller17
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         R13, $0x04
+	JLE          smaller16
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller17
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat18:
 	VCVTPH2PS    (DI), Y11
@@ -3776,13 +3983,13 @@ done20:
 	JMP  done3
 
 smaller17:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat23:
 	VCVTPH2PS    (DI), Y6
@@ -3895,22 +4102,22 @@ done25:
 	JMP  done3
 
 smaller16:
-	CMPQ    R13, $0x03
-	JLE     smaller28
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller29
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         R13, $0x03
+	JLE          smaller28
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller29
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat30:
 	VCVTPH2PS    (DI), Y9
@@ -4040,12 +4247,12 @@ done32:
 	JMP  done3
 
 smaller29:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat35:
 	VCVTPH2PS    (DI), Y5
@@ -4146,20 +4353,20 @@ done37:
 	JMP  done3
 
 smaller28:
-	CMPQ    R13, $0x02
-	JLE     smaller40
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x08
-	JLE     smaller41
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         R13, $0x02
+	JLE          smaller40
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x08
+	JLE          smaller41
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat42:
 	VCVTPH2PS    (DI), Y7
@@ -4269,11 +4476,11 @@ done44:
 	JMP  done3
 
 smaller41:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat47:
 	VCVTPH2PS    (DI), Y4
@@ -4361,22 +4568,22 @@ done49:
 	JMP  done3
 
 smaller40:
-	CMPQ    R13, $0x01
-	JLE     smaller52
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x18
-	JLE     smaller53
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         R13, $0x01
+	JLE          smaller52
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x18
+	JLE          smaller53
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat54:
 	VCVTPH2PS    (DI), Y9
@@ -4497,16 +4704,16 @@ done56:
 	JMP  done3
 
 smaller53:
-	CMPQ    SI, $0x10
-	JLE     smaller59
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         SI, $0x10
+	JLE          smaller59
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat60:
 	VCVTPH2PS    (DI), Y7
@@ -4612,14 +4819,14 @@ done62:
 	JMP  done3
 
 smaller59:
-	CMPQ    SI, $0x08
-	JLE     smaller65
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         SI, $0x08
+	JLE          smaller65
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat66:
 	VCVTPH2PS    (DI), Y5
@@ -4710,10 +4917,10 @@ done68:
 	JMP  done3
 
 smaller65:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat71:
 	VCVTPH2PS    (DI), Y3
@@ -4789,21 +4996,21 @@ done73:
 	JMP  done3
 
 smaller52:
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x38
-	JLE     smaller76
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x38
+	JLE          smaller76
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat77:
 	PREFETCHT1   (R11)
@@ -4926,18 +5133,18 @@ done79:
 	JMP  done3
 
 smaller76:
-	CMPQ    SI, $0x30
-	JLE     smaller82
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x30
+	JLE          smaller82
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat83:
 	PREFETCHT1   (R11)
@@ -5052,17 +5259,17 @@ done85:
 	JMP  done3
 
 smaller82:
-	CMPQ    SI, $0x28
-	JLE     smaller88
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x28
+	JLE          smaller88
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat89:
 	PREFETCHT1   (R11)
@@ -5169,16 +5376,16 @@ done91:
 	JMP  done3
 
 smaller88:
-	CMPQ    SI, $0x20
-	JLE     smaller94
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x20
+	JLE          smaller94
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat95:
 	PREFETCHT1   (R11)
@@ -5277,15 +5484,15 @@ done97:
 	JMP  done3
 
 smaller94:
-	CMPQ    SI, $0x18
-	JLE     smaller100
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x18
+	JLE          smaller100
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat101:
 	PREFETCHT1   (R11)
@@ -5376,14 +5583,14 @@ done103:
 	JMP  done3
 
 smaller100:
-	CMPQ    SI, $0x10
-	JLE     smaller106
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x10
+	JLE          smaller106
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat107:
 	PREFETCHT1   (R11)
@@ -5466,13 +5673,13 @@ done109:
 	JMP  done3
 
 smaller106:
-	CMPQ    SI, $0x08
-	JLE     smaller112
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x08
+	JLE          smaller112
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat113:
 	PREFETCHT1   (R11)
@@ -5547,10 +5754,10 @@ done115:
 	JMP  done3
 
 smaller112:
-	VXORPS  Y0, Y0, Y0
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat118:
 	PREFETCHT1   (R11)
@@ -5658,35 +5865,35 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ    CX, BX
-	LEAQ    (CX)(R8*2), SI
-	ADDQ    R8, SI
-	MOVQ    b_Data_base+96(FP), DI
-	LEAQ    (DI)(DX*2), DI
-	MOVQ    rows+0(FP), R13
-	SUBQ    AX, R13
-	CMPQ    R13, $0x05
-	JLE     smaller4
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller5
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    wide_Data_base+224(FP), R13
-	LEAQ    (R13)(DX*4), R13
-	MOVQ    depth+16(FP), R14
-	PCALIGN $0x40
+	MOVQ         CX, BX
+	LEAQ         (CX)(R8*2), SI
+	ADDQ         R8, SI
+	MOVQ         b_Data_base+96(FP), DI
+	LEAQ         (DI)(DX*2), DI
+	MOVQ         rows+0(FP), R13
+	SUBQ         AX, R13
+	CMPQ         R13, $0x05
+	JLE          smaller4
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
+	MOVQ         wide_Data_base+224(FP), R13
+	LEAQ         (R13)(DX*4), R13
+	MOVQ         depth+16(FP), R14
+	PCALIGN      $0x40
 
 repeat6:
 	VPMOVZXWD    (DI), Y13
@@ -5859,16 +6066,16 @@ done8:
 	JMP  done3
 
 smaller5:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    wide_Data_base+224(FP), R13
-	LEAQ    (R13)(DX*4), R13
-	MOVQ    depth+16(FP), R14
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         wide_Data_base+224(FP), R13
+	LEAQ         (R13)(DX*4), R13
+	MOVQ         depth+16(FP), R14
+	PCALIGN      $0x40
 
 repeat11:
 	VPMOVZXWD    (DI), Y7
@@ -5996,24 +6203,24 @@ done13:
 	JMP  done3
 
 smaller4:
-	CMPQ    R13, $0x04
-	JLE     smaller16
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller17
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         R13, $0x04
+	JLE          smaller16
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller17
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat18:
 	VPMOVZXWD    (DI), Y11
@@ -6164,13 +6371,13 @@ done20:
 	JMP  done3
 
 smaller17:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat23:
 	VPMOVZXWD    (DI), Y6
@@ -6284,22 +6491,22 @@ done25:
 	JMP  done3
 
 smaller16:
-	CMPQ    R13, $0x03
-	JLE     smaller28
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x08
-	JLE     smaller29
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         R13, $0x03
+	JLE          smaller28
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x08
+	JLE          smaller29
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat30:
 	VPMOVZXWD    (DI), Y9
@@ -6431,12 +6638,12 @@ done32:
 	JMP  done3
 
 smaller29:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat35:
 	VPMOVZXWD    (DI), Y5
@@ -6538,20 +6745,20 @@ done37:
 	JMP  done3
 
 smaller28:
-	CMPQ    R13, $0x02
-	JLE     smaller40
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x08
-	JLE     smaller41
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         R13, $0x02
+	JLE          smaller40
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x08
+	JLE          smaller41
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat42:
 	VPMOVZXWD    (DI), Y7
@@ -6663,11 +6870,11 @@ done44:
 	JMP  done3
 
 smaller41:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat47:
 	VPMOVZXWD    (DI), Y4
@@ -6756,22 +6963,22 @@ done49:
 	JMP  done3
 
 smaller40:
-	CMPQ    R13, $0x01
-	JLE     smaller52
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x18
-	JLE     smaller53
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         R13, $0x01
+	JLE          smaller52
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x18
+	JLE          smaller53
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat54:
 	VPMOVZXWD    (DI), Y9
@@ -6896,16 +7103,16 @@ done56:
 	JMP  done3
 
 smaller53:
-	CMPQ    SI, $0x10
-	JLE     smaller59
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         SI, $0x10
+	JLE          smaller59
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat60:
 	VPMOVZXWD    (DI), Y7
@@ -7014,14 +7221,14 @@ done62:
 	JMP  done3
 
 smaller59:
-	CMPQ    SI, $0x08
-	JLE     smaller65
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	CMPQ         SI, $0x08
+	JLE          smaller65
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat66:
 	VPMOVZXWD    (DI), Y5
@@ -7114,10 +7321,10 @@ done68:
 	JMP  done3
 
 smaller65:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
 repeat71:
 	VPMOVZXWD    (DI), Y3
@@ -7194,21 +7401,21 @@ done73:
 	JMP  done3
 
 smaller52:
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x38
-	JLE     smaller76
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x38
+	JLE          smaller76
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat77:
 	PREFETCHT1   (R11)
@@ -7339,18 +7546,18 @@ done79:
 	JMP  done3
 
 smaller76:
-	CMPQ    SI, $0x30
-	JLE     smaller82
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x30
+	JLE          smaller82
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat83:
 	PREFETCHT1   (R11)
@@ -7472,17 +7679,17 @@ done85:
 	JMP  done3
 
 smaller82:
-	CMPQ    SI, $0x28
-	JLE     smaller88
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x28
+	JLE          smaller88
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat89:
 	PREFETCHT1   (R11)
@@ -7595,16 +7802,16 @@ done91:
 	JMP  done3
 
 smaller88:
-	CMPQ    SI, $0x20
-	JLE     smaller94
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x20
+	JLE          smaller94
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat95:
 	PREFETCHT1   (R11)
@@ -7708,15 +7915,15 @@ done97:
 	JMP  done3
 
 smaller94:
-	CMPQ    SI, $0x18
-	JLE     smaller100
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x18
+	JLE          smaller100
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat101:
 	PREFETCHT1   (R11)
@@ -7811,14 +8018,14 @@ done103:
 	JMP  done3
 
 smaller100:
-	CMPQ    SI, $0x10
-	JLE     smaller106
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x10
+	JLE          smaller106
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat107:
 	PREFETCHT1   (R11)
@@ -7904,13 +8111,13 @@ done109:
 	JMP  done3
 
 smaller106:
-	CMPQ    SI, $0x08
-	JLE     smaller112
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	CMPQ         SI, $0x08
+	JLE          smaller112
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat113:
 	PREFETCHT1   (R11)
@@ -7987,10 +8194,10 @@ done115:
 	JMP  done3
 
 smaller112:
-	VXORPS  Y0, Y0, Y0
-	MOVQ    further_Data_base+192(FP), SI
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	MOVQ         further_Data_base+192(FP), SI
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
 repeat118:
 	PREFETCHT1   (R11)
@@ -8719,31 +8926,28 @@ span2:
 	VBROADCASTSS s+144(FP), Y2
 	VSUBPS       Y2, Y0, Y0
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
 	VMAXPS       Y0, Y2, Y0
 	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y2
 	VMOVAPS      Y2, Y3
 	VMOVAPS      Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y0, Y3
 	VFMADD231PS  Y5, Y1, Y4
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y2, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
 	VFNMADD231PS Y6, Y5, Y0
 	VFNMADD231PS Y6, Y2, Y1
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
 	VFNMADD231PS Y6, Y5, Y0
 	VFNMADD231PS Y6, Y2, Y1
 	VPSLLD       $0x17, Y3, Y3
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y2
 	VMOVAPS      Y2, Y5
 	VMOVAPS      Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VFMADD213PS  Y6, Y0, Y5
-	VFMADD213PS  Y6, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
@@ -8756,7 +8960,10 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VFMADD213PS  Y6, Y1, Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
 	VMULPS       Y3, Y5, Y0
@@ -8780,22 +8987,20 @@ span4:
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VBROADCASTSS s+144(FP), Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
-	VMAXPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y2
 	VMOVAPS      Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
 	VFMADD231PS  Y4, Y1, Y3
 	VSUBPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
-	VFNMADD231PS Y4, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
 	VFNMADD231PS Y4, Y2, Y1
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VFNMADD231PS Y4, Y2, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y2
 	VMOVAPS      Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y4
@@ -8804,7 +9009,9 @@ span4:
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
 	VMASKMOVPS   Y1, Y0, (AX)(DI*4)
@@ -8849,31 +9056,28 @@ span2:
 	VMOVUPS      32(DX)(DI*4), Y3
 	VSUBPS       Y2, Y0, Y0
 	VSUBPS       Y3, Y1, Y1
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
 	VMAXPS       Y0, Y2, Y0
 	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y2
 	VMOVAPS      Y2, Y3
 	VMOVAPS      Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y0, Y3
 	VFMADD231PS  Y5, Y1, Y4
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y2, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
 	VFNMADD231PS Y6, Y5, Y0
 	VFNMADD231PS Y6, Y2, Y1
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
 	VFNMADD231PS Y6, Y5, Y0
 	VFNMADD231PS Y6, Y2, Y1
 	VPSLLD       $0x17, Y3, Y3
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y2
 	VMOVAPS      Y2, Y5
 	VMOVAPS      Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VFMADD213PS  Y6, Y0, Y5
-	VFMADD213PS  Y6, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
@@ -8886,7 +9090,10 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VFMADD213PS  Y6, Y1, Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VFMADD213PS  Y6, Y0, Y5
 	VFMADD213PS  Y6, Y1, Y2
 	VMULPS       Y3, Y5, Y0
@@ -8914,22 +9121,20 @@ span4:
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VMASKMOVPS   (DX)(DI*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
-	VMAXPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y2
 	VMOVAPS      Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
 	VFMADD231PS  Y4, Y1, Y3
 	VSUBPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
-	VFNMADD231PS Y4, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
 	VFNMADD231PS Y4, Y2, Y1
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VFNMADD231PS Y4, Y2, Y1
 	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y2
 	VMOVAPS      Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y4
@@ -8938,7 +9143,9 @@ span4:
 	VFMADD213PS  Y4, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
 	VMASKMOVPS   (BX)(DI*4), Y0, Y2
@@ -9110,8 +9317,8 @@ span2:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VMOVUPS      64(CX)(DI*4), Y2
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
 	VANDNPS      Y0, Y4, Y0
 	VANDNPS      Y1, Y4, Y1
 	VANDNPS      Y2, Y4, Y2
@@ -9125,39 +9332,35 @@ span2:
 	VMULPS       Y0, Y4, Y6
 	VMULPS       Y1, Y5, Y7
 	VMULPS       Y2, Y3, Y8
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
 	VMOVAPS      Y9, Y10
 	VMOVAPS      Y9, Y11
 	VMOVAPS      Y9, Y12
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y13
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y13
 	VFMADD231PS  Y13, Y6, Y10
 	VFMADD231PS  Y13, Y7, Y11
 	VFMADD231PS  Y13, Y8, Y12
 	VSUBPS       Y9, Y10, Y6
 	VSUBPS       Y9, Y11, Y7
 	VSUBPS       Y9, Y12, Y8
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y9
 	VMULPS       Y9, Y6, Y13
 	VMULPS       Y9, Y7, Y14
 	VMULPS       Y9, Y8, Y9
 	VFMSUB213PS  Y13, Y0, Y4
 	VFMSUB213PS  Y14, Y1, Y5
 	VFMSUB213PS  Y9, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y9
 	VFNMADD231PS Y9, Y6, Y4
 	VFNMADD231PS Y9, Y7, Y5
 	VFNMADD231PS Y9, Y8, Y3
 	VPSLLD       $0x17, Y10, Y10
 	VPSLLD       $0x17, Y11, Y11
 	VPSLLD       $0x17, Y12, Y12
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y9
-	VFMADD213PS  Y9, Y4, Y7
-	VFMADD213PS  Y9, Y5, Y8
-	VFMADD213PS  Y9, Y3, Y6
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y9
 	VFMADD213PS  Y9, Y4, Y7
 	VFMADD213PS  Y9, Y5, Y8
@@ -9174,7 +9377,11 @@ span2:
 	VFMADD213PS  Y9, Y4, Y7
 	VFMADD213PS  Y9, Y5, Y8
 	VFMADD213PS  Y9, Y3, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y9
+	VFMADD213PS  Y9, Y4, Y7
+	VFMADD213PS  Y9, Y5, Y8
+	VFMADD213PS  Y9, Y3, Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y9
 	VFMADD213PS  Y9, Y4, Y7
 	VFMADD213PS  Y9, Y5, Y8
 	VFMADD213PS  Y9, Y3, Y6
@@ -9182,7 +9389,7 @@ span2:
 	VMULPS       Y11, Y8, Y4
 	VMULPS       Y12, Y6, Y5
 	VBROADCASTSS avx2Float32Table<>+120(SB), Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y7
 	VADDPS       Y6, Y0, Y8
 	VADDPS       Y6, Y1, Y9
 	VADDPS       Y6, Y2, Y10
@@ -9265,8 +9472,8 @@ span4:
 	JL           done5
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+112(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -9276,30 +9483,27 @@ span4:
 	VMULPS       Y2, Y1, Y2
 	VMULPS       Y0, Y3, Y4
 	VMULPS       Y1, Y2, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y9
 	VFMADD231PS  Y9, Y4, Y7
 	VFMADD231PS  Y9, Y5, Y8
 	VSUBPS       Y6, Y7, Y4
 	VSUBPS       Y6, Y8, Y5
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
 	VMULPS       Y6, Y4, Y9
 	VMULPS       Y6, Y5, Y6
 	VFMSUB213PS  Y9, Y0, Y3
 	VFMSUB213PS  Y6, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
 	VFNMADD231PS Y6, Y4, Y3
 	VFNMADD231PS Y6, Y5, Y2
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VFMADD213PS  Y6, Y3, Y5
-	VFMADD213PS  Y6, Y2, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
@@ -9312,13 +9516,16 @@ span4:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VFMADD213PS  Y6, Y2, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
 	VMULPS       Y7, Y5, Y2
 	VMULPS       Y8, Y4, Y3
 	VBROADCASTSS avx2Float32Table<>+120(SB), Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VADDPS       Y4, Y0, Y6
 	VADDPS       Y4, Y1, Y7
 	VDIVPS       Y6, Y5, Y6
@@ -9385,28 +9592,26 @@ span6:
 	LEAQ         avx2Float32Table<>+32(SB), R8
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+112(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+116(SB), Y2
 	VMULPS       Y2, Y1, Y2
 	VMULPS       Y1, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
 	VFMADD231PS  Y6, Y3, Y5
 	VSUBPS       Y4, Y5, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
 	VMULPS       Y4, Y3, Y4
 	VFMSUB213PS  Y4, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
 	VFNMADD231PS Y4, Y3, Y2
 	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
-	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y4
@@ -9415,11 +9620,13 @@ span6:
 	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
 	VMULPS       Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+120(SB), Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y3, Y1, Y5
 	VDIVPS       Y5, Y4, Y4
 	VSUBPS       Y3, Y1, Y3
@@ -9488,8 +9695,8 @@ span2:
 	JL           done3
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+112(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -9499,30 +9706,27 @@ span2:
 	VMULPS       Y2, Y1, Y2
 	VMULPS       Y0, Y3, Y4
 	VMULPS       Y1, Y2, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y9
 	VFMADD231PS  Y9, Y4, Y7
 	VFMADD231PS  Y9, Y5, Y8
 	VSUBPS       Y6, Y7, Y4
 	VSUBPS       Y6, Y8, Y5
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
 	VMULPS       Y6, Y4, Y9
 	VMULPS       Y6, Y5, Y6
 	VFMSUB213PS  Y9, Y0, Y3
 	VFMSUB213PS  Y6, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
 	VFNMADD231PS Y6, Y4, Y3
 	VFNMADD231PS Y6, Y5, Y2
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VFMADD213PS  Y6, Y3, Y5
-	VFMADD213PS  Y6, Y2, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
@@ -9535,13 +9739,16 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VFMADD213PS  Y6, Y2, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VFMADD213PS  Y6, Y3, Y5
 	VFMADD213PS  Y6, Y2, Y4
 	VMULPS       Y7, Y5, Y2
 	VMULPS       Y8, Y4, Y3
 	VBROADCASTSS avx2Float32Table<>+120(SB), Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VADDPS       Y4, Y0, Y6
 	VADDPS       Y4, Y1, Y7
 	VDIVPS       Y6, Y5, Y6
@@ -9591,7 +9798,7 @@ span2:
 	VFNMADD231PS Y3, Y1, Y5
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
 	VSUBPS       Y4, Y2, Y3
 	VSUBPS       Y5, Y2, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y6
@@ -9620,28 +9827,26 @@ span4:
 	LEAQ         avx2Float32Table<>+32(SB), R8
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+112(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+116(SB), Y2
 	VMULPS       Y2, Y1, Y2
 	VMULPS       Y1, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
 	VFMADD231PS  Y6, Y3, Y5
 	VSUBPS       Y4, Y5, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
 	VMULPS       Y4, Y3, Y4
 	VFMSUB213PS  Y4, Y1, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
 	VFNMADD231PS Y4, Y3, Y2
 	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
-	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y4
@@ -9650,11 +9855,13 @@ span4:
 	VFMADD213PS  Y4, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VFMADD213PS  Y4, Y2, Y3
 	VMULPS       Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+120(SB), Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y3, Y1, Y5
 	VDIVPS       Y5, Y4, Y4
 	VSUBPS       Y3, Y1, Y3
@@ -9685,7 +9892,7 @@ span4:
 	VMULPS       Y4, Y2, Y2
 	VFNMADD231PS Y2, Y1, Y3
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y2
 	VSUBPS       Y3, Y2, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y4
 	VCMPPS       $0x16, Y4, Y1, Y1
@@ -9732,7 +9939,7 @@ span2:
 	VMOVUPS      32(CX)(DI*4), Y1
 	VMOVUPS      64(CX)(DI*4), Y2
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y3
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
 	VANDNPS      Y0, Y4, Y0
 	VANDNPS      Y1, Y4, Y1
 	VANDNPS      Y2, Y4, Y2
@@ -9757,40 +9964,36 @@ span2:
 	VSUBPS       Y3, Y6, Y3
 	VSUBPS       Y4, Y6, Y4
 	VSUBPS       Y5, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
 	VMAXPS       Y3, Y6, Y3
 	VMAXPS       Y4, Y6, Y4
 	VMAXPS       Y5, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y10
 	VFMADD231PS  Y10, Y3, Y7
 	VFMADD231PS  Y10, Y4, Y8
 	VFMADD231PS  Y10, Y5, Y9
 	VSUBPS       Y6, Y7, Y10
 	VSUBPS       Y6, Y8, Y11
 	VSUBPS       Y6, Y9, Y6
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
 	VFNMADD231PS Y12, Y10, Y3
 	VFNMADD231PS Y12, Y11, Y4
 	VFNMADD231PS Y12, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y12
 	VFNMADD231PS Y12, Y10, Y3
 	VFNMADD231PS Y12, Y11, Y4
 	VFNMADD231PS Y12, Y6, Y5
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
 	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y12
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y4, Y11
-	VFMADD213PS  Y12, Y5, Y6
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y12
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
@@ -9807,14 +10010,18 @@ span2:
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
 	VFMADD213PS  Y12, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y4, Y11
+	VFMADD213PS  Y12, Y5, Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
 	VFMADD213PS  Y12, Y5, Y6
 	VMULPS       Y7, Y10, Y3
 	VMULPS       Y8, Y11, Y4
 	VMULPS       Y9, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VADDPS       Y6, Y3, Y7
 	VADDPS       Y6, Y4, Y8
 	VADDPS       Y6, Y5, Y6
@@ -9846,7 +10053,7 @@ span4:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -9864,31 +10071,28 @@ span4:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y4
 	VSUBPS       Y2, Y4, Y2
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
 	VMAXPS       Y2, Y4, Y2
 	VMAXPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y7
 	VFMADD231PS  Y7, Y2, Y5
 	VFMADD231PS  Y7, Y3, Y6
 	VSUBPS       Y4, Y5, Y7
 	VSUBPS       Y4, Y6, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
 	VPSLLD       $0x17, Y5, Y5
 	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y8
-	VFMADD213PS  Y8, Y2, Y7
-	VFMADD213PS  Y8, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
@@ -9901,12 +10105,15 @@ span4:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
+	VFMADD213PS  Y8, Y2, Y7
+	VFMADD213PS  Y8, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
 	VMULPS       Y5, Y7, Y2
 	VMULPS       Y6, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y4, Y2, Y5
 	VADDPS       Y4, Y3, Y4
 	VDIVPS       Y5, Y2, Y2
@@ -9936,7 +10143,7 @@ span6:
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VMULPS       Y1, Y1, Y2
@@ -9947,22 +10154,20 @@ span6:
 	VMULPS       Y3, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
 	VSUBPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
-	VMAXPS       Y2, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y2, Y4
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
-	VFNMADD231PS Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y5
 	VFNMADD231PS Y5, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y5
+	VFNMADD231PS Y5, Y3, Y2
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y5
@@ -9971,10 +10176,12 @@ span6:
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VADDPS       Y3, Y2, Y3
 	VDIVPS       Y3, Y2, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
@@ -10020,7 +10227,7 @@ span2:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -10038,31 +10245,28 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y4
 	VSUBPS       Y2, Y4, Y2
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
 	VMAXPS       Y2, Y4, Y2
 	VMAXPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y7
 	VFMADD231PS  Y7, Y2, Y5
 	VFMADD231PS  Y7, Y3, Y6
 	VSUBPS       Y4, Y5, Y7
 	VSUBPS       Y4, Y6, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
 	VPSLLD       $0x17, Y5, Y5
 	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y8
-	VFMADD213PS  Y8, Y2, Y7
-	VFMADD213PS  Y8, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
@@ -10075,12 +10279,15 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
+	VFMADD213PS  Y8, Y2, Y7
+	VFMADD213PS  Y8, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
 	VMULPS       Y5, Y7, Y2
 	VMULPS       Y6, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y4, Y2, Y5
 	VADDPS       Y4, Y3, Y4
 	VDIVPS       Y5, Y2, Y2
@@ -10103,7 +10310,7 @@ span2:
 	VFNMADD231PS Y5, Y1, Y3
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VSUBPS       Y2, Y4, Y5
 	VSUBPS       Y3, Y4, Y4
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y6
@@ -10133,7 +10340,7 @@ span4:
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VMULPS       Y1, Y1, Y2
@@ -10144,22 +10351,20 @@ span4:
 	VMULPS       Y3, Y1, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
 	VSUBPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
-	VMAXPS       Y2, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y2, Y4
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
-	VFNMADD231PS Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y5
 	VFNMADD231PS Y5, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y5
+	VFNMADD231PS Y5, Y3, Y2
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y5
@@ -10168,10 +10373,12 @@ span4:
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VADDPS       Y3, Y2, Y3
 	VDIVPS       Y3, Y2, Y2
 	VMOVAPS      Y2, Y3
@@ -10184,7 +10391,7 @@ span4:
 	VMULPS       Y5, Y3, Y3
 	VFNMADD231PS Y3, Y1, Y2
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VSUBPS       Y2, Y3, Y3
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y4
 	VCMPPS       $0x16, Y4, Y1, Y1
@@ -10231,7 +10438,7 @@ span2:
 	VMOVUPS      32(CX)(DI*4), Y1
 	VMOVUPS      64(CX)(DI*4), Y2
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y3
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
 	VANDNPS      Y0, Y4, Y0
 	VANDNPS      Y1, Y4, Y1
 	VANDNPS      Y2, Y4, Y2
@@ -10242,40 +10449,36 @@ span2:
 	VSUBPS       Y0, Y3, Y4
 	VSUBPS       Y1, Y3, Y5
 	VSUBPS       Y2, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
 	VMAXPS       Y4, Y6, Y4
 	VMAXPS       Y5, Y6, Y5
 	VMAXPS       Y3, Y6, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y10
 	VFMADD231PS  Y10, Y4, Y7
 	VFMADD231PS  Y10, Y5, Y8
 	VFMADD231PS  Y10, Y3, Y9
 	VSUBPS       Y6, Y7, Y10
 	VSUBPS       Y6, Y8, Y11
 	VSUBPS       Y6, Y9, Y6
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
 	VFNMADD231PS Y12, Y10, Y4
 	VFNMADD231PS Y12, Y11, Y5
 	VFNMADD231PS Y12, Y6, Y3
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y12
 	VFNMADD231PS Y12, Y10, Y4
 	VFNMADD231PS Y12, Y11, Y5
 	VFNMADD231PS Y12, Y6, Y3
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
 	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y12
-	VFMADD213PS  Y12, Y4, Y10
-	VFMADD213PS  Y12, Y5, Y11
-	VFMADD213PS  Y12, Y3, Y6
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y12
 	VFMADD213PS  Y12, Y4, Y10
 	VFMADD213PS  Y12, Y5, Y11
@@ -10292,14 +10495,18 @@ span2:
 	VFMADD213PS  Y12, Y4, Y10
 	VFMADD213PS  Y12, Y5, Y11
 	VFMADD213PS  Y12, Y3, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
+	VFMADD213PS  Y12, Y4, Y10
+	VFMADD213PS  Y12, Y5, Y11
+	VFMADD213PS  Y12, Y3, Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
 	VFMADD213PS  Y12, Y4, Y10
 	VFMADD213PS  Y12, Y5, Y11
 	VFMADD213PS  Y12, Y3, Y6
 	VMULPS       Y7, Y10, Y3
 	VMULPS       Y8, Y11, Y4
 	VMULPS       Y9, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VADDPS       Y6, Y3, Y7
 	VADDPS       Y6, Y4, Y8
 	VADDPS       Y6, Y5, Y6
@@ -10331,7 +10538,7 @@ span4:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -10339,31 +10546,28 @@ span4:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
 	VSUBPS       Y0, Y2, Y3
 	VSUBPS       Y1, Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
 	VMAXPS       Y3, Y4, Y3
 	VMAXPS       Y2, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y7
 	VFMADD231PS  Y7, Y3, Y5
 	VFMADD231PS  Y7, Y2, Y6
 	VSUBPS       Y4, Y5, Y7
 	VSUBPS       Y4, Y6, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
 	VFNMADD231PS Y8, Y7, Y3
 	VFNMADD231PS Y8, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y8
 	VFNMADD231PS Y8, Y7, Y3
 	VFNMADD231PS Y8, Y4, Y2
 	VPSLLD       $0x17, Y5, Y5
 	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y8
-	VFMADD213PS  Y8, Y3, Y7
-	VFMADD213PS  Y8, Y2, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
@@ -10376,12 +10580,15 @@ span4:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
+	VFMADD213PS  Y8, Y3, Y7
+	VFMADD213PS  Y8, Y2, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
 	VMULPS       Y5, Y7, Y2
 	VMULPS       Y6, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y4, Y2, Y5
 	VADDPS       Y4, Y3, Y4
 	VDIVPS       Y5, Y2, Y2
@@ -10411,27 +10618,25 @@ span6:
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
 	VSUBPS       Y1, Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
-	VMAXPS       Y2, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y2, Y4
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
-	VFNMADD231PS Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y5
 	VFNMADD231PS Y5, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y5
+	VFNMADD231PS Y5, Y3, Y2
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y5
@@ -10440,10 +10645,12 @@ span6:
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VADDPS       Y3, Y2, Y3
 	VDIVPS       Y3, Y2, Y2
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
@@ -10489,7 +10696,7 @@ span2:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y0, Y3, Y0
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y0, Y2, Y0
@@ -10497,31 +10704,28 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
 	VSUBPS       Y0, Y2, Y3
 	VSUBPS       Y1, Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
 	VMAXPS       Y3, Y4, Y3
 	VMAXPS       Y2, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y7
 	VFMADD231PS  Y7, Y3, Y5
 	VFMADD231PS  Y7, Y2, Y6
 	VSUBPS       Y4, Y5, Y7
 	VSUBPS       Y4, Y6, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
 	VFNMADD231PS Y8, Y7, Y3
 	VFNMADD231PS Y8, Y4, Y2
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y8
 	VFNMADD231PS Y8, Y7, Y3
 	VFNMADD231PS Y8, Y4, Y2
 	VPSLLD       $0x17, Y5, Y5
 	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y8
-	VFMADD213PS  Y8, Y3, Y7
-	VFMADD213PS  Y8, Y2, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
@@ -10534,12 +10738,15 @@ span2:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
+	VFMADD213PS  Y8, Y3, Y7
+	VFMADD213PS  Y8, Y2, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
 	VFMADD213PS  Y8, Y3, Y7
 	VFMADD213PS  Y8, Y2, Y4
 	VMULPS       Y5, Y7, Y2
 	VMULPS       Y6, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VADDPS       Y4, Y2, Y5
 	VADDPS       Y4, Y3, Y4
 	VDIVPS       Y5, Y2, Y2
@@ -10552,7 +10759,7 @@ span2:
 	VFNMADD231PS Y5, Y1, Y3
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
 	VSUBPS       Y2, Y4, Y5
 	VSUBPS       Y3, Y4, Y4
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y6
@@ -10582,27 +10789,25 @@ span4:
 	VMOVUPS      (R8)(R9*4), Y0
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
 	VBROADCASTSS avx2Float32Table<>+168(SB), Y2
-	VBROADCASTSS avx2Float32Table<>+112(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VANDNPS      Y1, Y3, Y1
 	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
 	VSUBPS       Y1, Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
-	VMAXPS       Y2, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y2, Y4
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
-	VFNMADD231PS Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y5
 	VFNMADD231PS Y5, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y5
+	VFNMADD231PS Y5, Y3, Y2
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y5
@@ -10611,17 +10816,19 @@ span4:
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VADDPS       Y3, Y2, Y3
 	VDIVPS       Y3, Y2, Y2
 	VMOVAPS      Y2, Y3
 	VFNMADD231PS Y2, Y2, Y3
 	VFNMADD231PS Y3, Y1, Y2
 	VMASKMOVPS   (CX)(DI*4), Y0, Y1
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VSUBPS       Y2, Y3, Y3
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y4
 	VCMPPS       $0x16, Y4, Y1, Y1
@@ -10803,40 +11010,36 @@ repeat3:
 	VSUBPS       Y0, Y3, Y3
 	VSUBPS       Y1, Y4, Y4
 	VSUBPS       Y2, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
 	VMAXPS       Y3, Y6, Y3
 	VMAXPS       Y4, Y6, Y4
 	VMAXPS       Y5, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y10
 	VFMADD231PS  Y10, Y3, Y7
 	VFMADD231PS  Y10, Y4, Y8
 	VFMADD231PS  Y10, Y5, Y9
 	VSUBPS       Y6, Y7, Y10
 	VSUBPS       Y6, Y8, Y11
 	VSUBPS       Y6, Y9, Y6
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
 	VFNMADD231PS Y12, Y10, Y3
 	VFNMADD231PS Y12, Y11, Y4
 	VFNMADD231PS Y12, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y12
 	VFNMADD231PS Y12, Y10, Y3
 	VFNMADD231PS Y12, Y11, Y4
 	VFNMADD231PS Y12, Y6, Y5
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
 	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y12
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y4, Y11
-	VFMADD213PS  Y12, Y5, Y6
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y12
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
@@ -10853,7 +11056,11 @@ repeat3:
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
 	VFMADD213PS  Y12, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y4, Y11
+	VFMADD213PS  Y12, Y5, Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y12
 	VFMADD213PS  Y12, Y3, Y10
 	VFMADD213PS  Y12, Y4, Y11
 	VFMADD213PS  Y12, Y5, Y6
@@ -10882,40 +11089,36 @@ repeat4:
 	VSUBPS       Y0, Y6, Y6
 	VSUBPS       Y1, Y7, Y7
 	VSUBPS       Y2, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y9
 	VMAXPS       Y6, Y9, Y6
 	VMAXPS       Y7, Y9, Y7
 	VMAXPS       Y8, Y9, Y8
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
 	VMOVAPS      Y9, Y10
 	VMOVAPS      Y9, Y11
 	VMOVAPS      Y9, Y12
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y13
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y13
 	VFMADD231PS  Y13, Y6, Y10
 	VFMADD231PS  Y13, Y7, Y11
 	VFMADD231PS  Y13, Y8, Y12
 	VSUBPS       Y9, Y10, Y13
 	VSUBPS       Y9, Y11, Y14
 	VSUBPS       Y9, Y12, Y9
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y15
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y15
 	VFNMADD231PS Y15, Y13, Y6
 	VFNMADD231PS Y15, Y14, Y7
 	VFNMADD231PS Y15, Y9, Y8
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y15
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y15
 	VFNMADD231PS Y15, Y13, Y6
 	VFNMADD231PS Y15, Y14, Y7
 	VFNMADD231PS Y15, Y9, Y8
 	VPSLLD       $0x17, Y10, Y10
 	VPSLLD       $0x17, Y11, Y11
 	VPSLLD       $0x17, Y12, Y12
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y9
 	VMOVAPS      Y9, Y13
 	VMOVAPS      Y9, Y14
 	VMOVAPS      Y9, Y9
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y15
 	VFMADD213PS  Y15, Y6, Y13
 	VFMADD213PS  Y15, Y7, Y14
@@ -10932,7 +11135,11 @@ repeat4:
 	VFMADD213PS  Y15, Y6, Y13
 	VFMADD213PS  Y15, Y7, Y14
 	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y15
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y15
+	VFMADD213PS  Y15, Y6, Y13
+	VFMADD213PS  Y15, Y7, Y14
+	VFMADD213PS  Y15, Y8, Y9
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y15
 	VFMADD213PS  Y15, Y6, Y13
 	VFMADD213PS  Y15, Y7, Y14
 	VFMADD213PS  Y15, Y8, Y9
@@ -10993,31 +11200,28 @@ repeat7:
 	VMOVUPS      32(BX)(CX*4), Y3
 	VSUBPS       Y0, Y2, Y2
 	VSUBPS       Y1, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
 	VMAXPS       Y2, Y4, Y2
 	VMAXPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y7
 	VFMADD231PS  Y7, Y2, Y5
 	VFMADD231PS  Y7, Y3, Y6
 	VSUBPS       Y4, Y5, Y7
 	VSUBPS       Y4, Y6, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y8
 	VFNMADD231PS Y8, Y7, Y2
 	VFNMADD231PS Y8, Y4, Y3
 	VPSLLD       $0x17, Y5, Y5
 	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y8
-	VFMADD213PS  Y8, Y2, Y7
-	VFMADD213PS  Y8, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
@@ -11030,7 +11234,10 @@ repeat7:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
+	VFMADD213PS  Y8, Y2, Y7
+	VFMADD213PS  Y8, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y8
 	VFMADD213PS  Y8, Y2, Y7
 	VFMADD213PS  Y8, Y3, Y4
 	VMULPS       Y5, Y7, Y2
@@ -11052,31 +11259,28 @@ repeat8:
 	VMOVUPS      32(DX)(CX*4), Y5
 	VSUBPS       Y0, Y4, Y4
 	VSUBPS       Y1, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
 	VMAXPS       Y4, Y6, Y4
 	VMAXPS       Y5, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y9
 	VFMADD231PS  Y9, Y4, Y7
 	VFMADD231PS  Y9, Y5, Y8
 	VSUBPS       Y6, Y7, Y9
 	VSUBPS       Y6, Y8, Y6
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+80(SB), Y10
 	VFNMADD231PS Y10, Y9, Y4
 	VFNMADD231PS Y10, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y10
 	VFNMADD231PS Y10, Y9, Y4
 	VFNMADD231PS Y10, Y6, Y5
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
 	VMOVAPS      Y6, Y9
 	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y10
 	VFMADD213PS  Y10, Y4, Y9
 	VFMADD213PS  Y10, Y5, Y6
@@ -11089,7 +11293,10 @@ repeat8:
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y10
 	VFMADD213PS  Y10, Y4, Y9
 	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y10
+	VFMADD213PS  Y10, Y4, Y9
+	VFMADD213PS  Y10, Y5, Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y10
 	VFMADD213PS  Y10, Y4, Y9
 	VFMADD213PS  Y10, Y5, Y6
 	VMULPS       Y7, Y9, Y4
@@ -11142,22 +11349,20 @@ repeat11:
 	MOVQ         top_Data_base+48(FP), BX
 	VMASKMOVPS   (BX)(CX*4), Y0, Y2
 	VSUBPS       Y1, Y2, Y2
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
-	VMAXPS       Y2, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
 	VFMADD231PS  Y5, Y2, Y4
 	VSUBPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y5
-	VFNMADD231PS Y5, Y3, Y2
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y5
 	VFNMADD231PS Y5, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y5
+	VFNMADD231PS Y5, Y3, Y2
 	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y5
@@ -11166,7 +11371,9 @@ repeat11:
 	VFMADD213PS  Y5, Y2, Y3
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
 	VMASKMOVPS   Y2, Y0, (DX)(CX*4)
@@ -11181,22 +11388,20 @@ repeat11:
 repeat12:
 	VMASKMOVPS   (DX)(CX*4), Y0, Y3
 	VSUBPS       Y1, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
-	VMAXPS       Y3, Y4, Y3
 	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
 	VFMADD231PS  Y6, Y3, Y5
 	VSUBPS       Y4, Y5, Y4
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
-	VFNMADD231PS Y6, Y4, Y3
 	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
 	VFNMADD231PS Y6, Y4, Y3
+	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
+	VFNMADD231PS Y6, Y4, Y3
 	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
 	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
 	VFMADD213PS  Y6, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+96(SB), Y6
@@ -11205,7 +11410,9 @@ repeat12:
 	VFMADD213PS  Y6, Y3, Y4
 	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
 	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
+	VFMADD213PS  Y6, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
 	VFMADD213PS  Y6, Y3, Y4
 	VMULPS       Y5, Y4, Y3
 	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
@@ -11349,7 +11556,7 @@ done9:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
 	VFNMADD231PS Y1, Y1, Y2
 	VMAXPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VBROADCASTSS eps+144(FP), Y4
 	VADDPS       Y4, Y2, Y2
 	VSQRTPS      Y2, Y2
@@ -11536,7 +11743,7 @@ done9:
 	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
 	VFNMADD231PS Y1, Y1, Y2
 	VMAXPS       Y2, Y3, Y2
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y3
 	VBROADCASTSS eps+208(FP), Y4
 	VADDPS       Y4, Y2, Y2
 	VSQRTPS      Y2, Y2
@@ -11763,19 +11970,19 @@ DATA avx2Float32Table<>+48(SB)/4, $0x00000000
 DATA avx2Float32Table<>+52(SB)/4, $0x00000000
 DATA avx2Float32Table<>+56(SB)/4, $0x00000000
 DATA avx2Float32Table<>+60(SB)/4, $0x00000000
-DATA avx2Float32Table<>+64(SB)/4, $0xc2b00f34
-DATA avx2Float32Table<>+68(SB)/4, $0x4b40007f
-DATA avx2Float32Table<>+72(SB)/4, $0x3fb8aa3b
-DATA avx2Float32Table<>+76(SB)/4, $0x3f317200
-DATA avx2Float32Table<>+80(SB)/4, $0x35bfbe8e
-DATA avx2Float32Table<>+84(SB)/4, $0x3ab6a18b
-DATA avx2Float32Table<>+88(SB)/4, $0x3c091ec1
-DATA avx2Float32Table<>+92(SB)/4, $0x3d2aaa75
-DATA avx2Float32Table<>+96(SB)/4, $0x3e2aaa3e
-DATA avx2Float32Table<>+100(SB)/4, $0x3f000000
-DATA avx2Float32Table<>+104(SB)/4, $0x3f800000
-DATA avx2Float32Table<>+108(SB)/4, $0x41544cbf
-DATA avx2Float32Table<>+112(SB)/4, $0x80000000
+DATA avx2Float32Table<>+64(SB)/4, $0x80000000
+DATA avx2Float32Table<>+68(SB)/4, $0xc2b00f34
+DATA avx2Float32Table<>+72(SB)/4, $0x4b40007f
+DATA avx2Float32Table<>+76(SB)/4, $0x3fb8aa3b
+DATA avx2Float32Table<>+80(SB)/4, $0x3f317200
+DATA avx2Float32Table<>+84(SB)/4, $0x35bfbe8e
+DATA avx2Float32Table<>+88(SB)/4, $0x3ab6a18b
+DATA avx2Float32Table<>+92(SB)/4, $0x3c091ec1
+DATA avx2Float32Table<>+96(SB)/4, $0x3d2aaa75
+DATA avx2Float32Table<>+100(SB)/4, $0x3e2aaa3e
+DATA avx2Float32Table<>+104(SB)/4, $0x3f000000
+DATA avx2Float32Table<>+108(SB)/4, $0x3f800000
+DATA avx2Float32Table<>+112(SB)/4, $0x41544cbf
 DATA avx2Float32Table<>+116(SB)/4, $0xbf000000
 DATA avx2Float32Table<>+120(SB)/4, $0x40800000
 DATA avx2Float32Table<>+124(SB)/4, $0xb8f28242
@@ -11828,41 +12035,51 @@ rows1:
 	XORQ  DX, DX
 
 tile2:
-	MOVQ    CX, BX
-	LEAQ    (CX)(R8*2), SI
-	ADDQ    R8, SI
-	MOVQ    b_Data_base+96(FP), DI
-	LEAQ    (DI)(DX*8), DI
-	MOVQ    rows+0(FP), R13
-	SUBQ    AX, R13
-	CMPQ    R13, $0x05
-	JLE     smaller4
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x04
-	JLE     smaller5
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	VXORPS  Y10, Y10, Y10
-	VXORPS  Y11, Y11, Y11
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest7
-	CMPQ    R10, $0x00000100
-	JNE     rest7
-	CMPQ    R9, $0x08
-	JNE     across6
+	MOVQ         CX, BX
+	LEAQ         (CX)(R8*2), SI
+	ADDQ         R8, SI
+	MOVQ         b_Data_base+96(FP), DI
+	LEAQ         (DI)(DX*8), DI
+	MOVQ         rows+0(FP), R13
+	SUBQ         AX, R13
+	CMPQ         R13, $0x05
+	JLE          smaller4
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x04
+	JLE          smaller5
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly7
+	CMPQ         R10, $0x00000100
+	JNE          singly7
+	CMPQ         R9, $0x08
+	JNE          across6
+	VMOVUPS      (DI), Y13
+	VMOVUPS      32(DI), Y14
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y12
+	VMULPD       Y13, Y12, Y0
+	VMULPD       Y14, Y12, Y1
+	VBROADCASTSD (BX)(R8*1), Y12
+	VMULPD       Y13, Y12, Y2
+	VMULPD       Y14, Y12, Y3
+	VBROADCASTSD (BX)(R8*2), Y12
+	VMULPD       Y13, Y12, Y4
+	VMULPD       Y14, Y12, Y5
+	VBROADCASTSD (SI), Y12
+	VMULPD       Y13, Y12, Y6
+	VMULPD       Y14, Y12, Y7
+	VBROADCASTSD (SI)(R8*1), Y12
+	VMULPD       Y13, Y12, Y8
+	VMULPD       Y14, Y12, Y9
+	VBROADCASTSD (SI)(R8*2), Y12
+	VMULPD       Y13, Y12, Y10
+	VMULPD       Y14, Y12, Y11
+	JMP          started10
 	PCALIGN $0x40
 
-repeat9:
+repeat11:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -11884,6 +12101,8 @@ repeat9:
 	VBROADCASTSD (SI)(R8*2), Y12
 	VFMADD231PD  Y13, Y12, Y10
 	VFMADD231PD  Y14, Y12, Y11
+
+started10:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y13
@@ -11960,17 +12179,54 @@ repeat9:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat9
-	JMP          rest7
+	JGE          repeat11
+	JMP          rest8
+
+singly7:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y11
+	JMP          rest8
 
 across6:
-	CMPQ    R8, $0x08
-	JNE     rest7
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+	CMPQ         R8, $0x08
+	JNE          singly7
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y13
+	VMOVUPS      32(DI), Y14
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y12
+	VMULPD       Y13, Y12, Y0
+	VMULPD       Y14, Y12, Y1
+	VBROADCASTSD 8(BX), Y12
+	VMULPD       Y13, Y12, Y2
+	VMULPD       Y14, Y12, Y3
+	VBROADCASTSD 16(BX), Y12
+	VMULPD       Y13, Y12, Y4
+	VMULPD       Y14, Y12, Y5
+	VBROADCASTSD 24(BX), Y12
+	VMULPD       Y13, Y12, Y6
+	VMULPD       Y14, Y12, Y7
+	VBROADCASTSD 32(BX), Y12
+	VMULPD       Y13, Y12, Y8
+	VMULPD       Y14, Y12, Y9
+	VBROADCASTSD 40(BX), Y12
+	VMULPD       Y13, Y12, Y10
+	VMULPD       Y14, Y12, Y11
+	JMP          started12
 	PCALIGN $0x40
 
-repeat10:
+repeat13:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -11992,6 +12248,8 @@ repeat10:
 	VBROADCASTSD 40(BX), Y12
 	VFMADD231PD  Y13, Y12, Y10
 	VFMADD231PD  Y14, Y12, Y11
+
+started12:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y13
@@ -12068,16 +12326,16 @@ repeat10:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat10
+	JGE          repeat13
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest7:
+rest8:
 	TESTQ   R13, R13
-	JZ      summed8
+	JZ      summed9
 	PCALIGN $0x40
 
-repeat11:
+repeat14:
 	VMOVUPS      (DI), Y13
 	VMOVUPS      32(DI), Y14
 	PREFETCHT1   (R11)
@@ -12104,17 +12362,17 @@ repeat11:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat11
+	JG           repeat14
 
-summed8:
+summed9:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x04, BX
 	CMPQ    BX, $0x04
-	JL      partial12
+	JL      partial15
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store14
+	JZ      store17
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -12149,7 +12407,7 @@ summed8:
 	VMOVUPS 32(BX), Y12
 	VADDPD  Y12, Y11, Y11
 
-store14:
+store17:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -12171,9 +12429,9 @@ store14:
 	ADDQ    SI, BX
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y11, 32(BX)
-	JMP     done13
+	JMP     done16
 
-partial12:
+partial15:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -12182,7 +12440,7 @@ partial12:
 	VMOVUPS    (BX)(SI*8), Y13
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store15
+	JZ         store18
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -12217,7 +12475,7 @@ partial12:
 	VMASKMOVPD 32(BX), Y13, Y12
 	VADDPD     Y12, Y11, Y11
 
-store15:
+store18:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -12240,21 +12498,21 @@ store15:
 	VMOVUPS    Y10, (BX)
 	VMASKMOVPD Y11, Y13, 32(BX)
 
-done13:
+done16:
 	ADDQ $0x08, DX
 	JMP  done3
 
 smaller5:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat16:
+repeat19:
 	VMOVUPS      (DI), Y7
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y6
@@ -12274,15 +12532,15 @@ repeat16:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat16
+	JG           repeat19
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial17
+	JL           partial20
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store19
+	JZ           store22
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -12305,7 +12563,7 @@ repeat16:
 	VMOVUPS      (BX), Y6
 	VADDPD       Y6, Y5, Y5
 
-store19:
+store22:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -12321,9 +12579,9 @@ store19:
 	VMOVUPS Y4, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y5, (BX)
-	JMP     done18
+	JMP     done21
 
-partial17:
+partial20:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -12332,7 +12590,7 @@ partial17:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store20
+	JZ         store23
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -12355,7 +12613,7 @@ partial17:
 	VMASKMOVPD (BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store20:
+store23:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -12372,37 +12630,46 @@ store20:
 	ADDQ       SI, BX
 	VMASKMOVPD Y5, Y7, (BX)
 
-done18:
+done21:
 	ADDQ $0x04, DX
 	JMP  done3
 
 smaller4:
-	CMPQ    R13, $0x04
-	JLE     smaller21
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x04
-	JLE     smaller22
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	VXORPS  Y9, Y9, Y9
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest24
-	CMPQ    R10, $0x00000100
-	JNE     rest24
-	CMPQ    R9, $0x08
-	JNE     across23
+	CMPQ         R13, $0x04
+	JLE          smaller24
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x04
+	JLE          smaller25
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly27
+	CMPQ         R10, $0x00000100
+	JNE          singly27
+	CMPQ         R9, $0x08
+	JNE          across26
+	VMOVUPS      (DI), Y11
+	VMOVUPS      32(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y10
+	VMULPD       Y11, Y10, Y0
+	VMULPD       Y12, Y10, Y1
+	VBROADCASTSD (BX)(R8*1), Y10
+	VMULPD       Y11, Y10, Y2
+	VMULPD       Y12, Y10, Y3
+	VBROADCASTSD (BX)(R8*2), Y10
+	VMULPD       Y11, Y10, Y4
+	VMULPD       Y12, Y10, Y5
+	VBROADCASTSD (SI), Y10
+	VMULPD       Y11, Y10, Y6
+	VMULPD       Y12, Y10, Y7
+	VBROADCASTSD (SI)(R8*1), Y10
+	VMULPD       Y11, Y10, Y8
+	VMULPD       Y12, Y10, Y9
+	JMP          started30
 	PCALIGN $0x40
 
-repeat26:
+repeat31:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -12421,6 +12688,8 @@ repeat26:
 	VBROADCASTSD (SI)(R8*1), Y10
 	VFMADD231PD  Y11, Y10, Y8
 	VFMADD231PD  Y12, Y10, Y9
+
+started30:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y11
@@ -12488,17 +12757,49 @@ repeat26:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat26
-	JMP          rest24
+	JGE          repeat31
+	JMP          rest28
 
-across23:
-	CMPQ    R8, $0x08
-	JNE     rest24
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly27:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y9
+	JMP          rest28
+
+across26:
+	CMPQ         R8, $0x08
+	JNE          singly27
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y11
+	VMOVUPS      32(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y10
+	VMULPD       Y11, Y10, Y0
+	VMULPD       Y12, Y10, Y1
+	VBROADCASTSD 8(BX), Y10
+	VMULPD       Y11, Y10, Y2
+	VMULPD       Y12, Y10, Y3
+	VBROADCASTSD 16(BX), Y10
+	VMULPD       Y11, Y10, Y4
+	VMULPD       Y12, Y10, Y5
+	VBROADCASTSD 24(BX), Y10
+	VMULPD       Y11, Y10, Y6
+	VMULPD       Y12, Y10, Y7
+	VBROADCASTSD 32(BX), Y10
+	VMULPD       Y11, Y10, Y8
+	VMULPD       Y12, Y10, Y9
+	JMP          started32
 	PCALIGN $0x40
 
-repeat27:
+repeat33:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -12517,6 +12818,8 @@ repeat27:
 	VBROADCASTSD 32(BX), Y10
 	VFMADD231PD  Y11, Y10, Y8
 	VFMADD231PD  Y12, Y10, Y9
+
+started32:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y11
@@ -12584,16 +12887,16 @@ repeat27:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat27
+	JGE          repeat33
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest24:
+rest28:
 	TESTQ   R13, R13
-	JZ      summed25
+	JZ      summed29
 	PCALIGN $0x40
 
-repeat28:
+repeat34:
 	VMOVUPS      (DI), Y11
 	VMOVUPS      32(DI), Y12
 	PREFETCHT1   (R11)
@@ -12617,17 +12920,17 @@ repeat28:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat28
+	JG           repeat34
 
-summed25:
+summed29:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x04, BX
 	CMPQ    BX, $0x04
-	JL      partial29
+	JL      partial35
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store31
+	JZ      store37
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -12657,7 +12960,7 @@ summed25:
 	VMOVUPS 32(BX), Y10
 	VADDPD  Y10, Y9, Y9
 
-store31:
+store37:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -12676,9 +12979,9 @@ store31:
 	ADDQ    SI, BX
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y9, 32(BX)
-	JMP     done30
+	JMP     done36
 
-partial29:
+partial35:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -12687,7 +12990,7 @@ partial29:
 	VMOVUPS    (BX)(SI*8), Y11
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store32
+	JZ         store38
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -12717,7 +13020,7 @@ partial29:
 	VMASKMOVPD 32(BX), Y11, Y10
 	VADDPD     Y10, Y9, Y9
 
-store32:
+store38:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -12737,20 +13040,20 @@ store32:
 	VMOVUPS    Y8, (BX)
 	VMASKMOVPD Y9, Y11, 32(BX)
 
-done30:
+done36:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller22:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+smaller25:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat33:
+repeat39:
 	VMOVUPS      (DI), Y6
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y5
@@ -12768,15 +13071,15 @@ repeat33:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat33
+	JG           repeat39
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial34
+	JL           partial40
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store36
+	JZ           store42
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -12796,7 +13099,7 @@ repeat33:
 	VMOVUPS      (BX), Y5
 	VADDPD       Y5, Y4, Y4
 
-store36:
+store42:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -12810,9 +13113,9 @@ store36:
 	VMOVUPS Y3, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
-	JMP     done35
+	JMP     done41
 
-partial34:
+partial40:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -12821,7 +13124,7 @@ partial34:
 	VMOVUPS    (BX)(SI*8), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store37
+	JZ         store43
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -12841,7 +13144,7 @@ partial34:
 	VMASKMOVPD (BX), Y6, Y5
 	VADDPD     Y5, Y4, Y4
 
-store37:
+store43:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -12856,35 +13159,43 @@ store37:
 	ADDQ       SI, BX
 	VMASKMOVPD Y4, Y6, (BX)
 
-done35:
+done41:
 	ADDQ $0x04, DX
 	JMP  done3
 
-smaller21:
-	CMPQ    R13, $0x03
-	JLE     smaller38
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x04
-	JLE     smaller39
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest41
-	CMPQ    R10, $0x00000100
-	JNE     rest41
-	CMPQ    R9, $0x08
-	JNE     across40
+smaller24:
+	CMPQ         R13, $0x03
+	JLE          smaller44
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x04
+	JLE          smaller45
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly47
+	CMPQ         R10, $0x00000100
+	JNE          singly47
+	CMPQ         R9, $0x08
+	JNE          across46
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y8
+	VMULPD       Y9, Y8, Y0
+	VMULPD       Y10, Y8, Y1
+	VBROADCASTSD (BX)(R8*1), Y8
+	VMULPD       Y9, Y8, Y2
+	VMULPD       Y10, Y8, Y3
+	VBROADCASTSD (BX)(R8*2), Y8
+	VMULPD       Y9, Y8, Y4
+	VMULPD       Y10, Y8, Y5
+	VBROADCASTSD (SI), Y8
+	VMULPD       Y9, Y8, Y6
+	VMULPD       Y10, Y8, Y7
+	JMP          started50
 	PCALIGN $0x40
 
-repeat43:
+repeat51:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -12900,6 +13211,8 @@ repeat43:
 	VBROADCASTSD (SI), Y8
 	VFMADD231PD  Y9, Y8, Y6
 	VFMADD231PD  Y10, Y8, Y7
+
+started50:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y9
@@ -12958,17 +13271,44 @@ repeat43:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat43
-	JMP          rest41
+	JGE          repeat51
+	JMP          rest48
 
-across40:
-	CMPQ    R8, $0x08
-	JNE     rest41
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly47:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	JMP          rest48
+
+across46:
+	CMPQ         R8, $0x08
+	JNE          singly47
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y8
+	VMULPD       Y9, Y8, Y0
+	VMULPD       Y10, Y8, Y1
+	VBROADCASTSD 8(BX), Y8
+	VMULPD       Y9, Y8, Y2
+	VMULPD       Y10, Y8, Y3
+	VBROADCASTSD 16(BX), Y8
+	VMULPD       Y9, Y8, Y4
+	VMULPD       Y10, Y8, Y5
+	VBROADCASTSD 24(BX), Y8
+	VMULPD       Y9, Y8, Y6
+	VMULPD       Y10, Y8, Y7
+	JMP          started52
 	PCALIGN $0x40
 
-repeat44:
+repeat53:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -12984,6 +13324,8 @@ repeat44:
 	VBROADCASTSD 24(BX), Y8
 	VFMADD231PD  Y9, Y8, Y6
 	VFMADD231PD  Y10, Y8, Y7
+
+started52:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y9
@@ -13042,16 +13384,16 @@ repeat44:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat44
+	JGE          repeat53
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest41:
+rest48:
 	TESTQ   R13, R13
-	JZ      summed42
+	JZ      summed49
 	PCALIGN $0x40
 
-repeat45:
+repeat54:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	PREFETCHT1   (R11)
@@ -13072,17 +13414,17 @@ repeat45:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat45
+	JG           repeat54
 
-summed42:
+summed49:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x04, BX
 	CMPQ    BX, $0x04
-	JL      partial46
+	JL      partial55
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store48
+	JZ      store57
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -13107,7 +13449,7 @@ summed42:
 	VMOVUPS 32(BX), Y8
 	VADDPD  Y8, Y7, Y7
 
-store48:
+store57:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -13123,9 +13465,9 @@ store48:
 	ADDQ    SI, BX
 	VMOVUPS Y6, (BX)
 	VMOVUPS Y7, 32(BX)
-	JMP     done47
+	JMP     done56
 
-partial46:
+partial55:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -13134,7 +13476,7 @@ partial46:
 	VMOVUPS    (BX)(SI*8), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store49
+	JZ         store58
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -13159,7 +13501,7 @@ partial46:
 	VMASKMOVPD 32(BX), Y9, Y8
 	VADDPD     Y8, Y7, Y7
 
-store49:
+store58:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -13176,19 +13518,19 @@ store49:
 	VMOVUPS    Y6, (BX)
 	VMASKMOVPD Y7, Y9, 32(BX)
 
-done47:
+done56:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller39:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), R13
-	PCALIGN $0x40
+smaller45:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), R13
+	PCALIGN      $0x40
 
-repeat50:
+repeat59:
 	VMOVUPS      (DI), Y5
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y4
@@ -13204,15 +13546,15 @@ repeat50:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat50
+	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial51
+	JL           partial60
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store53
+	JZ           store62
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -13229,7 +13571,7 @@ repeat50:
 	VMOVUPS      (BX), Y4
 	VADDPD       Y4, Y3, Y3
 
-store53:
+store62:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -13241,9 +13583,9 @@ store53:
 	VMOVUPS Y2, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y3, (BX)
-	JMP     done52
+	JMP     done61
 
-partial51:
+partial60:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -13252,7 +13594,7 @@ partial51:
 	VMOVUPS    (BX)(SI*8), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store54
+	JZ         store63
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -13269,7 +13611,7 @@ partial51:
 	VMASKMOVPD (BX), Y5, Y4
 	VADDPD     Y4, Y3, Y3
 
-store54:
+store63:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -13282,33 +13624,40 @@ store54:
 	ADDQ       SI, BX
 	VMASKMOVPD Y3, Y5, (BX)
 
-done52:
+done61:
 	ADDQ $0x04, DX
 	JMP  done3
 
-smaller38:
-	CMPQ    R13, $0x02
-	JLE     smaller55
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x04
-	JLE     smaller56
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest58
-	CMPQ    R10, $0x00000100
-	JNE     rest58
-	CMPQ    R9, $0x08
-	JNE     across57
+smaller44:
+	CMPQ         R13, $0x02
+	JLE          smaller64
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x04
+	JLE          smaller65
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly67
+	CMPQ         R10, $0x00000100
+	JNE          singly67
+	CMPQ         R9, $0x08
+	JNE          across66
+	VMOVUPS      (DI), Y7
+	VMOVUPS      32(DI), Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y6
+	VMULPD       Y7, Y6, Y0
+	VMULPD       Y8, Y6, Y1
+	VBROADCASTSD (BX)(R8*1), Y6
+	VMULPD       Y7, Y6, Y2
+	VMULPD       Y8, Y6, Y3
+	VBROADCASTSD (BX)(R8*2), Y6
+	VMULPD       Y7, Y6, Y4
+	VMULPD       Y8, Y6, Y5
+	JMP          started70
 	PCALIGN $0x40
 
-repeat60:
+repeat71:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -13321,6 +13670,8 @@ repeat60:
 	VBROADCASTSD (BX)(R8*2), Y6
 	VFMADD231PD  Y7, Y6, Y4
 	VFMADD231PD  Y8, Y6, Y5
+
+started70:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y7
@@ -13370,17 +13721,39 @@ repeat60:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat60
-	JMP          rest58
+	JGE          repeat71
+	JMP          rest68
 
-across57:
-	CMPQ    R8, $0x08
-	JNE     rest58
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly67:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	JMP          rest68
+
+across66:
+	CMPQ         R8, $0x08
+	JNE          singly67
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y7
+	VMOVUPS      32(DI), Y8
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y6
+	VMULPD       Y7, Y6, Y0
+	VMULPD       Y8, Y6, Y1
+	VBROADCASTSD 8(BX), Y6
+	VMULPD       Y7, Y6, Y2
+	VMULPD       Y8, Y6, Y3
+	VBROADCASTSD 16(BX), Y6
+	VMULPD       Y7, Y6, Y4
+	VMULPD       Y8, Y6, Y5
+	JMP          started72
 	PCALIGN $0x40
 
-repeat61:
+repeat73:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -13393,6 +13766,8 @@ repeat61:
 	VBROADCASTSD 16(BX), Y6
 	VFMADD231PD  Y7, Y6, Y4
 	VFMADD231PD  Y8, Y6, Y5
+
+started72:
 	LEAQ         (R11)(R12*1), R11
 	PREFETCHT0   2048(DI)
 	VMOVUPS      256(DI), Y7
@@ -13442,17 +13817,17 @@ repeat61:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat61
+	JGE          repeat73
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest58:
+rest68:
 	TESTQ   R13, R13
-	JZ      summed59
+	JZ      summed69
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat62:
+repeat74:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
@@ -13469,17 +13844,17 @@ repeat62:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat62
+	JG           repeat74
 
-summed59:
+summed69:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x04, BX
 	CMPQ    BX, $0x04
-	JL      partial63
+	JL      partial75
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store65
+	JZ      store77
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -13499,7 +13874,7 @@ summed59:
 	VMOVUPS 32(BX), Y6
 	VADDPD  Y6, Y5, Y5
 
-store65:
+store77:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -13512,9 +13887,9 @@ store65:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done64
+	JMP     done76
 
-partial63:
+partial75:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -13523,7 +13898,7 @@ partial63:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store66
+	JZ         store78
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -13543,7 +13918,7 @@ partial63:
 	VMASKMOVPD 32(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store66:
+store78:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -13557,18 +13932,18 @@ store66:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPD Y5, Y7, 32(BX)
 
-done64:
+done76:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller56:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller65:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat67:
+repeat79:
 	VMOVUPS      (DI), Y4
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y3
@@ -13581,15 +13956,15 @@ repeat67:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat67
+	JG           repeat79
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial68
+	JL           partial80
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store70
+	JZ           store82
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -13603,7 +13978,7 @@ repeat67:
 	VMOVUPS      (BX), Y3
 	VADDPD       Y3, Y2, Y2
 
-store70:
+store82:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -13613,9 +13988,9 @@ store70:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done69
+	JMP     done81
 
-partial68:
+partial80:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -13624,7 +13999,7 @@ partial68:
 	VMOVUPS    (BX)(SI*8), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store71
+	JZ         store83
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -13638,7 +14013,7 @@ partial68:
 	VMASKMOVPD (BX), Y4, Y3
 	VADDPD     Y3, Y2, Y2
 
-store71:
+store83:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -13649,35 +14024,43 @@ store71:
 	ADDQ       SI, BX
 	VMASKMOVPD Y2, Y4, (BX)
 
-done69:
+done81:
 	ADDQ $0x04, DX
 	JMP  done3
 
-smaller55:
-	CMPQ    R13, $0x01
-	JLE     smaller72
-	MOVQ    cols+8(FP), R13
-	SUBQ    DX, R13
-	CMPQ    R13, $0x0c
-	JLE     smaller73
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), R13
-	CMPQ    R13, $0x04
-	JL      rest75
-	CMPQ    R10, $0x00000100
-	JNE     rest75
-	CMPQ    R9, $0x08
-	JNE     across74
+smaller64:
+	CMPQ         R13, $0x01
+	JLE          smaller84
+	MOVQ         cols+8(FP), R13
+	SUBQ         DX, R13
+	CMPQ         R13, $0x0c
+	JLE          smaller85
+	MOVQ         depth+16(FP), R13
+	CMPQ         R13, $0x04
+	JL           singly87
+	CMPQ         R10, $0x00000100
+	JNE          singly87
+	CMPQ         R9, $0x08
+	JNE          across86
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	VMOVUPS      64(DI), Y11
+	VMOVUPS      96(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y8
+	VMULPD       Y9, Y8, Y0
+	VMULPD       Y10, Y8, Y1
+	VMULPD       Y11, Y8, Y2
+	VMULPD       Y12, Y8, Y3
+	VBROADCASTSD (BX)(R8*1), Y8
+	VMULPD       Y9, Y8, Y4
+	VMULPD       Y10, Y8, Y5
+	VMULPD       Y11, Y8, Y6
+	VMULPD       Y12, Y8, Y7
+	JMP          started90
 	PCALIGN $0x40
 
-repeat77:
+repeat91:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -13693,6 +14076,8 @@ repeat77:
 	VFMADD231PD  Y10, Y8, Y5
 	VFMADD231PD  Y11, Y8, Y6
 	VFMADD231PD  Y12, Y8, Y7
+
+started90:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -13755,17 +14140,44 @@ repeat77:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat77
-	JMP          rest75
+	JGE          repeat91
+	JMP          rest88
 
-across74:
-	CMPQ    R8, $0x08
-	JNE     rest75
-	LEAQ    (BX)(R9*2), SI
-	ADDQ    R9, SI
+singly87:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	JMP          rest88
+
+across86:
+	CMPQ         R8, $0x08
+	JNE          singly87
+	LEAQ         (BX)(R9*2), SI
+	ADDQ         R9, SI
+	VMOVUPS      (DI), Y9
+	VMOVUPS      32(DI), Y10
+	VMOVUPS      64(DI), Y11
+	VMOVUPS      96(DI), Y12
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y8
+	VMULPD       Y9, Y8, Y0
+	VMULPD       Y10, Y8, Y1
+	VMULPD       Y11, Y8, Y2
+	VMULPD       Y12, Y8, Y3
+	VBROADCASTSD 8(BX), Y8
+	VMULPD       Y9, Y8, Y4
+	VMULPD       Y10, Y8, Y5
+	VMULPD       Y11, Y8, Y6
+	VMULPD       Y12, Y8, Y7
+	JMP          started92
 	PCALIGN $0x40
 
-repeat78:
+repeat93:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -13781,6 +14193,8 @@ repeat78:
 	VFMADD231PD  Y10, Y8, Y5
 	VFMADD231PD  Y11, Y8, Y6
 	VFMADD231PD  Y12, Y8, Y7
+
+started92:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -13843,17 +14257,17 @@ repeat78:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat78
+	JGE          repeat93
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest75:
+rest88:
 	TESTQ   R13, R13
-	JZ      summed76
+	JZ      summed89
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat79:
+repeat94:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -13873,17 +14287,17 @@ repeat79:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat79
+	JG           repeat94
 
-summed76:
+summed89:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x0c, BX
 	CMPQ    BX, $0x04
-	JL      partial80
+	JL      partial95
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store82
+	JZ      store97
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -13906,7 +14320,7 @@ summed76:
 	VMOVUPS 96(BX), Y8
 	VADDPD  Y8, Y7, Y7
 
-store82:
+store97:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -13920,9 +14334,9 @@ store82:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done81
+	JMP     done96
 
-partial80:
+partial95:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -13931,7 +14345,7 @@ partial80:
 	VMOVUPS    (BX)(SI*8), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store83
+	JZ         store98
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -13954,7 +14368,7 @@ partial80:
 	VMASKMOVPD 96(BX), Y9, Y8
 	VADDPD     Y8, Y7, Y7
 
-store83:
+store98:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -13969,23 +14383,23 @@ store83:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPD Y7, Y9, 96(BX)
 
-done81:
+done96:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller73:
-	CMPQ    R13, $0x08
-	JLE     smaller84
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller85:
+	CMPQ         R13, $0x08
+	JLE          smaller99
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat85:
+repeat100:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	VMOVUPS      64(DI), Y9
@@ -14002,15 +14416,15 @@ repeat85:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat85
+	JG           repeat100
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x04
-	JL           partial86
+	JL           partial101
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store88
+	JZ           store103
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14029,7 +14443,7 @@ repeat85:
 	VMOVUPS      64(BX), Y6
 	VADDPD       Y6, Y5, Y5
 
-store88:
+store103:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14041,9 +14455,9 @@ store88:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done87
+	JMP     done102
 
-partial86:
+partial101:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14052,7 +14466,7 @@ partial86:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store89
+	JZ         store104
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14071,7 +14485,7 @@ partial86:
 	VMASKMOVPD 64(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store89:
+store104:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14084,21 +14498,21 @@ store89:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPD Y5, Y7, 64(BX)
 
-done87:
+done102:
 	ADDQ $0x0c, DX
 	JMP  done3
 
-smaller84:
-	CMPQ    R13, $0x04
-	JLE     smaller90
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller99:
+	CMPQ         R13, $0x04
+	JLE          smaller105
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat91:
+repeat106:
 	VMOVUPS      (DI), Y5
 	VMOVUPS      32(DI), Y6
 	PREFETCHT1   (R11)
@@ -14112,15 +14526,15 @@ repeat91:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat91
+	JG           repeat106
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JL           partial92
+	JL           partial107
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store94
+	JZ           store109
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14135,7 +14549,7 @@ repeat91:
 	VMOVUPS      32(BX), Y4
 	VADDPD       Y4, Y3, Y3
 
-store94:
+store109:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14145,9 +14559,9 @@ store94:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done93
+	JMP     done108
 
-partial92:
+partial107:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14156,7 +14570,7 @@ partial92:
 	VMOVUPS    (BX)(SI*8), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store95
+	JZ         store110
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14171,7 +14585,7 @@ partial92:
 	VMASKMOVPD 32(BX), Y5, Y4
 	VADDPD     Y4, Y3, Y3
 
-store95:
+store110:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14182,17 +14596,17 @@ store95:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPD Y3, Y5, 32(BX)
 
-done93:
+done108:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller90:
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller105:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat96:
+repeat111:
 	VMOVUPS      (DI), Y3
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y2
@@ -14203,15 +14617,15 @@ repeat96:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat96
+	JG           repeat111
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial97
+	JL           partial112
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store99
+	JZ           store114
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14222,7 +14636,7 @@ repeat96:
 	VMOVUPS      (BX), Y2
 	VADDPD       Y2, Y1, Y1
 
-store99:
+store114:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14230,9 +14644,9 @@ store99:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done98
+	JMP     done113
 
-partial97:
+partial112:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14241,7 +14655,7 @@ partial97:
 	VMOVUPS    (BX)(SI*8), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store100
+	JZ         store115
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14252,7 +14666,7 @@ partial97:
 	VMASKMOVPD (BX), Y3, Y2
 	VADDPD     Y2, Y1, Y1
 
-store100:
+store115:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14261,27 +14675,27 @@ store100:
 	ADDQ       SI, BX
 	VMASKMOVPD Y1, Y3, (BX)
 
-done98:
+done113:
 	ADDQ $0x04, DX
 	JMP  done3
 
-smaller72:
-	MOVQ    cols+8(FP), SI
-	SUBQ    DX, SI
-	CMPQ    SI, $0x1c
-	JLE     smaller101
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller84:
+	MOVQ         cols+8(FP), SI
+	SUBQ         DX, SI
+	CMPQ         SI, $0x1c
+	JLE          smaller116
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat102:
+repeat117:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y8
 	VFMADD231PD  (DI), Y8, Y0
@@ -14296,15 +14710,15 @@ repeat102:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat102
+	JG           repeat117
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x1c, BX
 	CMPQ         BX, $0x04
-	JL           partial103
+	JL           partial118
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store105
+	JZ           store120
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14326,7 +14740,7 @@ repeat102:
 	VMOVUPS      224(BX), Y8
 	VADDPD       Y8, Y7, Y7
 
-store105:
+store120:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14339,9 +14753,9 @@ store105:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done104
+	JMP     done119
 
-partial103:
+partial118:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14350,7 +14764,7 @@ partial103:
 	VMOVUPS    (BX)(SI*8), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store106
+	JZ         store121
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14372,7 +14786,7 @@ partial103:
 	VMASKMOVPD 224(BX), Y9, Y8
 	VADDPD     Y8, Y7, Y7
 
-store106:
+store121:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14386,24 +14800,24 @@ store106:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPD Y7, Y9, 224(BX)
 
-done104:
+done119:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller101:
-	CMPQ    SI, $0x18
-	JLE     smaller107
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller116:
+	CMPQ         SI, $0x18
+	JLE          smaller122
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat108:
+repeat123:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y7
 	VFMADD231PD  (DI), Y7, Y0
@@ -14417,15 +14831,15 @@ repeat108:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat108
+	JG           repeat123
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x04
-	JL           partial109
+	JL           partial124
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store111
+	JZ           store126
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14445,7 +14859,7 @@ repeat108:
 	VMOVUPS      192(BX), Y7
 	VADDPD       Y7, Y6, Y6
 
-store111:
+store126:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14457,9 +14871,9 @@ store111:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done110
+	JMP     done125
 
-partial109:
+partial124:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14468,7 +14882,7 @@ partial109:
 	VMOVUPS    (BX)(SI*8), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store112
+	JZ         store127
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14488,7 +14902,7 @@ partial109:
 	VMASKMOVPD 192(BX), Y8, Y7
 	VADDPD     Y7, Y6, Y6
 
-store112:
+store127:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14501,23 +14915,23 @@ store112:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPD Y6, Y8, 192(BX)
 
-done110:
+done125:
 	ADDQ $0x1c, DX
 	JMP  done3
 
-smaller107:
-	CMPQ    SI, $0x14
-	JLE     smaller113
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller122:
+	CMPQ         SI, $0x14
+	JLE          smaller128
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat114:
+repeat129:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y6
 	VFMADD231PD  (DI), Y6, Y0
@@ -14530,15 +14944,15 @@ repeat114:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat114
+	JG           repeat129
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x14, BX
 	CMPQ         BX, $0x04
-	JL           partial115
+	JL           partial130
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store117
+	JZ           store132
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14556,7 +14970,7 @@ repeat114:
 	VMOVUPS      160(BX), Y6
 	VADDPD       Y6, Y5, Y5
 
-store117:
+store132:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14567,9 +14981,9 @@ store117:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done116
+	JMP     done131
 
-partial115:
+partial130:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14578,7 +14992,7 @@ partial115:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store118
+	JZ         store133
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14596,7 +15010,7 @@ partial115:
 	VMASKMOVPD 160(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store118:
+store133:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14608,22 +15022,22 @@ store118:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPD Y5, Y7, 160(BX)
 
-done116:
+done131:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller113:
-	CMPQ    SI, $0x10
-	JLE     smaller119
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller128:
+	CMPQ         SI, $0x10
+	JLE          smaller134
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat120:
+repeat135:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y5
 	VFMADD231PD  (DI), Y5, Y0
@@ -14635,15 +15049,15 @@ repeat120:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat120
+	JG           repeat135
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x04
-	JL           partial121
+	JL           partial136
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store123
+	JZ           store138
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14659,7 +15073,7 @@ repeat120:
 	VMOVUPS      128(BX), Y5
 	VADDPD       Y5, Y4, Y4
 
-store123:
+store138:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14669,9 +15083,9 @@ store123:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done122
+	JMP     done137
 
-partial121:
+partial136:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14680,7 +15094,7 @@ partial121:
 	VMOVUPS    (BX)(SI*8), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store124
+	JZ         store139
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14696,7 +15110,7 @@ partial121:
 	VMASKMOVPD 128(BX), Y6, Y5
 	VADDPD     Y5, Y4, Y4
 
-store124:
+store139:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14707,21 +15121,21 @@ store124:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPD Y4, Y6, 128(BX)
 
-done122:
+done137:
 	ADDQ $0x14, DX
 	JMP  done3
 
-smaller119:
-	CMPQ    SI, $0x0c
-	JLE     smaller125
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller134:
+	CMPQ         SI, $0x0c
+	JLE          smaller140
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat126:
+repeat141:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y4
 	VFMADD231PD  (DI), Y4, Y0
@@ -14732,15 +15146,15 @@ repeat126:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat126
+	JG           repeat141
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x0c, BX
 	CMPQ         BX, $0x04
-	JL           partial127
+	JL           partial142
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store129
+	JZ           store144
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14754,7 +15168,7 @@ repeat126:
 	VMOVUPS      96(BX), Y4
 	VADDPD       Y4, Y3, Y3
 
-store129:
+store144:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14763,9 +15177,9 @@ store129:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done128
+	JMP     done143
 
-partial127:
+partial142:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14774,7 +15188,7 @@ partial127:
 	VMOVUPS    (BX)(SI*8), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store130
+	JZ         store145
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14788,7 +15202,7 @@ partial127:
 	VMASKMOVPD 96(BX), Y5, Y4
 	VADDPD     Y4, Y3, Y3
 
-store130:
+store145:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14798,20 +15212,20 @@ store130:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPD Y3, Y5, 96(BX)
 
-done128:
+done143:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller125:
-	CMPQ    SI, $0x08
-	JLE     smaller131
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller140:
+	CMPQ         SI, $0x08
+	JLE          smaller146
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat132:
+repeat147:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y3
 	VFMADD231PD  (DI), Y3, Y0
@@ -14821,15 +15235,15 @@ repeat132:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat132
+	JG           repeat147
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x04
-	JL           partial133
+	JL           partial148
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store135
+	JZ           store150
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14841,7 +15255,7 @@ repeat132:
 	VMOVUPS      64(BX), Y3
 	VADDPD       Y3, Y2, Y2
 
-store135:
+store150:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -14849,9 +15263,9 @@ store135:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done134
+	JMP     done149
 
-partial133:
+partial148:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14860,7 +15274,7 @@ partial133:
 	VMOVUPS    (BX)(SI*8), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store136
+	JZ         store151
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14872,7 +15286,7 @@ partial133:
 	VMASKMOVPD 64(BX), Y4, Y3
 	VADDPD     Y3, Y2, Y2
 
-store136:
+store151:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14881,19 +15295,19 @@ store136:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPD Y2, Y4, 64(BX)
 
-done134:
+done149:
 	ADDQ $0x0c, DX
 	JMP  done3
 
-smaller131:
-	CMPQ    SI, $0x04
-	JLE     smaller137
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller146:
+	CMPQ         SI, $0x04
+	JLE          smaller152
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat138:
+repeat153:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y2
 	VFMADD231PD  (DI), Y2, Y0
@@ -14902,15 +15316,15 @@ repeat138:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat138
+	JG           repeat153
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JL           partial139
+	JL           partial154
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store141
+	JZ           store156
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14920,16 +15334,16 @@ repeat138:
 	VMOVUPS      32(BX), Y2
 	VADDPD       Y2, Y1, Y1
 
-store141:
+store156:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*8), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done140
+	JMP     done155
 
-partial139:
+partial154:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14938,7 +15352,7 @@ partial139:
 	VMOVUPS    (BX)(SI*8), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store142
+	JZ         store157
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -14948,7 +15362,7 @@ partial139:
 	VMASKMOVPD 32(BX), Y3, Y2
 	VADDPD     Y2, Y1, Y1
 
-store142:
+store157:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -14956,16 +15370,16 @@ store142:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPD Y1, Y3, 32(BX)
 
-done140:
+done155:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller137:
-	VXORPS  Y0, Y0, Y0
-	MOVQ    depth+16(FP), SI
-	PCALIGN $0x40
+smaller152:
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
 
-repeat143:
+repeat158:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y1
 	VFMADD231PD  (DI), Y1, Y0
@@ -14973,15 +15387,15 @@ repeat143:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat143
+	JG           repeat158
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial144
+	JL           partial159
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store146
+	JZ           store161
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -14989,15 +15403,15 @@ repeat143:
 	VMOVUPS      (BX), Y1
 	VADDPD       Y1, Y0, Y0
 
-store146:
+store161:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*8), BX
 	VMOVUPS Y0, (BX)
-	JMP     done145
+	JMP     done160
 
-partial144:
+partial159:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15006,7 +15420,7 @@ partial144:
 	VMOVUPS    (BX)(SI*8), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store147
+	JZ         store162
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15014,14 +15428,14 @@ partial144:
 	VMASKMOVPD (BX), Y2, Y1
 	VADDPD     Y1, Y0, Y0
 
-store147:
+store162:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*8), BX
 	VMASKMOVPD Y0, Y2, (BX)
 
-done145:
+done160:
 	ADDQ $0x04, DX
 
 done3:
@@ -15587,31 +16001,28 @@ span2:
 	VBROADCASTSD s+144(FP), Y2
 	VSUBPD       Y2, Y0, Y0
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
 	VMAXPD       Y0, Y2, Y0
 	VMAXPD       Y1, Y2, Y1
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y2
 	VMOVAPS      Y2, Y3
 	VMOVAPS      Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y0, Y3
 	VFMADD231PD  Y5, Y1, Y4
 	VSUBPD       Y2, Y3, Y5
 	VSUBPD       Y2, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
 	VFNMADD231PD Y6, Y5, Y0
 	VFNMADD231PD Y6, Y2, Y1
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
 	VFNMADD231PD Y6, Y5, Y0
 	VFNMADD231PD Y6, Y2, Y1
 	VPSLLQ       $0x34, Y3, Y3
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y2
 	VMOVAPS      Y2, Y5
 	VMOVAPS      Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VFMADD213PD  Y6, Y0, Y5
-	VFMADD213PD  Y6, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
@@ -15639,7 +16050,10 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
+	VFMADD213PD  Y6, Y0, Y5
+	VFMADD213PD  Y6, Y1, Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
 	VMULPD       Y3, Y5, Y0
@@ -15663,22 +16077,20 @@ span4:
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VBROADCASTSD s+144(FP), Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
-	VMAXPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y2
 	VMOVAPS      Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
 	VFMADD231PD  Y4, Y1, Y3
 	VSUBPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
-	VFNMADD231PD Y4, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
 	VFNMADD231PD Y4, Y2, Y1
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VFNMADD231PD Y4, Y2, Y1
 	VPSLLQ       $0x34, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y2
 	VMOVAPS      Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y4
@@ -15697,7 +16109,9 @@ span4:
 	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
 	VMASKMOVPD   Y1, Y0, (AX)(DI*8)
@@ -15742,31 +16156,28 @@ span2:
 	VMOVUPS      32(DX)(DI*8), Y3
 	VSUBPD       Y2, Y0, Y0
 	VSUBPD       Y3, Y1, Y1
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
 	VMAXPD       Y0, Y2, Y0
 	VMAXPD       Y1, Y2, Y1
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y2
 	VMOVAPS      Y2, Y3
 	VMOVAPS      Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y0, Y3
 	VFMADD231PD  Y5, Y1, Y4
 	VSUBPD       Y2, Y3, Y5
 	VSUBPD       Y2, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
 	VFNMADD231PD Y6, Y5, Y0
 	VFNMADD231PD Y6, Y2, Y1
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
 	VFNMADD231PD Y6, Y5, Y0
 	VFNMADD231PD Y6, Y2, Y1
 	VPSLLQ       $0x34, Y3, Y3
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y2
 	VMOVAPS      Y2, Y5
 	VMOVAPS      Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VFMADD213PD  Y6, Y0, Y5
-	VFMADD213PD  Y6, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
@@ -15794,7 +16205,10 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
+	VFMADD213PD  Y6, Y0, Y5
+	VFMADD213PD  Y6, Y1, Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VFMADD213PD  Y6, Y0, Y5
 	VFMADD213PD  Y6, Y1, Y2
 	VMULPD       Y3, Y5, Y0
@@ -15822,22 +16236,20 @@ span4:
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VMASKMOVPD   (DX)(DI*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
-	VMAXPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y2
 	VMOVAPS      Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
 	VFMADD231PD  Y4, Y1, Y3
 	VSUBPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
-	VFNMADD231PD Y4, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
 	VFNMADD231PD Y4, Y2, Y1
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VFNMADD231PD Y4, Y2, Y1
 	VPSLLQ       $0x34, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y2
 	VMOVAPS      Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y4
@@ -15856,7 +16268,9 @@ span4:
 	VFMADD213PD  Y4, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
 	VMASKMOVPD   (BX)(DI*8), Y0, Y2
@@ -16028,8 +16442,8 @@ span2:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VMOVUPS      64(CX)(DI*8), Y2
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
 	VANDNPD      Y0, Y4, Y0
 	VANDNPD      Y1, Y4, Y1
 	VANDNPD      Y2, Y4, Y2
@@ -16043,39 +16457,35 @@ span2:
 	VMULPD       Y0, Y4, Y6
 	VMULPD       Y1, Y5, Y7
 	VMULPD       Y2, Y3, Y8
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
 	VMOVAPS      Y9, Y10
 	VMOVAPS      Y9, Y11
 	VMOVAPS      Y9, Y12
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y13
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y13
 	VFMADD231PD  Y13, Y6, Y10
 	VFMADD231PD  Y13, Y7, Y11
 	VFMADD231PD  Y13, Y8, Y12
 	VSUBPD       Y9, Y10, Y6
 	VSUBPD       Y9, Y11, Y7
 	VSUBPD       Y9, Y12, Y8
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y9
 	VMULPD       Y9, Y6, Y13
 	VMULPD       Y9, Y7, Y14
 	VMULPD       Y9, Y8, Y9
 	VFMSUB213PD  Y13, Y0, Y4
 	VFMSUB213PD  Y14, Y1, Y5
 	VFMSUB213PD  Y9, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y9
 	VFNMADD231PD Y9, Y6, Y4
 	VFNMADD231PD Y9, Y7, Y5
 	VFNMADD231PD Y9, Y8, Y3
 	VPSLLQ       $0x34, Y10, Y10
 	VPSLLQ       $0x34, Y11, Y11
 	VPSLLQ       $0x34, Y12, Y12
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y9
-	VFMADD213PD  Y9, Y4, Y7
-	VFMADD213PD  Y9, Y5, Y8
-	VFMADD213PD  Y9, Y3, Y6
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y9
 	VFMADD213PD  Y9, Y4, Y7
 	VFMADD213PD  Y9, Y5, Y8
@@ -16112,7 +16522,11 @@ span2:
 	VFMADD213PD  Y9, Y4, Y7
 	VFMADD213PD  Y9, Y5, Y8
 	VFMADD213PD  Y9, Y3, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y9
+	VFMADD213PD  Y9, Y4, Y7
+	VFMADD213PD  Y9, Y5, Y8
+	VFMADD213PD  Y9, Y3, Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y9
 	VFMADD213PD  Y9, Y4, Y7
 	VFMADD213PD  Y9, Y5, Y8
 	VFMADD213PD  Y9, Y3, Y6
@@ -16120,7 +16534,7 @@ span2:
 	VMULPD       Y11, Y8, Y4
 	VMULPD       Y12, Y6, Y5
 	VBROADCASTSD avx2Float64Table<>+216(SB), Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y7
 	VADDPD       Y6, Y0, Y8
 	VADDPD       Y6, Y1, Y9
 	VADDPD       Y6, Y2, Y10
@@ -16259,8 +16673,8 @@ span4:
 	JL           done5
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+200(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -16270,30 +16684,27 @@ span4:
 	VMULPD       Y2, Y1, Y2
 	VMULPD       Y0, Y3, Y4
 	VMULPD       Y1, Y2, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y9
 	VFMADD231PD  Y9, Y4, Y7
 	VFMADD231PD  Y9, Y5, Y8
 	VSUBPD       Y6, Y7, Y4
 	VSUBPD       Y6, Y8, Y5
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
 	VMULPD       Y6, Y4, Y9
 	VMULPD       Y6, Y5, Y6
 	VFMSUB213PD  Y9, Y0, Y3
 	VFMSUB213PD  Y6, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
 	VFNMADD231PD Y6, Y4, Y3
 	VFNMADD231PD Y6, Y5, Y2
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VFMADD213PD  Y6, Y3, Y5
-	VFMADD213PD  Y6, Y2, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
@@ -16321,13 +16732,16 @@ span4:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
+	VFMADD213PD  Y6, Y3, Y5
+	VFMADD213PD  Y6, Y2, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
 	VMULPD       Y7, Y5, Y2
 	VMULPD       Y8, Y4, Y3
 	VBROADCASTSD avx2Float64Table<>+216(SB), Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VADDPD       Y4, Y0, Y6
 	VADDPD       Y4, Y1, Y7
 	VDIVPD       Y6, Y5, Y6
@@ -16436,28 +16850,26 @@ span6:
 	LEAQ         avx2Float64Table<>+32(SB), R8
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+200(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+208(SB), Y2
 	VMULPD       Y2, Y1, Y2
 	VMULPD       Y1, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
 	VFMADD231PD  Y6, Y3, Y5
 	VSUBPD       Y4, Y5, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
 	VMULPD       Y4, Y3, Y4
 	VFMSUB213PD  Y4, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
 	VFNMADD231PD Y4, Y3, Y2
 	VPSLLQ       $0x34, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
-	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y4
@@ -16476,11 +16888,13 @@ span6:
 	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
 	VMULPD       Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+216(SB), Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y3, Y1, Y5
 	VDIVPD       Y5, Y4, Y4
 	VSUBPD       Y3, Y1, Y3
@@ -16577,8 +16991,8 @@ span2:
 	JL           done3
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+200(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -16588,30 +17002,27 @@ span2:
 	VMULPD       Y2, Y1, Y2
 	VMULPD       Y0, Y3, Y4
 	VMULPD       Y1, Y2, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y9
 	VFMADD231PD  Y9, Y4, Y7
 	VFMADD231PD  Y9, Y5, Y8
 	VSUBPD       Y6, Y7, Y4
 	VSUBPD       Y6, Y8, Y5
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
 	VMULPD       Y6, Y4, Y9
 	VMULPD       Y6, Y5, Y6
 	VFMSUB213PD  Y9, Y0, Y3
 	VFMSUB213PD  Y6, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
 	VFNMADD231PD Y6, Y4, Y3
 	VFNMADD231PD Y6, Y5, Y2
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VFMADD213PD  Y6, Y3, Y5
-	VFMADD213PD  Y6, Y2, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
@@ -16639,13 +17050,16 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
+	VFMADD213PD  Y6, Y3, Y5
+	VFMADD213PD  Y6, Y2, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VFMADD213PD  Y6, Y3, Y5
 	VFMADD213PD  Y6, Y2, Y4
 	VMULPD       Y7, Y5, Y2
 	VMULPD       Y8, Y4, Y3
 	VBROADCASTSD avx2Float64Table<>+216(SB), Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VADDPD       Y4, Y0, Y6
 	VADDPD       Y4, Y1, Y7
 	VDIVPD       Y6, Y5, Y6
@@ -16737,7 +17151,7 @@ span2:
 	VFNMADD231PD Y3, Y1, Y5
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
 	VSUBPD       Y4, Y2, Y3
 	VSUBPD       Y5, Y2, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y6
@@ -16766,28 +17180,26 @@ span4:
 	LEAQ         avx2Float64Table<>+32(SB), R8
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+200(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+208(SB), Y2
 	VMULPD       Y2, Y1, Y2
 	VMULPD       Y1, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
 	VFMADD231PD  Y6, Y3, Y5
 	VSUBPD       Y4, Y5, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
 	VMULPD       Y4, Y3, Y4
 	VFMSUB213PD  Y4, Y1, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
 	VFNMADD231PD Y4, Y3, Y2
 	VPSLLQ       $0x34, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
-	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y4
@@ -16806,11 +17218,13 @@ span4:
 	VFMADD213PD  Y4, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VFMADD213PD  Y4, Y2, Y3
 	VMULPD       Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+216(SB), Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y3, Y1, Y5
 	VDIVPD       Y5, Y4, Y4
 	VSUBPD       Y3, Y1, Y3
@@ -16869,7 +17283,7 @@ span4:
 	VMULPD       Y4, Y2, Y2
 	VFNMADD231PD Y2, Y1, Y3
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y2
 	VSUBPD       Y3, Y2, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y4
 	VCMPPD       $0x16, Y4, Y1, Y1
@@ -16916,7 +17330,7 @@ span2:
 	VMOVUPS      32(CX)(DI*8), Y1
 	VMOVUPS      64(CX)(DI*8), Y2
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y3
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
 	VANDNPD      Y0, Y4, Y0
 	VANDNPD      Y1, Y4, Y1
 	VANDNPD      Y2, Y4, Y2
@@ -16941,40 +17355,36 @@ span2:
 	VSUBPD       Y3, Y6, Y3
 	VSUBPD       Y4, Y6, Y4
 	VSUBPD       Y5, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
 	VMAXPD       Y3, Y6, Y3
 	VMAXPD       Y4, Y6, Y4
 	VMAXPD       Y5, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y10
 	VFMADD231PD  Y10, Y3, Y7
 	VFMADD231PD  Y10, Y4, Y8
 	VFMADD231PD  Y10, Y5, Y9
 	VSUBPD       Y6, Y7, Y10
 	VSUBPD       Y6, Y8, Y11
 	VSUBPD       Y6, Y9, Y6
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
 	VFNMADD231PD Y12, Y10, Y3
 	VFNMADD231PD Y12, Y11, Y4
 	VFNMADD231PD Y12, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y12
 	VFNMADD231PD Y12, Y10, Y3
 	VFNMADD231PD Y12, Y11, Y4
 	VFNMADD231PD Y12, Y6, Y5
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
 	VPSLLQ       $0x34, Y9, Y9
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y12
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y4, Y11
-	VFMADD213PD  Y12, Y5, Y6
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y12
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
@@ -17011,14 +17421,18 @@ span2:
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
 	VFMADD213PD  Y12, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y4, Y11
+	VFMADD213PD  Y12, Y5, Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
 	VFMADD213PD  Y12, Y5, Y6
 	VMULPD       Y7, Y10, Y3
 	VMULPD       Y8, Y11, Y4
 	VMULPD       Y9, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VADDPD       Y6, Y3, Y7
 	VADDPD       Y6, Y4, Y8
 	VADDPD       Y6, Y5, Y6
@@ -17050,7 +17464,7 @@ span4:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -17068,31 +17482,28 @@ span4:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y4
 	VSUBPD       Y2, Y4, Y2
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
 	VMAXPD       Y2, Y4, Y2
 	VMAXPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y7
 	VFMADD231PD  Y7, Y2, Y5
 	VFMADD231PD  Y7, Y3, Y6
 	VSUBPD       Y4, Y5, Y7
 	VSUBPD       Y4, Y6, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
 	VPSLLQ       $0x34, Y5, Y5
 	VPSLLQ       $0x34, Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y8
-	VFMADD213PD  Y8, Y2, Y7
-	VFMADD213PD  Y8, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
@@ -17120,12 +17531,15 @@ span4:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
+	VFMADD213PD  Y8, Y2, Y7
+	VFMADD213PD  Y8, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
 	VMULPD       Y5, Y7, Y2
 	VMULPD       Y6, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y4, Y2, Y5
 	VADDPD       Y4, Y3, Y4
 	VDIVPD       Y5, Y2, Y2
@@ -17155,7 +17569,7 @@ span6:
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VMULPD       Y1, Y1, Y2
@@ -17166,22 +17580,20 @@ span6:
 	VMULPD       Y3, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
 	VSUBPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
-	VMAXPD       Y2, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y2, Y4
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
-	VFNMADD231PD Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y5
 	VFNMADD231PD Y5, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y5
+	VFNMADD231PD Y5, Y3, Y2
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y5
@@ -17200,10 +17612,12 @@ span6:
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VADDPD       Y3, Y2, Y3
 	VDIVPD       Y3, Y2, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
@@ -17249,7 +17663,7 @@ span2:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -17267,31 +17681,28 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y4
 	VSUBPD       Y2, Y4, Y2
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
 	VMAXPD       Y2, Y4, Y2
 	VMAXPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y7
 	VFMADD231PD  Y7, Y2, Y5
 	VFMADD231PD  Y7, Y3, Y6
 	VSUBPD       Y4, Y5, Y7
 	VSUBPD       Y4, Y6, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
 	VPSLLQ       $0x34, Y5, Y5
 	VPSLLQ       $0x34, Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y8
-	VFMADD213PD  Y8, Y2, Y7
-	VFMADD213PD  Y8, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
@@ -17319,12 +17730,15 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
+	VFMADD213PD  Y8, Y2, Y7
+	VFMADD213PD  Y8, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
 	VMULPD       Y5, Y7, Y2
 	VMULPD       Y6, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y4, Y2, Y5
 	VADDPD       Y4, Y3, Y4
 	VDIVPD       Y5, Y2, Y2
@@ -17347,7 +17761,7 @@ span2:
 	VFNMADD231PD Y5, Y1, Y3
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VSUBPD       Y2, Y4, Y5
 	VSUBPD       Y3, Y4, Y4
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y6
@@ -17377,7 +17791,7 @@ span4:
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VMULPD       Y1, Y1, Y2
@@ -17388,22 +17802,20 @@ span4:
 	VMULPD       Y3, Y1, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
 	VSUBPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
-	VMAXPD       Y2, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y2, Y4
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
-	VFNMADD231PD Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y5
 	VFNMADD231PD Y5, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y5
+	VFNMADD231PD Y5, Y3, Y2
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y5
@@ -17422,10 +17834,12 @@ span4:
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VADDPD       Y3, Y2, Y3
 	VDIVPD       Y3, Y2, Y2
 	VMOVAPS      Y2, Y3
@@ -17438,7 +17852,7 @@ span4:
 	VMULPD       Y5, Y3, Y3
 	VFNMADD231PD Y3, Y1, Y2
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VSUBPD       Y2, Y3, Y3
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y4
 	VCMPPD       $0x16, Y4, Y1, Y1
@@ -17485,7 +17899,7 @@ span2:
 	VMOVUPS      32(CX)(DI*8), Y1
 	VMOVUPS      64(CX)(DI*8), Y2
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y3
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
 	VANDNPD      Y0, Y4, Y0
 	VANDNPD      Y1, Y4, Y1
 	VANDNPD      Y2, Y4, Y2
@@ -17496,40 +17910,36 @@ span2:
 	VSUBPD       Y0, Y3, Y4
 	VSUBPD       Y1, Y3, Y5
 	VSUBPD       Y2, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
 	VMAXPD       Y4, Y6, Y4
 	VMAXPD       Y5, Y6, Y5
 	VMAXPD       Y3, Y6, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y10
 	VFMADD231PD  Y10, Y4, Y7
 	VFMADD231PD  Y10, Y5, Y8
 	VFMADD231PD  Y10, Y3, Y9
 	VSUBPD       Y6, Y7, Y10
 	VSUBPD       Y6, Y8, Y11
 	VSUBPD       Y6, Y9, Y6
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
 	VFNMADD231PD Y12, Y10, Y4
 	VFNMADD231PD Y12, Y11, Y5
 	VFNMADD231PD Y12, Y6, Y3
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y12
 	VFNMADD231PD Y12, Y10, Y4
 	VFNMADD231PD Y12, Y11, Y5
 	VFNMADD231PD Y12, Y6, Y3
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
 	VPSLLQ       $0x34, Y9, Y9
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y12
-	VFMADD213PD  Y12, Y4, Y10
-	VFMADD213PD  Y12, Y5, Y11
-	VFMADD213PD  Y12, Y3, Y6
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y12
 	VFMADD213PD  Y12, Y4, Y10
 	VFMADD213PD  Y12, Y5, Y11
@@ -17566,14 +17976,18 @@ span2:
 	VFMADD213PD  Y12, Y4, Y10
 	VFMADD213PD  Y12, Y5, Y11
 	VFMADD213PD  Y12, Y3, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
+	VFMADD213PD  Y12, Y4, Y10
+	VFMADD213PD  Y12, Y5, Y11
+	VFMADD213PD  Y12, Y3, Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
 	VFMADD213PD  Y12, Y4, Y10
 	VFMADD213PD  Y12, Y5, Y11
 	VFMADD213PD  Y12, Y3, Y6
 	VMULPD       Y7, Y10, Y3
 	VMULPD       Y8, Y11, Y4
 	VMULPD       Y9, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VADDPD       Y6, Y3, Y7
 	VADDPD       Y6, Y4, Y8
 	VADDPD       Y6, Y5, Y6
@@ -17605,7 +18019,7 @@ span4:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -17613,31 +18027,28 @@ span4:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
 	VSUBPD       Y0, Y2, Y3
 	VSUBPD       Y1, Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
 	VMAXPD       Y3, Y4, Y3
 	VMAXPD       Y2, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y7
 	VFMADD231PD  Y7, Y3, Y5
 	VFMADD231PD  Y7, Y2, Y6
 	VSUBPD       Y4, Y5, Y7
 	VSUBPD       Y4, Y6, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
 	VFNMADD231PD Y8, Y7, Y3
 	VFNMADD231PD Y8, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y8
 	VFNMADD231PD Y8, Y7, Y3
 	VFNMADD231PD Y8, Y4, Y2
 	VPSLLQ       $0x34, Y5, Y5
 	VPSLLQ       $0x34, Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y8
-	VFMADD213PD  Y8, Y3, Y7
-	VFMADD213PD  Y8, Y2, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
@@ -17665,12 +18076,15 @@ span4:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
+	VFMADD213PD  Y8, Y3, Y7
+	VFMADD213PD  Y8, Y2, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
 	VMULPD       Y5, Y7, Y2
 	VMULPD       Y6, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y4, Y2, Y5
 	VADDPD       Y4, Y3, Y4
 	VDIVPD       Y5, Y2, Y2
@@ -17700,27 +18114,25 @@ span6:
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
 	VSUBPD       Y1, Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
-	VMAXPD       Y2, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y2, Y4
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
-	VFNMADD231PD Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y5
 	VFNMADD231PD Y5, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y5
+	VFNMADD231PD Y5, Y3, Y2
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y5
@@ -17739,10 +18151,12 @@ span6:
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VADDPD       Y3, Y2, Y3
 	VDIVPD       Y3, Y2, Y2
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
@@ -17788,7 +18202,7 @@ span2:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y0, Y3, Y0
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y0, Y2, Y0
@@ -17796,31 +18210,28 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
 	VSUBPD       Y0, Y2, Y3
 	VSUBPD       Y1, Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
 	VMAXPD       Y3, Y4, Y3
 	VMAXPD       Y2, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y7
 	VFMADD231PD  Y7, Y3, Y5
 	VFMADD231PD  Y7, Y2, Y6
 	VSUBPD       Y4, Y5, Y7
 	VSUBPD       Y4, Y6, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
 	VFNMADD231PD Y8, Y7, Y3
 	VFNMADD231PD Y8, Y4, Y2
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y8
 	VFNMADD231PD Y8, Y7, Y3
 	VFNMADD231PD Y8, Y4, Y2
 	VPSLLQ       $0x34, Y5, Y5
 	VPSLLQ       $0x34, Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y8
-	VFMADD213PD  Y8, Y3, Y7
-	VFMADD213PD  Y8, Y2, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
@@ -17848,12 +18259,15 @@ span2:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
+	VFMADD213PD  Y8, Y3, Y7
+	VFMADD213PD  Y8, Y2, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
 	VFMADD213PD  Y8, Y3, Y7
 	VFMADD213PD  Y8, Y2, Y4
 	VMULPD       Y5, Y7, Y2
 	VMULPD       Y6, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VADDPD       Y4, Y2, Y5
 	VADDPD       Y4, Y3, Y4
 	VDIVPD       Y5, Y2, Y2
@@ -17866,7 +18280,7 @@ span2:
 	VFNMADD231PD Y5, Y1, Y3
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
 	VSUBPD       Y2, Y4, Y5
 	VSUBPD       Y3, Y4, Y4
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y6
@@ -17896,27 +18310,25 @@ span4:
 	VMOVUPS      (R8)(R9*8), Y0
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
 	VBROADCASTSD avx2Float64Table<>+424(SB), Y2
-	VBROADCASTSD avx2Float64Table<>+200(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VANDNPD      Y1, Y3, Y1
 	VMINPD       Y1, Y2, Y1
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
 	VSUBPD       Y1, Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
-	VMAXPD       Y2, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y2, Y4
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
-	VFNMADD231PD Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y5
 	VFNMADD231PD Y5, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y5
+	VFNMADD231PD Y5, Y3, Y2
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y5
@@ -17935,17 +18347,19 @@ span4:
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VADDPD       Y3, Y2, Y3
 	VDIVPD       Y3, Y2, Y2
 	VMOVAPS      Y2, Y3
 	VFNMADD231PD Y2, Y2, Y3
 	VFNMADD231PD Y3, Y1, Y2
 	VMASKMOVPD   (CX)(DI*8), Y0, Y1
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VSUBPD       Y2, Y3, Y3
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y4
 	VCMPPD       $0x16, Y4, Y1, Y1
@@ -18127,40 +18541,36 @@ repeat3:
 	VSUBPD       Y0, Y3, Y3
 	VSUBPD       Y1, Y4, Y4
 	VSUBPD       Y2, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
 	VMAXPD       Y3, Y6, Y3
 	VMAXPD       Y4, Y6, Y4
 	VMAXPD       Y5, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
 	VMOVAPS      Y6, Y9
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y10
 	VFMADD231PD  Y10, Y3, Y7
 	VFMADD231PD  Y10, Y4, Y8
 	VFMADD231PD  Y10, Y5, Y9
 	VSUBPD       Y6, Y7, Y10
 	VSUBPD       Y6, Y8, Y11
 	VSUBPD       Y6, Y9, Y6
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
 	VFNMADD231PD Y12, Y10, Y3
 	VFNMADD231PD Y12, Y11, Y4
 	VFNMADD231PD Y12, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y12
 	VFNMADD231PD Y12, Y10, Y3
 	VFNMADD231PD Y12, Y11, Y4
 	VFNMADD231PD Y12, Y6, Y5
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
 	VPSLLQ       $0x34, Y9, Y9
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
 	VMOVAPS      Y6, Y10
 	VMOVAPS      Y6, Y11
 	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y12
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y4, Y11
-	VFMADD213PD  Y12, Y5, Y6
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y12
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
@@ -18197,7 +18607,11 @@ repeat3:
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
 	VFMADD213PD  Y12, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y4, Y11
+	VFMADD213PD  Y12, Y5, Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y12
 	VFMADD213PD  Y12, Y3, Y10
 	VFMADD213PD  Y12, Y4, Y11
 	VFMADD213PD  Y12, Y5, Y6
@@ -18226,40 +18640,36 @@ repeat4:
 	VSUBPD       Y0, Y6, Y6
 	VSUBPD       Y1, Y7, Y7
 	VSUBPD       Y2, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y9
 	VMAXPD       Y6, Y9, Y6
 	VMAXPD       Y7, Y9, Y7
 	VMAXPD       Y8, Y9, Y8
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
 	VMOVAPS      Y9, Y10
 	VMOVAPS      Y9, Y11
 	VMOVAPS      Y9, Y12
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y13
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y13
 	VFMADD231PD  Y13, Y6, Y10
 	VFMADD231PD  Y13, Y7, Y11
 	VFMADD231PD  Y13, Y8, Y12
 	VSUBPD       Y9, Y10, Y13
 	VSUBPD       Y9, Y11, Y14
 	VSUBPD       Y9, Y12, Y9
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y15
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y15
 	VFNMADD231PD Y15, Y13, Y6
 	VFNMADD231PD Y15, Y14, Y7
 	VFNMADD231PD Y15, Y9, Y8
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y15
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y15
 	VFNMADD231PD Y15, Y13, Y6
 	VFNMADD231PD Y15, Y14, Y7
 	VFNMADD231PD Y15, Y9, Y8
 	VPSLLQ       $0x34, Y10, Y10
 	VPSLLQ       $0x34, Y11, Y11
 	VPSLLQ       $0x34, Y12, Y12
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y9
 	VMOVAPS      Y9, Y13
 	VMOVAPS      Y9, Y14
 	VMOVAPS      Y9, Y9
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y15
 	VFMADD213PD  Y15, Y6, Y13
 	VFMADD213PD  Y15, Y7, Y14
@@ -18296,7 +18706,11 @@ repeat4:
 	VFMADD213PD  Y15, Y6, Y13
 	VFMADD213PD  Y15, Y7, Y14
 	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y15
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y15
+	VFMADD213PD  Y15, Y6, Y13
+	VFMADD213PD  Y15, Y7, Y14
+	VFMADD213PD  Y15, Y8, Y9
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y15
 	VFMADD213PD  Y15, Y6, Y13
 	VFMADD213PD  Y15, Y7, Y14
 	VFMADD213PD  Y15, Y8, Y9
@@ -18357,31 +18771,28 @@ repeat7:
 	VMOVUPS      32(BX)(CX*8), Y3
 	VSUBPD       Y0, Y2, Y2
 	VSUBPD       Y1, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
 	VMAXPD       Y2, Y4, Y2
 	VMAXPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
 	VMOVAPS      Y4, Y6
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y7
 	VFMADD231PD  Y7, Y2, Y5
 	VFMADD231PD  Y7, Y3, Y6
 	VSUBPD       Y4, Y5, Y7
 	VSUBPD       Y4, Y6, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y8
 	VFNMADD231PD Y8, Y7, Y2
 	VFNMADD231PD Y8, Y4, Y3
 	VPSLLQ       $0x34, Y5, Y5
 	VPSLLQ       $0x34, Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y7
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y8
-	VFMADD213PD  Y8, Y2, Y7
-	VFMADD213PD  Y8, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
@@ -18409,7 +18820,10 @@ repeat7:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
+	VFMADD213PD  Y8, Y2, Y7
+	VFMADD213PD  Y8, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y8
 	VFMADD213PD  Y8, Y2, Y7
 	VFMADD213PD  Y8, Y3, Y4
 	VMULPD       Y5, Y7, Y2
@@ -18431,31 +18845,28 @@ repeat8:
 	VMOVUPS      32(DX)(CX*8), Y5
 	VSUBPD       Y0, Y4, Y4
 	VSUBPD       Y1, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
 	VMAXPD       Y4, Y6, Y4
 	VMAXPD       Y5, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
 	VMOVAPS      Y6, Y7
 	VMOVAPS      Y6, Y8
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y9
 	VFMADD231PD  Y9, Y4, Y7
 	VFMADD231PD  Y9, Y5, Y8
 	VSUBPD       Y6, Y7, Y9
 	VSUBPD       Y6, Y8, Y6
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+96(SB), Y10
 	VFNMADD231PD Y10, Y9, Y4
 	VFNMADD231PD Y10, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y10
 	VFNMADD231PD Y10, Y9, Y4
 	VFNMADD231PD Y10, Y6, Y5
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
 	VMOVAPS      Y6, Y9
 	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y10
 	VFMADD213PD  Y10, Y4, Y9
 	VFMADD213PD  Y10, Y5, Y6
@@ -18483,7 +18894,10 @@ repeat8:
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y10
 	VFMADD213PD  Y10, Y4, Y9
 	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y10
+	VFMADD213PD  Y10, Y4, Y9
+	VFMADD213PD  Y10, Y5, Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y10
 	VFMADD213PD  Y10, Y4, Y9
 	VFMADD213PD  Y10, Y5, Y6
 	VMULPD       Y7, Y9, Y4
@@ -18536,22 +18950,20 @@ repeat11:
 	MOVQ         top_Data_base+48(FP), BX
 	VMASKMOVPD   (BX)(CX*8), Y0, Y2
 	VSUBPD       Y1, Y2, Y2
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
-	VMAXPD       Y2, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
 	VMOVAPS      Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
 	VFMADD231PD  Y5, Y2, Y4
 	VSUBPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y5
-	VFNMADD231PD Y5, Y3, Y2
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y5
 	VFNMADD231PD Y5, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y5
+	VFNMADD231PD Y5, Y3, Y2
 	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y3
 	VMOVAPS      Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y5
@@ -18570,7 +18982,9 @@ repeat11:
 	VFMADD213PD  Y5, Y2, Y3
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
 	VMASKMOVPD   Y2, Y0, (DX)(CX*8)
@@ -18585,22 +18999,20 @@ repeat11:
 repeat12:
 	VMASKMOVPD   (DX)(CX*8), Y0, Y3
 	VSUBPD       Y1, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
-	VMAXPD       Y3, Y4, Y3
 	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
+	VMAXPD       Y3, Y4, Y3
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
 	VMOVAPS      Y4, Y5
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
 	VFMADD231PD  Y6, Y3, Y5
 	VSUBPD       Y4, Y5, Y4
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
-	VFNMADD231PD Y6, Y4, Y3
 	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
 	VFNMADD231PD Y6, Y4, Y3
+	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
+	VFNMADD231PD Y6, Y4, Y3
 	VPSLLQ       $0x34, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
 	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
 	VFMADD213PD  Y6, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+128(SB), Y6
@@ -18619,7 +19031,9 @@ repeat12:
 	VFMADD213PD  Y6, Y3, Y4
 	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
 	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
+	VFMADD213PD  Y6, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
 	VFMADD213PD  Y6, Y3, Y4
 	VMULPD       Y5, Y4, Y3
 	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
@@ -18757,7 +19171,7 @@ done9:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
 	VFNMADD231PD Y1, Y1, Y2
 	VMAXPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VBROADCASTSD eps+144(FP), Y4
 	VADDPD       Y4, Y2, Y2
 	VSQRTPD      Y2, Y2
@@ -18938,7 +19352,7 @@ done9:
 	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
 	VFNMADD231PD Y1, Y1, Y2
 	VMAXPD       Y2, Y3, Y2
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y3
 	VBROADCASTSD eps+208(FP), Y4
 	VADDPD       Y4, Y2, Y2
 	VSQRTPD      Y2, Y2
@@ -19153,24 +19567,24 @@ DATA avx2Float64Table<>+32(SB)/8, $0x0000000000000000
 DATA avx2Float64Table<>+40(SB)/8, $0x0000000000000000
 DATA avx2Float64Table<>+48(SB)/8, $0x0000000000000000
 DATA avx2Float64Table<>+56(SB)/8, $0x0000000000000000
-DATA avx2Float64Table<>+64(SB)/8, $0xc08628b76e3a7b61
-DATA avx2Float64Table<>+72(SB)/8, $0x43380000000003ff
-DATA avx2Float64Table<>+80(SB)/8, $0x3ff71547652b82fe
-DATA avx2Float64Table<>+88(SB)/8, $0x3fe62e42fefa2000
-DATA avx2Float64Table<>+96(SB)/8, $0x3d69ef35793c7673
-DATA avx2Float64Table<>+104(SB)/8, $0x3e5af4ddd8aea290
-DATA avx2Float64Table<>+112(SB)/8, $0x3e928a2c0ac509c0
-DATA avx2Float64Table<>+120(SB)/8, $0x3ec71de023752ed6
-DATA avx2Float64Table<>+128(SB)/8, $0x3efa019a66a7051b
-DATA avx2Float64Table<>+136(SB)/8, $0x3f2a01a01abe62f1
-DATA avx2Float64Table<>+144(SB)/8, $0x3f56c16c17f43a79
-DATA avx2Float64Table<>+152(SB)/8, $0x3f811111111100df
-DATA avx2Float64Table<>+160(SB)/8, $0x3fa55555555520af
-DATA avx2Float64Table<>+168(SB)/8, $0x3fc5555555555557
-DATA avx2Float64Table<>+176(SB)/8, $0x3fe0000000000005
-DATA avx2Float64Table<>+184(SB)/8, $0x3ff0000000000000
-DATA avx2Float64Table<>+192(SB)/8, $0x4042d450e91c64b4
-DATA avx2Float64Table<>+200(SB)/8, $0x8000000000000000
+DATA avx2Float64Table<>+64(SB)/8, $0x8000000000000000
+DATA avx2Float64Table<>+72(SB)/8, $0xc08628b76e3a7b61
+DATA avx2Float64Table<>+80(SB)/8, $0x43380000000003ff
+DATA avx2Float64Table<>+88(SB)/8, $0x3ff71547652b82fe
+DATA avx2Float64Table<>+96(SB)/8, $0x3fe62e42fefa2000
+DATA avx2Float64Table<>+104(SB)/8, $0x3d69ef35793c7673
+DATA avx2Float64Table<>+112(SB)/8, $0x3e5af4ddd8aea290
+DATA avx2Float64Table<>+120(SB)/8, $0x3e928a2c0ac509c0
+DATA avx2Float64Table<>+128(SB)/8, $0x3ec71de023752ed6
+DATA avx2Float64Table<>+136(SB)/8, $0x3efa019a66a7051b
+DATA avx2Float64Table<>+144(SB)/8, $0x3f2a01a01abe62f1
+DATA avx2Float64Table<>+152(SB)/8, $0x3f56c16c17f43a79
+DATA avx2Float64Table<>+160(SB)/8, $0x3f811111111100df
+DATA avx2Float64Table<>+168(SB)/8, $0x3fa55555555520af
+DATA avx2Float64Table<>+176(SB)/8, $0x3fc5555555555557
+DATA avx2Float64Table<>+184(SB)/8, $0x3fe0000000000005
+DATA avx2Float64Table<>+192(SB)/8, $0x3ff0000000000000
+DATA avx2Float64Table<>+200(SB)/8, $0x4042d450e91c64b4
 DATA avx2Float64Table<>+208(SB)/8, $0xbfe0000000000000
 DATA avx2Float64Table<>+216(SB)/8, $0x4010000000000000
 DATA avx2Float64Table<>+224(SB)/8, $0xbe0917cb03f25c0e

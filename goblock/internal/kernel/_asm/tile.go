@@ -1,6 +1,7 @@
 package main
 
 import (
+	"math"
 	"math/bits"
 
 	"github.com/mmcloughlin/avo/operand"
@@ -136,8 +137,9 @@ func (e *emitter) registerTile(state tileState, rows, vectors int) {
 		emitter: e, tileState: state, rows: rows, vectors: vectors,
 		sums: e.registers(0, rows*vectors), scalar: e.registers(rows*vectors, 1), weights: e.registers(rows*vectors+1, vectors),
 	}
-	for _, sum := range t.sums {
-		e.VXORPS(sum, sum, sum)
+	unrolls := !e.avx512() && t.widener == nil && rows > 1 && vectors == e.tileVectors(rows)
+	if !unrolls {
+		t.clearSums()
 	}
 	if t.widener != nil && rows == 1 {
 		t.further = e.base("further")
@@ -146,16 +148,31 @@ func (e *emitter) registerTile(state tileState, rows, vectors int) {
 		t.wide = e.base("wide")
 		e.LEAQ(e.at(t.wide, t.column), t.wide)
 	}
-	if e.avx512() || t.widener != nil || rows == 1 || vectors < e.tileVectors(rows) {
-		t.singleSteps(e.argument("depth"))
-	} else {
+	if unrolls {
 		t.unrolledSteps()
+	} else {
+		t.singleSteps(e.argument("depth"))
 	}
 	t.finish()
 }
 
+// clearSums starts the sums at zero. On AVX2 that is -0, to which a first product adds exactly itself, as in unrolledSteps.
+func (t tile) clearSums() {
+	for _, sum := range t.sums {
+		if t.avx512() {
+			t.VXORPS(sum, sum, sum)
+		} else {
+			t.broadcastInto(t.constantAt(math.Copysign(0, -1)), sum)
+		}
+	}
+}
+
 // step emits the multiply-adds for one k. b's row is offset bytes on, and element gives a's for each row.
 func (t tile) step(offset int, element func(row int) operand.Mem) {
+	t.stepBy(byType(t.emitter, t.VFMADD231PS, t.VFMADD231PD), offset, element)
+}
+
+func (t tile) stepBy(multiply instruction, offset int, element func(row int) operand.Mem) {
 	for v := 0; t.rows > 1 && v < t.vectors; v++ { // a single row uses each weight once, as it comes from memory
 		if from := t.weight(offset, v, t.weights[v]); t.widener == nil {
 			t.VMOVUPS(from, t.weights[v])
@@ -175,7 +192,7 @@ func (t tile) step(offset int, element func(row int) operand.Mem) {
 			if t.rows == 1 {
 				b = t.weight(offset, v, t.weights[0])
 			}
-			byType(t.emitter, t.VFMADD231PS, t.VFMADD231PD)(b, t.scalar[0], t.sums[r*t.vectors+v])
+			multiply(b, t.scalar[0], t.sums[r*t.vectors+v])
 		}
 	}
 }
@@ -219,11 +236,17 @@ func (t tile) singleSteps(count operand.Op) {
 // so short that moving three pointers in each costs it a twentieth. The order of the sums is the same.
 func (t tile) unrolledSteps() {
 	const steps, lead, lineBytes = 4, 8, 64
-	left, across, rest, done := t.integer("depth"), t.label("across"), t.label("rest"), t.label("summed")
+	left, across, singly, rest, done := t.integer("depth"), t.label("across"), t.label("singly"), t.label("rest"), t.label("summed")
 	turns := func(element func(row, k int) operand.Mem, moveA func(pointer reg.Register)) {
+		// The first step only multiplies. Zen can store the last tile's sums beside that, and not beside a multiply-add.
+		started := t.label("started")
+		t.stepBy(byType(t.emitter, t.VMULPS, t.VMULPD), 0, func(row int) operand.Mem { return element(row, 0) })
+		t.JMP(started)
 		again := t.loopStart()
 		for k := range steps {
-			t.step(k*panelBytes, func(row int) operand.Mem { return element(row, k) })
+			if t.step(k*panelBytes, func(row int) operand.Mem { return element(row, k) }); k == 0 {
+				t.place(started)
+			}
 			t.moveAhead()
 			for offset := 0; offset < t.vectors*t.width; offset += lineBytes { // b comes from the second-level cache
 				t.PREFETCHT0(operand.Mem{Base: t.b, Disp: (k+lead)*panelBytes + offset})
@@ -237,18 +260,22 @@ func (t tile) unrolledSteps() {
 		t.JGE(again)
 	}
 	t.CMPQ(left, operand.U8(steps))
-	t.JL(rest)
+	t.JL(singly)
 	t.CMPQ(t.bStride, operand.U32(panelBytes))
-	t.JNE(rest)
+	t.JNE(singly)
 	t.CMPQ(t.aStep, operand.U8(t.size))
 	t.JNE(across)
 	turns(func(row, k int) operand.Mem { return t.line(row, t.aStride).Offset(k * t.size) },
 		func(pointer reg.Register) { t.ADDQ(operand.U8(steps*t.size), pointer) })
 	t.JMP(rest)
 
+	t.place(singly)
+	t.clearSums()
+	t.JMP(rest)
+
 	t.place(across)
 	t.CMPQ(t.aStride, operand.U8(t.size))
-	t.JNE(rest)
+	t.JNE(singly)
 	t.threeOn(t.aStep)
 	turns(func(row, k int) operand.Mem { return t.line(k, t.aStep).Offset(row * t.size) },
 		func(pointer reg.Register) { t.LEAQ(operand.Mem{Base: pointer, Index: t.aStep, Scale: steps}, pointer) })
