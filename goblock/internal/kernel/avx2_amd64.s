@@ -8545,8 +8545,30 @@ repeat1:
 span2:
 	MOVQ         cols+8(FP), R8
 	SUBQ         DI, R8
-	CMPQ         R8, $0x10
+	CMPQ         R8, $0x20
 	JL           done3
+	VMOVUPS      (CX)(DI*4), Y0
+	VMOVUPS      32(CX)(DI*4), Y1
+	VMOVUPS      64(CX)(DI*4), Y2
+	VMOVUPS      96(CX)(DI*4), Y3
+	VBROADCASTSS s+144(FP), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      Y0, (AX)(DI*4)
+	VMOVUPS      Y1, 32(AX)(DI*4)
+	VMOVUPS      Y2, 64(AX)(DI*4)
+	VMOVUPS      Y3, 96(AX)(DI*4)
+	ADDQ         $0x20, DI
+	JMP          span2
+
+done3:
+span4:
+	MOVQ         cols+8(FP), R8
+	SUBQ         DI, R8
+	CMPQ         R8, $0x10
+	JL           done5
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      32(CX)(DI*4), Y1
 	VBROADCASTSS s+144(FP), Y2
@@ -8555,13 +8577,13 @@ span2:
 	VMOVUPS      Y0, (AX)(DI*4)
 	VMOVUPS      Y1, 32(AX)(DI*4)
 	ADDQ         $0x10, DI
-	JMP          span2
+	JMP          span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ         cols+8(FP), R8
 	SUBQ         DI, R8
-	JLE          done5
+	JLE          done7
 	MOVQ         $0x00000008, R9
 	CMPQ         R8, R9
 	CMOVQLT      R8, R9
@@ -8573,9 +8595,9 @@ span4:
 	VMULPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (AX)(DI*4)
 	ADDQ         $0x08, DI
-	JMP          span4
+	JMP          span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*4), AX
 	MOVQ a_Stride+72(FP), DI
@@ -8605,8 +8627,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x10
+	CMPQ    R8, $0x20
 	JL      done3
+	VMOVUPS (CX)(DI*4), Y0
+	VMOVUPS 32(CX)(DI*4), Y1
+	VMOVUPS 64(CX)(DI*4), Y2
+	VMOVUPS 96(CX)(DI*4), Y3
+	VMOVUPS (DX)(DI*4), Y4
+	VMOVUPS 32(DX)(DI*4), Y5
+	VMOVUPS 64(DX)(DI*4), Y6
+	VMOVUPS 96(DX)(DI*4), Y7
+	VADDPS  Y4, Y0, Y0
+	VADDPS  Y5, Y1, Y1
+	VADDPS  Y6, Y2, Y2
+	VADDPS  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*4)
+	VMOVUPS Y1, 32(AX)(DI*4)
+	VMOVUPS Y2, 64(AX)(DI*4)
+	VMOVUPS Y3, 96(AX)(DI*4)
+	ADDQ    $0x20, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x10
+	JL      done5
 	VMOVUPS (CX)(DI*4), Y0
 	VMOVUPS 32(CX)(DI*4), Y1
 	VMOVUPS (DX)(DI*4), Y2
@@ -8616,13 +8663,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*4)
 	VMOVUPS Y1, 32(AX)(DI*4)
 	ADDQ    $0x10, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000008, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -8634,9 +8681,9 @@ span4:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*4), AX
 	MOVQ a_Stride+72(FP), DI
@@ -8666,8 +8713,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x10
+	CMPQ    R8, $0x20
 	JL      done3
+	VMOVUPS (CX)(DI*4), Y0
+	VMOVUPS 32(CX)(DI*4), Y1
+	VMOVUPS 64(CX)(DI*4), Y2
+	VMOVUPS 96(CX)(DI*4), Y3
+	VMOVUPS (DX)(DI*4), Y4
+	VMOVUPS 32(DX)(DI*4), Y5
+	VMOVUPS 64(DX)(DI*4), Y6
+	VMOVUPS 96(DX)(DI*4), Y7
+	VMULPS  Y4, Y0, Y0
+	VMULPS  Y5, Y1, Y1
+	VMULPS  Y6, Y2, Y2
+	VMULPS  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*4)
+	VMOVUPS Y1, 32(AX)(DI*4)
+	VMOVUPS Y2, 64(AX)(DI*4)
+	VMOVUPS Y3, 96(AX)(DI*4)
+	ADDQ    $0x20, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x10
+	JL      done5
 	VMOVUPS (CX)(DI*4), Y0
 	VMOVUPS 32(CX)(DI*4), Y1
 	VMOVUPS (DX)(DI*4), Y2
@@ -8677,13 +8749,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*4)
 	VMOVUPS Y1, 32(AX)(DI*4)
 	ADDQ    $0x10, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000008, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -8695,9 +8767,9 @@ span4:
 	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*4), AX
 	MOVQ a_Stride+72(FP), DI
@@ -8727,8 +8799,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x10
+	CMPQ    R8, $0x20
 	JL      done3
+	VMOVUPS (CX)(DI*4), Y0
+	VMOVUPS 32(CX)(DI*4), Y1
+	VMOVUPS 64(CX)(DI*4), Y2
+	VMOVUPS 96(CX)(DI*4), Y3
+	VMOVUPS (DX)(DI*4), Y4
+	VMOVUPS 32(DX)(DI*4), Y5
+	VMOVUPS 64(DX)(DI*4), Y6
+	VMOVUPS 96(DX)(DI*4), Y7
+	VDIVPS  Y4, Y0, Y0
+	VDIVPS  Y5, Y1, Y1
+	VDIVPS  Y6, Y2, Y2
+	VDIVPS  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*4)
+	VMOVUPS Y1, 32(AX)(DI*4)
+	VMOVUPS Y2, 64(AX)(DI*4)
+	VMOVUPS Y3, 96(AX)(DI*4)
+	ADDQ    $0x20, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x10
+	JL      done5
 	VMOVUPS (CX)(DI*4), Y0
 	VMOVUPS 32(CX)(DI*4), Y1
 	VMOVUPS (DX)(DI*4), Y2
@@ -8738,13 +8835,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*4)
 	VMOVUPS Y1, 32(AX)(DI*4)
 	ADDQ    $0x10, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000008, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -8756,9 +8853,9 @@ span4:
 	VDIVPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*4), AX
 	MOVQ a_Stride+72(FP), DI
@@ -11074,111 +11171,15 @@ repeat3:
 	VMOVUPS      Y0, (DX)(CX*4)
 	VMOVUPS      Y1, 32(DX)(CX*4)
 	VMOVUPS      Y2, 64(DX)(CX*4)
-	VBROADCASTSS avx2Float32Table<>+32(SB), Y3
-	VMOVAPS      Y3, Y4
-	VMOVAPS      Y3, Y5
-	VMOVAPS      Y3, Y3
-	MOVQ         scores_Data_base+16(FP), DX
-	MOVQ         rows+0(FP), BX
-	PCALIGN      $0x40
-
-repeat4:
-	VMOVUPS      (DX)(CX*4), Y6
-	VMOVUPS      32(DX)(CX*4), Y7
-	VMOVUPS      64(DX)(CX*4), Y8
-	VSUBPS       Y0, Y6, Y6
-	VSUBPS       Y1, Y7, Y7
-	VSUBPS       Y2, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y9
-	VMAXPS       Y6, Y9, Y6
-	VMAXPS       Y7, Y9, Y7
-	VMAXPS       Y8, Y9, Y8
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y9
-	VMOVAPS      Y9, Y10
-	VMOVAPS      Y9, Y11
-	VMOVAPS      Y9, Y12
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y13
-	VFMADD231PS  Y13, Y6, Y10
-	VFMADD231PS  Y13, Y7, Y11
-	VFMADD231PS  Y13, Y8, Y12
-	VSUBPS       Y9, Y10, Y13
-	VSUBPS       Y9, Y11, Y14
-	VSUBPS       Y9, Y12, Y9
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y15
-	VFNMADD231PS Y15, Y13, Y6
-	VFNMADD231PS Y15, Y14, Y7
-	VFNMADD231PS Y15, Y9, Y8
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y15
-	VFNMADD231PS Y15, Y13, Y6
-	VFNMADD231PS Y15, Y14, Y7
-	VFNMADD231PS Y15, Y9, Y8
-	VPSLLD       $0x17, Y10, Y10
-	VPSLLD       $0x17, Y11, Y11
-	VPSLLD       $0x17, Y12, Y12
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y9
-	VMOVAPS      Y9, Y13
-	VMOVAPS      Y9, Y14
-	VMOVAPS      Y9, Y9
-	VBROADCASTSS avx2Float32Table<>+92(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+96(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+100(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y15
-	VFMADD213PS  Y15, Y6, Y13
-	VFMADD213PS  Y15, Y7, Y14
-	VFMADD213PS  Y15, Y8, Y9
-	VMULPS       Y10, Y13, Y6
-	VMULPS       Y11, Y14, Y7
-	VMULPS       Y12, Y9, Y8
-	VMOVUPS      Y6, (DX)(CX*4)
-	VMOVUPS      Y7, 32(DX)(CX*4)
-	VMOVUPS      Y8, 64(DX)(CX*4)
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y8, Y3, Y3
-	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat4
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMOVUPS      (BX)(CX*4), Y0
-	VMOVUPS      32(BX)(CX*4), Y1
-	VMOVUPS      64(BX)(CX*4), Y2
-	MOVQ         fade_Data_base+112(FP), BX
-	VMOVUPS      (BX)(CX*4), Y6
-	VMOVUPS      32(BX)(CX*4), Y7
-	VMOVUPS      64(BX)(CX*4), Y8
-	VFMADD231PS  Y6, Y0, Y4
-	VFMADD231PS  Y7, Y1, Y5
-	VFMADD231PS  Y8, Y2, Y3
-	VMOVUPS      Y4, (DX)(CX*4)
-	VMOVUPS      Y5, 32(DX)(CX*4)
-	VMOVUPS      Y3, 64(DX)(CX*4)
 	ADDQ         $0x18, CX
 	JMP          span1
 
 done2:
-span5:
+span4:
 	MOVQ    cols+8(FP), DX
 	SUBQ    CX, DX
 	CMPQ    DX, $0x10
-	JL      done6
+	JL      done5
 	MOVQ    top_Data_base+48(FP), DX
 	VMOVUPS (DX)(CX*4), Y0
 	VMOVUPS 32(DX)(CX*4), Y1
@@ -11186,14 +11187,14 @@ span5:
 	MOVQ    rows+0(FP), BX
 	PCALIGN $0x40
 
-repeat7:
+repeat6:
 	VMOVUPS      (DX)(CX*4), Y2
 	VMOVUPS      32(DX)(CX*4), Y3
 	VMAXPS       Y2, Y0, Y0
 	VMAXPS       Y3, Y1, Y1
 	ADDQ         AX, DX
 	DECQ         BX
-	JG           repeat7
+	JG           repeat6
 	MOVQ         fade_Data_base+112(FP), DX
 	MOVQ         top_Data_base+48(FP), BX
 	VMOVUPS      (BX)(CX*4), Y2
@@ -11247,86 +11248,14 @@ repeat7:
 	MOVQ         top_Data_base+48(FP), DX
 	VMOVUPS      Y0, (DX)(CX*4)
 	VMOVUPS      Y1, 32(DX)(CX*4)
-	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
-	VMOVAPS      Y2, Y3
-	VMOVAPS      Y2, Y2
-	MOVQ         scores_Data_base+16(FP), DX
-	MOVQ         rows+0(FP), BX
-	PCALIGN      $0x40
-
-repeat8:
-	VMOVUPS      (DX)(CX*4), Y4
-	VMOVUPS      32(DX)(CX*4), Y5
-	VSUBPS       Y0, Y4, Y4
-	VSUBPS       Y1, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y6
-	VMAXPS       Y4, Y6, Y4
-	VMAXPS       Y5, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y6
-	VMOVAPS      Y6, Y7
-	VMOVAPS      Y6, Y8
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y9
-	VFMADD231PS  Y9, Y4, Y7
-	VFMADD231PS  Y9, Y5, Y8
-	VSUBPS       Y6, Y7, Y9
-	VSUBPS       Y6, Y8, Y6
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y10
-	VFNMADD231PS Y10, Y9, Y4
-	VFNMADD231PS Y10, Y6, Y5
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y10
-	VFNMADD231PS Y10, Y9, Y4
-	VFNMADD231PS Y10, Y6, Y5
-	VPSLLD       $0x17, Y7, Y7
-	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y6
-	VMOVAPS      Y6, Y9
-	VMOVAPS      Y6, Y6
-	VBROADCASTSS avx2Float32Table<>+92(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+96(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+100(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y10
-	VFMADD213PS  Y10, Y4, Y9
-	VFMADD213PS  Y10, Y5, Y6
-	VMULPS       Y7, Y9, Y4
-	VMULPS       Y8, Y6, Y5
-	VMOVUPS      Y4, (DX)(CX*4)
-	VMOVUPS      Y5, 32(DX)(CX*4)
-	VADDPS       Y4, Y3, Y3
-	VADDPS       Y5, Y2, Y2
-	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat8
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMOVUPS      (BX)(CX*4), Y0
-	VMOVUPS      32(BX)(CX*4), Y1
-	MOVQ         fade_Data_base+112(FP), BX
-	VMOVUPS      (BX)(CX*4), Y4
-	VMOVUPS      32(BX)(CX*4), Y5
-	VFMADD231PS  Y4, Y0, Y3
-	VFMADD231PS  Y5, Y1, Y2
-	VMOVUPS      Y3, (DX)(CX*4)
-	VMOVUPS      Y2, 32(DX)(CX*4)
 	ADDQ         $0x10, CX
-	JMP          span5
+	JMP          span4
 
-done6:
-span9:
+done5:
+span7:
 	MOVQ       cols+8(FP), DX
 	SUBQ       CX, DX
-	JLE        done10
+	JLE        done8
 	MOVQ       $0x00000008, BX
 	CMPQ       DX, BX
 	CMOVQLT    DX, BX
@@ -11339,12 +11268,12 @@ span9:
 	MOVQ       rows+0(FP), BX
 	PCALIGN    $0x40
 
-repeat11:
+repeat9:
 	VMASKMOVPS   (DX)(CX*4), Y0, Y2
 	VMAXPS       Y2, Y1, Y1
 	ADDQ         AX, DX
 	DECQ         BX
-	JG           repeat11
+	JG           repeat9
 	MOVQ         fade_Data_base+112(FP), DX
 	MOVQ         top_Data_base+48(FP), BX
 	VMASKMOVPS   (BX)(CX*4), Y0, Y2
@@ -11379,58 +11308,450 @@ repeat11:
 	VMASKMOVPS   Y2, Y0, (DX)(CX*4)
 	MOVQ         top_Data_base+48(FP), DX
 	VMASKMOVPS   Y1, Y0, (DX)(CX*4)
-	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
-	VMOVAPS      Y2, Y2
+	ADDQ         $0x08, CX
+	JMP          span7
+
+done8:
+	XORQ CX, CX
+
+vector10:
+	MOVQ         cols+8(FP), DX
+	SUBQ         CX, DX
+	CMPQ         DX, $0x08
+	JL           partial11
+	MOVQ         top_Data_base+48(FP), DX
+	VMOVUPS      (DX)(CX*4), Y0
+	VBROADCASTSS avx2Float32Table<>+32(SB), Y1
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	CMPQ         BX, $0x06
+	JL           weighed13
 	PCALIGN      $0x40
 
-repeat12:
+repeat14:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y4
+	VSUBPS       Y0, Y4, Y4
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y5
+	VSUBPS       Y0, Y5, Y5
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y6
+	VSUBPS       Y0, Y6, Y6
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y7
+	VSUBPS       Y0, Y7, Y7
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VMULPS       Y8, Y2, Y2
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS avx2Float32Table<>+184(SB), Y8
+	VMAXPS       Y2, Y8, Y2
+	VMAXPS       Y3, Y8, Y3
+	VMAXPS       Y4, Y8, Y4
+	VMAXPS       Y5, Y8, Y5
+	VMAXPS       Y6, Y8, Y6
+	VMAXPS       Y7, Y8, Y7
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y8
+	VADDPS       Y8, Y2, Y9
+	VADDPS       Y8, Y3, Y10
+	VADDPS       Y8, Y4, Y11
+	VADDPS       Y8, Y5, Y12
+	VADDPS       Y8, Y6, Y13
+	VADDPS       Y8, Y7, Y14
+	MOVQ         SI, DX
+	VSUBPS       Y8, Y9, Y15
+	VSUBPS       Y15, Y2, Y2
+	VPSLLD       $0x17, Y9, Y9
+	VMOVUPS      Y9, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y10, Y9
+	VSUBPS       Y9, Y3, Y3
+	VPSLLD       $0x17, Y10, Y10
+	VMOVUPS      Y10, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y11, Y9
+	VSUBPS       Y9, Y4, Y4
+	VPSLLD       $0x17, Y11, Y11
+	VMOVUPS      Y11, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y12, Y9
+	VSUBPS       Y9, Y5, Y5
+	VPSLLD       $0x17, Y12, Y12
+	VMOVUPS      Y12, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y13, Y9
+	VSUBPS       Y9, Y6, Y6
+	VPSLLD       $0x17, Y13, Y13
+	VMOVUPS      Y13, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y14, Y8
+	VSUBPS       Y8, Y7, Y7
+	VPSLLD       $0x17, Y14, Y14
+	VMOVUPS      Y14, (DX)(CX*4)
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+188(SB), Y8
+	VMOVAPS      Y8, Y9
+	VMOVAPS      Y8, Y10
+	VMOVAPS      Y8, Y11
+	VMOVAPS      Y8, Y12
+	VMOVAPS      Y8, Y13
+	VMOVAPS      Y8, Y8
+	VBROADCASTSS avx2Float32Table<>+192(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+196(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+200(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+204(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+208(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y14
+	VFMADD213PS  Y14, Y2, Y9
+	VFMADD213PS  Y14, Y3, Y10
+	VFMADD213PS  Y14, Y4, Y11
+	VFMADD213PS  Y14, Y5, Y12
+	VFMADD213PS  Y14, Y6, Y13
+	VFMADD213PS  Y14, Y7, Y8
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y9, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y10, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y11, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y12, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y13, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y8, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	SUBQ         $0x06, BX
+	CMPQ         BX, $0x06
+	JGE          repeat14
+
+weighed13:
+	CMPQ    BX, $0x01
+	JL      weighed15
+	PCALIGN $0x40
+
+repeat16:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS avx2Float32Table<>+184(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y3
+	VADDPS       Y3, Y2, Y4
+	MOVQ         SI, DX
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y3, Y2, Y2
+	VPSLLD       $0x17, Y4, Y4
+	VMOVUPS      Y4, (DX)(CX*4)
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+188(SB), Y3
+	VMOVAPS      Y3, Y3
+	VBROADCASTSS avx2Float32Table<>+192(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+196(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+200(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+204(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+208(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*4), Y2
+	VMULPS       Y2, Y3, Y2
+	VMOVUPS      Y2, (DX)(CX*4)
+	VADDPS       Y2, Y1, Y1
+	ADDQ         AX, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          repeat16
+
+weighed15:
+	MOVQ        sum_Data_base+80(FP), DX
+	MOVQ        sum_Data_base+80(FP), BX
+	VMOVUPS     (BX)(CX*4), Y0
+	MOVQ        fade_Data_base+112(FP), BX
+	VMOVUPS     (BX)(CX*4), Y2
+	VFMADD231PS Y2, Y0, Y1
+	VMOVUPS     Y1, (DX)(CX*4)
+	JMP         done12
+
+partial11:
+	MOVQ         $0x00000008, BX
+	CMPQ         DX, BX
+	CMOVQLT      DX, BX
+	NEGQ         BX
+	LEAQ         avx2Float32Table<>+32(SB), DX
+	VMOVUPS      (DX)(BX*4), Y0
+	MOVQ         top_Data_base+48(FP), DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y1
+	VBROADCASTSS avx2Float32Table<>+32(SB), Y2
+	MOVQ         scores_Data_base+16(FP), DX
+	MOVQ         rows+0(FP), BX
+	CMPQ         BX, $0x05
+	JL           weighed17
+	PCALIGN      $0x40
+
+repeat18:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
 	VMASKMOVPS   (DX)(CX*4), Y0, Y3
 	VSUBPS       Y1, Y3, Y3
-	VBROADCASTSS avx2Float32Table<>+68(SB), Y4
-	VMAXPS       Y3, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
-	VMOVAPS      Y4, Y5
-	VBROADCASTSS avx2Float32Table<>+76(SB), Y6
-	VFMADD231PS  Y6, Y3, Y5
-	VSUBPS       Y4, Y5, Y4
-	VBROADCASTSS avx2Float32Table<>+80(SB), Y6
-	VFNMADD231PS Y6, Y4, Y3
-	VBROADCASTSS avx2Float32Table<>+84(SB), Y6
-	VFNMADD231PS Y6, Y4, Y3
-	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS avx2Float32Table<>+88(SB), Y4
-	VMOVAPS      Y4, Y4
-	VBROADCASTSS avx2Float32Table<>+92(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+96(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+100(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+104(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VBROADCASTSS avx2Float32Table<>+108(SB), Y6
-	VFMADD213PS  Y6, Y3, Y4
-	VMULPS       Y5, Y4, Y3
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y4
+	VSUBPS       Y1, Y4, Y4
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y5
+	VSUBPS       Y1, Y5, Y5
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y6
+	VSUBPS       Y1, Y6, Y6
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y7
+	VSUBPS       Y1, Y7, Y7
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y8
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS avx2Float32Table<>+184(SB), Y8
+	VMAXPS       Y3, Y8, Y3
+	VMAXPS       Y4, Y8, Y4
+	VMAXPS       Y5, Y8, Y5
+	VMAXPS       Y6, Y8, Y6
+	VMAXPS       Y7, Y8, Y7
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y8
+	VADDPS       Y8, Y3, Y9
+	VADDPS       Y8, Y4, Y10
+	VADDPS       Y8, Y5, Y11
+	VADDPS       Y8, Y6, Y12
+	VADDPS       Y8, Y7, Y13
+	MOVQ         SI, DX
+	VSUBPS       Y8, Y9, Y14
+	VSUBPS       Y14, Y3, Y3
+	VPSLLD       $0x17, Y9, Y9
+	VMASKMOVPS   Y9, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y10, Y9
+	VSUBPS       Y9, Y4, Y4
+	VPSLLD       $0x17, Y10, Y10
+	VMASKMOVPS   Y10, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y11, Y9
+	VSUBPS       Y9, Y5, Y5
+	VPSLLD       $0x17, Y11, Y11
+	VMASKMOVPS   Y11, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y12, Y9
+	VSUBPS       Y9, Y6, Y6
+	VPSLLD       $0x17, Y12, Y12
+	VMASKMOVPS   Y12, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VSUBPS       Y8, Y13, Y8
+	VSUBPS       Y8, Y7, Y7
+	VPSLLD       $0x17, Y13, Y13
+	VMASKMOVPS   Y13, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+188(SB), Y8
+	VMOVAPS      Y8, Y9
+	VMOVAPS      Y8, Y10
+	VMOVAPS      Y8, Y11
+	VMOVAPS      Y8, Y12
+	VMOVAPS      Y8, Y8
+	VBROADCASTSS avx2Float32Table<>+192(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+196(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+200(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+204(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+208(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y13
+	VFMADD213PS  Y13, Y3, Y9
+	VFMADD213PS  Y13, Y4, Y10
+	VFMADD213PS  Y13, Y5, Y11
+	VFMADD213PS  Y13, Y6, Y12
+	VFMADD213PS  Y13, Y7, Y8
+	MOVQ         SI, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y9, Y3
 	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
 	VADDPS       Y3, Y2, Y2
 	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat12
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMASKMOVPS   (BX)(CX*4), Y0, Y1
-	MOVQ         fade_Data_base+112(FP), BX
-	VMASKMOVPS   (BX)(CX*4), Y0, Y3
-	VFMADD231PS  Y3, Y1, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(CX*4)
-	ADDQ         $0x08, CX
-	JMP          span9
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y10, Y3
+	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
+	VADDPS       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y11, Y3
+	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
+	VADDPS       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y12, Y3
+	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
+	VADDPS       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y8, Y3
+	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
+	VADDPS       Y3, Y2, Y2
+	ADDQ         AX, DX
+	SUBQ         $0x05, BX
+	CMPQ         BX, $0x05
+	JGE          repeat18
 
-done10:
+weighed17:
+	CMPQ    BX, $0x01
+	JL      weighed19
+	PCALIGN $0x40
+
+repeat20:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VSUBPS       Y1, Y3, Y3
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+76(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS avx2Float32Table<>+184(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VBROADCASTSS avx2Float32Table<>+72(SB), Y4
+	VADDPS       Y4, Y3, Y5
+	MOVQ         SI, DX
+	VSUBPS       Y4, Y5, Y4
+	VSUBPS       Y4, Y3, Y3
+	VPSLLD       $0x17, Y5, Y5
+	VMASKMOVPS   Y5, Y0, (DX)(CX*4)
+	ADDQ         AX, DX
+	VBROADCASTSS avx2Float32Table<>+188(SB), Y4
+	VMOVAPS      Y4, Y4
+	VBROADCASTSS avx2Float32Table<>+192(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+196(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+200(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+204(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+208(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	VBROADCASTSS avx2Float32Table<>+108(SB), Y5
+	VFMADD213PS  Y5, Y3, Y4
+	MOVQ         SI, DX
+	VMASKMOVPS   (DX)(CX*4), Y0, Y3
+	VMULPS       Y3, Y4, Y3
+	VMASKMOVPS   Y3, Y0, (DX)(CX*4)
+	VADDPS       Y3, Y2, Y2
+	ADDQ         AX, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          repeat20
+
+weighed19:
+	MOVQ        sum_Data_base+80(FP), DX
+	MOVQ        sum_Data_base+80(FP), BX
+	VMASKMOVPS  (BX)(CX*4), Y0, Y1
+	MOVQ        fade_Data_base+112(FP), BX
+	VMASKMOVPS  (BX)(CX*4), Y0, Y3
+	VFMADD231PS Y3, Y1, Y2
+	VMASKMOVPS  Y2, Y0, (DX)(CX*4)
+
+done12:
+	ADDQ $0x08, CX
+	CMPQ CX, cols+8(FP)
+	JL   vector10
 	VZEROUPPER
 	RET
 
@@ -11929,7 +12250,7 @@ TEXT ·avx2Float32Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Y0, Y10
 	VMOVAPS      Y0, Y11
 	VMOVAPS      Y0, Y0
-	VBROADCASTSS avx2Float32Table<>+184(SB), Y12
+	VBROADCASTSS avx2Float32Table<>+212(SB), Y12
 	MOVQ         turns+0(FP), AX
 	PCALIGN      $0x40
 
@@ -12000,8 +12321,15 @@ DATA avx2Float32Table<>+168(SB)/4, $0x461c4000
 DATA avx2Float32Table<>+172(SB)/4, $0x3d922279
 DATA avx2Float32Table<>+176(SB)/4, $0x3fcc422a
 DATA avx2Float32Table<>+180(SB)/4, $0x3e5b33b6
-DATA avx2Float32Table<>+184(SB)/4, $0x3a800000
-GLOBL avx2Float32Table<>(SB), RODATA|NOPTR, $188
+DATA avx2Float32Table<>+184(SB)/4, $0xc2fe0000
+DATA avx2Float32Table<>+188(SB)/4, $0x392209c5
+DATA avx2Float32Table<>+192(SB)/4, $0x3aaf8448
+DATA avx2Float32Table<>+196(SB)/4, $0x3c1d952a
+DATA avx2Float32Table<>+200(SB)/4, $0x3d6357b6
+DATA avx2Float32Table<>+204(SB)/4, $0x3e75fdf0
+DATA avx2Float32Table<>+208(SB)/4, $0x3f317218
+DATA avx2Float32Table<>+212(SB)/4, $0x3a800000
+GLOBL avx2Float32Table<>(SB), RODATA|NOPTR, $216
 
 // func avx2Float64Tile(rows int, cols int, depth int, c struct{Data []float64; Stride int}, a struct{Data []float64; Stride int}, aStep int, b struct{Data []float64; Stride int}, add struct{Data []float64; Stride int}, ahead struct{Data []float64; Stride int})
 // Requires: AVX, CMOV, FMA3, MMX+
@@ -15620,8 +15948,30 @@ repeat1:
 span2:
 	MOVQ         cols+8(FP), R8
 	SUBQ         DI, R8
-	CMPQ         R8, $0x08
+	CMPQ         R8, $0x10
 	JL           done3
+	VMOVUPS      (CX)(DI*8), Y0
+	VMOVUPS      32(CX)(DI*8), Y1
+	VMOVUPS      64(CX)(DI*8), Y2
+	VMOVUPS      96(CX)(DI*8), Y3
+	VBROADCASTSD s+144(FP), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y1, Y1
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      Y0, (AX)(DI*8)
+	VMOVUPS      Y1, 32(AX)(DI*8)
+	VMOVUPS      Y2, 64(AX)(DI*8)
+	VMOVUPS      Y3, 96(AX)(DI*8)
+	ADDQ         $0x10, DI
+	JMP          span2
+
+done3:
+span4:
+	MOVQ         cols+8(FP), R8
+	SUBQ         DI, R8
+	CMPQ         R8, $0x08
+	JL           done5
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      32(CX)(DI*8), Y1
 	VBROADCASTSD s+144(FP), Y2
@@ -15630,13 +15980,13 @@ span2:
 	VMOVUPS      Y0, (AX)(DI*8)
 	VMOVUPS      Y1, 32(AX)(DI*8)
 	ADDQ         $0x08, DI
-	JMP          span2
+	JMP          span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ         cols+8(FP), R8
 	SUBQ         DI, R8
-	JLE          done5
+	JLE          done7
 	MOVQ         $0x00000004, R9
 	CMPQ         R8, R9
 	CMOVQLT      R8, R9
@@ -15648,9 +15998,9 @@ span4:
 	VMULPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (AX)(DI*8)
 	ADDQ         $0x04, DI
-	JMP          span4
+	JMP          span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*8), AX
 	MOVQ a_Stride+72(FP), DI
@@ -15680,8 +16030,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x08
+	CMPQ    R8, $0x10
 	JL      done3
+	VMOVUPS (CX)(DI*8), Y0
+	VMOVUPS 32(CX)(DI*8), Y1
+	VMOVUPS 64(CX)(DI*8), Y2
+	VMOVUPS 96(CX)(DI*8), Y3
+	VMOVUPS (DX)(DI*8), Y4
+	VMOVUPS 32(DX)(DI*8), Y5
+	VMOVUPS 64(DX)(DI*8), Y6
+	VMOVUPS 96(DX)(DI*8), Y7
+	VADDPD  Y4, Y0, Y0
+	VADDPD  Y5, Y1, Y1
+	VADDPD  Y6, Y2, Y2
+	VADDPD  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*8)
+	VMOVUPS Y1, 32(AX)(DI*8)
+	VMOVUPS Y2, 64(AX)(DI*8)
+	VMOVUPS Y3, 96(AX)(DI*8)
+	ADDQ    $0x10, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x08
+	JL      done5
 	VMOVUPS (CX)(DI*8), Y0
 	VMOVUPS 32(CX)(DI*8), Y1
 	VMOVUPS (DX)(DI*8), Y2
@@ -15691,13 +16066,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*8)
 	VMOVUPS Y1, 32(AX)(DI*8)
 	ADDQ    $0x08, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000004, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -15709,9 +16084,9 @@ span4:
 	VADDPD     Y2, Y1, Y1
 	VMASKMOVPD Y1, Y0, (AX)(DI*8)
 	ADDQ       $0x04, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*8), AX
 	MOVQ a_Stride+72(FP), DI
@@ -15741,8 +16116,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x08
+	CMPQ    R8, $0x10
 	JL      done3
+	VMOVUPS (CX)(DI*8), Y0
+	VMOVUPS 32(CX)(DI*8), Y1
+	VMOVUPS 64(CX)(DI*8), Y2
+	VMOVUPS 96(CX)(DI*8), Y3
+	VMOVUPS (DX)(DI*8), Y4
+	VMOVUPS 32(DX)(DI*8), Y5
+	VMOVUPS 64(DX)(DI*8), Y6
+	VMOVUPS 96(DX)(DI*8), Y7
+	VMULPD  Y4, Y0, Y0
+	VMULPD  Y5, Y1, Y1
+	VMULPD  Y6, Y2, Y2
+	VMULPD  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*8)
+	VMOVUPS Y1, 32(AX)(DI*8)
+	VMOVUPS Y2, 64(AX)(DI*8)
+	VMOVUPS Y3, 96(AX)(DI*8)
+	ADDQ    $0x10, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x08
+	JL      done5
 	VMOVUPS (CX)(DI*8), Y0
 	VMOVUPS 32(CX)(DI*8), Y1
 	VMOVUPS (DX)(DI*8), Y2
@@ -15752,13 +16152,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*8)
 	VMOVUPS Y1, 32(AX)(DI*8)
 	ADDQ    $0x08, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000004, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -15770,9 +16170,9 @@ span4:
 	VMULPD     Y2, Y1, Y1
 	VMASKMOVPD Y1, Y0, (AX)(DI*8)
 	ADDQ       $0x04, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*8), AX
 	MOVQ a_Stride+72(FP), DI
@@ -15802,8 +16202,33 @@ repeat1:
 span2:
 	MOVQ    cols+8(FP), R8
 	SUBQ    DI, R8
-	CMPQ    R8, $0x08
+	CMPQ    R8, $0x10
 	JL      done3
+	VMOVUPS (CX)(DI*8), Y0
+	VMOVUPS 32(CX)(DI*8), Y1
+	VMOVUPS 64(CX)(DI*8), Y2
+	VMOVUPS 96(CX)(DI*8), Y3
+	VMOVUPS (DX)(DI*8), Y4
+	VMOVUPS 32(DX)(DI*8), Y5
+	VMOVUPS 64(DX)(DI*8), Y6
+	VMOVUPS 96(DX)(DI*8), Y7
+	VDIVPD  Y4, Y0, Y0
+	VDIVPD  Y5, Y1, Y1
+	VDIVPD  Y6, Y2, Y2
+	VDIVPD  Y7, Y3, Y3
+	VMOVUPS Y0, (AX)(DI*8)
+	VMOVUPS Y1, 32(AX)(DI*8)
+	VMOVUPS Y2, 64(AX)(DI*8)
+	VMOVUPS Y3, 96(AX)(DI*8)
+	ADDQ    $0x10, DI
+	JMP     span2
+
+done3:
+span4:
+	MOVQ    cols+8(FP), R8
+	SUBQ    DI, R8
+	CMPQ    R8, $0x08
+	JL      done5
 	VMOVUPS (CX)(DI*8), Y0
 	VMOVUPS 32(CX)(DI*8), Y1
 	VMOVUPS (DX)(DI*8), Y2
@@ -15813,13 +16238,13 @@ span2:
 	VMOVUPS Y0, (AX)(DI*8)
 	VMOVUPS Y1, 32(AX)(DI*8)
 	ADDQ    $0x08, DI
-	JMP     span2
+	JMP     span4
 
-done3:
-span4:
+done5:
+span6:
 	MOVQ       cols+8(FP), R8
 	SUBQ       DI, R8
-	JLE        done5
+	JLE        done7
 	MOVQ       $0x00000004, R9
 	CMPQ       R8, R9
 	CMOVQLT    R8, R9
@@ -15831,9 +16256,9 @@ span4:
 	VDIVPD     Y2, Y1, Y1
 	VMASKMOVPD Y1, Y0, (AX)(DI*8)
 	ADDQ       $0x04, DI
-	JMP        span4
+	JMP        span6
 
-done5:
+done7:
 	MOVQ dst_Stride+40(FP), DI
 	LEAQ (AX)(DI*8), AX
 	MOVQ a_Stride+72(FP), DI
@@ -18625,131 +19050,15 @@ repeat3:
 	VMOVUPS      Y0, (DX)(CX*8)
 	VMOVUPS      Y1, 32(DX)(CX*8)
 	VMOVUPS      Y2, 64(DX)(CX*8)
-	VBROADCASTSD avx2Float64Table<>+32(SB), Y3
-	VMOVAPS      Y3, Y4
-	VMOVAPS      Y3, Y5
-	VMOVAPS      Y3, Y3
-	MOVQ         scores_Data_base+16(FP), DX
-	MOVQ         rows+0(FP), BX
-	PCALIGN      $0x40
-
-repeat4:
-	VMOVUPS      (DX)(CX*8), Y6
-	VMOVUPS      32(DX)(CX*8), Y7
-	VMOVUPS      64(DX)(CX*8), Y8
-	VSUBPD       Y0, Y6, Y6
-	VSUBPD       Y1, Y7, Y7
-	VSUBPD       Y2, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y9
-	VMAXPD       Y6, Y9, Y6
-	VMAXPD       Y7, Y9, Y7
-	VMAXPD       Y8, Y9, Y8
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y9
-	VMOVAPS      Y9, Y10
-	VMOVAPS      Y9, Y11
-	VMOVAPS      Y9, Y12
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y13
-	VFMADD231PD  Y13, Y6, Y10
-	VFMADD231PD  Y13, Y7, Y11
-	VFMADD231PD  Y13, Y8, Y12
-	VSUBPD       Y9, Y10, Y13
-	VSUBPD       Y9, Y11, Y14
-	VSUBPD       Y9, Y12, Y9
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y15
-	VFNMADD231PD Y15, Y13, Y6
-	VFNMADD231PD Y15, Y14, Y7
-	VFNMADD231PD Y15, Y9, Y8
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y15
-	VFNMADD231PD Y15, Y13, Y6
-	VFNMADD231PD Y15, Y14, Y7
-	VFNMADD231PD Y15, Y9, Y8
-	VPSLLQ       $0x34, Y10, Y10
-	VPSLLQ       $0x34, Y11, Y11
-	VPSLLQ       $0x34, Y12, Y12
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y9
-	VMOVAPS      Y9, Y13
-	VMOVAPS      Y9, Y14
-	VMOVAPS      Y9, Y9
-	VBROADCASTSD avx2Float64Table<>+120(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+128(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+136(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+144(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+152(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+160(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+168(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+176(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y15
-	VFMADD213PD  Y15, Y6, Y13
-	VFMADD213PD  Y15, Y7, Y14
-	VFMADD213PD  Y15, Y8, Y9
-	VMULPD       Y10, Y13, Y6
-	VMULPD       Y11, Y14, Y7
-	VMULPD       Y12, Y9, Y8
-	VMOVUPS      Y6, (DX)(CX*8)
-	VMOVUPS      Y7, 32(DX)(CX*8)
-	VMOVUPS      Y8, 64(DX)(CX*8)
-	VADDPD       Y6, Y4, Y4
-	VADDPD       Y7, Y5, Y5
-	VADDPD       Y8, Y3, Y3
-	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat4
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMOVUPS      (BX)(CX*8), Y0
-	VMOVUPS      32(BX)(CX*8), Y1
-	VMOVUPS      64(BX)(CX*8), Y2
-	MOVQ         fade_Data_base+112(FP), BX
-	VMOVUPS      (BX)(CX*8), Y6
-	VMOVUPS      32(BX)(CX*8), Y7
-	VMOVUPS      64(BX)(CX*8), Y8
-	VFMADD231PD  Y6, Y0, Y4
-	VFMADD231PD  Y7, Y1, Y5
-	VFMADD231PD  Y8, Y2, Y3
-	VMOVUPS      Y4, (DX)(CX*8)
-	VMOVUPS      Y5, 32(DX)(CX*8)
-	VMOVUPS      Y3, 64(DX)(CX*8)
 	ADDQ         $0x0c, CX
 	JMP          span1
 
 done2:
-span5:
+span4:
 	MOVQ    cols+8(FP), DX
 	SUBQ    CX, DX
 	CMPQ    DX, $0x08
-	JL      done6
+	JL      done5
 	MOVQ    top_Data_base+48(FP), DX
 	VMOVUPS (DX)(CX*8), Y0
 	VMOVUPS 32(DX)(CX*8), Y1
@@ -18757,14 +19066,14 @@ span5:
 	MOVQ    rows+0(FP), BX
 	PCALIGN $0x40
 
-repeat7:
+repeat6:
 	VMOVUPS      (DX)(CX*8), Y2
 	VMOVUPS      32(DX)(CX*8), Y3
 	VMAXPD       Y2, Y0, Y0
 	VMAXPD       Y3, Y1, Y1
 	ADDQ         AX, DX
 	DECQ         BX
-	JG           repeat7
+	JG           repeat6
 	MOVQ         fade_Data_base+112(FP), DX
 	MOVQ         top_Data_base+48(FP), BX
 	VMOVUPS      (BX)(CX*8), Y2
@@ -18833,101 +19142,14 @@ repeat7:
 	MOVQ         top_Data_base+48(FP), DX
 	VMOVUPS      Y0, (DX)(CX*8)
 	VMOVUPS      Y1, 32(DX)(CX*8)
-	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
-	VMOVAPS      Y2, Y3
-	VMOVAPS      Y2, Y2
-	MOVQ         scores_Data_base+16(FP), DX
-	MOVQ         rows+0(FP), BX
-	PCALIGN      $0x40
-
-repeat8:
-	VMOVUPS      (DX)(CX*8), Y4
-	VMOVUPS      32(DX)(CX*8), Y5
-	VSUBPD       Y0, Y4, Y4
-	VSUBPD       Y1, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y6
-	VMAXPD       Y4, Y6, Y4
-	VMAXPD       Y5, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y6
-	VMOVAPS      Y6, Y7
-	VMOVAPS      Y6, Y8
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y9
-	VFMADD231PD  Y9, Y4, Y7
-	VFMADD231PD  Y9, Y5, Y8
-	VSUBPD       Y6, Y7, Y9
-	VSUBPD       Y6, Y8, Y6
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y10
-	VFNMADD231PD Y10, Y9, Y4
-	VFNMADD231PD Y10, Y6, Y5
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y10
-	VFNMADD231PD Y10, Y9, Y4
-	VFNMADD231PD Y10, Y6, Y5
-	VPSLLQ       $0x34, Y7, Y7
-	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y6
-	VMOVAPS      Y6, Y9
-	VMOVAPS      Y6, Y6
-	VBROADCASTSD avx2Float64Table<>+120(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+128(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+136(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+144(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+152(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+160(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+168(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+176(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y10
-	VFMADD213PD  Y10, Y4, Y9
-	VFMADD213PD  Y10, Y5, Y6
-	VMULPD       Y7, Y9, Y4
-	VMULPD       Y8, Y6, Y5
-	VMOVUPS      Y4, (DX)(CX*8)
-	VMOVUPS      Y5, 32(DX)(CX*8)
-	VADDPD       Y4, Y3, Y3
-	VADDPD       Y5, Y2, Y2
-	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat8
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMOVUPS      (BX)(CX*8), Y0
-	VMOVUPS      32(BX)(CX*8), Y1
-	MOVQ         fade_Data_base+112(FP), BX
-	VMOVUPS      (BX)(CX*8), Y4
-	VMOVUPS      32(BX)(CX*8), Y5
-	VFMADD231PD  Y4, Y0, Y3
-	VFMADD231PD  Y5, Y1, Y2
-	VMOVUPS      Y3, (DX)(CX*8)
-	VMOVUPS      Y2, 32(DX)(CX*8)
 	ADDQ         $0x08, CX
-	JMP          span5
+	JMP          span4
 
-done6:
-span9:
+done5:
+span7:
 	MOVQ       cols+8(FP), DX
 	SUBQ       CX, DX
-	JLE        done10
+	JLE        done8
 	MOVQ       $0x00000004, BX
 	CMPQ       DX, BX
 	CMOVQLT    DX, BX
@@ -18940,12 +19162,12 @@ span9:
 	MOVQ       rows+0(FP), BX
 	PCALIGN    $0x40
 
-repeat11:
+repeat9:
 	VMASKMOVPD   (DX)(CX*8), Y0, Y2
 	VMAXPD       Y2, Y1, Y1
 	ADDQ         AX, DX
 	DECQ         BX
-	JG           repeat11
+	JG           repeat9
 	MOVQ         fade_Data_base+112(FP), DX
 	MOVQ         top_Data_base+48(FP), BX
 	VMASKMOVPD   (BX)(CX*8), Y0, Y2
@@ -18990,68 +19212,535 @@ repeat11:
 	VMASKMOVPD   Y2, Y0, (DX)(CX*8)
 	MOVQ         top_Data_base+48(FP), DX
 	VMASKMOVPD   Y1, Y0, (DX)(CX*8)
-	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
-	VMOVAPS      Y2, Y2
+	ADDQ         $0x04, CX
+	JMP          span7
+
+done8:
+	XORQ CX, CX
+
+vector10:
+	MOVQ         cols+8(FP), DX
+	SUBQ         CX, DX
+	CMPQ         DX, $0x04
+	JL           partial11
+	MOVQ         top_Data_base+48(FP), DX
+	VMOVUPS      (DX)(CX*8), Y0
+	VBROADCASTSD avx2Float64Table<>+32(SB), Y1
 	MOVQ         scores_Data_base+16(FP), DX
 	MOVQ         rows+0(FP), BX
+	CMPQ         BX, $0x06
+	JL           weighed13
 	PCALIGN      $0x40
 
-repeat12:
+repeat14:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y3
+	VSUBPD       Y0, Y3, Y3
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y4
+	VSUBPD       Y0, Y4, Y4
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y5
+	VSUBPD       Y0, Y5, Y5
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y6
+	VSUBPD       Y0, Y6, Y6
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y7
+	VSUBPD       Y0, Y7, Y7
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VMULPD       Y8, Y2, Y2
+	VMULPD       Y8, Y3, Y3
+	VMULPD       Y8, Y4, Y4
+	VMULPD       Y8, Y5, Y5
+	VMULPD       Y8, Y6, Y6
+	VMULPD       Y8, Y7, Y7
+	VBROADCASTSD avx2Float64Table<>+456(SB), Y8
+	VMAXPD       Y2, Y8, Y2
+	VMAXPD       Y3, Y8, Y3
+	VMAXPD       Y4, Y8, Y4
+	VMAXPD       Y5, Y8, Y5
+	VMAXPD       Y6, Y8, Y6
+	VMAXPD       Y7, Y8, Y7
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y8
+	VADDPD       Y8, Y2, Y9
+	VADDPD       Y8, Y3, Y10
+	VADDPD       Y8, Y4, Y11
+	VADDPD       Y8, Y5, Y12
+	VADDPD       Y8, Y6, Y13
+	VADDPD       Y8, Y7, Y14
+	MOVQ         SI, DX
+	VSUBPD       Y8, Y9, Y15
+	VSUBPD       Y15, Y2, Y2
+	VPSLLQ       $0x34, Y9, Y9
+	VMOVUPS      Y9, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y10, Y9
+	VSUBPD       Y9, Y3, Y3
+	VPSLLQ       $0x34, Y10, Y10
+	VMOVUPS      Y10, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y11, Y9
+	VSUBPD       Y9, Y4, Y4
+	VPSLLQ       $0x34, Y11, Y11
+	VMOVUPS      Y11, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y12, Y9
+	VSUBPD       Y9, Y5, Y5
+	VPSLLQ       $0x34, Y12, Y12
+	VMOVUPS      Y12, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y13, Y9
+	VSUBPD       Y9, Y6, Y6
+	VPSLLQ       $0x34, Y13, Y13
+	VMOVUPS      Y13, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y14, Y8
+	VSUBPD       Y8, Y7, Y7
+	VPSLLQ       $0x34, Y14, Y14
+	VMOVUPS      Y14, (DX)(CX*8)
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+464(SB), Y8
+	VMOVAPS      Y8, Y9
+	VMOVAPS      Y8, Y10
+	VMOVAPS      Y8, Y11
+	VMOVAPS      Y8, Y12
+	VMOVAPS      Y8, Y13
+	VMOVAPS      Y8, Y8
+	VBROADCASTSD avx2Float64Table<>+472(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+480(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+488(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+496(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+504(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+512(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+520(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+528(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+536(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+544(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y14
+	VFMADD213PD  Y14, Y2, Y9
+	VFMADD213PD  Y14, Y3, Y10
+	VFMADD213PD  Y14, Y4, Y11
+	VFMADD213PD  Y14, Y5, Y12
+	VFMADD213PD  Y14, Y6, Y13
+	VFMADD213PD  Y14, Y7, Y8
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y9, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y10, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y11, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y12, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y13, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y8, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	SUBQ         $0x06, BX
+	CMPQ         BX, $0x06
+	JGE          repeat14
+
+weighed13:
+	CMPQ    BX, $0x01
+	JL      weighed15
+	PCALIGN $0x40
+
+repeat16:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y3
+	VMULPD       Y3, Y2, Y2
+	VBROADCASTSD avx2Float64Table<>+456(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y3
+	VADDPD       Y3, Y2, Y4
+	MOVQ         SI, DX
+	VSUBPD       Y3, Y4, Y3
+	VSUBPD       Y3, Y2, Y2
+	VPSLLQ       $0x34, Y4, Y4
+	VMOVUPS      Y4, (DX)(CX*8)
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+464(SB), Y3
+	VMOVAPS      Y3, Y3
+	VBROADCASTSD avx2Float64Table<>+472(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+480(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+488(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+496(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+504(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+512(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+520(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+528(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+536(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+544(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y4
+	VFMADD213PD  Y4, Y2, Y3
+	MOVQ         SI, DX
+	VMOVUPS      (DX)(CX*8), Y2
+	VMULPD       Y2, Y3, Y2
+	VMOVUPS      Y2, (DX)(CX*8)
+	VADDPD       Y2, Y1, Y1
+	ADDQ         AX, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          repeat16
+
+weighed15:
+	MOVQ        sum_Data_base+80(FP), DX
+	MOVQ        sum_Data_base+80(FP), BX
+	VMOVUPS     (BX)(CX*8), Y0
+	MOVQ        fade_Data_base+112(FP), BX
+	VMOVUPS     (BX)(CX*8), Y2
+	VFMADD231PD Y2, Y0, Y1
+	VMOVUPS     Y1, (DX)(CX*8)
+	JMP         done12
+
+partial11:
+	MOVQ         $0x00000004, BX
+	CMPQ         DX, BX
+	CMOVQLT      DX, BX
+	NEGQ         BX
+	LEAQ         avx2Float64Table<>+32(SB), DX
+	VMOVUPS      (DX)(BX*8), Y0
+	MOVQ         top_Data_base+48(FP), DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y1
+	VBROADCASTSD avx2Float64Table<>+32(SB), Y2
+	MOVQ         scores_Data_base+16(FP), DX
+	MOVQ         rows+0(FP), BX
+	CMPQ         BX, $0x05
+	JL           weighed17
+	PCALIGN      $0x40
+
+repeat18:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
 	VMASKMOVPD   (DX)(CX*8), Y0, Y3
 	VSUBPD       Y1, Y3, Y3
-	VBROADCASTSD avx2Float64Table<>+72(SB), Y4
-	VMAXPD       Y3, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
-	VMOVAPS      Y4, Y5
-	VBROADCASTSD avx2Float64Table<>+88(SB), Y6
-	VFMADD231PD  Y6, Y3, Y5
-	VSUBPD       Y4, Y5, Y4
-	VBROADCASTSD avx2Float64Table<>+96(SB), Y6
-	VFNMADD231PD Y6, Y4, Y3
-	VBROADCASTSD avx2Float64Table<>+104(SB), Y6
-	VFNMADD231PD Y6, Y4, Y3
-	VPSLLQ       $0x34, Y5, Y5
-	VBROADCASTSD avx2Float64Table<>+112(SB), Y4
-	VMOVAPS      Y4, Y4
-	VBROADCASTSD avx2Float64Table<>+120(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+128(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+136(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+144(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+152(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+160(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+168(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+176(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+184(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VBROADCASTSD avx2Float64Table<>+192(SB), Y6
-	VFMADD213PD  Y6, Y3, Y4
-	VMULPD       Y5, Y4, Y3
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y4
+	VSUBPD       Y1, Y4, Y4
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y5
+	VSUBPD       Y1, Y5, Y5
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y6
+	VSUBPD       Y1, Y6, Y6
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y7
+	VSUBPD       Y1, Y7, Y7
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y8
+	VMULPD       Y8, Y3, Y3
+	VMULPD       Y8, Y4, Y4
+	VMULPD       Y8, Y5, Y5
+	VMULPD       Y8, Y6, Y6
+	VMULPD       Y8, Y7, Y7
+	VBROADCASTSD avx2Float64Table<>+456(SB), Y8
+	VMAXPD       Y3, Y8, Y3
+	VMAXPD       Y4, Y8, Y4
+	VMAXPD       Y5, Y8, Y5
+	VMAXPD       Y6, Y8, Y6
+	VMAXPD       Y7, Y8, Y7
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y8
+	VADDPD       Y8, Y3, Y9
+	VADDPD       Y8, Y4, Y10
+	VADDPD       Y8, Y5, Y11
+	VADDPD       Y8, Y6, Y12
+	VADDPD       Y8, Y7, Y13
+	MOVQ         SI, DX
+	VSUBPD       Y8, Y9, Y14
+	VSUBPD       Y14, Y3, Y3
+	VPSLLQ       $0x34, Y9, Y9
+	VMASKMOVPD   Y9, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y10, Y9
+	VSUBPD       Y9, Y4, Y4
+	VPSLLQ       $0x34, Y10, Y10
+	VMASKMOVPD   Y10, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y11, Y9
+	VSUBPD       Y9, Y5, Y5
+	VPSLLQ       $0x34, Y11, Y11
+	VMASKMOVPD   Y11, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y12, Y9
+	VSUBPD       Y9, Y6, Y6
+	VPSLLQ       $0x34, Y12, Y12
+	VMASKMOVPD   Y12, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VSUBPD       Y8, Y13, Y8
+	VSUBPD       Y8, Y7, Y7
+	VPSLLQ       $0x34, Y13, Y13
+	VMASKMOVPD   Y13, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+464(SB), Y8
+	VMOVAPS      Y8, Y9
+	VMOVAPS      Y8, Y10
+	VMOVAPS      Y8, Y11
+	VMOVAPS      Y8, Y12
+	VMOVAPS      Y8, Y8
+	VBROADCASTSD avx2Float64Table<>+472(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+480(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+488(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+496(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+504(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+512(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+520(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+528(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+536(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+544(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y13
+	VFMADD213PD  Y13, Y3, Y9
+	VFMADD213PD  Y13, Y4, Y10
+	VFMADD213PD  Y13, Y5, Y11
+	VFMADD213PD  Y13, Y6, Y12
+	VFMADD213PD  Y13, Y7, Y8
+	MOVQ         SI, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y9, Y3
 	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
 	VADDPD       Y3, Y2, Y2
 	ADDQ         AX, DX
-	DECQ         BX
-	JG           repeat12
-	MOVQ         sum_Data_base+80(FP), DX
-	MOVQ         sum_Data_base+80(FP), BX
-	VMASKMOVPD   (BX)(CX*8), Y0, Y1
-	MOVQ         fade_Data_base+112(FP), BX
-	VMASKMOVPD   (BX)(CX*8), Y0, Y3
-	VFMADD231PD  Y3, Y1, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(CX*8)
-	ADDQ         $0x04, CX
-	JMP          span9
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y10, Y3
+	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
+	VADDPD       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y11, Y3
+	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
+	VADDPD       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y12, Y3
+	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
+	VADDPD       Y3, Y2, Y2
+	ADDQ         AX, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y8, Y3
+	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
+	VADDPD       Y3, Y2, Y2
+	ADDQ         AX, DX
+	SUBQ         $0x05, BX
+	CMPQ         BX, $0x05
+	JGE          repeat18
 
-done10:
+weighed17:
+	CMPQ    BX, $0x01
+	JL      weighed19
+	PCALIGN $0x40
+
+repeat20:
+	MOVQ         DX, SI
+	MOVQ         SI, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VSUBPD       Y1, Y3, Y3
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+88(SB), Y4
+	VMULPD       Y4, Y3, Y3
+	VBROADCASTSD avx2Float64Table<>+456(SB), Y4
+	VMAXPD       Y3, Y4, Y3
+	VBROADCASTSD avx2Float64Table<>+80(SB), Y4
+	VADDPD       Y4, Y3, Y5
+	MOVQ         SI, DX
+	VSUBPD       Y4, Y5, Y4
+	VSUBPD       Y4, Y3, Y3
+	VPSLLQ       $0x34, Y5, Y5
+	VMASKMOVPD   Y5, Y0, (DX)(CX*8)
+	ADDQ         AX, DX
+	VBROADCASTSD avx2Float64Table<>+464(SB), Y4
+	VMOVAPS      Y4, Y4
+	VBROADCASTSD avx2Float64Table<>+472(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+480(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+488(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+496(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+504(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+512(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+520(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+528(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+536(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+544(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	VBROADCASTSD avx2Float64Table<>+192(SB), Y5
+	VFMADD213PD  Y5, Y3, Y4
+	MOVQ         SI, DX
+	VMASKMOVPD   (DX)(CX*8), Y0, Y3
+	VMULPD       Y3, Y4, Y3
+	VMASKMOVPD   Y3, Y0, (DX)(CX*8)
+	VADDPD       Y3, Y2, Y2
+	ADDQ         AX, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          repeat20
+
+weighed19:
+	MOVQ        sum_Data_base+80(FP), DX
+	MOVQ        sum_Data_base+80(FP), BX
+	VMASKMOVPD  (BX)(CX*8), Y0, Y1
+	MOVQ        fade_Data_base+112(FP), BX
+	VMASKMOVPD  (BX)(CX*8), Y0, Y3
+	VFMADD231PD Y3, Y1, Y2
+	VMASKMOVPD  Y2, Y0, (DX)(CX*8)
+
+done12:
+	ADDQ $0x04, CX
+	CMPQ CX, cols+8(FP)
+	JL   vector10
 	VZEROUPPER
 	RET
 
@@ -19534,7 +20223,7 @@ TEXT ·avx2Float64Peak(SB), NOSPLIT, $0-16
 	VMOVAPS      Y0, Y10
 	VMOVAPS      Y0, Y11
 	VMOVAPS      Y0, Y0
-	VBROADCASTSD avx2Float64Table<>+456(SB), Y12
+	VBROADCASTSD avx2Float64Table<>+552(SB), Y12
 	MOVQ         turns+0(FP), AX
 	PCALIGN      $0x40
 
@@ -19616,5 +20305,17 @@ DATA avx2Float64Table<>+424(SB)/8, $0x40c3880000000000
 DATA avx2Float64Table<>+432(SB)/8, $0x3fb2444f2a4d8b4b
 DATA avx2Float64Table<>+440(SB)/8, $0x3ff9884533d43651
 DATA avx2Float64Table<>+448(SB)/8, $0x3fcb6676bf7450f0
-DATA avx2Float64Table<>+456(SB)/8, $0x3f50000000000000
-GLOBL avx2Float64Table<>(SB), RODATA|NOPTR, $464
+DATA avx2Float64Table<>+456(SB)/8, $0xc08ff80000000000
+DATA avx2Float64Table<>+464(SB)/8, $0x3dfe9d3fe4091c76
+DATA avx2Float64Table<>+472(SB)/8, $0x3e3e6063f7a97947
+DATA avx2Float64Table<>+480(SB)/8, $0x3e7b524fae6237ac
+DATA avx2Float64Table<>+488(SB)/8, $0x3eb62bfd4776e7ac
+DATA avx2Float64Table<>+496(SB)/8, $0x3eeffcbfc670dce9
+DATA avx2Float64Table<>+504(SB)/8, $0x3f2430913096fdbb
+DATA avx2Float64Table<>+512(SB)/8, $0x3f55d87fe78a5275
+DATA avx2Float64Table<>+520(SB)/8, $0x3f83b2ab6fba1dd9
+DATA avx2Float64Table<>+528(SB)/8, $0x3fac6b08d704a0c1
+DATA avx2Float64Table<>+536(SB)/8, $0x3fcebfbdff82c598
+DATA avx2Float64Table<>+544(SB)/8, $0x3fe62e42fefa39ef
+DATA avx2Float64Table<>+552(SB)/8, $0x3f50000000000000
+GLOBL avx2Float64Table<>(SB), RODATA|NOPTR, $560

@@ -99,7 +99,7 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 	width := panelWidth[T]()
 	j.Engine, j.transposed = e, e.product.transposed
 	j.panels = ceilDiv(j.cols, width)
-	j.chunk = roundUp(ceilDiv(j.depth, ceilDiv(j.depth, maxDepth)), width)
+	j.chunk = roundUp(ceilDiv(j.depth, e.chunks(j.depth)), width)
 	if j.w.Format != Full {
 		e.reserve((j.chunk + width) * width) // with a square to widen into before it is transposed
 	} else if j.side != fromWeights {
@@ -114,6 +114,14 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 	e.product = j
 	work := (j.rows + 2) * j.depth * ceilDiv(j.cols, lineWidth[T]())
 	e.team.run(&e.product, ceilDiv(j.rows, j.blockRows)*j.across, work)
+}
+
+// chunks returns into how many parts a sum of products is cut.
+func (s *Set[T]) chunks(depth int) int {
+	if s.shallow && depth > maxDepth*3/4 {
+		return ceilDiv(depth, maxDepth/2)
+	}
+	return ceilDiv(depth, maxDepth)
 }
 
 // blockRows chooses the height of a task, and with it how threads share the product. Where they can,

@@ -284,6 +284,7 @@ func avx2Float32Peak(turns int) (flops int)
 var avx2Float32 = Set[float32]{
 	Name:             "avx2",
 	sweeps:           4,
+	shallow:          true,
 	tile:             avx2Float32Tile,
 	float16Tile:      avx2Float32Float16Tile,
 	bfloat16Tile:     avx2Float32Bfloat16Tile,
@@ -383,6 +384,7 @@ func avx2Float64Peak(turns int) (flops int)
 var avx2Float64 = Set[float64]{
 	Name:             "avx2",
 	sweeps:           4,
+	shallow:          true,
 	tile:             avx2Float64Tile,
 	transpose:        avx2Float64Transpose,
 	Scale:            avx2Float64Scale,

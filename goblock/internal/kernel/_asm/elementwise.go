@@ -28,10 +28,10 @@ func (e *emitter) elementwiseIn(sizes []int, field string, formula func(operands
 }
 
 func (e *emitter) arithmetic() {
-	e.elementwise("Scale", func(in operands) value { return e.mul(in.a(), in.s()) })
-	e.elementwise("Add", func(in operands) value { return e.add(in.a(), in.b()) })
-	e.elementwise("Mul", func(in operands) value { return e.mul(in.a(), in.b()) })
-	e.elementwise("Div", func(in operands) value { return e.div(in.a(), in.b()) })
+	e.elementwiseIn(e.shortSpans(), "Scale", func(in operands) value { return e.mul(in.a(), in.s()) })
+	e.elementwiseIn(e.shortSpans(), "Add", func(in operands) value { return e.add(in.a(), in.b()) })
+	e.elementwiseIn(e.shortSpans(), "Mul", func(in operands) value { return e.mul(in.a(), in.b()) })
+	e.elementwiseIn(e.shortSpans(), "Div", func(in operands) value { return e.div(in.a(), in.b()) })
 	e.elementwise("MulAdd", func(in operands) value { return e.mulAdd(in.a(), in.b(), in.c()) })
 	e.elementwise("MulDiff", func(in operands) value { return e.mul(in.a(), e.sub(in.b(), in.c())) })
 	e.elementwise("ExpLess", func(in operands) value { return e.exp(e.sub(in.a(), in.s())) })
@@ -54,34 +54,6 @@ func (e *emitter) adam() {
 				step := e.div(mean, e.mulAdd(e.sqrt(square), factor("unbias"), factor("eps")))
 				s.store(rows[0], e.subProduct(e.mul(weight, factor("kept")), step, factor("rate")))
 			})
-		})
-	})
-}
-
-// softmax emits one step of an online softmax down each column of scores.
-func (e *emitter) softmax() {
-	e.function("softmax", "(rows, cols int, scores, top, sum, fade Matrix[T])", func() {
-		stride := e.stride("scores")
-		e.eachSpanOf(e.longSpans(), func(s span) {
-			down := func(body func(row reg.Register)) {
-				row := e.base("scores")
-				e.repeat(e.argument("rows"), func() {
-					body(row)
-					e.ADDQ(stride, row)
-				})
-			}
-			top := s.load(e.base("top"))
-			down(func(row reg.Register) { e.into(top, e.VMAXPS, e.VMAXPD, top, s.load(row)) })
-			s.store(e.base("fade"), e.exp(e.sub(s.load(e.base("top")), top)))
-			s.store(e.base("top"), top)
-
-			sum := e.widen(e.constant(0), s.vectors)
-			down(func(row reg.Register) {
-				weights := e.exp(e.sub(s.load(row), top))
-				s.store(row, weights)
-				e.addTo(sum, weights)
-			})
-			s.store(e.base("sum"), e.addProduct(sum, s.load(e.base("sum")), s.load(e.base("fade"))))
 		})
 	})
 }

@@ -51,6 +51,9 @@ func main() {
 // set emits every kernel, and returns their Go declarations and the Set that lists them.
 func (e *emitter) set() string {
 	fmt.Fprintf(&e.fields, "sweeps: %d,\n", panelBytes/(e.tileVectors(tileRows)*e.width))
+	if !e.avx512() {
+		e.fields.WriteString("shallow: true,\n")
+	}
 	e.tile()
 	if e.size == 4 {
 		e.halfTiles()

@@ -95,6 +95,14 @@ func (e *emitter) longSpans() []int {
 	return []int{3, 2, 1}
 }
 
+// shortSpans is for a formula of one operation, which takes less time than a turn of the loop.
+func (e *emitter) shortSpans() []int {
+	if e.avx512() {
+		return e.spans()
+	}
+	return []int{4, 2, 1}
+}
+
 // eachSpan walks the parameter cols: several whole vectors at a time, then one masked vector at a time.
 func (e *emitter) eachSpan(body func(span)) { e.eachSpanOf(e.spans(), body) }
 
@@ -118,6 +126,17 @@ func (e *emitter) eachSpanOf(sizes []int, body func(span)) {
 		e.JMP(again)
 		e.place(done)
 	}
+}
+
+// eachVector walks the parameter cols one vector at a time, and masks only the last.
+func (e *emitter) eachVector(body func(span)) {
+	column, again := e.GP64(), e.label("vector")
+	e.XORQ(column, column)
+	e.place(again)
+	e.withLanes(e.remaining("cols", column), func(mask reg.Register) { body(span{e, column, 1, mask}) })
+	e.ADDQ(operand.U8(e.lanes), column)
+	e.CMPQ(column, e.argument("cols"))
+	e.JL(again)
 }
 
 func (s span) load(row reg.Register) value {

@@ -39,16 +39,26 @@ func (e *emitter) exp(x value) value {
 
 // reducedExp returns 2ⁿ·eʳ with n = round(x / ln 2). rest must return x - n·ln2, and n·ln2 is exact.
 func (e *emitter) reducedExp(x value, rest func(n, ln2 value) value) value {
-	// Adding shifter leaves n plus the exponent bias in the low bits of the mantissa.
-	shifter := e.constant(math.Ldexp(1.5, e.mantissaBits()) + e.exponentBias())
+	shifter := e.shifter()
 	power := e.addProduct(e.widen(shifter, len(x)), x, e.constant(math.Log2E))
 	n := e.sub(power, shifter)
 	ln2, ln2Rest := splitLn2(byType(e, 16, 40))
 	r := e.subProduct(rest(n, e.constant(ln2)), n, e.constant(ln2Rest))
+	e.intoExponent(power)
+	return e.mul(e.polynomial(r, e.expCoefficients()), power)
+}
+
+// shifter, added to a number, leaves the nearest integer n plus the exponent bias in the low bits of the mantissa.
+func (e *emitter) shifter() value {
+	return e.constant(math.Ldexp(1.5, e.mantissaBits()) + e.exponentBias())
+}
+
+// intoExponent turns such a sum into 2ⁿ, in place.
+func (e *emitter) intoExponent(power value) value {
 	for _, register := range power {
 		byType(e, e.VPSLLD, e.VPSLLQ)(operand.U8(e.mantissaBits()), register, register)
 	}
-	return e.mul(e.polynomial(r, e.expCoefficients()), power)
+	return power
 }
 
 // polynomial evaluates coefficients, lowest power first.
