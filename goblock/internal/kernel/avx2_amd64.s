@@ -1634,7 +1634,7 @@ smaller44:
 	JLE          smaller64
 	MOVQ         cols+8(FP), R13
 	SUBQ         DX, R13
-	CMPQ         R13, $0x08
+	CMPQ         R13, $0x18
 	JLE          smaller65
 	MOVQ         depth+16(FP), R13
 	CMPQ         R13, $0x04
@@ -1643,80 +1643,124 @@ smaller44:
 	JNE          singly67
 	CMPQ         R9, $0x04
 	JNE          across66
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX), Y6
-	VMULPS       Y7, Y6, Y0
-	VMULPS       Y8, Y6, Y1
-	VBROADCASTSS (BX)(R8*1), Y6
-	VMULPS       Y7, Y6, Y2
-	VMULPS       Y8, Y6, Y3
-	VBROADCASTSS (BX)(R8*2), Y6
-	VMULPS       Y7, Y6, Y4
-	VMULPS       Y8, Y6, Y5
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (BX)(R8*1), Y13
+	VBROADCASTSS (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VMULPS       Y15, Y12, Y0
+	VMULPS       Y15, Y13, Y4
+	VMULPS       Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VMULPS       Y15, Y12, Y1
+	VMULPS       Y15, Y13, Y5
+	VMULPS       Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VMULPS       Y15, Y12, Y2
+	VMULPS       Y15, Y13, Y6
+	VMULPS       Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VMULPS       Y15, Y12, Y3
+	VMULPS       Y15, Y13, Y7
+	VMULPS       Y15, Y14, Y11
 	JMP          started70
 	PCALIGN $0x40
 
 repeat71:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS (BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS (BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (BX)(R8*1), Y13
+	VBROADCASTSS (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
 
 started70:
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
-	VMOVUPS      256(DI), Y7
-	VMOVUPS      288(DI), Y8
+	PREFETCHT0   2112(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS 4(BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 4(BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 4(BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS 4(BX), Y12
+	VBROADCASTSS 4(BX)(R8*1), Y13
+	VBROADCASTSS 4(BX)(R8*2), Y14
+	VMOVUPS      256(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      288(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      320(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      352(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2304(DI)
-	VMOVUPS      512(DI), Y7
-	VMOVUPS      544(DI), Y8
+	PREFETCHT0   2368(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS 8(BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 8(BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 8(BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS 8(BX), Y12
+	VBROADCASTSS 8(BX)(R8*1), Y13
+	VBROADCASTSS 8(BX)(R8*2), Y14
+	VMOVUPS      512(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      544(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      576(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      608(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2560(DI)
-	VMOVUPS      768(DI), Y7
-	VMOVUPS      800(DI), Y8
+	PREFETCHT0   2624(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS 12(BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 12(BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 12(BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS 12(BX), Y12
+	VBROADCASTSS 12(BX)(R8*1), Y13
+	VBROADCASTSS 12(BX)(R8*2), Y14
+	VMOVUPS      768(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      800(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      832(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      864(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2816(DI)
+	PREFETCHT0   2880(DI)
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000400, DI
@@ -1732,6 +1776,12 @@ singly67:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
 	JMP          rest68
 
 across66:
@@ -1739,80 +1789,124 @@ across66:
 	JNE          singly67
 	LEAQ         (BX)(R9*2), SI
 	ADDQ         R9, SI
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX), Y6
-	VMULPS       Y7, Y6, Y0
-	VMULPS       Y8, Y6, Y1
-	VBROADCASTSS 4(BX), Y6
-	VMULPS       Y7, Y6, Y2
-	VMULPS       Y8, Y6, Y3
-	VBROADCASTSS 8(BX), Y6
-	VMULPS       Y7, Y6, Y4
-	VMULPS       Y8, Y6, Y5
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS 4(BX), Y13
+	VBROADCASTSS 8(BX), Y14
+	VMOVUPS      (DI), Y15
+	VMULPS       Y15, Y12, Y0
+	VMULPS       Y15, Y13, Y4
+	VMULPS       Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VMULPS       Y15, Y12, Y1
+	VMULPS       Y15, Y13, Y5
+	VMULPS       Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VMULPS       Y15, Y12, Y2
+	VMULPS       Y15, Y13, Y6
+	VMULPS       Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VMULPS       Y15, Y12, Y3
+	VMULPS       Y15, Y13, Y7
+	VMULPS       Y15, Y14, Y11
 	JMP          started72
 	PCALIGN $0x40
 
 repeat73:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 4(BX), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 8(BX), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS 4(BX), Y13
+	VBROADCASTSS 8(BX), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
 
 started72:
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
-	VMOVUPS      256(DI), Y7
-	VMOVUPS      288(DI), Y8
+	PREFETCHT0   2112(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX)(R9*1), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 4(BX)(R9*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 8(BX)(R9*1), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS (BX)(R9*1), Y12
+	VBROADCASTSS 4(BX)(R9*1), Y13
+	VBROADCASTSS 8(BX)(R9*1), Y14
+	VMOVUPS      256(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      288(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      320(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      352(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2304(DI)
-	VMOVUPS      512(DI), Y7
-	VMOVUPS      544(DI), Y8
+	PREFETCHT0   2368(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX)(R9*2), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 4(BX)(R9*2), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 8(BX)(R9*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS (BX)(R9*2), Y12
+	VBROADCASTSS 4(BX)(R9*2), Y13
+	VBROADCASTSS 8(BX)(R9*2), Y14
+	VMOVUPS      512(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      544(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      576(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      608(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2560(DI)
-	VMOVUPS      768(DI), Y7
-	VMOVUPS      800(DI), Y8
+	PREFETCHT0   2624(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSS (SI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS 4(SI), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS 8(SI), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSS (SI), Y12
+	VBROADCASTSS 4(SI), Y13
+	VBROADCASTSS 8(SI), Y14
+	VMOVUPS      768(DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      800(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      832(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      864(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2816(DI)
+	PREFETCHT0   2880(DI)
 	LEAQ         (BX)(R9*4), BX
 	LEAQ         (SI)(R9*4), SI
 	ADDQ         $0x00000400, DI
@@ -1829,28 +1923,36 @@ rest68:
 	PCALIGN $0x40
 
 repeat74:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSS (BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS (BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS (BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (BX)(R8*1), Y13
+	VBROADCASTSS (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
 	ADDQ         R9, BX
 	ADDQ         R10, DI
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
 	JG           repeat74
 
 summed69:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
-	SUBQ    $0x08, BX
+	SUBQ    $0x18, BX
 	CMPQ    BX, $0x08
 	JL      partial75
 	MOVQ    add_Data_base+128(FP), BX
@@ -1860,22 +1962,321 @@ summed69:
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
 	LEAQ    (BX)(DX*4), BX
-	VMOVUPS (BX), Y6
-	VADDPS  Y6, Y0, Y0
-	VMOVUPS 32(BX), Y6
-	VADDPS  Y6, Y1, Y1
+	VMOVUPS (BX), Y12
+	VADDPS  Y12, Y0, Y0
+	VMOVUPS 32(BX), Y12
+	VADDPS  Y12, Y1, Y1
+	VMOVUPS 64(BX), Y12
+	VADDPS  Y12, Y2, Y2
+	VMOVUPS 96(BX), Y12
+	VADDPS  Y12, Y3, Y3
 	ADDQ    SI, BX
-	VMOVUPS (BX), Y6
-	VADDPS  Y6, Y2, Y2
-	VMOVUPS 32(BX), Y6
-	VADDPS  Y6, Y3, Y3
+	VMOVUPS (BX), Y12
+	VADDPS  Y12, Y4, Y4
+	VMOVUPS 32(BX), Y12
+	VADDPS  Y12, Y5, Y5
+	VMOVUPS 64(BX), Y12
+	VADDPS  Y12, Y6, Y6
+	VMOVUPS 96(BX), Y12
+	VADDPS  Y12, Y7, Y7
 	ADDQ    SI, BX
-	VMOVUPS (BX), Y6
-	VADDPS  Y6, Y4, Y4
-	VMOVUPS 32(BX), Y6
-	VADDPS  Y6, Y5, Y5
+	VMOVUPS (BX), Y12
+	VADDPS  Y12, Y8, Y8
+	VMOVUPS 32(BX), Y12
+	VADDPS  Y12, Y9, Y9
+	VMOVUPS 64(BX), Y12
+	VADDPS  Y12, Y10, Y10
+	VMOVUPS 96(BX), Y12
+	VADDPS  Y12, Y11, Y11
 
 store77:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	VMOVUPS Y3, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y4, (BX)
+	VMOVUPS Y5, 32(BX)
+	VMOVUPS Y6, 64(BX)
+	VMOVUPS Y7, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y8, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y10, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	JMP     done76
+
+partial75:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y13
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store78
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y0, Y0
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y1, Y1
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y2, Y2
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y3, Y3
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y4, Y4
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y5, Y5
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y6, Y6
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y7, Y7
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y8, Y8
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y9, Y9
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y10, Y10
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y11, Y11
+
+store78:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPS Y7, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMOVUPS    Y9, 32(BX)
+	VMOVUPS    Y10, 64(BX)
+	VMASKMOVPS Y11, Y13, 96(BX)
+
+done76:
+	ADDQ $0x20, DX
+	JMP  done3
+
+smaller65:
+	CMPQ         R13, $0x10
+	JLE          smaller79
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat80:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y9
+	VBROADCASTSS (BX)(R8*1), Y10
+	VBROADCASTSS (BX)(R8*2), Y11
+	VMOVUPS      (DI), Y12
+	VFMADD231PS  Y12, Y9, Y0
+	VFMADD231PS  Y12, Y10, Y3
+	VFMADD231PS  Y12, Y11, Y6
+	VMOVUPS      32(DI), Y12
+	VFMADD231PS  Y12, Y9, Y1
+	VFMADD231PS  Y12, Y10, Y4
+	VFMADD231PS  Y12, Y11, Y7
+	VMOVUPS      64(DI), Y12
+	VFMADD231PS  Y12, Y9, Y2
+	VFMADD231PS  Y12, Y10, Y5
+	VFMADD231PS  Y12, Y11, Y8
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat80
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	CMPQ         BX, $0x08
+	JL           partial81
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store83
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y0, Y0
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y1, Y1
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y3, Y3
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y4, Y4
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y6, Y6
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y7, Y7
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y8, Y8
+
+store83:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y3, (BX)
+	VMOVUPS Y4, 32(BX)
+	VMOVUPS Y5, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y6, (BX)
+	VMOVUPS Y7, 32(BX)
+	VMOVUPS Y8, 64(BX)
+	JMP     done82
+
+partial81:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y10
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store84
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y0, Y0
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y1, Y1
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y2, Y2
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y3, Y3
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y4, Y4
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y5, Y5
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y6, Y6
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y7, Y7
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y8, Y8
+
+store84:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPS Y5, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMOVUPS    Y7, 32(BX)
+	VMASKMOVPS Y8, Y10, 64(BX)
+
+done82:
+	ADDQ $0x18, DX
+	JMP  done3
+
+smaller79:
+	CMPQ         R13, $0x08
+	JLE          smaller85
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat86:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y6
+	VBROADCASTSS (BX)(R8*1), Y7
+	VBROADCASTSS (BX)(R8*2), Y8
+	VMOVUPS      (DI), Y9
+	VFMADD231PS  Y9, Y6, Y0
+	VFMADD231PS  Y9, Y7, Y2
+	VFMADD231PS  Y9, Y8, Y4
+	VMOVUPS      32(DI), Y9
+	VFMADD231PS  Y9, Y6, Y1
+	VFMADD231PS  Y9, Y7, Y3
+	VFMADD231PS  Y9, Y8, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*1), R11
+	DECQ         SI
+	JG           repeat86
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	CMPQ         BX, $0x08
+	JL           partial87
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store89
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y2, Y2
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPS       Y6, Y4, Y4
+	VMOVUPS      32(BX), Y6
+	VADDPS       Y6, Y5, Y5
+
+store89:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1888,9 +2289,9 @@ store77:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done76
+	JMP     done88
 
-partial75:
+partial87:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -1899,7 +2300,7 @@ partial75:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store78
+	JZ         store90
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -1919,7 +2320,7 @@ partial75:
 	VMASKMOVPS 32(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store78:
+store90:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -1933,39 +2334,39 @@ store78:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPS Y5, Y7, 32(BX)
 
-done76:
+done88:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller65:
+smaller85:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat79:
-	VMOVUPS      (DI), Y4
+repeat91:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
-	VFMADD231PS  Y4, Y3, Y0
-	VBROADCASTSS (BX)(R8*1), Y3
-	VFMADD231PS  Y4, Y3, Y1
-	VBROADCASTSS (BX)(R8*2), Y3
-	VFMADD231PS  Y4, Y3, Y2
+	VBROADCASTSS (BX)(R8*1), Y4
+	VBROADCASTSS (BX)(R8*2), Y5
+	VMOVUPS      (DI), Y6
+	VFMADD231PS  Y6, Y3, Y0
+	VFMADD231PS  Y6, Y4, Y1
+	VFMADD231PS  Y6, Y5, Y2
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat79
+	JG           repeat91
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial80
+	JL           partial92
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store82
+	JZ           store94
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -1979,7 +2380,7 @@ repeat79:
 	VMOVUPS      (BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store82:
+store94:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -1989,9 +2390,9 @@ store82:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done81
+	JMP     done93
 
-partial80:
+partial92:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2000,7 +2401,7 @@ partial80:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store83
+	JZ         store95
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2014,7 +2415,7 @@ partial80:
 	VMASKMOVPS (BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store83:
+store95:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2025,24 +2426,24 @@ store83:
 	ADDQ       SI, BX
 	VMASKMOVPS Y2, Y4, (BX)
 
-done81:
+done93:
 	ADDQ $0x08, DX
 	JMP  done3
 
 smaller64:
 	CMPQ         R13, $0x01
-	JLE          smaller84
+	JLE          smaller96
 	MOVQ         cols+8(FP), R13
 	SUBQ         DX, R13
 	CMPQ         R13, $0x18
-	JLE          smaller85
+	JLE          smaller97
 	MOVQ         depth+16(FP), R13
 	CMPQ         R13, $0x04
-	JL           singly87
+	JL           singly99
 	CMPQ         R10, $0x00000100
-	JNE          singly87
+	JNE          singly99
 	CMPQ         R9, $0x04
-	JNE          across86
+	JNE          across98
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -2058,10 +2459,10 @@ smaller64:
 	VMULPS       Y10, Y8, Y5
 	VMULPS       Y11, Y8, Y6
 	VMULPS       Y12, Y8, Y7
-	JMP          started90
+	JMP          started102
 	PCALIGN $0x40
 
-repeat91:
+repeat103:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -2078,7 +2479,7 @@ repeat91:
 	VFMADD231PS  Y11, Y8, Y6
 	VFMADD231PS  Y12, Y8, Y7
 
-started90:
+started102:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -2141,10 +2542,10 @@ started90:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat91
-	JMP          rest88
+	JGE          repeat103
+	JMP          rest100
 
-singly87:
+singly99:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2153,11 +2554,11 @@ singly87:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
-	JMP          rest88
+	JMP          rest100
 
-across86:
+across98:
 	CMPQ         R8, $0x04
-	JNE          singly87
+	JNE          singly99
 	LEAQ         (BX)(R9*2), SI
 	ADDQ         R9, SI
 	VMOVUPS      (DI), Y9
@@ -2175,10 +2576,10 @@ across86:
 	VMULPS       Y10, Y8, Y5
 	VMULPS       Y11, Y8, Y6
 	VMULPS       Y12, Y8, Y7
-	JMP          started92
+	JMP          started104
 	PCALIGN $0x40
 
-repeat93:
+repeat105:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -2195,7 +2596,7 @@ repeat93:
 	VFMADD231PS  Y11, Y8, Y6
 	VFMADD231PS  Y12, Y8, Y7
 
-started92:
+started104:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -2258,17 +2659,17 @@ started92:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat93
+	JGE          repeat105
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest88:
+rest100:
 	TESTQ   R13, R13
-	JZ      summed89
+	JZ      summed101
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat94:
+repeat106:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -2288,17 +2689,17 @@ repeat94:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat94
+	JG           repeat106
 
-summed89:
+summed101:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x18, BX
 	CMPQ    BX, $0x08
-	JL      partial95
+	JL      partial107
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store97
+	JZ      store109
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    8(SP), BX
@@ -2321,7 +2722,7 @@ summed89:
 	VMOVUPS 96(BX), Y8
 	VADDPS  Y8, Y7, Y7
 
-store97:
+store109:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2335,9 +2736,9 @@ store97:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done96
+	JMP     done108
 
-partial95:
+partial107:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2346,7 +2747,7 @@ partial95:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store98
+	JZ         store110
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2369,7 +2770,7 @@ partial95:
 	VMASKMOVPS 96(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store98:
+store110:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2384,13 +2785,13 @@ store98:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPS Y7, Y9, 96(BX)
 
-done96:
+done108:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller85:
+smaller97:
 	CMPQ         R13, $0x10
-	JLE          smaller99
+	JLE          smaller111
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2400,7 +2801,7 @@ smaller85:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat100:
+repeat112:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	VMOVUPS      64(DI), Y9
@@ -2417,15 +2818,15 @@ repeat100:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat100
+	JG           repeat112
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial101
+	JL           partial113
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store103
+	JZ           store115
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2444,7 +2845,7 @@ repeat100:
 	VMOVUPS      64(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store103:
+store115:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2456,9 +2857,9 @@ store103:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done102
+	JMP     done114
 
-partial101:
+partial113:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2467,7 +2868,7 @@ partial101:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store104
+	JZ         store116
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2486,7 +2887,7 @@ partial101:
 	VMASKMOVPS 64(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store104:
+store116:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2499,13 +2900,13 @@ store104:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPS Y5, Y7, 64(BX)
 
-done102:
+done114:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller99:
+smaller111:
 	CMPQ         R13, $0x08
-	JLE          smaller105
+	JLE          smaller117
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2513,7 +2914,7 @@ smaller99:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat106:
+repeat118:
 	VMOVUPS      (DI), Y5
 	VMOVUPS      32(DI), Y6
 	PREFETCHT1   (R11)
@@ -2527,15 +2928,15 @@ repeat106:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat106
+	JG           repeat118
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial107
+	JL           partial119
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store109
+	JZ           store121
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2550,7 +2951,7 @@ repeat106:
 	VMOVUPS      32(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store109:
+store121:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2560,9 +2961,9 @@ store109:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done108
+	JMP     done120
 
-partial107:
+partial119:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2571,7 +2972,7 @@ partial107:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store110
+	JZ         store122
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2586,7 +2987,7 @@ partial107:
 	VMASKMOVPS 32(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store110:
+store122:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2597,17 +2998,17 @@ store110:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPS Y3, Y5, 32(BX)
 
-done108:
+done120:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller105:
+smaller117:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat111:
+repeat123:
 	VMOVUPS      (DI), Y3
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y2
@@ -2618,15 +3019,15 @@ repeat111:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat111
+	JG           repeat123
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial112
+	JL           partial124
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store114
+	JZ           store126
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -2637,7 +3038,7 @@ repeat111:
 	VMOVUPS      (BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store114:
+store126:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -2645,9 +3046,9 @@ store114:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done113
+	JMP     done125
 
-partial112:
+partial124:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2656,7 +3057,7 @@ partial112:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store115
+	JZ         store127
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -2667,7 +3068,7 @@ partial112:
 	VMASKMOVPS (BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store115:
+store127:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -2676,15 +3077,15 @@ store115:
 	ADDQ       SI, BX
 	VMASKMOVPS Y1, Y3, (BX)
 
-done113:
+done125:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller84:
+smaller96:
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x38
-	JLE          smaller116
+	JLE          smaller128
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2696,7 +3097,7 @@ smaller84:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat117:
+repeat129:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y8
 	VFMADD231PS  (DI), Y8, Y0
@@ -2711,15 +3112,15 @@ repeat117:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat117
+	JG           repeat129
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x38, BX
 	CMPQ         BX, $0x08
-	JL           partial118
+	JL           partial130
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store120
+	JZ           store132
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2741,7 +3142,7 @@ repeat117:
 	VMOVUPS      224(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store120:
+store132:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2754,9 +3155,9 @@ store120:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done119
+	JMP     done131
 
-partial118:
+partial130:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2765,7 +3166,7 @@ partial118:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store121
+	JZ         store133
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2787,7 +3188,7 @@ partial118:
 	VMASKMOVPS 224(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store121:
+store133:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2801,13 +3202,13 @@ store121:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPS Y7, Y9, 224(BX)
 
-done119:
+done131:
 	ADDQ $0x40, DX
 	JMP  done3
 
-smaller116:
+smaller128:
 	CMPQ         SI, $0x30
-	JLE          smaller122
+	JLE          smaller134
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2818,7 +3219,7 @@ smaller116:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat123:
+repeat135:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y7
 	VFMADD231PS  (DI), Y7, Y0
@@ -2832,15 +3233,15 @@ repeat123:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat123
+	JG           repeat135
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x30, BX
 	CMPQ         BX, $0x08
-	JL           partial124
+	JL           partial136
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store126
+	JZ           store138
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2860,7 +3261,7 @@ repeat123:
 	VMOVUPS      192(BX), Y7
 	VADDPS       Y7, Y6, Y6
 
-store126:
+store138:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2872,9 +3273,9 @@ store126:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done125
+	JMP     done137
 
-partial124:
+partial136:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2883,7 +3284,7 @@ partial124:
 	VMOVUPS    (BX)(SI*4), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store127
+	JZ         store139
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -2903,7 +3304,7 @@ partial124:
 	VMASKMOVPS 192(BX), Y8, Y7
 	VADDPS     Y7, Y6, Y6
 
-store127:
+store139:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -2916,13 +3317,13 @@ store127:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPS Y6, Y8, 192(BX)
 
-done125:
+done137:
 	ADDQ $0x38, DX
 	JMP  done3
 
-smaller122:
+smaller134:
 	CMPQ         SI, $0x28
-	JLE          smaller128
+	JLE          smaller140
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -2932,7 +3333,7 @@ smaller122:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat129:
+repeat141:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y6
 	VFMADD231PS  (DI), Y6, Y0
@@ -2945,15 +3346,15 @@ repeat129:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat129
+	JG           repeat141
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x28, BX
 	CMPQ         BX, $0x08
-	JL           partial130
+	JL           partial142
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store132
+	JZ           store144
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -2971,7 +3372,7 @@ repeat129:
 	VMOVUPS      160(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store132:
+store144:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -2982,9 +3383,9 @@ store132:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done131
+	JMP     done143
 
-partial130:
+partial142:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -2993,7 +3394,7 @@ partial130:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store133
+	JZ         store145
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3011,7 +3412,7 @@ partial130:
 	VMASKMOVPS 160(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store133:
+store145:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3023,13 +3424,13 @@ store133:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPS Y5, Y7, 160(BX)
 
-done131:
+done143:
 	ADDQ $0x30, DX
 	JMP  done3
 
-smaller128:
+smaller140:
 	CMPQ         SI, $0x20
-	JLE          smaller134
+	JLE          smaller146
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -3038,7 +3439,7 @@ smaller128:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat135:
+repeat147:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y5
 	VFMADD231PS  (DI), Y5, Y0
@@ -3050,15 +3451,15 @@ repeat135:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat135
+	JG           repeat147
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x20, BX
 	CMPQ         BX, $0x08
-	JL           partial136
+	JL           partial148
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store138
+	JZ           store150
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3074,7 +3475,7 @@ repeat135:
 	VMOVUPS      128(BX), Y5
 	VADDPS       Y5, Y4, Y4
 
-store138:
+store150:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -3084,9 +3485,9 @@ store138:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done137
+	JMP     done149
 
-partial136:
+partial148:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3095,7 +3496,7 @@ partial136:
 	VMOVUPS    (BX)(SI*4), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store139
+	JZ         store151
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3111,7 +3512,7 @@ partial136:
 	VMASKMOVPS 128(BX), Y6, Y5
 	VADDPS     Y5, Y4, Y4
 
-store139:
+store151:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3122,13 +3523,13 @@ store139:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPS Y4, Y6, 128(BX)
 
-done137:
+done149:
 	ADDQ $0x28, DX
 	JMP  done3
 
-smaller134:
+smaller146:
 	CMPQ         SI, $0x18
-	JLE          smaller140
+	JLE          smaller152
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -3136,7 +3537,7 @@ smaller134:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat141:
+repeat153:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y4
 	VFMADD231PS  (DI), Y4, Y0
@@ -3147,15 +3548,15 @@ repeat141:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat141
+	JG           repeat153
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial142
+	JL           partial154
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store144
+	JZ           store156
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3169,7 +3570,7 @@ repeat141:
 	VMOVUPS      96(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store144:
+store156:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -3178,9 +3579,9 @@ store144:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done143
+	JMP     done155
 
-partial142:
+partial154:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3189,7 +3590,7 @@ partial142:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store145
+	JZ         store157
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3203,7 +3604,7 @@ partial142:
 	VMASKMOVPS 96(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store145:
+store157:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3213,20 +3614,20 @@ store145:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPS Y3, Y5, 96(BX)
 
-done143:
+done155:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller140:
+smaller152:
 	CMPQ         SI, $0x10
-	JLE          smaller146
+	JLE          smaller158
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat147:
+repeat159:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
 	VFMADD231PS  (DI), Y3, Y0
@@ -3236,15 +3637,15 @@ repeat147:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat147
+	JG           repeat159
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial148
+	JL           partial160
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store150
+	JZ           store162
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3256,7 +3657,7 @@ repeat147:
 	VMOVUPS      64(BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store150:
+store162:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -3264,9 +3665,9 @@ store150:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done149
+	JMP     done161
 
-partial148:
+partial160:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3275,7 +3676,7 @@ partial148:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store151
+	JZ         store163
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3287,7 +3688,7 @@ partial148:
 	VMASKMOVPS 64(BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store151:
+store163:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3296,19 +3697,19 @@ store151:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPS Y2, Y4, 64(BX)
 
-done149:
+done161:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller146:
+smaller158:
 	CMPQ         SI, $0x08
-	JLE          smaller152
+	JLE          smaller164
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat153:
+repeat165:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y2
 	VFMADD231PS  (DI), Y2, Y0
@@ -3317,15 +3718,15 @@ repeat153:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat153
+	JG           repeat165
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial154
+	JL           partial166
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store156
+	JZ           store168
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3335,16 +3736,16 @@ repeat153:
 	VMOVUPS      32(BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store156:
+store168:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done155
+	JMP     done167
 
-partial154:
+partial166:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3353,7 +3754,7 @@ partial154:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store157
+	JZ         store169
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3363,7 +3764,7 @@ partial154:
 	VMASKMOVPS 32(BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store157:
+store169:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -3371,16 +3772,16 @@ store157:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPS Y1, Y3, 32(BX)
 
-done155:
+done167:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller152:
+smaller164:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat158:
+repeat170:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y1
 	VFMADD231PS  (DI), Y1, Y0
@@ -3388,15 +3789,15 @@ repeat158:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat158
+	JG           repeat170
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial159
+	JL           partial171
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store161
+	JZ           store173
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -3404,15 +3805,15 @@ repeat158:
 	VMOVUPS      (BX), Y1
 	VADDPS       Y1, Y0, Y0
 
-store161:
+store173:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
-	JMP     done160
+	JMP     done172
 
-partial159:
+partial171:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -3421,7 +3822,7 @@ partial159:
 	VMOVUPS    (BX)(SI*4), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store162
+	JZ         store174
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -3429,14 +3830,14 @@ partial159:
 	VMASKMOVPS (BX), Y2, Y1
 	VADDPS     Y1, Y0, Y0
 
-store162:
+store174:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*4), BX
 	VMASKMOVPS Y0, Y2, (BX)
 
-done160:
+done172:
 	ADDQ $0x08, DX
 
 done3:
@@ -4357,8 +4758,321 @@ smaller28:
 	JLE          smaller40
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
-	CMPQ         SI, $0x08
+	CMPQ         SI, $0x18
 	JLE          smaller41
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat42:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (BX)(R8*1), Y13
+	VBROADCASTSS (BX)(R8*2), Y14
+	VCVTPH2PS    (DI), Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VCVTPH2PS    16(DI), Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VCVTPH2PS    32(DI), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VCVTPH2PS    48(DI), Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat42
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	CMPQ         BX, $0x08
+	JL           partial43
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store45
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y0, Y0
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y1, Y1
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y2, Y2
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y4, Y4
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y5, Y5
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y6, Y6
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y11, Y11
+
+store45:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	VMOVUPS Y3, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y4, (BX)
+	VMOVUPS Y5, 32(BX)
+	VMOVUPS Y6, 64(BX)
+	VMOVUPS Y7, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y8, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y10, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	JMP     done44
+
+partial43:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y13
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store46
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y0, Y0
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y1, Y1
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y2, Y2
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y3, Y3
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y4, Y4
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y5, Y5
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y6, Y6
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y7, Y7
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y8, Y8
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y9, Y9
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y10, Y10
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y11, Y11
+
+store46:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPS Y7, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMOVUPS    Y9, 32(BX)
+	VMOVUPS    Y10, 64(BX)
+	VMASKMOVPS Y11, Y13, 96(BX)
+
+done44:
+	ADDQ $0x20, DX
+	JMP  done3
+
+smaller41:
+	CMPQ         SI, $0x10
+	JLE          smaller47
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat48:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y9
+	VBROADCASTSS (BX)(R8*1), Y10
+	VBROADCASTSS (BX)(R8*2), Y11
+	VCVTPH2PS    (DI), Y12
+	VFMADD231PS  Y12, Y9, Y0
+	VFMADD231PS  Y12, Y10, Y3
+	VFMADD231PS  Y12, Y11, Y6
+	VCVTPH2PS    16(DI), Y12
+	VFMADD231PS  Y12, Y9, Y1
+	VFMADD231PS  Y12, Y10, Y4
+	VFMADD231PS  Y12, Y11, Y7
+	VCVTPH2PS    32(DI), Y12
+	VFMADD231PS  Y12, Y9, Y2
+	VFMADD231PS  Y12, Y10, Y5
+	VFMADD231PS  Y12, Y11, Y8
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat48
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	CMPQ         BX, $0x08
+	JL           partial49
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store51
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y0, Y0
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y1, Y1
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y3, Y3
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y4, Y4
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y6, Y6
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y7, Y7
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y8, Y8
+
+store51:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y3, (BX)
+	VMOVUPS Y4, 32(BX)
+	VMOVUPS Y5, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y6, (BX)
+	VMOVUPS Y7, 32(BX)
+	VMOVUPS Y8, 64(BX)
+	JMP     done50
+
+partial49:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y10
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store52
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y0, Y0
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y1, Y1
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y2, Y2
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y3, Y3
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y4, Y4
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y5, Y5
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y6, Y6
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y7, Y7
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y8, Y8
+
+store52:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPS Y5, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMOVUPS    Y7, 32(BX)
+	VMASKMOVPS Y8, Y10, 64(BX)
+
+done50:
+	ADDQ $0x18, DX
+	JMP  done3
+
+smaller47:
+	CMPQ         SI, $0x08
+	JLE          smaller53
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -4368,32 +5082,32 @@ smaller28:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat42:
-	VCVTPH2PS    (DI), Y7
-	VCVTPH2PS    16(DI), Y8
+repeat54:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS (BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS (BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
+	VBROADCASTSS (BX)(R8*1), Y7
+	VBROADCASTSS (BX)(R8*2), Y8
+	VCVTPH2PS    (DI), Y9
+	VFMADD231PS  Y9, Y6, Y0
+	VFMADD231PS  Y9, Y7, Y2
+	VFMADD231PS  Y9, Y8, Y4
+	VCVTPH2PS    16(DI), Y9
+	VFMADD231PS  Y9, Y6, Y1
+	VFMADD231PS  Y9, Y7, Y3
+	VFMADD231PS  Y9, Y8, Y5
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat42
+	JG           repeat54
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial43
+	JL           partial55
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store45
+	JZ           store57
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4413,7 +5127,7 @@ repeat42:
 	VMOVUPS      32(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store45:
+store57:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4426,9 +5140,9 @@ store45:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done44
+	JMP     done56
 
-partial43:
+partial55:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4437,7 +5151,7 @@ partial43:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store46
+	JZ         store58
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4457,7 +5171,7 @@ partial43:
 	VMASKMOVPS 32(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store46:
+store58:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4471,39 +5185,39 @@ store46:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPS Y5, Y7, 32(BX)
 
-done44:
+done56:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller41:
+smaller53:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat47:
-	VCVTPH2PS    (DI), Y4
+repeat59:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
-	VFMADD231PS  Y4, Y3, Y0
-	VBROADCASTSS (BX)(R8*1), Y3
-	VFMADD231PS  Y4, Y3, Y1
-	VBROADCASTSS (BX)(R8*2), Y3
-	VFMADD231PS  Y4, Y3, Y2
+	VBROADCASTSS (BX)(R8*1), Y4
+	VBROADCASTSS (BX)(R8*2), Y5
+	VCVTPH2PS    (DI), Y6
+	VFMADD231PS  Y6, Y3, Y0
+	VFMADD231PS  Y6, Y4, Y1
+	VFMADD231PS  Y6, Y5, Y2
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat47
+	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial48
+	JL           partial60
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store50
+	JZ           store62
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4517,7 +5231,7 @@ repeat47:
 	VMOVUPS      (BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store50:
+store62:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4527,9 +5241,9 @@ store50:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done49
+	JMP     done61
 
-partial48:
+partial60:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4538,7 +5252,7 @@ partial48:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store51
+	JZ         store63
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4552,7 +5266,7 @@ partial48:
 	VMASKMOVPS (BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store51:
+store63:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4563,17 +5277,17 @@ store51:
 	ADDQ       SI, BX
 	VMASKMOVPS Y2, Y4, (BX)
 
-done49:
+done61:
 	ADDQ $0x08, DX
 	JMP  done3
 
 smaller40:
 	CMPQ         R13, $0x01
-	JLE          smaller52
+	JLE          smaller64
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x18
-	JLE          smaller53
+	JLE          smaller65
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -4585,7 +5299,7 @@ smaller40:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat54:
+repeat66:
 	VCVTPH2PS    (DI), Y9
 	VCVTPH2PS    16(DI), Y10
 	VCVTPH2PS    32(DI), Y11
@@ -4605,15 +5319,15 @@ repeat54:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat54
+	JG           repeat66
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial55
+	JL           partial67
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store57
+	JZ           store69
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4636,7 +5350,7 @@ repeat54:
 	VMOVUPS      96(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store57:
+store69:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4650,9 +5364,9 @@ store57:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done56
+	JMP     done68
 
-partial55:
+partial67:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4661,7 +5375,7 @@ partial55:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store58
+	JZ         store70
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4684,7 +5398,7 @@ partial55:
 	VMASKMOVPS 96(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store58:
+store70:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4699,13 +5413,13 @@ store58:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPS Y7, Y9, 96(BX)
 
-done56:
+done68:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller53:
+smaller65:
 	CMPQ         SI, $0x10
-	JLE          smaller59
+	JLE          smaller71
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -4715,7 +5429,7 @@ smaller53:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat60:
+repeat72:
 	VCVTPH2PS    (DI), Y7
 	VCVTPH2PS    16(DI), Y8
 	VCVTPH2PS    32(DI), Y9
@@ -4732,15 +5446,15 @@ repeat60:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat60
+	JG           repeat72
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial61
+	JL           partial73
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store63
+	JZ           store75
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4759,7 +5473,7 @@ repeat60:
 	VMOVUPS      64(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store63:
+store75:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4771,9 +5485,9 @@ store63:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done62
+	JMP     done74
 
-partial61:
+partial73:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4782,7 +5496,7 @@ partial61:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store64
+	JZ         store76
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4801,7 +5515,7 @@ partial61:
 	VMASKMOVPS 64(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store64:
+store76:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4814,13 +5528,13 @@ store64:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPS Y5, Y7, 64(BX)
 
-done62:
+done74:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller59:
+smaller71:
 	CMPQ         SI, $0x08
-	JLE          smaller65
+	JLE          smaller77
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -4828,7 +5542,7 @@ smaller59:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat66:
+repeat78:
 	VCVTPH2PS    (DI), Y5
 	VCVTPH2PS    16(DI), Y6
 	PREFETCHT1   (R11)
@@ -4842,15 +5556,15 @@ repeat66:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat66
+	JG           repeat78
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial67
+	JL           partial79
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store69
+	JZ           store81
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4865,7 +5579,7 @@ repeat66:
 	VMOVUPS      32(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store69:
+store81:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4875,9 +5589,9 @@ store69:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done68
+	JMP     done80
 
-partial67:
+partial79:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4886,7 +5600,7 @@ partial67:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store70
+	JZ         store82
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4901,7 +5615,7 @@ partial67:
 	VMASKMOVPS 32(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store70:
+store82:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4912,17 +5626,17 @@ store70:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPS Y3, Y5, 32(BX)
 
-done68:
+done80:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller65:
+smaller77:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat71:
+repeat83:
 	VCVTPH2PS    (DI), Y3
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y2
@@ -4933,15 +5647,15 @@ repeat71:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat71
+	JG           repeat83
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial72
+	JL           partial84
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store74
+	JZ           store86
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -4952,7 +5666,7 @@ repeat71:
 	VMOVUPS      (BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store74:
+store86:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -4960,9 +5674,9 @@ store74:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done73
+	JMP     done85
 
-partial72:
+partial84:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -4971,7 +5685,7 @@ partial72:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store75
+	JZ         store87
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -4982,7 +5696,7 @@ partial72:
 	VMASKMOVPS (BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store75:
+store87:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -4991,15 +5705,15 @@ store75:
 	ADDQ       SI, BX
 	VMASKMOVPS Y1, Y3, (BX)
 
-done73:
+done85:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller52:
+smaller64:
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x38
-	JLE          smaller76
+	JLE          smaller88
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5012,7 +5726,7 @@ smaller52:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat77:
+repeat89:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5038,15 +5752,15 @@ repeat77:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat77
+	JG           repeat89
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x38, BX
 	CMPQ         BX, $0x08
-	JL           partial78
+	JL           partial90
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store80
+	JZ           store92
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5068,7 +5782,7 @@ repeat77:
 	VMOVUPS      224(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store80:
+store92:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5081,9 +5795,9 @@ store80:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done79
+	JMP     done91
 
-partial78:
+partial90:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5092,7 +5806,7 @@ partial78:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store81
+	JZ         store93
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5114,7 +5828,7 @@ partial78:
 	VMASKMOVPS 224(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store81:
+store93:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5128,13 +5842,13 @@ store81:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPS Y7, Y9, 224(BX)
 
-done79:
+done91:
 	ADDQ $0x40, DX
 	JMP  done3
 
-smaller76:
+smaller88:
 	CMPQ         SI, $0x30
-	JLE          smaller82
+	JLE          smaller94
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5146,7 +5860,7 @@ smaller76:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat83:
+repeat95:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5170,15 +5884,15 @@ repeat83:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat83
+	JG           repeat95
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x30, BX
 	CMPQ         BX, $0x08
-	JL           partial84
+	JL           partial96
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store86
+	JZ           store98
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5198,7 +5912,7 @@ repeat83:
 	VMOVUPS      192(BX), Y7
 	VADDPS       Y7, Y6, Y6
 
-store86:
+store98:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5210,9 +5924,9 @@ store86:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done85
+	JMP     done97
 
-partial84:
+partial96:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5221,7 +5935,7 @@ partial84:
 	VMOVUPS    (BX)(SI*4), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store87
+	JZ         store99
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5241,7 +5955,7 @@ partial84:
 	VMASKMOVPS 192(BX), Y8, Y7
 	VADDPS     Y7, Y6, Y6
 
-store87:
+store99:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5254,13 +5968,13 @@ store87:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPS Y6, Y8, 192(BX)
 
-done85:
+done97:
 	ADDQ $0x38, DX
 	JMP  done3
 
-smaller82:
+smaller94:
 	CMPQ         SI, $0x28
-	JLE          smaller88
+	JLE          smaller100
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5271,7 +5985,7 @@ smaller82:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat89:
+repeat101:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5293,15 +6007,15 @@ repeat89:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat89
+	JG           repeat101
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x28, BX
 	CMPQ         BX, $0x08
-	JL           partial90
+	JL           partial102
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store92
+	JZ           store104
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5319,7 +6033,7 @@ repeat89:
 	VMOVUPS      160(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store92:
+store104:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5330,9 +6044,9 @@ store92:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done91
+	JMP     done103
 
-partial90:
+partial102:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5341,7 +6055,7 @@ partial90:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store93
+	JZ         store105
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5359,7 +6073,7 @@ partial90:
 	VMASKMOVPS 160(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store93:
+store105:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5371,13 +6085,13 @@ store93:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPS Y5, Y7, 160(BX)
 
-done91:
+done103:
 	ADDQ $0x30, DX
 	JMP  done3
 
-smaller88:
+smaller100:
 	CMPQ         SI, $0x20
-	JLE          smaller94
+	JLE          smaller106
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5387,7 +6101,7 @@ smaller88:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat95:
+repeat107:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5407,15 +6121,15 @@ repeat95:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat95
+	JG           repeat107
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x20, BX
 	CMPQ         BX, $0x08
-	JL           partial96
+	JL           partial108
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store98
+	JZ           store110
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5431,7 +6145,7 @@ repeat95:
 	VMOVUPS      128(BX), Y5
 	VADDPS       Y5, Y4, Y4
 
-store98:
+store110:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5441,9 +6155,9 @@ store98:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done97
+	JMP     done109
 
-partial96:
+partial108:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5452,7 +6166,7 @@ partial96:
 	VMOVUPS    (BX)(SI*4), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store99
+	JZ         store111
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5468,7 +6182,7 @@ partial96:
 	VMASKMOVPS 128(BX), Y6, Y5
 	VADDPS     Y5, Y4, Y4
 
-store99:
+store111:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5479,13 +6193,13 @@ store99:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPS Y4, Y6, 128(BX)
 
-done97:
+done109:
 	ADDQ $0x28, DX
 	JMP  done3
 
-smaller94:
+smaller106:
 	CMPQ         SI, $0x18
-	JLE          smaller100
+	JLE          smaller112
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5494,7 +6208,7 @@ smaller94:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat101:
+repeat113:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5512,15 +6226,15 @@ repeat101:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         R13
-	JG           repeat101
+	JG           repeat113
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial102
+	JL           partial114
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store104
+	JZ           store116
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5534,7 +6248,7 @@ repeat101:
 	VMOVUPS      96(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store104:
+store116:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5543,9 +6257,9 @@ store104:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done103
+	JMP     done115
 
-partial102:
+partial114:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5554,7 +6268,7 @@ partial102:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store105
+	JZ         store117
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5568,7 +6282,7 @@ partial102:
 	VMASKMOVPS 96(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store105:
+store117:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5578,13 +6292,13 @@ store105:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPS Y3, Y5, 96(BX)
 
-done103:
+done115:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller100:
+smaller112:
 	CMPQ         SI, $0x10
-	JLE          smaller106
+	JLE          smaller118
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -5592,7 +6306,7 @@ smaller100:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat107:
+repeat119:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5608,15 +6322,15 @@ repeat107:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         R13
-	JG           repeat107
+	JG           repeat119
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial108
+	JL           partial120
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store110
+	JZ           store122
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5628,7 +6342,7 @@ repeat107:
 	VMOVUPS      64(BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store110:
+store122:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -5636,9 +6350,9 @@ store110:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done109
+	JMP     done121
 
-partial108:
+partial120:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5647,7 +6361,7 @@ partial108:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store111
+	JZ         store123
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5659,7 +6373,7 @@ partial108:
 	VMASKMOVPS 64(BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store111:
+store123:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5668,20 +6382,20 @@ store111:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPS Y2, Y4, 64(BX)
 
-done109:
+done121:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller106:
+smaller118:
 	CMPQ         SI, $0x08
-	JLE          smaller112
+	JLE          smaller124
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         further_Data_base+192(FP), SI
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat113:
+repeat125:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5695,15 +6409,15 @@ repeat113:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat113
+	JG           repeat125
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial114
+	JL           partial126
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store116
+	JZ           store128
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5713,16 +6427,16 @@ repeat113:
 	VMOVUPS      32(BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store116:
+store128:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done115
+	JMP     done127
 
-partial114:
+partial126:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5731,7 +6445,7 @@ partial114:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store117
+	JZ         store129
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5741,7 +6455,7 @@ partial114:
 	VMASKMOVPS 32(BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store117:
+store129:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -5749,17 +6463,17 @@ store117:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPS Y1, Y3, 32(BX)
 
-done115:
+done127:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller112:
+smaller124:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	MOVQ         further_Data_base+192(FP), SI
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat118:
+repeat130:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -5771,15 +6485,15 @@ repeat118:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat118
+	JG           repeat130
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial119
+	JL           partial131
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store121
+	JZ           store133
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -5787,15 +6501,15 @@ repeat118:
 	VMOVUPS      (BX), Y1
 	VADDPS       Y1, Y0, Y0
 
-store121:
+store133:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
-	JMP     done120
+	JMP     done132
 
-partial119:
+partial131:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -5804,7 +6518,7 @@ partial119:
 	VMOVUPS    (BX)(SI*4), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store122
+	JZ         store134
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -5812,14 +6526,14 @@ partial119:
 	VMASKMOVPS (BX), Y2, Y1
 	VADDPS     Y1, Y0, Y0
 
-store122:
+store134:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*4), BX
 	VMASKMOVPS Y0, Y2, (BX)
 
-done120:
+done132:
 	ADDQ $0x08, DX
 
 done3:
@@ -6749,8 +7463,328 @@ smaller28:
 	JLE          smaller40
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
-	CMPQ         SI, $0x08
+	CMPQ         SI, $0x18
 	JLE          smaller41
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y9
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y10
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y11
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat42:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (BX)(R8*1), Y13
+	VBROADCASTSS (BX)(R8*2), Y14
+	VPMOVZXWD    (DI), Y15
+	VPSLLD       $0x10, Y15, Y15
+	VFMADD231PS  Y15, Y12, Y0
+	VFMADD231PS  Y15, Y13, Y4
+	VFMADD231PS  Y15, Y14, Y8
+	VPMOVZXWD    16(DI), Y15
+	VPSLLD       $0x10, Y15, Y15
+	VFMADD231PS  Y15, Y12, Y1
+	VFMADD231PS  Y15, Y13, Y5
+	VFMADD231PS  Y15, Y14, Y9
+	VPMOVZXWD    32(DI), Y15
+	VPSLLD       $0x10, Y15, Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y6
+	VFMADD231PS  Y15, Y14, Y10
+	VPMOVZXWD    48(DI), Y15
+	VPSLLD       $0x10, Y15, Y15
+	VFMADD231PS  Y15, Y12, Y3
+	VFMADD231PS  Y15, Y13, Y7
+	VFMADD231PS  Y15, Y14, Y11
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat42
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x18, BX
+	CMPQ         BX, $0x08
+	JL           partial43
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store45
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y0, Y0
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y1, Y1
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y2, Y2
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y4, Y4
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y5, Y5
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y6, Y6
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y7, Y7
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(BX), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      64(BX), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      96(BX), Y12
+	VADDPS       Y12, Y11, Y11
+
+store45:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	VMOVUPS Y3, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y4, (BX)
+	VMOVUPS Y5, 32(BX)
+	VMOVUPS Y6, 64(BX)
+	VMOVUPS Y7, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y8, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y10, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	JMP     done44
+
+partial43:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y13
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store46
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y0, Y0
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y1, Y1
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y2, Y2
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y3, Y3
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y4, Y4
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y5, Y5
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y6, Y6
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y7, Y7
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPS     Y12, Y8, Y8
+	VMOVUPS    32(BX), Y12
+	VADDPS     Y12, Y9, Y9
+	VMOVUPS    64(BX), Y12
+	VADDPS     Y12, Y10, Y10
+	VMASKMOVPS 96(BX), Y13, Y12
+	VADDPS     Y12, Y11, Y11
+
+store46:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPS Y3, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPS Y7, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMOVUPS    Y9, 32(BX)
+	VMOVUPS    Y10, 64(BX)
+	VMASKMOVPS Y11, Y13, 96(BX)
+
+done44:
+	ADDQ $0x20, DX
+	JMP  done3
+
+smaller41:
+	CMPQ         SI, $0x10
+	JLE          smaller47
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y3
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y4
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y5
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y6
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y7
+	VBROADCASTSS avx2Float32Table<>+64(SB), Y8
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat48:
+	PREFETCHT1   (R11)
+	VBROADCASTSS (BX), Y9
+	VBROADCASTSS (BX)(R8*1), Y10
+	VBROADCASTSS (BX)(R8*2), Y11
+	VPMOVZXWD    (DI), Y12
+	VPSLLD       $0x10, Y12, Y12
+	VFMADD231PS  Y12, Y9, Y0
+	VFMADD231PS  Y12, Y10, Y3
+	VFMADD231PS  Y12, Y11, Y6
+	VPMOVZXWD    16(DI), Y12
+	VPSLLD       $0x10, Y12, Y12
+	VFMADD231PS  Y12, Y9, Y1
+	VFMADD231PS  Y12, Y10, Y4
+	VFMADD231PS  Y12, Y11, Y7
+	VPMOVZXWD    32(DI), Y12
+	VPSLLD       $0x10, Y12, Y12
+	VFMADD231PS  Y12, Y9, Y2
+	VFMADD231PS  Y12, Y10, Y5
+	VFMADD231PS  Y12, Y11, Y8
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat48
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x10, BX
+	CMPQ         BX, $0x08
+	JL           partial49
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store51
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*4), BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y0, Y0
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y1, Y1
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y3, Y3
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y4, Y4
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPS       Y9, Y6, Y6
+	VMOVUPS      32(BX), Y9
+	VADDPS       Y9, Y7, Y7
+	VMOVUPS      64(BX), Y9
+	VADDPS       Y9, Y8, Y8
+
+store51:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x02, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*4), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y3, (BX)
+	VMOVUPS Y4, 32(BX)
+	VMOVUPS Y5, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y6, (BX)
+	VMOVUPS Y7, 32(BX)
+	VMOVUPS Y8, 64(BX)
+	JMP     done50
+
+partial49:
+	MOVQ       $0x00000008, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float32Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*4), Y10
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store52
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y0, Y0
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y1, Y1
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y2, Y2
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y3, Y3
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y4, Y4
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y5, Y5
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPS     Y9, Y6, Y6
+	VMOVUPS    32(BX), Y9
+	VADDPS     Y9, Y7, Y7
+	VMASKMOVPS 64(BX), Y10, Y9
+	VADDPS     Y9, Y8, Y8
+
+store52:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x02, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*4), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPS Y2, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPS Y5, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMOVUPS    Y7, 32(BX)
+	VMASKMOVPS Y8, Y10, 64(BX)
+
+done50:
+	ADDQ $0x18, DX
+	JMP  done3
+
+smaller47:
+	CMPQ         SI, $0x08
+	JLE          smaller53
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -6760,34 +7794,34 @@ smaller28:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat42:
-	VPMOVZXWD    (DI), Y7
-	VPSLLD       $0x10, Y7, Y7
-	VPMOVZXWD    16(DI), Y8
-	VPSLLD       $0x10, Y8, Y8
+repeat54:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VFMADD231PS  Y8, Y6, Y1
-	VBROADCASTSS (BX)(R8*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VFMADD231PS  Y8, Y6, Y3
-	VBROADCASTSS (BX)(R8*2), Y6
-	VFMADD231PS  Y7, Y6, Y4
-	VFMADD231PS  Y8, Y6, Y5
+	VBROADCASTSS (BX)(R8*1), Y7
+	VBROADCASTSS (BX)(R8*2), Y8
+	VPMOVZXWD    (DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y6, Y0
+	VFMADD231PS  Y9, Y7, Y2
+	VFMADD231PS  Y9, Y8, Y4
+	VPMOVZXWD    16(DI), Y9
+	VPSLLD       $0x10, Y9, Y9
+	VFMADD231PS  Y9, Y6, Y1
+	VFMADD231PS  Y9, Y7, Y3
+	VFMADD231PS  Y9, Y8, Y5
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat42
+	JG           repeat54
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial43
+	JL           partial55
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store45
+	JZ           store57
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -6807,7 +7841,7 @@ repeat42:
 	VMOVUPS      32(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store45:
+store57:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -6820,9 +7854,9 @@ store45:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done44
+	JMP     done56
 
-partial43:
+partial55:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -6831,7 +7865,7 @@ partial43:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store46
+	JZ         store58
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -6851,7 +7885,7 @@ partial43:
 	VMASKMOVPS 32(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store46:
+store58:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -6865,40 +7899,40 @@ store46:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPS Y5, Y7, 32(BX)
 
-done44:
+done56:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller41:
+smaller53:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat47:
-	VPMOVZXWD    (DI), Y4
-	VPSLLD       $0x10, Y4, Y4
+repeat59:
 	PREFETCHT1   (R11)
 	VBROADCASTSS (BX), Y3
-	VFMADD231PS  Y4, Y3, Y0
-	VBROADCASTSS (BX)(R8*1), Y3
-	VFMADD231PS  Y4, Y3, Y1
-	VBROADCASTSS (BX)(R8*2), Y3
-	VFMADD231PS  Y4, Y3, Y2
+	VBROADCASTSS (BX)(R8*1), Y4
+	VBROADCASTSS (BX)(R8*2), Y5
+	VPMOVZXWD    (DI), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VFMADD231PS  Y6, Y3, Y0
+	VFMADD231PS  Y6, Y4, Y1
+	VFMADD231PS  Y6, Y5, Y2
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat47
+	JG           repeat59
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial48
+	JL           partial60
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store50
+	JZ           store62
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -6912,7 +7946,7 @@ repeat47:
 	VMOVUPS      (BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store50:
+store62:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -6922,9 +7956,9 @@ store50:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done49
+	JMP     done61
 
-partial48:
+partial60:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -6933,7 +7967,7 @@ partial48:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store51
+	JZ         store63
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -6947,7 +7981,7 @@ partial48:
 	VMASKMOVPS (BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store51:
+store63:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -6958,17 +7992,17 @@ store51:
 	ADDQ       SI, BX
 	VMASKMOVPS Y2, Y4, (BX)
 
-done49:
+done61:
 	ADDQ $0x08, DX
 	JMP  done3
 
 smaller40:
 	CMPQ         R13, $0x01
-	JLE          smaller52
+	JLE          smaller64
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x18
-	JLE          smaller53
+	JLE          smaller65
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -6980,7 +8014,7 @@ smaller40:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat54:
+repeat66:
 	VPMOVZXWD    (DI), Y9
 	VPSLLD       $0x10, Y9, Y9
 	VPMOVZXWD    16(DI), Y10
@@ -7004,15 +8038,15 @@ repeat54:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat54
+	JG           repeat66
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial55
+	JL           partial67
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store57
+	JZ           store69
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -7035,7 +8069,7 @@ repeat54:
 	VMOVUPS      96(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store57:
+store69:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -7049,9 +8083,9 @@ store57:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done56
+	JMP     done68
 
-partial55:
+partial67:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7060,7 +8094,7 @@ partial55:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store58
+	JZ         store70
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -7083,7 +8117,7 @@ partial55:
 	VMASKMOVPS 96(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store58:
+store70:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -7098,13 +8132,13 @@ store58:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPS Y7, Y9, 96(BX)
 
-done56:
+done68:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller53:
+smaller65:
 	CMPQ         SI, $0x10
-	JLE          smaller59
+	JLE          smaller71
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7114,7 +8148,7 @@ smaller53:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat60:
+repeat72:
 	VPMOVZXWD    (DI), Y7
 	VPSLLD       $0x10, Y7, Y7
 	VPMOVZXWD    16(DI), Y8
@@ -7134,15 +8168,15 @@ repeat60:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat60
+	JG           repeat72
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial61
+	JL           partial73
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store63
+	JZ           store75
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -7161,7 +8195,7 @@ repeat60:
 	VMOVUPS      64(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store63:
+store75:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -7173,9 +8207,9 @@ store63:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done62
+	JMP     done74
 
-partial61:
+partial73:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7184,7 +8218,7 @@ partial61:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store64
+	JZ         store76
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -7203,7 +8237,7 @@ partial61:
 	VMASKMOVPS 64(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store64:
+store76:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -7216,13 +8250,13 @@ store64:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPS Y5, Y7, 64(BX)
 
-done62:
+done74:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller59:
+smaller71:
 	CMPQ         SI, $0x08
-	JLE          smaller65
+	JLE          smaller77
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7230,7 +8264,7 @@ smaller59:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat66:
+repeat78:
 	VPMOVZXWD    (DI), Y5
 	VPSLLD       $0x10, Y5, Y5
 	VPMOVZXWD    16(DI), Y6
@@ -7246,15 +8280,15 @@ repeat66:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat66
+	JG           repeat78
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial67
+	JL           partial79
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store69
+	JZ           store81
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -7269,7 +8303,7 @@ repeat66:
 	VMOVUPS      32(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store69:
+store81:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -7279,9 +8313,9 @@ store69:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done68
+	JMP     done80
 
-partial67:
+partial79:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7290,7 +8324,7 @@ partial67:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store70
+	JZ         store82
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -7305,7 +8339,7 @@ partial67:
 	VMASKMOVPS 32(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store70:
+store82:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -7316,17 +8350,17 @@ store70:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPS Y3, Y5, 32(BX)
 
-done68:
+done80:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller65:
+smaller77:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat71:
+repeat83:
 	VPMOVZXWD    (DI), Y3
 	VPSLLD       $0x10, Y3, Y3
 	PREFETCHT1   (R11)
@@ -7338,15 +8372,15 @@ repeat71:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat71
+	JG           repeat83
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial72
+	JL           partial84
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store74
+	JZ           store86
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x02, SI
 	MOVQ         8(SP), BX
@@ -7357,7 +8391,7 @@ repeat71:
 	VMOVUPS      (BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store74:
+store86:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x02, SI
 	MOVQ    (SP), BX
@@ -7365,9 +8399,9 @@ store74:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done73
+	JMP     done85
 
-partial72:
+partial84:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7376,7 +8410,7 @@ partial72:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store75
+	JZ         store87
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       8(SP), BX
@@ -7387,7 +8421,7 @@ partial72:
 	VMASKMOVPS (BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store75:
+store87:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x02, SI
 	MOVQ       (SP), BX
@@ -7396,15 +8430,15 @@ store75:
 	ADDQ       SI, BX
 	VMASKMOVPS Y1, Y3, (BX)
 
-done73:
+done85:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller52:
+smaller64:
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x38
-	JLE          smaller76
+	JLE          smaller88
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7417,7 +8451,7 @@ smaller52:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat77:
+repeat89:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -7451,15 +8485,15 @@ repeat77:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat77
+	JG           repeat89
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x38, BX
 	CMPQ         BX, $0x08
-	JL           partial78
+	JL           partial90
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store80
+	JZ           store92
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -7481,7 +8515,7 @@ repeat77:
 	VMOVUPS      224(BX), Y8
 	VADDPS       Y8, Y7, Y7
 
-store80:
+store92:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -7494,9 +8528,9 @@ store80:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done79
+	JMP     done91
 
-partial78:
+partial90:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7505,7 +8539,7 @@ partial78:
 	VMOVUPS    (BX)(SI*4), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store81
+	JZ         store93
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -7527,7 +8561,7 @@ partial78:
 	VMASKMOVPS 224(BX), Y9, Y8
 	VADDPS     Y8, Y7, Y7
 
-store81:
+store93:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -7541,13 +8575,13 @@ store81:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPS Y7, Y9, 224(BX)
 
-done79:
+done91:
 	ADDQ $0x40, DX
 	JMP  done3
 
-smaller76:
+smaller88:
 	CMPQ         SI, $0x30
-	JLE          smaller82
+	JLE          smaller94
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7559,7 +8593,7 @@ smaller76:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat83:
+repeat95:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -7590,15 +8624,15 @@ repeat83:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat83
+	JG           repeat95
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x30, BX
 	CMPQ         BX, $0x08
-	JL           partial84
+	JL           partial96
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store86
+	JZ           store98
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -7618,7 +8652,7 @@ repeat83:
 	VMOVUPS      192(BX), Y7
 	VADDPS       Y7, Y6, Y6
 
-store86:
+store98:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -7630,9 +8664,9 @@ store86:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done85
+	JMP     done97
 
-partial84:
+partial96:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7641,7 +8675,7 @@ partial84:
 	VMOVUPS    (BX)(SI*4), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store87
+	JZ         store99
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -7661,7 +8695,7 @@ partial84:
 	VMASKMOVPS 192(BX), Y8, Y7
 	VADDPS     Y7, Y6, Y6
 
-store87:
+store99:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -7674,13 +8708,13 @@ store87:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPS Y6, Y8, 192(BX)
 
-done85:
+done97:
 	ADDQ $0x38, DX
 	JMP  done3
 
-smaller82:
+smaller94:
 	CMPQ         SI, $0x28
-	JLE          smaller88
+	JLE          smaller100
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7691,7 +8725,7 @@ smaller82:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat89:
+repeat101:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -7719,15 +8753,15 @@ repeat89:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat89
+	JG           repeat101
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x28, BX
 	CMPQ         BX, $0x08
-	JL           partial90
+	JL           partial102
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store92
+	JZ           store104
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -7745,7 +8779,7 @@ repeat89:
 	VMOVUPS      160(BX), Y6
 	VADDPS       Y6, Y5, Y5
 
-store92:
+store104:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -7756,9 +8790,9 @@ store92:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done91
+	JMP     done103
 
-partial90:
+partial102:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7767,7 +8801,7 @@ partial90:
 	VMOVUPS    (BX)(SI*4), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store93
+	JZ         store105
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -7785,7 +8819,7 @@ partial90:
 	VMASKMOVPS 160(BX), Y7, Y6
 	VADDPS     Y6, Y5, Y5
 
-store93:
+store105:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -7797,13 +8831,13 @@ store93:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPS Y5, Y7, 160(BX)
 
-done91:
+done103:
 	ADDQ $0x30, DX
 	JMP  done3
 
-smaller88:
+smaller100:
 	CMPQ         SI, $0x20
-	JLE          smaller94
+	JLE          smaller106
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7813,7 +8847,7 @@ smaller88:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat95:
+repeat107:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -7838,15 +8872,15 @@ repeat95:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         R13
-	JG           repeat95
+	JG           repeat107
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x20, BX
 	CMPQ         BX, $0x08
-	JL           partial96
+	JL           partial108
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store98
+	JZ           store110
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -7862,7 +8896,7 @@ repeat95:
 	VMOVUPS      128(BX), Y5
 	VADDPS       Y5, Y4, Y4
 
-store98:
+store110:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -7872,9 +8906,9 @@ store98:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done97
+	JMP     done109
 
-partial96:
+partial108:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7883,7 +8917,7 @@ partial96:
 	VMOVUPS    (BX)(SI*4), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store99
+	JZ         store111
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -7899,7 +8933,7 @@ partial96:
 	VMASKMOVPS 128(BX), Y6, Y5
 	VADDPS     Y5, Y4, Y4
 
-store99:
+store111:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -7910,13 +8944,13 @@ store99:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPS Y4, Y6, 128(BX)
 
-done97:
+done109:
 	ADDQ $0x28, DX
 	JMP  done3
 
-smaller94:
+smaller106:
 	CMPQ         SI, $0x18
-	JLE          smaller100
+	JLE          smaller112
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -7925,7 +8959,7 @@ smaller94:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat101:
+repeat113:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -7947,15 +8981,15 @@ repeat101:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         R13
-	JG           repeat101
+	JG           repeat113
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x08
-	JL           partial102
+	JL           partial114
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store104
+	JZ           store116
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -7969,7 +9003,7 @@ repeat101:
 	VMOVUPS      96(BX), Y4
 	VADDPS       Y4, Y3, Y3
 
-store104:
+store116:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -7978,9 +9012,9 @@ store104:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done103
+	JMP     done115
 
-partial102:
+partial114:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -7989,7 +9023,7 @@ partial102:
 	VMOVUPS    (BX)(SI*4), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store105
+	JZ         store117
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -8003,7 +9037,7 @@ partial102:
 	VMASKMOVPS 96(BX), Y5, Y4
 	VADDPS     Y4, Y3, Y3
 
-store105:
+store117:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -8013,13 +9047,13 @@ store105:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPS Y3, Y5, 96(BX)
 
-done103:
+done115:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller100:
+smaller112:
 	CMPQ         SI, $0x10
-	JLE          smaller106
+	JLE          smaller118
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y2
@@ -8027,7 +9061,7 @@ smaller100:
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat107:
+repeat119:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -8046,15 +9080,15 @@ repeat107:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         R13
-	JG           repeat107
+	JG           repeat119
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x08
-	JL           partial108
+	JL           partial120
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store110
+	JZ           store122
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -8066,7 +9100,7 @@ repeat107:
 	VMOVUPS      64(BX), Y3
 	VADDPS       Y3, Y2, Y2
 
-store110:
+store122:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
@@ -8074,9 +9108,9 @@ store110:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done109
+	JMP     done121
 
-partial108:
+partial120:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -8085,7 +9119,7 @@ partial108:
 	VMOVUPS    (BX)(SI*4), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store111
+	JZ         store123
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -8097,7 +9131,7 @@ partial108:
 	VMASKMOVPS 64(BX), Y4, Y3
 	VADDPS     Y3, Y2, Y2
 
-store111:
+store123:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -8106,20 +9140,20 @@ store111:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPS Y2, Y4, 64(BX)
 
-done109:
+done121:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller106:
+smaller118:
 	CMPQ         SI, $0x08
-	JLE          smaller112
+	JLE          smaller124
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y1
 	MOVQ         further_Data_base+192(FP), SI
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat113:
+repeat125:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -8135,15 +9169,15 @@ repeat113:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat113
+	JG           repeat125
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x08
-	JL           partial114
+	JL           partial126
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store116
+	JZ           store128
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -8153,16 +9187,16 @@ repeat113:
 	VMOVUPS      32(BX), Y2
 	VADDPS       Y2, Y1, Y1
 
-store116:
+store128:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done115
+	JMP     done127
 
-partial114:
+partial126:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -8171,7 +9205,7 @@ partial114:
 	VMOVUPS    (BX)(SI*4), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store117
+	JZ         store129
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -8181,7 +9215,7 @@ partial114:
 	VMASKMOVPS 32(BX), Y3, Y2
 	VADDPS     Y2, Y1, Y1
 
-store117:
+store129:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
@@ -8189,17 +9223,17 @@ store117:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPS Y1, Y3, 32(BX)
 
-done115:
+done127:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller112:
+smaller124:
 	VBROADCASTSS avx2Float32Table<>+64(SB), Y0
 	MOVQ         further_Data_base+192(FP), SI
 	MOVQ         depth+16(FP), R13
 	PCALIGN      $0x40
 
-repeat118:
+repeat130:
 	PREFETCHT1   (R11)
 	PREFETCHT1   (SI)
 	MOVQ         further_Stride+216(FP), R14
@@ -8212,15 +9246,15 @@ repeat118:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         R13
-	JG           repeat118
+	JG           repeat130
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x08
-	JL           partial119
+	JL           partial131
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store121
+	JZ           store133
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x02, BX
 	MOVQ         8(SP), BX
@@ -8228,15 +9262,15 @@ repeat118:
 	VMOVUPS      (BX), Y1
 	VADDPS       Y1, Y0, Y0
 
-store121:
+store133:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x02, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*4), BX
 	VMOVUPS Y0, (BX)
-	JMP     done120
+	JMP     done132
 
-partial119:
+partial131:
 	MOVQ       $0x00000008, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -8245,7 +9279,7 @@ partial119:
 	VMOVUPS    (BX)(SI*4), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store122
+	JZ         store134
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       8(SP), BX
@@ -8253,14 +9287,14 @@ partial119:
 	VMASKMOVPS (BX), Y2, Y1
 	VADDPS     Y1, Y0, Y0
 
-store122:
+store134:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x02, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*4), BX
 	VMASKMOVPS Y0, Y2, (BX)
 
-done120:
+done132:
 	ADDQ $0x08, DX
 
 done3:
@@ -13961,7 +14995,7 @@ smaller44:
 	JLE          smaller64
 	MOVQ         cols+8(FP), R13
 	SUBQ         DX, R13
-	CMPQ         R13, $0x04
+	CMPQ         R13, $0x0c
 	JLE          smaller65
 	MOVQ         depth+16(FP), R13
 	CMPQ         R13, $0x04
@@ -13970,80 +15004,124 @@ smaller44:
 	JNE          singly67
 	CMPQ         R9, $0x08
 	JNE          across66
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX), Y6
-	VMULPD       Y7, Y6, Y0
-	VMULPD       Y8, Y6, Y1
-	VBROADCASTSD (BX)(R8*1), Y6
-	VMULPD       Y7, Y6, Y2
-	VMULPD       Y8, Y6, Y3
-	VBROADCASTSD (BX)(R8*2), Y6
-	VMULPD       Y7, Y6, Y4
-	VMULPD       Y8, Y6, Y5
+	VBROADCASTSD (BX), Y12
+	VBROADCASTSD (BX)(R8*1), Y13
+	VBROADCASTSD (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VMULPD       Y15, Y12, Y0
+	VMULPD       Y15, Y13, Y4
+	VMULPD       Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VMULPD       Y15, Y12, Y1
+	VMULPD       Y15, Y13, Y5
+	VMULPD       Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VMULPD       Y15, Y12, Y2
+	VMULPD       Y15, Y13, Y6
+	VMULPD       Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VMULPD       Y15, Y12, Y3
+	VMULPD       Y15, Y13, Y7
+	VMULPD       Y15, Y14, Y11
 	JMP          started70
 	PCALIGN $0x40
 
 repeat71:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD (BX)(R8*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD (BX)(R8*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
+	VBROADCASTSD (BX), Y12
+	VBROADCASTSD (BX)(R8*1), Y13
+	VBROADCASTSD (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
 
 started70:
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
-	VMOVUPS      256(DI), Y7
-	VMOVUPS      288(DI), Y8
+	PREFETCHT0   2112(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD 8(BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 8(BX)(R8*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 8(BX)(R8*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD 8(BX), Y12
+	VBROADCASTSD 8(BX)(R8*1), Y13
+	VBROADCASTSD 8(BX)(R8*2), Y14
+	VMOVUPS      256(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      288(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      320(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      352(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2304(DI)
-	VMOVUPS      512(DI), Y7
-	VMOVUPS      544(DI), Y8
+	PREFETCHT0   2368(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD 16(BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 16(BX)(R8*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 16(BX)(R8*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD 16(BX), Y12
+	VBROADCASTSD 16(BX)(R8*1), Y13
+	VBROADCASTSD 16(BX)(R8*2), Y14
+	VMOVUPS      512(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      544(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      576(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      608(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2560(DI)
-	VMOVUPS      768(DI), Y7
-	VMOVUPS      800(DI), Y8
+	PREFETCHT0   2624(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD 24(BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 24(BX)(R8*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 24(BX)(R8*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD 24(BX), Y12
+	VBROADCASTSD 24(BX)(R8*1), Y13
+	VBROADCASTSD 24(BX)(R8*2), Y14
+	VMOVUPS      768(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      800(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      832(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      864(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2816(DI)
+	PREFETCHT0   2880(DI)
 	ADDQ         $0x20, BX
 	ADDQ         $0x20, SI
 	ADDQ         $0x00000400, DI
@@ -14059,6 +15137,12 @@ singly67:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y8
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y9
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y10
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y11
 	JMP          rest68
 
 across66:
@@ -14066,80 +15150,124 @@ across66:
 	JNE          singly67
 	LEAQ         (BX)(R9*2), SI
 	ADDQ         R9, SI
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX), Y6
-	VMULPD       Y7, Y6, Y0
-	VMULPD       Y8, Y6, Y1
-	VBROADCASTSD 8(BX), Y6
-	VMULPD       Y7, Y6, Y2
-	VMULPD       Y8, Y6, Y3
-	VBROADCASTSD 16(BX), Y6
-	VMULPD       Y7, Y6, Y4
-	VMULPD       Y8, Y6, Y5
+	VBROADCASTSD (BX), Y12
+	VBROADCASTSD 8(BX), Y13
+	VBROADCASTSD 16(BX), Y14
+	VMOVUPS      (DI), Y15
+	VMULPD       Y15, Y12, Y0
+	VMULPD       Y15, Y13, Y4
+	VMULPD       Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VMULPD       Y15, Y12, Y1
+	VMULPD       Y15, Y13, Y5
+	VMULPD       Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VMULPD       Y15, Y12, Y2
+	VMULPD       Y15, Y13, Y6
+	VMULPD       Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VMULPD       Y15, Y12, Y3
+	VMULPD       Y15, Y13, Y7
+	VMULPD       Y15, Y14, Y11
 	JMP          started72
 	PCALIGN $0x40
 
 repeat73:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 8(BX), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 16(BX), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
+	VBROADCASTSD (BX), Y12
+	VBROADCASTSD 8(BX), Y13
+	VBROADCASTSD 16(BX), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
 
 started72:
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
-	VMOVUPS      256(DI), Y7
-	VMOVUPS      288(DI), Y8
+	PREFETCHT0   2112(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX)(R9*1), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 8(BX)(R9*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 16(BX)(R9*1), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD (BX)(R9*1), Y12
+	VBROADCASTSD 8(BX)(R9*1), Y13
+	VBROADCASTSD 16(BX)(R9*1), Y14
+	VMOVUPS      256(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      288(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      320(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      352(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2304(DI)
-	VMOVUPS      512(DI), Y7
-	VMOVUPS      544(DI), Y8
+	PREFETCHT0   2368(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX)(R9*2), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 8(BX)(R9*2), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 16(BX)(R9*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD (BX)(R9*2), Y12
+	VBROADCASTSD 8(BX)(R9*2), Y13
+	VBROADCASTSD 16(BX)(R9*2), Y14
+	VMOVUPS      512(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      544(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      576(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      608(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2560(DI)
-	VMOVUPS      768(DI), Y7
-	VMOVUPS      800(DI), Y8
+	PREFETCHT0   2624(DI)
 	PREFETCHT1   (R11)
-	VBROADCASTSD (SI), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD 8(SI), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD 16(SI), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
-	LEAQ         (R11)(R12*1), R11
+	VBROADCASTSD (SI), Y12
+	VBROADCASTSD 8(SI), Y13
+	VBROADCASTSD 16(SI), Y14
+	VMOVUPS      768(DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      800(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      832(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      864(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
+	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2816(DI)
+	PREFETCHT0   2880(DI)
 	LEAQ         (BX)(R9*4), BX
 	LEAQ         (SI)(R9*4), SI
 	ADDQ         $0x00000400, DI
@@ -14156,28 +15284,36 @@ rest68:
 	PCALIGN $0x40
 
 repeat74:
-	VMOVUPS      (DI), Y7
-	VMOVUPS      32(DI), Y8
 	PREFETCHT1   (R11)
-	VBROADCASTSD (BX), Y6
-	VFMADD231PD  Y7, Y6, Y0
-	VFMADD231PD  Y8, Y6, Y1
-	VBROADCASTSD (BX)(R8*1), Y6
-	VFMADD231PD  Y7, Y6, Y2
-	VFMADD231PD  Y8, Y6, Y3
-	VBROADCASTSD (BX)(R8*2), Y6
-	VFMADD231PD  Y7, Y6, Y4
-	VFMADD231PD  Y8, Y6, Y5
+	VBROADCASTSD (BX), Y12
+	VBROADCASTSD (BX)(R8*1), Y13
+	VBROADCASTSD (BX)(R8*2), Y14
+	VMOVUPS      (DI), Y15
+	VFMADD231PD  Y15, Y12, Y0
+	VFMADD231PD  Y15, Y13, Y4
+	VFMADD231PD  Y15, Y14, Y8
+	VMOVUPS      32(DI), Y15
+	VFMADD231PD  Y15, Y12, Y1
+	VFMADD231PD  Y15, Y13, Y5
+	VFMADD231PD  Y15, Y14, Y9
+	VMOVUPS      64(DI), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y6
+	VFMADD231PD  Y15, Y14, Y10
+	VMOVUPS      96(DI), Y15
+	VFMADD231PD  Y15, Y12, Y3
+	VFMADD231PD  Y15, Y13, Y7
+	VFMADD231PD  Y15, Y14, Y11
 	ADDQ         R9, BX
 	ADDQ         R10, DI
-	LEAQ         (R11)(R12*1), R11
+	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
 	JG           repeat74
 
 summed69:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
-	SUBQ    $0x04, BX
+	SUBQ    $0x0c, BX
 	CMPQ    BX, $0x04
 	JL      partial75
 	MOVQ    add_Data_base+128(FP), BX
@@ -14187,22 +15323,321 @@ summed69:
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
 	LEAQ    (BX)(DX*8), BX
-	VMOVUPS (BX), Y6
-	VADDPD  Y6, Y0, Y0
-	VMOVUPS 32(BX), Y6
-	VADDPD  Y6, Y1, Y1
+	VMOVUPS (BX), Y12
+	VADDPD  Y12, Y0, Y0
+	VMOVUPS 32(BX), Y12
+	VADDPD  Y12, Y1, Y1
+	VMOVUPS 64(BX), Y12
+	VADDPD  Y12, Y2, Y2
+	VMOVUPS 96(BX), Y12
+	VADDPD  Y12, Y3, Y3
 	ADDQ    SI, BX
-	VMOVUPS (BX), Y6
-	VADDPD  Y6, Y2, Y2
-	VMOVUPS 32(BX), Y6
-	VADDPD  Y6, Y3, Y3
+	VMOVUPS (BX), Y12
+	VADDPD  Y12, Y4, Y4
+	VMOVUPS 32(BX), Y12
+	VADDPD  Y12, Y5, Y5
+	VMOVUPS 64(BX), Y12
+	VADDPD  Y12, Y6, Y6
+	VMOVUPS 96(BX), Y12
+	VADDPD  Y12, Y7, Y7
 	ADDQ    SI, BX
-	VMOVUPS (BX), Y6
-	VADDPD  Y6, Y4, Y4
-	VMOVUPS 32(BX), Y6
-	VADDPD  Y6, Y5, Y5
+	VMOVUPS (BX), Y12
+	VADDPD  Y12, Y8, Y8
+	VMOVUPS 32(BX), Y12
+	VADDPD  Y12, Y9, Y9
+	VMOVUPS 64(BX), Y12
+	VADDPD  Y12, Y10, Y10
+	VMOVUPS 96(BX), Y12
+	VADDPD  Y12, Y11, Y11
 
 store77:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x03, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*8), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	VMOVUPS Y3, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y4, (BX)
+	VMOVUPS Y5, 32(BX)
+	VMOVUPS Y6, 64(BX)
+	VMOVUPS Y7, 96(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y8, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y10, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	JMP     done76
+
+partial75:
+	MOVQ       $0x00000004, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float64Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*8), Y13
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store78
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x03, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*8), BX
+	VMOVUPS    (BX), Y12
+	VADDPD     Y12, Y0, Y0
+	VMOVUPS    32(BX), Y12
+	VADDPD     Y12, Y1, Y1
+	VMOVUPS    64(BX), Y12
+	VADDPD     Y12, Y2, Y2
+	VMASKMOVPD 96(BX), Y13, Y12
+	VADDPD     Y12, Y3, Y3
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPD     Y12, Y4, Y4
+	VMOVUPS    32(BX), Y12
+	VADDPD     Y12, Y5, Y5
+	VMOVUPS    64(BX), Y12
+	VADDPD     Y12, Y6, Y6
+	VMASKMOVPD 96(BX), Y13, Y12
+	VADDPD     Y12, Y7, Y7
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y12
+	VADDPD     Y12, Y8, Y8
+	VMOVUPS    32(BX), Y12
+	VADDPD     Y12, Y9, Y9
+	VMOVUPS    64(BX), Y12
+	VADDPD     Y12, Y10, Y10
+	VMASKMOVPD 96(BX), Y13, Y12
+	VADDPD     Y12, Y11, Y11
+
+store78:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x03, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*8), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMASKMOVPD Y3, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y4, (BX)
+	VMOVUPS    Y5, 32(BX)
+	VMOVUPS    Y6, 64(BX)
+	VMASKMOVPD Y7, Y13, 96(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y8, (BX)
+	VMOVUPS    Y9, 32(BX)
+	VMOVUPS    Y10, 64(BX)
+	VMASKMOVPD Y11, Y13, 96(BX)
+
+done76:
+	ADDQ $0x10, DX
+	JMP  done3
+
+smaller65:
+	CMPQ         R13, $0x08
+	JLE          smaller79
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y8
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat80:
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y9
+	VBROADCASTSD (BX)(R8*1), Y10
+	VBROADCASTSD (BX)(R8*2), Y11
+	VMOVUPS      (DI), Y12
+	VFMADD231PD  Y12, Y9, Y0
+	VFMADD231PD  Y12, Y10, Y3
+	VFMADD231PD  Y12, Y11, Y6
+	VMOVUPS      32(DI), Y12
+	VFMADD231PD  Y12, Y9, Y1
+	VFMADD231PD  Y12, Y10, Y4
+	VFMADD231PD  Y12, Y11, Y7
+	VMOVUPS      64(DI), Y12
+	VFMADD231PD  Y12, Y9, Y2
+	VFMADD231PD  Y12, Y10, Y5
+	VFMADD231PD  Y12, Y11, Y8
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*2), R11
+	DECQ         SI
+	JG           repeat80
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x08, BX
+	CMPQ         BX, $0x04
+	JL           partial81
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store83
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x03, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*8), BX
+	VMOVUPS      (BX), Y9
+	VADDPD       Y9, Y0, Y0
+	VMOVUPS      32(BX), Y9
+	VADDPD       Y9, Y1, Y1
+	VMOVUPS      64(BX), Y9
+	VADDPD       Y9, Y2, Y2
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPD       Y9, Y3, Y3
+	VMOVUPS      32(BX), Y9
+	VADDPD       Y9, Y4, Y4
+	VMOVUPS      64(BX), Y9
+	VADDPD       Y9, Y5, Y5
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y9
+	VADDPD       Y9, Y6, Y6
+	VMOVUPS      32(BX), Y9
+	VADDPD       Y9, Y7, Y7
+	VMOVUPS      64(BX), Y9
+	VADDPD       Y9, Y8, Y8
+
+store83:
+	MOVQ    c_Stride+48(FP), SI
+	SHLQ    $0x03, SI
+	MOVQ    (SP), BX
+	LEAQ    (BX)(DX*8), BX
+	VMOVUPS Y0, (BX)
+	VMOVUPS Y1, 32(BX)
+	VMOVUPS Y2, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y3, (BX)
+	VMOVUPS Y4, 32(BX)
+	VMOVUPS Y5, 64(BX)
+	ADDQ    SI, BX
+	VMOVUPS Y6, (BX)
+	VMOVUPS Y7, 32(BX)
+	VMOVUPS Y8, 64(BX)
+	JMP     done82
+
+partial81:
+	MOVQ       $0x00000004, SI
+	CMPQ       BX, SI
+	CMOVQLT    BX, SI
+	NEGQ       SI
+	LEAQ       avx2Float64Table<>+32(SB), BX
+	VMOVUPS    (BX)(SI*8), Y10
+	MOVQ       add_Data_base+128(FP), BX
+	TESTQ      BX, BX
+	JZ         store84
+	MOVQ       add_Stride+152(FP), SI
+	SHLQ       $0x03, SI
+	MOVQ       8(SP), BX
+	LEAQ       (BX)(DX*8), BX
+	VMOVUPS    (BX), Y9
+	VADDPD     Y9, Y0, Y0
+	VMOVUPS    32(BX), Y9
+	VADDPD     Y9, Y1, Y1
+	VMASKMOVPD 64(BX), Y10, Y9
+	VADDPD     Y9, Y2, Y2
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPD     Y9, Y3, Y3
+	VMOVUPS    32(BX), Y9
+	VADDPD     Y9, Y4, Y4
+	VMASKMOVPD 64(BX), Y10, Y9
+	VADDPD     Y9, Y5, Y5
+	ADDQ       SI, BX
+	VMOVUPS    (BX), Y9
+	VADDPD     Y9, Y6, Y6
+	VMOVUPS    32(BX), Y9
+	VADDPD     Y9, Y7, Y7
+	VMASKMOVPD 64(BX), Y10, Y9
+	VADDPD     Y9, Y8, Y8
+
+store84:
+	MOVQ       c_Stride+48(FP), SI
+	SHLQ       $0x03, SI
+	MOVQ       (SP), BX
+	LEAQ       (BX)(DX*8), BX
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMASKMOVPD Y2, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y3, (BX)
+	VMOVUPS    Y4, 32(BX)
+	VMASKMOVPD Y5, Y10, 64(BX)
+	ADDQ       SI, BX
+	VMOVUPS    Y6, (BX)
+	VMOVUPS    Y7, 32(BX)
+	VMASKMOVPD Y8, Y10, 64(BX)
+
+done82:
+	ADDQ $0x0c, DX
+	JMP  done3
+
+smaller79:
+	CMPQ         R13, $0x04
+	JLE          smaller85
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y3
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y4
+	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
+	MOVQ         depth+16(FP), SI
+	PCALIGN      $0x40
+
+repeat86:
+	PREFETCHT1   (R11)
+	VBROADCASTSD (BX), Y6
+	VBROADCASTSD (BX)(R8*1), Y7
+	VBROADCASTSD (BX)(R8*2), Y8
+	VMOVUPS      (DI), Y9
+	VFMADD231PD  Y9, Y6, Y0
+	VFMADD231PD  Y9, Y7, Y2
+	VFMADD231PD  Y9, Y8, Y4
+	VMOVUPS      32(DI), Y9
+	VFMADD231PD  Y9, Y6, Y1
+	VFMADD231PD  Y9, Y7, Y3
+	VFMADD231PD  Y9, Y8, Y5
+	ADDQ         R9, BX
+	ADDQ         R10, DI
+	LEAQ         (R11)(R12*1), R11
+	DECQ         SI
+	JG           repeat86
+	MOVQ         cols+8(FP), BX
+	SUBQ         DX, BX
+	SUBQ         $0x04, BX
+	CMPQ         BX, $0x04
+	JL           partial87
+	MOVQ         add_Data_base+128(FP), BX
+	TESTQ        BX, BX
+	JZ           store89
+	MOVQ         add_Stride+152(FP), SI
+	SHLQ         $0x03, SI
+	MOVQ         8(SP), BX
+	LEAQ         (BX)(DX*8), BX
+	VMOVUPS      (BX), Y6
+	VADDPD       Y6, Y0, Y0
+	VMOVUPS      32(BX), Y6
+	VADDPD       Y6, Y1, Y1
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPD       Y6, Y2, Y2
+	VMOVUPS      32(BX), Y6
+	VADDPD       Y6, Y3, Y3
+	ADDQ         SI, BX
+	VMOVUPS      (BX), Y6
+	VADDPD       Y6, Y4, Y4
+	VMOVUPS      32(BX), Y6
+	VADDPD       Y6, Y5, Y5
+
+store89:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14215,9 +15650,9 @@ store77:
 	ADDQ    SI, BX
 	VMOVUPS Y4, (BX)
 	VMOVUPS Y5, 32(BX)
-	JMP     done76
+	JMP     done88
 
-partial75:
+partial87:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14226,7 +15661,7 @@ partial75:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store78
+	JZ         store90
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14246,7 +15681,7 @@ partial75:
 	VMASKMOVPD 32(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store78:
+store90:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14260,39 +15695,39 @@ store78:
 	VMOVUPS    Y4, (BX)
 	VMASKMOVPD Y5, Y7, 32(BX)
 
-done76:
+done88:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller65:
+smaller85:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat79:
-	VMOVUPS      (DI), Y4
+repeat91:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y3
-	VFMADD231PD  Y4, Y3, Y0
-	VBROADCASTSD (BX)(R8*1), Y3
-	VFMADD231PD  Y4, Y3, Y1
-	VBROADCASTSD (BX)(R8*2), Y3
-	VFMADD231PD  Y4, Y3, Y2
+	VBROADCASTSD (BX)(R8*1), Y4
+	VBROADCASTSD (BX)(R8*2), Y5
+	VMOVUPS      (DI), Y6
+	VFMADD231PD  Y6, Y3, Y0
+	VFMADD231PD  Y6, Y4, Y1
+	VFMADD231PD  Y6, Y5, Y2
 	ADDQ         R9, BX
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat79
+	JG           repeat91
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial80
+	JL           partial92
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store82
+	JZ           store94
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14306,7 +15741,7 @@ repeat79:
 	VMOVUPS      (BX), Y3
 	VADDPD       Y3, Y2, Y2
 
-store82:
+store94:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14316,9 +15751,9 @@ store82:
 	VMOVUPS Y1, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
-	JMP     done81
+	JMP     done93
 
-partial80:
+partial92:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14327,7 +15762,7 @@ partial80:
 	VMOVUPS    (BX)(SI*8), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store83
+	JZ         store95
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14341,7 +15776,7 @@ partial80:
 	VMASKMOVPD (BX), Y4, Y3
 	VADDPD     Y3, Y2, Y2
 
-store83:
+store95:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14352,24 +15787,24 @@ store83:
 	ADDQ       SI, BX
 	VMASKMOVPD Y2, Y4, (BX)
 
-done81:
+done93:
 	ADDQ $0x04, DX
 	JMP  done3
 
 smaller64:
 	CMPQ         R13, $0x01
-	JLE          smaller84
+	JLE          smaller96
 	MOVQ         cols+8(FP), R13
 	SUBQ         DX, R13
 	CMPQ         R13, $0x0c
-	JLE          smaller85
+	JLE          smaller97
 	MOVQ         depth+16(FP), R13
 	CMPQ         R13, $0x04
-	JL           singly87
+	JL           singly99
 	CMPQ         R10, $0x00000100
-	JNE          singly87
+	JNE          singly99
 	CMPQ         R9, $0x08
-	JNE          across86
+	JNE          across98
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -14385,10 +15820,10 @@ smaller64:
 	VMULPD       Y10, Y8, Y5
 	VMULPD       Y11, Y8, Y6
 	VMULPD       Y12, Y8, Y7
-	JMP          started90
+	JMP          started102
 	PCALIGN $0x40
 
-repeat91:
+repeat103:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -14405,7 +15840,7 @@ repeat91:
 	VFMADD231PD  Y11, Y8, Y6
 	VFMADD231PD  Y12, Y8, Y7
 
-started90:
+started102:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -14468,10 +15903,10 @@ started90:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat91
-	JMP          rest88
+	JGE          repeat103
+	JMP          rest100
 
-singly87:
+singly99:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -14480,11 +15915,11 @@ singly87:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y5
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y6
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y7
-	JMP          rest88
+	JMP          rest100
 
-across86:
+across98:
 	CMPQ         R8, $0x08
-	JNE          singly87
+	JNE          singly99
 	LEAQ         (BX)(R9*2), SI
 	ADDQ         R9, SI
 	VMOVUPS      (DI), Y9
@@ -14502,10 +15937,10 @@ across86:
 	VMULPD       Y10, Y8, Y5
 	VMULPD       Y11, Y8, Y6
 	VMULPD       Y12, Y8, Y7
-	JMP          started92
+	JMP          started104
 	PCALIGN $0x40
 
-repeat93:
+repeat105:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -14522,7 +15957,7 @@ repeat93:
 	VFMADD231PD  Y11, Y8, Y6
 	VFMADD231PD  Y12, Y8, Y7
 
-started92:
+started104:
 	LEAQ         (R11)(R12*2), R11
 	PREFETCHT0   2048(DI)
 	PREFETCHT0   2112(DI)
@@ -14585,17 +16020,17 @@ started92:
 	ADDQ         $0x00000400, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          repeat93
+	JGE          repeat105
 	LEAQ         (BX)(R8*2), SI
 	ADDQ         R8, SI
 
-rest88:
+rest100:
 	TESTQ   R13, R13
-	JZ      summed89
+	JZ      summed101
 	MOVQ    R13, SI
 	PCALIGN $0x40
 
-repeat94:
+repeat106:
 	VMOVUPS      (DI), Y9
 	VMOVUPS      32(DI), Y10
 	VMOVUPS      64(DI), Y11
@@ -14615,17 +16050,17 @@ repeat94:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat94
+	JG           repeat106
 
-summed89:
+summed101:
 	MOVQ    cols+8(FP), BX
 	SUBQ    DX, BX
 	SUBQ    $0x0c, BX
 	CMPQ    BX, $0x04
-	JL      partial95
+	JL      partial107
 	MOVQ    add_Data_base+128(FP), BX
 	TESTQ   BX, BX
-	JZ      store97
+	JZ      store109
 	MOVQ    add_Stride+152(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    8(SP), BX
@@ -14648,7 +16083,7 @@ summed89:
 	VMOVUPS 96(BX), Y8
 	VADDPD  Y8, Y7, Y7
 
-store97:
+store109:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14662,9 +16097,9 @@ store97:
 	VMOVUPS Y5, 32(BX)
 	VMOVUPS Y6, 64(BX)
 	VMOVUPS Y7, 96(BX)
-	JMP     done96
+	JMP     done108
 
-partial95:
+partial107:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14673,7 +16108,7 @@ partial95:
 	VMOVUPS    (BX)(SI*8), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store98
+	JZ         store110
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14696,7 +16131,7 @@ partial95:
 	VMASKMOVPD 96(BX), Y9, Y8
 	VADDPD     Y8, Y7, Y7
 
-store98:
+store110:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14711,13 +16146,13 @@ store98:
 	VMOVUPS    Y6, 64(BX)
 	VMASKMOVPD Y7, Y9, 96(BX)
 
-done96:
+done108:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller85:
+smaller97:
 	CMPQ         R13, $0x08
-	JLE          smaller99
+	JLE          smaller111
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -14727,7 +16162,7 @@ smaller85:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat100:
+repeat112:
 	VMOVUPS      (DI), Y7
 	VMOVUPS      32(DI), Y8
 	VMOVUPS      64(DI), Y9
@@ -14744,15 +16179,15 @@ repeat100:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat100
+	JG           repeat112
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x04
-	JL           partial101
+	JL           partial113
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store103
+	JZ           store115
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14771,7 +16206,7 @@ repeat100:
 	VMOVUPS      64(BX), Y6
 	VADDPD       Y6, Y5, Y5
 
-store103:
+store115:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14783,9 +16218,9 @@ store103:
 	VMOVUPS Y3, (BX)
 	VMOVUPS Y4, 32(BX)
 	VMOVUPS Y5, 64(BX)
-	JMP     done102
+	JMP     done114
 
-partial101:
+partial113:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14794,7 +16229,7 @@ partial101:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store104
+	JZ         store116
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14813,7 +16248,7 @@ partial101:
 	VMASKMOVPD 64(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store104:
+store116:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14826,13 +16261,13 @@ store104:
 	VMOVUPS    Y4, 32(BX)
 	VMASKMOVPD Y5, Y7, 64(BX)
 
-done102:
+done114:
 	ADDQ $0x0c, DX
 	JMP  done3
 
-smaller99:
+smaller111:
 	CMPQ         R13, $0x04
-	JLE          smaller105
+	JLE          smaller117
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -14840,7 +16275,7 @@ smaller99:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat106:
+repeat118:
 	VMOVUPS      (DI), Y5
 	VMOVUPS      32(DI), Y6
 	PREFETCHT1   (R11)
@@ -14854,15 +16289,15 @@ repeat106:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat106
+	JG           repeat118
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JL           partial107
+	JL           partial119
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store109
+	JZ           store121
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14877,7 +16312,7 @@ repeat106:
 	VMOVUPS      32(BX), Y4
 	VADDPD       Y4, Y3, Y3
 
-store109:
+store121:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14887,9 +16322,9 @@ store109:
 	ADDQ    SI, BX
 	VMOVUPS Y2, (BX)
 	VMOVUPS Y3, 32(BX)
-	JMP     done108
+	JMP     done120
 
-partial107:
+partial119:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14898,7 +16333,7 @@ partial107:
 	VMOVUPS    (BX)(SI*8), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store110
+	JZ         store122
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14913,7 +16348,7 @@ partial107:
 	VMASKMOVPD 32(BX), Y5, Y4
 	VADDPD     Y4, Y3, Y3
 
-store110:
+store122:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -14924,17 +16359,17 @@ store110:
 	VMOVUPS    Y2, (BX)
 	VMASKMOVPD Y3, Y5, 32(BX)
 
-done108:
+done120:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller105:
+smaller117:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat111:
+repeat123:
 	VMOVUPS      (DI), Y3
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y2
@@ -14945,15 +16380,15 @@ repeat111:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat111
+	JG           repeat123
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial112
+	JL           partial124
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store114
+	JZ           store126
 	MOVQ         add_Stride+152(FP), SI
 	SHLQ         $0x03, SI
 	MOVQ         8(SP), BX
@@ -14964,7 +16399,7 @@ repeat111:
 	VMOVUPS      (BX), Y2
 	VADDPD       Y2, Y1, Y1
 
-store114:
+store126:
 	MOVQ    c_Stride+48(FP), SI
 	SHLQ    $0x03, SI
 	MOVQ    (SP), BX
@@ -14972,9 +16407,9 @@ store114:
 	VMOVUPS Y0, (BX)
 	ADDQ    SI, BX
 	VMOVUPS Y1, (BX)
-	JMP     done113
+	JMP     done125
 
-partial112:
+partial124:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -14983,7 +16418,7 @@ partial112:
 	VMOVUPS    (BX)(SI*8), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store115
+	JZ         store127
 	MOVQ       add_Stride+152(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       8(SP), BX
@@ -14994,7 +16429,7 @@ partial112:
 	VMASKMOVPD (BX), Y3, Y2
 	VADDPD     Y2, Y1, Y1
 
-store115:
+store127:
 	MOVQ       c_Stride+48(FP), SI
 	SHLQ       $0x03, SI
 	MOVQ       (SP), BX
@@ -15003,15 +16438,15 @@ store115:
 	ADDQ       SI, BX
 	VMASKMOVPD Y1, Y3, (BX)
 
-done113:
+done125:
 	ADDQ $0x04, DX
 	JMP  done3
 
-smaller84:
+smaller96:
 	MOVQ         cols+8(FP), SI
 	SUBQ         DX, SI
 	CMPQ         SI, $0x1c
-	JLE          smaller116
+	JLE          smaller128
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -15023,7 +16458,7 @@ smaller84:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat117:
+repeat129:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y8
 	VFMADD231PD  (DI), Y8, Y0
@@ -15038,15 +16473,15 @@ repeat117:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat117
+	JG           repeat129
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x1c, BX
 	CMPQ         BX, $0x04
-	JL           partial118
+	JL           partial130
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store120
+	JZ           store132
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15068,7 +16503,7 @@ repeat117:
 	VMOVUPS      224(BX), Y8
 	VADDPD       Y8, Y7, Y7
 
-store120:
+store132:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15081,9 +16516,9 @@ store120:
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
 	VMOVUPS Y7, 224(BX)
-	JMP     done119
+	JMP     done131
 
-partial118:
+partial130:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15092,7 +16527,7 @@ partial118:
 	VMOVUPS    (BX)(SI*8), Y9
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store121
+	JZ         store133
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15114,7 +16549,7 @@ partial118:
 	VMASKMOVPD 224(BX), Y9, Y8
 	VADDPD     Y8, Y7, Y7
 
-store121:
+store133:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15128,13 +16563,13 @@ store121:
 	VMOVUPS    Y6, 192(BX)
 	VMASKMOVPD Y7, Y9, 224(BX)
 
-done119:
+done131:
 	ADDQ $0x20, DX
 	JMP  done3
 
-smaller116:
+smaller128:
 	CMPQ         SI, $0x18
-	JLE          smaller122
+	JLE          smaller134
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -15145,7 +16580,7 @@ smaller116:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat123:
+repeat135:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y7
 	VFMADD231PD  (DI), Y7, Y0
@@ -15159,15 +16594,15 @@ repeat123:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat123
+	JG           repeat135
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x18, BX
 	CMPQ         BX, $0x04
-	JL           partial124
+	JL           partial136
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store126
+	JZ           store138
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15187,7 +16622,7 @@ repeat123:
 	VMOVUPS      192(BX), Y7
 	VADDPD       Y7, Y6, Y6
 
-store126:
+store138:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15199,9 +16634,9 @@ store126:
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
 	VMOVUPS Y6, 192(BX)
-	JMP     done125
+	JMP     done137
 
-partial124:
+partial136:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15210,7 +16645,7 @@ partial124:
 	VMOVUPS    (BX)(SI*8), Y8
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store127
+	JZ         store139
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15230,7 +16665,7 @@ partial124:
 	VMASKMOVPD 192(BX), Y8, Y7
 	VADDPD     Y7, Y6, Y6
 
-store127:
+store139:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15243,13 +16678,13 @@ store127:
 	VMOVUPS    Y5, 160(BX)
 	VMASKMOVPD Y6, Y8, 192(BX)
 
-done125:
+done137:
 	ADDQ $0x1c, DX
 	JMP  done3
 
-smaller122:
+smaller134:
 	CMPQ         SI, $0x14
-	JLE          smaller128
+	JLE          smaller140
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -15259,7 +16694,7 @@ smaller122:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat129:
+repeat141:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y6
 	VFMADD231PD  (DI), Y6, Y0
@@ -15272,15 +16707,15 @@ repeat129:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat129
+	JG           repeat141
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x14, BX
 	CMPQ         BX, $0x04
-	JL           partial130
+	JL           partial142
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store132
+	JZ           store144
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15298,7 +16733,7 @@ repeat129:
 	VMOVUPS      160(BX), Y6
 	VADDPD       Y6, Y5, Y5
 
-store132:
+store144:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15309,9 +16744,9 @@ store132:
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
 	VMOVUPS Y5, 160(BX)
-	JMP     done131
+	JMP     done143
 
-partial130:
+partial142:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15320,7 +16755,7 @@ partial130:
 	VMOVUPS    (BX)(SI*8), Y7
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store133
+	JZ         store145
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15338,7 +16773,7 @@ partial130:
 	VMASKMOVPD 160(BX), Y7, Y6
 	VADDPD     Y6, Y5, Y5
 
-store133:
+store145:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15350,13 +16785,13 @@ store133:
 	VMOVUPS    Y4, 128(BX)
 	VMASKMOVPD Y5, Y7, 160(BX)
 
-done131:
+done143:
 	ADDQ $0x18, DX
 	JMP  done3
 
-smaller128:
+smaller140:
 	CMPQ         SI, $0x10
-	JLE          smaller134
+	JLE          smaller146
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -15365,7 +16800,7 @@ smaller128:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat135:
+repeat147:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y5
 	VFMADD231PD  (DI), Y5, Y0
@@ -15377,15 +16812,15 @@ repeat135:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*4), R11
 	DECQ         SI
-	JG           repeat135
+	JG           repeat147
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x10, BX
 	CMPQ         BX, $0x04
-	JL           partial136
+	JL           partial148
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store138
+	JZ           store150
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15401,7 +16836,7 @@ repeat135:
 	VMOVUPS      128(BX), Y5
 	VADDPD       Y5, Y4, Y4
 
-store138:
+store150:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15411,9 +16846,9 @@ store138:
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
 	VMOVUPS Y4, 128(BX)
-	JMP     done137
+	JMP     done149
 
-partial136:
+partial148:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15422,7 +16857,7 @@ partial136:
 	VMOVUPS    (BX)(SI*8), Y6
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store139
+	JZ         store151
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15438,7 +16873,7 @@ partial136:
 	VMASKMOVPD 128(BX), Y6, Y5
 	VADDPD     Y5, Y4, Y4
 
-store139:
+store151:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15449,13 +16884,13 @@ store139:
 	VMOVUPS    Y3, 96(BX)
 	VMASKMOVPD Y4, Y6, 128(BX)
 
-done137:
+done149:
 	ADDQ $0x14, DX
 	JMP  done3
 
-smaller134:
+smaller146:
 	CMPQ         SI, $0x0c
-	JLE          smaller140
+	JLE          smaller152
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
@@ -15463,7 +16898,7 @@ smaller134:
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat141:
+repeat153:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y4
 	VFMADD231PD  (DI), Y4, Y0
@@ -15474,15 +16909,15 @@ repeat141:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat141
+	JG           repeat153
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x0c, BX
 	CMPQ         BX, $0x04
-	JL           partial142
+	JL           partial154
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store144
+	JZ           store156
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15496,7 +16931,7 @@ repeat141:
 	VMOVUPS      96(BX), Y4
 	VADDPD       Y4, Y3, Y3
 
-store144:
+store156:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15505,9 +16940,9 @@ store144:
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
 	VMOVUPS Y3, 96(BX)
-	JMP     done143
+	JMP     done155
 
-partial142:
+partial154:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15516,7 +16951,7 @@ partial142:
 	VMOVUPS    (BX)(SI*8), Y5
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store145
+	JZ         store157
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15530,7 +16965,7 @@ partial142:
 	VMASKMOVPD 96(BX), Y5, Y4
 	VADDPD     Y4, Y3, Y3
 
-store145:
+store157:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15540,20 +16975,20 @@ store145:
 	VMOVUPS    Y2, 64(BX)
 	VMASKMOVPD Y3, Y5, 96(BX)
 
-done143:
+done155:
 	ADDQ $0x10, DX
 	JMP  done3
 
-smaller140:
+smaller152:
 	CMPQ         SI, $0x08
-	JLE          smaller146
+	JLE          smaller158
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y2
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat147:
+repeat159:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y3
 	VFMADD231PD  (DI), Y3, Y0
@@ -15563,15 +16998,15 @@ repeat147:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*2), R11
 	DECQ         SI
-	JG           repeat147
+	JG           repeat159
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x08, BX
 	CMPQ         BX, $0x04
-	JL           partial148
+	JL           partial160
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store150
+	JZ           store162
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15583,7 +17018,7 @@ repeat147:
 	VMOVUPS      64(BX), Y3
 	VADDPD       Y3, Y2, Y2
 
-store150:
+store162:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
@@ -15591,9 +17026,9 @@ store150:
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
 	VMOVUPS Y2, 64(BX)
-	JMP     done149
+	JMP     done161
 
-partial148:
+partial160:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15602,7 +17037,7 @@ partial148:
 	VMOVUPS    (BX)(SI*8), Y4
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store151
+	JZ         store163
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15614,7 +17049,7 @@ partial148:
 	VMASKMOVPD 64(BX), Y4, Y3
 	VADDPD     Y3, Y2, Y2
 
-store151:
+store163:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15623,19 +17058,19 @@ store151:
 	VMOVUPS    Y1, 32(BX)
 	VMASKMOVPD Y2, Y4, 64(BX)
 
-done149:
+done161:
 	ADDQ $0x0c, DX
 	JMP  done3
 
-smaller146:
+smaller158:
 	CMPQ         SI, $0x04
-	JLE          smaller152
+	JLE          smaller164
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y1
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat153:
+repeat165:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y2
 	VFMADD231PD  (DI), Y2, Y0
@@ -15644,15 +17079,15 @@ repeat153:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat153
+	JG           repeat165
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JL           partial154
+	JL           partial166
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store156
+	JZ           store168
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15662,16 +17097,16 @@ repeat153:
 	VMOVUPS      32(BX), Y2
 	VADDPD       Y2, Y1, Y1
 
-store156:
+store168:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*8), BX
 	VMOVUPS Y0, (BX)
 	VMOVUPS Y1, 32(BX)
-	JMP     done155
+	JMP     done167
 
-partial154:
+partial166:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15680,7 +17115,7 @@ partial154:
 	VMOVUPS    (BX)(SI*8), Y3
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store157
+	JZ         store169
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15690,7 +17125,7 @@ partial154:
 	VMASKMOVPD 32(BX), Y3, Y2
 	VADDPD     Y2, Y1, Y1
 
-store157:
+store169:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
@@ -15698,16 +17133,16 @@ store157:
 	VMOVUPS    Y0, (BX)
 	VMASKMOVPD Y1, Y3, 32(BX)
 
-done155:
+done167:
 	ADDQ $0x08, DX
 	JMP  done3
 
-smaller152:
+smaller164:
 	VBROADCASTSD avx2Float64Table<>+64(SB), Y0
 	MOVQ         depth+16(FP), SI
 	PCALIGN      $0x40
 
-repeat158:
+repeat170:
 	PREFETCHT1   (R11)
 	VBROADCASTSD (BX), Y1
 	VFMADD231PD  (DI), Y1, Y0
@@ -15715,15 +17150,15 @@ repeat158:
 	ADDQ         R10, DI
 	LEAQ         (R11)(R12*1), R11
 	DECQ         SI
-	JG           repeat158
+	JG           repeat170
 	MOVQ         cols+8(FP), BX
 	SUBQ         DX, BX
 	SUBQ         $0x00, BX
 	CMPQ         BX, $0x04
-	JL           partial159
+	JL           partial171
 	MOVQ         add_Data_base+128(FP), BX
 	TESTQ        BX, BX
-	JZ           store161
+	JZ           store173
 	MOVQ         add_Stride+152(FP), BX
 	SHLQ         $0x03, BX
 	MOVQ         8(SP), BX
@@ -15731,15 +17166,15 @@ repeat158:
 	VMOVUPS      (BX), Y1
 	VADDPD       Y1, Y0, Y0
 
-store161:
+store173:
 	MOVQ    c_Stride+48(FP), BX
 	SHLQ    $0x03, BX
 	MOVQ    (SP), BX
 	LEAQ    (BX)(DX*8), BX
 	VMOVUPS Y0, (BX)
-	JMP     done160
+	JMP     done172
 
-partial159:
+partial171:
 	MOVQ       $0x00000004, SI
 	CMPQ       BX, SI
 	CMOVQLT    BX, SI
@@ -15748,7 +17183,7 @@ partial159:
 	VMOVUPS    (BX)(SI*8), Y2
 	MOVQ       add_Data_base+128(FP), BX
 	TESTQ      BX, BX
-	JZ         store162
+	JZ         store174
 	MOVQ       add_Stride+152(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       8(SP), BX
@@ -15756,14 +17191,14 @@ partial159:
 	VMASKMOVPD (BX), Y2, Y1
 	VADDPD     Y1, Y0, Y0
 
-store162:
+store174:
 	MOVQ       c_Stride+48(FP), BX
 	SHLQ       $0x03, BX
 	MOVQ       (SP), BX
 	LEAQ       (BX)(DX*8), BX
 	VMASKMOVPD Y0, Y2, (BX)
 
-done160:
+done172:
 	ADDQ $0x04, DX
 
 done3:

@@ -16,7 +16,7 @@ const tileRows = 6
 // a single row still streams a whole panel of weights in order.
 func (e *emitter) tileVectors(rows int) int {
 	switch {
-	case e.avx512() || rows == 2:
+	case e.avx512() || rows == 2 || rows == 3:
 		return 4
 	case rows == 1:
 		return 8
@@ -133,9 +133,13 @@ type tile struct {
 }
 
 func (e *emitter) registerTile(state tileState, rows, vectors int) {
+	scalars, weights := 1, vectors
+	if !e.avx512() && rows == 3 { // the registers that are left hold its elements of a, and not its weights
+		scalars, weights = rows, 1
+	}
 	t := tile{
-		emitter: e, tileState: state, rows: rows, vectors: vectors,
-		sums: e.registers(0, rows*vectors), scalar: e.registers(rows*vectors, 1), weights: e.registers(rows*vectors+1, vectors),
+		emitter: e, tileState: state, rows: rows, vectors: vectors, sums: e.registers(0, rows*vectors),
+		scalar: e.registers(rows*vectors, scalars), weights: e.registers(rows*vectors+scalars, weights),
 	}
 	unrolls := !e.avx512() && t.widener == nil && rows > 1 && vectors == e.tileVectors(rows)
 	if !unrolls {
@@ -173,12 +177,21 @@ func (t tile) step(offset int, element func(row int) operand.Mem) {
 }
 
 func (t tile) stepBy(multiply instruction, offset int, element func(row int) operand.Mem) {
-	for v := 0; t.rows > 1 && v < t.vectors; v++ { // a single row uses each weight once, as it comes from memory
-		if from := t.weight(offset, v, t.weights[v]); t.widener == nil {
-			t.VMOVUPS(from, t.weights[v])
-		} else if t.wide != nil {
-			t.VMOVUPS(from, operand.Mem{Base: t.wide, Disp: v * t.width})
+	if len(t.scalar) > 1 {
+		t.PREFETCHT1(operand.Mem{Base: t.ahead})
+		for r, scalar := range t.scalar {
+			t.broadcastInto(element(r), scalar)
 		}
+		for v := range t.vectors {
+			t.loadWeights(offset, v, t.weights[0])
+			for r, scalar := range t.scalar {
+				multiply(t.weights[0], scalar, t.sums[r*t.vectors+v])
+			}
+		}
+		return
+	}
+	for v := 0; t.rows > 1 && v < t.vectors; v++ { // a single row uses each weight once, as it comes from memory
+		t.loadWeights(offset, v, t.weights[v])
 	}
 	t.PREFETCHT1(operand.Mem{Base: t.ahead})
 	if t.further != nil {
@@ -194,6 +207,14 @@ func (t tile) stepBy(multiply instruction, offset int, element func(row int) ope
 			}
 			multiply(b, t.scalar[0], t.sums[r*t.vectors+v])
 		}
+	}
+}
+
+func (t tile) loadWeights(offset, v int, into reg.Register) {
+	if from := t.weight(offset, v, into); t.widener == nil {
+		t.VMOVUPS(from, into)
+	} else if t.wide != nil {
+		t.VMOVUPS(from, operand.Mem{Base: t.wide, Disp: v * t.width})
 	}
 }
 
@@ -332,7 +353,7 @@ func (t tile) storeSums(lastMask reg.Register) {
 	t.JZ(store)
 	each("add", t.addend, func(sum value, at operand.Mem, mask reg.Register) {
 		t.loadInto(t.scalar[0], at, mask)
-		t.addTo(sum, t.scalar)
+		t.addTo(sum, t.scalar[:1])
 	})
 	t.place(store)
 	each("c", t.c, func(sum value, at operand.Mem, mask reg.Register) { t.storeFrom(sum[0], at, mask) })
