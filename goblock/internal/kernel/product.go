@@ -118,8 +118,9 @@ func (e *Engine[T]) multiply(j productJob[T]) {
 
 // chunks returns into how many parts a sum of products is cut.
 func (s *Set[T]) chunks(depth int) int {
-	if s.shallow && depth > maxDepth*3/4 {
-		return ceilDiv(depth, maxDepth/2)
+	const longestWhole, shallowDepth = 640, 384
+	if s.shallow && depth > longestWhole {
+		return ceilDiv(depth, shallowDepth)
 	}
 	return ceilDiv(depth, maxDepth)
 }

@@ -27,7 +27,7 @@ type Set[T tensor.Float] struct {
 	tile func(rows, cols, depth int, c, a Matrix[T], aStep int, b, add, ahead Matrix[T])
 	// sweeps is how many of the x86 sets' tallest tiles lie side by side in a panel. Each prefetches a line a step.
 	sweeps int
-	// shallow halves maxDepth, for processors whose second-level cache may be as small as 512 KB.
+	// shallow cuts long sums well below maxDepth, for processors whose second-level cache may be as small as 512 KB.
 	shallow bool
 	// Only the x86 sets for float32 have these. The others widen a panel first.
 	float16Tile, bfloat16Tile halfTile[T]
