@@ -14,7 +14,7 @@ from reviewing.building import Recipe
 
 _WIDTHS = ("d_model", "dim_feedforward")
 # From this d_model on, tracing and training a class take longer than all its cases.
-_WIDE = 1024
+_WIDE = 512
 
 
 def examine(request: Mapping[str, Any]) -> tuple[dict[str, Any], Answerer]:
@@ -40,7 +40,9 @@ def _examine_narrow(
     demanded = {key: settings[key] for key in _WIDTHS if key in settings}
     others = {key: value for key, value in settings.items() if key not in _WIDTHS}
     others["nhead"] = next(live.recipes(*arguments, settings)).offered["nhead"]
-    recipes = [recipe for recipe in live.recipes(*arguments, others) if _may_be_narrow(recipe)]
+    recipes = [
+        recipe for recipe in live.recipes(*arguments, others) if _may_be_narrow(recipe, demanded["d_model"])
+    ]
     if not recipes:
         return None
     found = inferring.infer(recipes, request["call"] or None, others)
@@ -54,9 +56,10 @@ def _examine_narrow(
     return description, Answerer(found, claimed, Demanded(demanded, widths))
 
 
-def _may_be_narrow(recipe: Recipe) -> bool:
+def _may_be_narrow(recipe: Recipe, d_model: int) -> bool:
+    """False for a class that is as large whatever it is given. The meta device tells that for nothing."""
     if recipe.is_live or recipe.own_sizes:
         return False
     with contextlib.suppress(Exception), torch.device("meta"):
-        return sum(parameter.numel() for parameter in recipe.build().parameters()) < 4 * _WIDE**2
+        return all(sum(size >= d_model for size in p.shape) < 2 for p in recipe.build().parameters())
     return True

@@ -226,6 +226,9 @@ func (p *Pass) Sum(x *Array) *Array {
 
 // total adds values in order, as a plain loop does.
 func (p *Pass) total(values []float64) float64 {
+	if p.options.Rounding == 0 {
+		return floats.Sum(values)
+	}
 	if p.options.Rounding == 1 && !p.halfSums { // the same as below, several times faster
 		var sum float32
 		for _, value := range values {

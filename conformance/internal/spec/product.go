@@ -6,6 +6,8 @@ import (
 
 	"gonum.org/v1/gonum/blas"
 	"gonum.org/v1/gonum/blas/gonum"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 // Linear returns x·weightᵀ + bias. The bias may be nil.
@@ -61,10 +63,18 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 		strideB = k
 	}
 	p.result.Work += m * n * k / 4
-	const fewest = 1 << 13 // below this many products, calling BLAS costs more than they do
-	if (m*n*k < fewest || p.halfSums) && transposeA == blas.NoTrans && transposeB == blas.Trans {
-		for i := range m {
-			p.addDots(a[i*k:][:k], b, c[i*n:][:n])
+	// With fewer products than this, or shorter sums, calling BLAS costs more than they do.
+	const fewest, shortest = 1 << 13, 8
+	if (m*n*k < fewest || k < shortest || p.halfSums) && transposeA == blas.NoTrans && transposeB == blas.Trans {
+		switch {
+		case p.halfSums:
+			for i := range m {
+				p.addHalfDots(a[i*k:][:k], b, c[i*n:][:n])
+			}
+		case p.options.Rounding == 0:
+			addDots(a, b, c, k)
+		default:
+			addDots(p.narrowed(0, a), p.narrowed(1, b), c, k)
 		}
 		return
 	}
@@ -80,34 +90,40 @@ func (p *Pass) gemm(transposeA, transposeB blas.Transpose, m, n, k int, a, b, c 
 	}
 }
 
-// addDots adds to each element of sums the dot product of x and a row of b.
-func (p *Pass) addDots(x, b, sums []float64) {
-	if p.halfSums { // a few sums at a time, since each must wait for its own rounding
-		const few = 8
-		for first := 0; first < len(sums); first += few {
+// addDots adds a·bᵀ to c, where a and b have k columns. It takes four rows of b at a time, whose sums do not wait for each other.
+func addDots[T tensor.Float](a, b []T, c []float64, k int) {
+	n := len(b) / k
+	for row := range len(a) / k {
+		x, sums := a[row*k:][:k], c[row*n:][:n]
+		j := 0
+		for ; j+4 <= n; j += 4 {
+			var s0, s1, s2, s3 T
+			b0, b1, b2, b3 := b[j*k:][:k], b[(j+1)*k:][:k], b[(j+2)*k:][:k], b[(j+3)*k:][:k]
 			for i, value := range x {
-				for j := first; j < min(first+few, len(sums)); j++ {
-					sums[j] = p.half.Round(sums[j] + value*b[j*len(x)+i])
-				}
+				s0, s1, s2, s3 = s0+value*b0[i], s1+value*b1[i], s2+value*b2[i], s3+value*b3[i]
 			}
+			four := sums[j:][:4]
+			four[0], four[1], four[2], four[3] = four[0]+float64(s0), four[1]+float64(s1), four[2]+float64(s2), four[3]+float64(s3)
 		}
-		return
+		for ; j < n; j++ {
+			var sum T
+			for i, value := range x {
+				sum += value * b[j*k+i]
+			}
+			sums[j] += float64(sum)
+		}
 	}
-	for j := range sums {
-		row := b[j*len(x):][:len(x)]
-		if p.options.Rounding == 0 {
-			sum := 0.0
-			for i, value := range x {
-				sum += value * row[i]
-			}
-			sums[j] += sum
-			continue
-		}
-		var sum float32
+}
+
+// addHalfDots adds to each element of sums the dot product of x and a row of b, in half precision throughout.
+func (p *Pass) addHalfDots(x, b, sums []float64) {
+	const few = 8 // sums at a time, since each must wait for its own rounding
+	for first := 0; first < len(sums); first += few {
 		for i, value := range x {
-			sum += float32(value) * float32(row[i])
+			for j := first; j < min(first+few, len(sums)); j++ {
+				sums[j] = p.half.Round(sums[j] + value*b[j*len(x)+i])
+			}
 		}
-		sums[j] += float64(sum)
 	}
 }
 
@@ -136,7 +152,9 @@ func (p *Pass) sparseProduct(x, weight *Array) *Array {
 			}
 		}
 		for _, e := range weight.entries {
-			out[e.row] = p.accumulate(out[e.row] + in[e.column]*e.value)
+			if out[e.row] += in[e.column] * e.value; p.options.Rounding != 0 {
+				out[e.row] = p.accumulate(out[e.row])
+			}
 		}
 	}
 	return p.rounded(y)

@@ -25,7 +25,7 @@ const (
 	// One that has crashed this often without a single answer is taken not to start at all.
 	maxBlankCrashes = 4
 	// It is started again for each further mostWeightBytes, so that a review does not fill the disk.
-	mostWeightBytes = 2 << 30
+	mostWeightBytes = 3 << 30
 )
 
 var errHung = errors.New("hung")
