@@ -105,10 +105,11 @@ func (a *against) send(ctx context.Context, cases []*suite.Case) error {
 	if len(cases) == 0 {
 		return nil
 	}
-	answers, err := ask(ctx, a.impl, asSent(cases, a.OwnWeights))
-	if err != nil && ctx.Err() == nil && a.Exported == nil && len(a.trials) > 0 {
-		answers, err = slices.Repeat([]Answer{{Err: err}}, len(cases)), nil // the block ran out of time or memory
+	asking := ask
+	if a.Exported == nil && len(a.trials) > 0 {
+		asking = askPastLimits
 	}
+	answers, err := asking(ctx, a.impl, asSent(cases, a.OwnWeights))
 	for i, answer := range answers {
 		t := &trial{Case: cases[i], answer: answer}
 		passedInFloat32 := func(other *trial) bool { return other.Name == t.Name && other.answer.Err == nil }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -44,10 +45,22 @@ func check(ctx context.Context, impl Implementation, cases []*suite.Case, stages
 	return report, nil
 }
 
+// errMiscounted is never taken for one of the block's limits.
+var errMiscounted = errors.New("the implementation must give one answer to each case")
+
 func ask(ctx context.Context, impl Implementation, cases []*suite.Case) ([]Answer, error) {
 	answers, err := impl.Run(ctx, cases)
 	if err == nil && len(answers) != len(cases) {
-		err = fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
+		return nil, fmt.Errorf("%w, and gave %d answers to %d cases", errMiscounted, len(answers), len(cases))
+	}
+	return answers, err
+}
+
+// askPastLimits is ask for cases that may be too much for the block. Running out of time or memory is then its answer.
+func askPastLimits(ctx context.Context, impl Implementation, cases []*suite.Case) ([]Answer, error) {
+	answers, err := ask(ctx, impl, cases)
+	if err != nil && ctx.Err() == nil && !errors.Is(err, errMiscounted) {
+		return slices.Repeat([]Answer{{Err: err}}, len(cases)), nil
 	}
 	return answers, err
 }

@@ -60,15 +60,13 @@ type review struct {
 func (r *review) inquire(ctx context.Context, impl Implementation) (err error) {
 	r.answers = map[*suite.Case]Answer{}
 	r.inquiry.Ask = func(cases []*suite.Case) ([]diagnose.Reply, error) {
-		answers, err := impl.Run(ctx, r.asSent(cases))
-		if ordinary := func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) }; err != nil && ctx.Err() == nil && r.Exported == nil && !slices.ContainsFunc(cases, ordinary) {
-			answers, err = slices.Repeat([]Answer{{Err: err}}, len(cases)), nil // the block ran out of time or memory
+		asking := ask
+		if ordinary := func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) }; r.Exported == nil && !slices.ContainsFunc(cases, ordinary) {
+			asking = askPastLimits
 		}
+		answers, err := asking(ctx, impl, r.asSent(cases))
 		if err != nil {
 			return nil, err
-		}
-		if len(answers) != len(cases) {
-			return nil, fmt.Errorf("the implementation gave %d answers to %d cases", len(answers), len(cases))
 		}
 		replies := make([]diagnose.Reply, len(cases))
 		for i, answer := range answers {

@@ -128,7 +128,7 @@ class Explanation:
             finding["size"] = float((with_it - without).abs().max())  # type: ignore[operator]
         if self._is_class:
             with contextlib.suppress(Exception):
-                lines = self._lines(target, rest, edit.change.is_wiring)
+                lines, _ = self._lines(target, rest, edit.change.is_wiring)
                 finding.update(
                     source=lines["source"],
                     reference_source=finding["reference_source"] or lines["reference_source"],
@@ -149,9 +149,12 @@ class Explanation:
         pairs = zip(*(tape.steps for tape in tapes))
         return next((a.site.stack[0] for a, b in pairs if a.site.stack and not _same(a, b)), None)
 
-    def _lines(self, target: Target, made: Sequence[Edit], is_wiring: bool = False) -> dict[str, Any]:
+    def _lines(
+        self, target: Target, made: Sequence[Edit], is_wiring: bool = False
+    ) -> tuple[dict[str, Any], Stepping]:
+        """Where the two sides part, and the steps that show it."""
         error = target.error(made)
-        self._steps = steps = Stepping(stepping.smallest(target.case, error), made)
+        steps = Stepping(stepping.smallest(target.case, error), made)
         theirs = steps.reference.culprit()
         return {
             "source": source(steps.place(0 if error is None else target.onset(error), is_wiring)),
@@ -159,15 +162,16 @@ class Explanation:
             "stage": stage(
                 (theirs if theirs.site.module != CONSTRUCTOR else steps.reference.frontier()).site.module
             ),
-        }
+        }, steps
 
     def _unexplained(self, target: Target) -> dict[str, Any]:
         finding: dict[str, Any] = {"id": "unexplained", "case": target.name}
         with contextlib.suppress(Exception):
             if not self._is_class:
                 return finding
-            finding.update(self._lines(target, self.made))
-            if self._steps.agrees() and (lost := stepping.precision_lost(target.case, target.dtype)):
+            lines, steps = self._lines(target, self.made)
+            finding.update(lines)
+            if steps.agrees() and (lost := stepping.precision_lost(target.case, target.dtype)):
                 step, overflows = lost
                 return {
                     "id": "reduced-precision",
@@ -176,7 +180,7 @@ class Explanation:
                     "source": source(_line(step)),
                     "what": "overflows" if overflows else "loses precision",
                 }
-            if pair := self._steps.candidate.counterparts(self._steps.reference):
+            if pair := steps.candidate.counterparts(steps.reference):
                 self.tensors.update(zip(("got", "want"), pair))
         return finding
 

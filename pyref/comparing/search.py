@@ -25,6 +25,24 @@ _PROGRESS = 0.75
 _ROUNDING = 2e-4
 
 
+@dataclasses.dataclass(frozen=True)
+class _Winner:
+    """The best edit so far that reproduces the answer."""
+
+    edit: Edit
+    error: Tensor | None
+    holds: float  # the share of the other cases on which it does too
+    first_misfit: float  # that of the first edit that reproduced the answer
+
+    def rank(self) -> tuple[float, int, bool]:
+        return -self.holds, *self.edit.simplicity()
+
+    def may_yield_to(self, edit: Edit, misfit: float) -> bool:
+        """Only an edit's likes are tried, for one that says more or holds on more cases."""
+        says_no_more = self.holds == 1 and edit.simplicity() >= self.edit.simplicity()
+        return not (misfit > self.first_misfit + 0.2 or says_no_more)
+
+
 @dataclasses.dataclass(eq=False)
 class Target:
     """A candidate's answer to a case."""
@@ -124,25 +142,22 @@ class Search:
         del tape
 
         best: tuple[float, Edit | None, Tensor | None] = _PROGRESS * size(before), None, None
-        winner: tuple[tuple[float, int, bool], float, Edit, Tensor | None] | None = None
+        winner: _Winner | None = None
         for misfit, edit, start in order:
             if self._runs_left <= 0:
                 break
-            # Once an edit is found, only its likes are tried, for one that says more or holds on more cases.
-            if winner and (
-                misfit > winner[1] + 0.2 or (winner[0][0] == -1 and edit.simplicity() >= winner[0][1:])
-            ):
+            if winner and not winner.may_yield_to(edit, misfit):
                 continue
             edit, error = self._try(made, edit, start, before, first)
             if self._reproduces(error, first):
-                merit = (-self._holds([*made, edit]), *edit.simplicity())
+                first_misfit = winner.first_misfit if winner else max(misfit, 0.0)
+                found = _Winner(edit, error, self._holds([*made, edit]), first_misfit)
                 if not winner:
                     self._runs_left = min(self._runs_left, max(_FEWEST_RUNS // 3, self._runs_left // 3))
-                if not winner or merit < winner[0]:
-                    winner = merit, winner[1] if winner else max(misfit, 0.0), edit, error
+                winner = min(winner or found, found, key=_Winner.rank)
             elif size(error) < best[0]:
                 best = size(error), edit, error
-        return winner[2:] if winner else best[1:]
+        return (winner.edit, winner.error) if winner else best[1:]
 
     def _ordered(self, tape: Tape, error: Tensor, is_long: bool) -> list[tuple[float, Edit, float]]:
         listed = edits.of(tape, self._target.onset(error))

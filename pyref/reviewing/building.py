@@ -419,7 +419,8 @@ def _derived(sizes: Mapping[str, Any]) -> dict[str, int]:
 
 def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:
     sizes = {**_MODEL, **base, **settings}
-    if "d_model" not in settings and sizes["d_model"] % sizes["nhead"] and "nhead" in settings:
+    is_unfit = sizes["d_model"] % sizes["nhead"] or sizes["d_model"] < 4 * sizes["nhead"]
+    if "d_model" not in settings and is_unfit and "nhead" in settings:
         sizes["d_model"] = 4 * sizes["nhead"]
     if "nhead" not in settings:
         groups = settings.get("num_kv_heads", 1)

@@ -60,11 +60,14 @@ func fillChecks(c suite.Config) []recipe {
 		return recipe{role: role, part: SelfAttention, masks: masks, weights: slices.Concat(weights, []rule{{perceptrons, look{}}})}
 	}
 	padded := check("huge-scores-padded", sharp(1e5), "padding", "memory-padding")
-	if !c.Bias {
+	if !biasesSetScores(c) {
 		return []recipe{check("huge-scores-causal", sharp(1e5), "causal"), padded}
 	}
 	return []recipe{check("high-scores-causal", scoresAround(c, 8e5, 1e5), "causal"), check("low-scores-causal", scoresAround(c, -1e4, 1), "causal"), padded}
 }
+
+// biasesSetScores reports whether scoresAround works. A norm of the queries and keys would undo it.
+func biasesSetScores(c suite.Config) bool { return c.Bias && c.QKNorm == "" }
 
 // scoresAround returns the rules that give the scores about this mean and deviation. Every query is the same.
 func scoresAround(c suite.Config, mean, deviation float64) []rule {

@@ -71,9 +71,12 @@ func (m *Maker) Hard(size Size) []Probe {
 	}
 	scores("30", inputs{}, sharp(30))
 	scores("1000", inputs{}, sharp(1e3))
-	if !c.Bias { // then scores are low where the tokens are alike and the keys are the queries' opposites
+	if !biasesSetScores(c) { // then scores are low where the tokens are alike and the keys are the queries' opposites
 		const gain = 100
-		scores("low", inputs{common: 3}, []rule{{inWeights, look{pattern: identity, scale: 1, keyed: true, queries: affine{scale: gain}, keys: affine{scale: -gain}}}})
+		scores("low", inputs{common: 3}, []rule{
+			{inWeights, look{pattern: identity, scale: 1, keyed: true, queries: affine{scale: gain}, keys: affine{scale: -gain}}},
+			{headGains, constant(gain)},
+		})
 		return m.makeExtremes(size, recipes)
 	}
 	for _, mean := range []float64{8e5, -2e3, -3e4, -3e5} {

@@ -101,7 +101,7 @@ func scoring(c suite.Config, role, attention string, score float64) recipe {
 	return recipe{role: role, part: attention, special: true, inputs: inputs{signs: true}, weights: slices.Concat([]rule{
 		{inWeights, look{pattern: identity, scale: 1, keyed: true, queries: affine{scale: gain}, keys: affine{scale: math.Copysign(gain, score)}}},
 	}, signed(c, attention), []rule{
-		{func(p arch.Param) bool { return string(p.Part) == attention && matricesOf(arch.HeadNorm)(p) }, constant(gain)},
+		{func(p arch.Param) bool { return string(p.Part) == attention && headGains(p) }, constant(gain)},
 		firstLayerOnly(c),
 	})}
 }
@@ -190,7 +190,7 @@ func scoresInHalf(c suite.Config) []recipe {
 // peaked returns the rules under which each query looks at a few keys, and attention outweighs the skip.
 func peaked(c suite.Config) []rule {
 	const outweigh = 4
-	return append(sharp(levelsOf(c).sharp), rule{matricesOf(arch.HeadNorm), drawn(math.Sqrt(levelsOf(c).sharp))}, rule{outWeights, drawn(outweigh)})
+	return append(sharp(levelsOf(c).sharp), rule{outWeights, drawn(outweigh)})
 }
 
 // magnifiers returns probes in which one part makes all of the output, and others in which one norm sees a variance near eps.

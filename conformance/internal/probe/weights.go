@@ -2,7 +2,6 @@ package probe
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -62,6 +61,7 @@ func bodiesOf(parts ...arch.Part) selector {
 
 var (
 	gains, offsets      = matricesOf(arch.Normaliser), biasesOf(arch.Normaliser)
+	headGains           = matricesOf(arch.HeadNorm)
 	tokenTable          = matricesOf(arch.TokenTable)
 	embeddings          = matricesOf(arch.TokenTable, arch.PositionTable, arch.TypeTable)
 	attentions          = bodiesOf(arch.SelfAttention, arch.CrossAttention)
@@ -76,10 +76,7 @@ var (
 	lastBiases          = biasesOf(arch.OutProjection, arch.Down)
 )
 
-func layerGains(p arch.Param) bool { return gains(p) && p.Block != nil }
-func headGains(p arch.Param) bool {
-	return gains(p) && strings.HasSuffix(p.Path, "_norm.weight") && p.Part != ""
-}
+func layerGains(p arch.Param) bool   { return gains(p) && p.Block != nil }
 func inProjection(p arch.Param) bool { return p.Role == arch.InProjection }
 func branchBiases(p arch.Param) bool { return p.Bias && p.Part != "" }
 

@@ -84,6 +84,14 @@ func TestNoSettingAbsorbsAFault(t *testing.T) {
 	assert.Equal(t, conformance.KindDesignChoice, report.Findings[0].Kind)
 }
 
+func TestExtremeScoresGetPastQKNorm(t *testing.T) {
+	report, err := subject{class: "head_norm.py:HeadNormed"}.review(t)
+	require.NoError(t, err)
+	assert.Equal(t, conformance.VerdictPass, report.Verdict)
+	requireFindings(t, subject{class: "head_norm.py:UnshiftedSoftmax"}, "softmax-overflow")
+	requireFindings(t, subject{class: "head_norm.py:FiniteFill"}, "mask-finite-fill")
+}
+
 func TestWhatCannotBePlacedIsNamed(t *testing.T) {
 	_, err := layer("experts always", "").review(t)
 	require.ErrorContains(t, err, "its router at designs.py:")

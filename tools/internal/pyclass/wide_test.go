@@ -19,7 +19,7 @@ func TestAWideClassIsExaminedNarrowAndDescribedWide(t *testing.T) {
 		assert.Contains(t, report.Built, "d_model=1024")
 		assert.Contains(t, report.WeightMap[0].Source, source)
 		assert.Contains(t, report.Scope.Modes, "gradients")
-		assert.Contains(t, report.Notes, "Training and any cache were tried in a narrower build, of d_model 24.")
+		assert.Contains(t, report.Notes, "Training and any cache were tried in a narrower build, of d_model 32.")
 	}
 }
 
