@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
 
@@ -91,7 +91,12 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
     return dataclasses.replace(wide, anatomy=narrow.anatomy, weights=weights) if weights else None
 
 
-def _undrawn() -> contextlib.AbstractContextManager[Any]:
-    """Skips the drawing of starting weights, which takes most of a wide build's time. A case overwrites them."""
-    idle = dict.fromkeys(("uniform_", "normal_"), lambda parameter, *_, **__: parameter)
-    return patch.multiple(torch.nn.Parameter, create=True, **idle)
+@contextlib.contextmanager
+def _undrawn() -> Iterator[None]:
+    """Skips the drawing of starting weights, which is most of a wide build's time. Cases overwrite them."""
+
+    def keep(parameter: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return parameter
+
+    with patch.multiple(torch.nn.Parameter, create=True, uniform_=keep, normal_=keep):
+        yield

@@ -84,7 +84,11 @@ def namespace(request: Mapping[str, Any]) -> dict[str, Any]:
     if torch.__version__ < "2":
         raise CannotInfer(f"reviewing a class needs PyTorch 2.0 or later, and this is {torch.__version__}")
     wanted = [request["class"], request["new"]]
-    found = vars(find(request["file"], request["stubs"] or [], wanted, request["call"]))
+    module = find(request["file"], request["stubs"] or [], wanted, request["call"])
+    found = vars(module)
+    if request["class"] not in found and hasattr(module, request["class"]):  # transformers imports on demand
+        cls = getattr(module, request["class"])
+        found = {**vars(sys.modules[cls.__module__]), request["class"]: cls}
     torch.set_grad_enabled(True)  # the file may have switched it off, which selects PyTorch's fused path
     torch.set_default_dtype(torch.float32)
     return found

@@ -177,3 +177,9 @@ def test_what_only_might_shape_the_class_writes_nothing(load, use, act):
         "block.py": f"{HEAD}from trainer import launch\nWIDTH = 3{BLOCK}{use}",
     }
     assert load(files).Block().in_features == 3
+
+
+def test_a_class_that_a_package_imports_on_demand_is_found():
+    request = {"file": "transformers", "class": "LlamaModel", "new": "", "call": "", "stubs": []}
+    found = source.namespace(request)
+    assert found["LlamaModel"].config_class is found["LlamaConfig"]
