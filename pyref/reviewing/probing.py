@@ -127,6 +127,19 @@ class _Probe:
         mask = form.write(masks.Mask(torch.zeros(1, 1, 1, 1), ""), trial.sizes(self.is_cross), torch.float32)
         return trial.attempt({self.name: mask}) is not None
 
+    def _is_read_as_padding(self, form: Form) -> bool:
+        """Rules out a mask over queries that the class flattens, and cuts to the length of a padding mask."""
+        mask = self._mask(form.shape, form.encoding, -torch.inf)
+        batch, _, _, keys = self.trial.sizes(self.is_cross)
+        if "T" not in form.shape or mask.numel() % batch:
+            return False
+        flat = self._mask(form.shape, form.encoding, 0).reshape(batch, -1).clone()
+        flat[:, :keys] = mask.reshape(batch, -1)[:, :keys]
+        output = self.output(form.shape, form.encoding)
+        return all(
+            _same(output, self.trial.attempt({self.name: given})) for given in (flat, flat.view(mask.shape))
+        )
+
     def forms(self) -> tuple[list[Form], str]:
         """Every form taken, and the argument's state: "works", "faulty" or "ignored"."""
         if self.name in (argument.name for argument in self.trial.call.named("lengths")):
@@ -134,6 +147,8 @@ class _Probe:
         shapes = (*masks.PADDING_SHAPES, *masks.ATTENTION_SHAPES, *masks.RARE_SHAPES)
         found = [result for shape in shapes if (result := self.form(shape))]
         found = [result for result in found if self._runs_at_other_sizes(result[0])] or found
+        if any(form.shape == "BS" and works for form, works in found):
+            found = [result for result in found if not self._is_read_as_padding(result[0])]
         working = [form for form, works in found if works]
         if {"BS", "TS"} <= {form.shape for form in working}:  # told apart by size, which may fail
             working.sort(key=lambda form: len(form.shape) == 2)

@@ -31,6 +31,7 @@ func TestDesignsAreRecognised(t *testing.T) {
 		{subject{class: "designs.py:Bert"}, "layer=bert"},
 		{subject{class: "library.py:LlamaForCausalLM", new: "yarn()"}, "rope_scaling=yarn rope_factor=4 rope_context=64"},
 		{subject{class: "library.py:Gemma2ForCausalLM", new: "gemma()"}, "window=4 window_layers=10 attention_scale=0.0625 score_cap=50 logit_cap=30"},
+		{subject{class: "transformers:GPT2LMHeadModel", set: "activation=gelu_tanh", only: "none"}, "layer=gpt tie_weights=true"},
 		{subject{class: "library.py:RobertaModel", new: "roberta()"}, "position_offset=2 skip_padding=true"},
 		{subject{class: "torch.nn:Transformer", new: "Transformer(d_model, nhead, 1, 1, 40)", only: "none"}, "layer=transformer final_norm=true"},
 	} {
