@@ -57,7 +57,7 @@ func newReview(options ReviewOptions) (r *review, err error) {
 		if r.cases = slices.DeleteFunc(r.inquiry.Everything(r.cases), func(c *suite.Case) bool { return !options.Only(c) }); len(r.cases) == 0 {
 			return nil, errors.New("the pattern matches no case")
 		}
-		r.inquiry = &diagnose.Inquiry{Maker: maker, Class: r.inquiry.Class, Closed: true, OwnWeights: r.OwnWeights, Untold: r.untold}
+		r.inquiry = &diagnose.Inquiry{Maker: maker, Narrow: r.inquiry.Narrow, Class: r.inquiry.Class, Closed: true, OwnWeights: r.OwnWeights, Untold: r.untold}
 		r.keepToCases()
 	}
 	return r, err
