@@ -53,13 +53,11 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
 
 def describe_wide(found: Inference, claims: Claims, wide: Inference) -> dict[str, Any]:
     """Describes a narrow build, with the sizes of a wide one."""
-
-    def shape(suffix: str) -> tuple[int, ...]:
-        return next((shape for name, shape in wide.weights.shapes.items() if name.endswith(suffix)), ())
-
     widths = {
-        "d_model": shape("in_proj_weight")[1],
-        **dict(zip(["dim_feedforward"], shape("linear1.weight"))),
+        key: shape[axis]
+        for key, role, axis in (("d_model", "in_proj_weight", 1), ("dim_feedforward", "linear1.weight", 0))
+        for name, shape in wide.weights.shapes.items()
+        if name.endswith(role)
     }
     return {
         **describe(found, claims),

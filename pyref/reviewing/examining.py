@@ -40,10 +40,8 @@ def _examine_narrow(
     demanded = {key: settings[key] for key in _WIDTHS if key in settings}
     others = {key: value for key, value in settings.items() if key not in _WIDTHS}
     others["nhead"] = next(live.recipes(*arguments, settings)).offered["nhead"]
-    recipes = [
-        recipe for recipe in live.recipes(*arguments, others) if _may_be_narrow(recipe, demanded["d_model"])
-    ]
-    if not recipes:
+    recipes = [recipe for recipe in live.recipes(*arguments, others) if not recipe.own_sizes]
+    if not _may_be_narrow(recipes[0], demanded["d_model"]):
         return None
     found = inferring.infer(recipes, request["call"] or None, others)
     claimed = claims.read(found)
@@ -57,9 +55,9 @@ def _examine_narrow(
 
 
 def _may_be_narrow(recipe: Recipe, d_model: int) -> bool:
-    """False for a class that is as large whatever it is given. The meta device tells that for nothing."""
-    if recipe.is_live or recipe.own_sizes:
+    """False for a class that is as wide whatever it is given."""
+    if recipe.is_live:
         return False
-    with contextlib.suppress(Exception), torch.device("meta"):
+    with contextlib.suppress(Exception), rebuilding.undrawn():
         return all(sum(size >= d_model for size in p.shape) < 2 for p in recipe.build().parameters())
     return True

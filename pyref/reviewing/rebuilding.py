@@ -83,7 +83,7 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
     hidden = min(recipe.offered["dim_feedforward"], found.recipe.offered["dim_feedforward"])
     try:
         narrow = rebuild(found, {**changes, "d_model": heads * narrowest, "dim_feedforward": hidden})
-        with _undrawn():
+        with undrawn():
             wide = _built(found, changes, recipe, dtype)
     except Exception:
         return None
@@ -92,8 +92,8 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
 
 
 @contextlib.contextmanager
-def _undrawn() -> Iterator[None]:
-    """Skips the drawing of starting weights, which is most of a wide build's time. Cases overwrite them."""
+def undrawn() -> Iterator[None]:
+    """Skips the drawing of starting weights, which is most of a wide build's time."""
 
     def keep(parameter: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return parameter
