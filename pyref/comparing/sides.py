@@ -66,7 +66,7 @@ class Side:
             found = _resized(like.runnable, recipe, instance)
         elif not like and not is_plain and (self.call or not models.is_model(instance.module)):
             found = inferring.runnable(recipe, instance, self.call, settings)
-            if type(instance.module).__module__.startswith("transformers."):
+            if signatures.is_transformers_module(instance.module):
                 for mask in found.masks:  # other shapes broadcast too, but a model gives its layers four axes
                     mask.forms.sort(key=lambda form: len(form.shape) != 4)
         built = dataclasses.replace(recipe)  # later builds must not disturb what this one claimed

@@ -24,6 +24,7 @@ from reviewing.inferring import Runnable
 from reviewing.instance import Instance
 from reviewing.masking import Masker, Wanted, causal_mask
 from reviewing.masks import Mask, Unsupported
+from reviewing.signatures import is_transformers_module
 
 Weights = Mapping[str, Tensor]
 
@@ -169,9 +170,7 @@ class Subject:
         with watcher.paused():
             weights = {id(weight) for weight in weights_of(instance.module).values()}
             holds_tables = any(id(held) not in weights for held in instance.held_tensors())
-        is_library = type(instance.module).__module__.startswith(
-            "transformers."
-        )  # it turns angles in forward
+        is_library = is_transformers_module(instance.module)  # it turns angles in forward
         if self.is_checkpoint or is_library or not holds_tables or instance.size() > _SMALL:
             return
         with watcher.inside(CONSTRUCTOR):
@@ -263,7 +262,7 @@ class Subject:
             assert self._masker
             wanted = Wanted(is_causal, attention, padding, None, memory_padding)
             ways = self._masker[1].ways(wanted, sizes, dtype, scene.way + 1)
-        if type(self.module).__module__.startswith("transformers."):  # which fills with the lowest float
+        if is_transformers_module(self.module):  # which fills with the lowest float
             ways = [{name: _finite(value) for name, value in way.items()} for way in ways]
         return ways + ways[-1:] * (scene.way + 1 - len(ways))
 

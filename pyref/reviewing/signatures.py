@@ -97,6 +97,10 @@ def is_of_transformers(cls: type) -> bool:
     return any(base.__module__ == "transformers.configuration_utils" for base in getattr(cls, "__mro__", ()))
 
 
+def is_transformers_module(module: object) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
 def with_defaults(given: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
     return {**{name: p.default for name, p in parameters.items() if p.default is not EMPTY}, **given}
 

@@ -17,13 +17,13 @@ const mostDrawn = 1 << 22
 // tensor returns the weight. A large matrix is made a row at a time, whenever it is read.
 func (k weightKey) tensor(p arch.Param) *tensorfile.Tensor {
 	count, width := p.Shape.Len(), p.Shape[len(p.Shape)-1]
-	pattern, isSlow := k.rows(p, count/width, width)
+	pattern, inOrder := k.rows(p, count/width, width)
 	fill := func(row int, values []float64) {
 		if pattern(row, values); k.look != (look{}) {
 			k.look.apply(p, row, values)
 		}
 	}
-	if len(p.Shape) == 2 && count >= mostKept && !isSlow {
+	if len(p.Shape) == 2 && count >= mostKept && !inOrder {
 		return tensorfile.ByRows(p.Shape[0], width, fill)
 	}
 	w := tensor.New[float64](p.Shape...)
@@ -33,8 +33,8 @@ func (k weightKey) tensor(p arch.Param) *tensorfile.Tensor {
 	return tensorfile.From(w)
 }
 
-// rows returns what writes one row of the look's pattern over zeros. If isSlow is set, it takes the rows only in order.
-func (k weightKey) rows(p arch.Param, rows, width int) (fill func(row int, values []float64), isSlow bool) {
+// rows returns what writes one row of the look's pattern over zeros. If inOrder is set, each row must be made once, in order.
+func (k weightKey) rows(p arch.Param, rows, width int) (fill func(row int, values []float64), inOrder bool) {
 	generator, isVector := random(k.name), len(p.Shape) == 1
 	normal := func(mean, deviation float64) (func(int, []float64), bool) {
 		isKept := rows*width <= mostDrawn || p.Role.IsTable()
