@@ -51,7 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         # Late, so that --help is quick and a missing package gets a plain message.
         from safetensors import SafetensorError
 
-        from recording import CannotRecord, builtin, checkpoint, folder, hub, store
+        from pyref.base.errors import Refusal
+        from pyref.record import builtin, checkpoint, folder, hub, store
     except ImportError as error:
         print(f"dump: error: {sys.executable} needs torch, numpy and safetensors: {error}", file=sys.stderr)
         return 2
@@ -66,9 +67,9 @@ def main(argv: list[str] | None = None) -> int:
             dump = builtin.record(arguments.seed, arguments.case, given["recipes"])
         if not dump.records:
             reasons = "".join(f"\n{reason}" for reason in dict.fromkeys(dump.skipped.values()))
-            raise CannotRecord(f"no case that can be recorded matches {arguments.case!r}{reasons}")
+            raise Refusal(f"no case that can be recorded matches {arguments.case!r}{reasons}")
         store.write(dump, arguments.out, arguments.seed)
-    except (CannotRecord, OSError, SafetensorError) as error:
+    except (Refusal, OSError, SafetensorError) as error:
         print(f"dump: error: {error}", file=sys.stderr)
         return 2
     return 0

@@ -6,5 +6,5 @@ import "embed"
 
 // FS holds the programs. Naming the folders would drop __init__.py, and all: would take __pycache__.
 //
-//go:embed *.py */*.py
+//go:embed *.py */*.py against/*/*.py
 var FS embed.FS

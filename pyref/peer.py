@@ -10,20 +10,21 @@ import os
 import sys
 import time
 
-from timing import Engine, Refusal
+from pyref.base.errors import Refusal
+from pyref.timing import Engine
 
 
 def load(name: str, threads: int) -> Engine:
     """Imports only the engine asked for, since each has an environment of its own."""
     if name == "onnxruntime":
-        from timing.onnx_engine import OnnxRuntime
+        from pyref.timing.onnx_engine import OnnxRuntime
 
         return OnnxRuntime(threads)
     if name == "openvino":
-        from timing.openvino_engine import OpenVino
+        from pyref.timing.openvino_engine import OpenVino
 
         return OpenVino(threads)
-    from timing.torch_engine import Compiled, PyTorch
+    from pyref.timing.torch_engine import Compiled, PyTorch
 
     return {"pytorch": PyTorch, "torch.compile": Compiled}[name](threads)
 

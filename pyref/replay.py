@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from recording import CannotRecord
-from replaying.case import Case, Request
-from replaying.environment import write_description
-from replaying.errors import one_line, raising_submodule
+from pyref.base.errors import Refusal, one_line
+from pyref.replaying.case import Case, Request
+from pyref.replaying.environment import write_description
+from pyref.replaying.errors import raising_submodule
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,7 +41,7 @@ def answer(folder: Path, request: Request) -> None:
         module = case.build()
         place = ""
         tensors = case.answer(module)
-    except CannotRecord as reason:
+    except Refusal as reason:
         (folder / "skip.txt").write_text(str(reason), encoding="utf-8")
     except Exception as error:
         place = place or raising_submodule(error, module)
@@ -54,8 +54,8 @@ def answer(folder: Path, request: Request) -> None:
 
 
 def answer_with_module(folders: list[Path], against: dict[str, Any], request: Request) -> None:
-    from comparing.replaying import Replay  # which needs PyTorch 2
-    from reviewing import tensorfile
+    from pyref.against.replaying import Replay  # which needs PyTorch 2
+    from pyref.base import tensorfile
 
     replay = None
     for folder in folders:

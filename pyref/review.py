@@ -16,7 +16,6 @@ import traceback
 import warnings
 from pathlib import Path
 from typing import Any, TextIO
-from unittest.mock import patch
 
 # Compiled code would hide its operations, and compiling takes longer than the review.
 os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1", PYTORCH_JIT="0")
@@ -28,8 +27,9 @@ try:
 except ModuleNotFoundError:
     sys.exit("This Python has no PyTorch: pass --python with one that has.")
 
-from reviewing import CannotInfer, progress
-from reviewing.examining import examine
+from pyref.base import progress
+from pyref.base.errors import Refusal
+from pyref.lift.examining import examine
 
 
 def serve(requests: TextIO, replies: TextIO) -> None:
@@ -56,7 +56,7 @@ def serve(requests: TextIO, replies: TextIO) -> None:
                 if request["first"]:
                     answerer.restart()
                 answerer.answer(Path(request["case"]))
-        except CannotInfer as failure:
+        except Refusal as failure:
             if failure.__cause__ is not None:
                 traceback.print_exc()  # for --verbose
             reply = {"error": str(failure)}
@@ -65,13 +65,10 @@ def serve(requests: TextIO, replies: TextIO) -> None:
 
 def _comparing() -> Any:
     """Imported on use, since it alone needs NumPy."""
-    with patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
-        try:
-            return importlib.import_module("comparing.comparison")
-        except ModuleNotFoundError as error:
-            raise CannotInfer(
-                f"a reference needs {error.name}, which {sys.executable} does not have"
-            ) from error
+    try:
+        return importlib.import_module("pyref.against.comparison")
+    except ModuleNotFoundError as error:
+        raise Refusal(f"a reference needs {error.name}, which {sys.executable} does not have") from error
 
 
 def finite(value: Any) -> Any:

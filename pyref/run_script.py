@@ -17,9 +17,9 @@ import numpy
 import safetensors.torch
 import torch
 
-from replaying.environment import write_description
-from replaying.errors import one_line
-from replaying.jitter import Jitter
+from pyref.base.errors import one_line
+from pyref.replaying.environment import write_description
+from pyref.replaying.jitter import Jitter
 
 
 def dotted_names(saved: Any, prefix: str = "") -> Iterator[str]:

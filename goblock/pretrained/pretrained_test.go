@@ -229,7 +229,7 @@ func TestFoldersThatTransformersSavesNow(t *testing.T) {
 		types = append(types, f.Types...)
 	}
 	cmd.Args = append(cmd.Args, types...)
-	cmd.Env = append(cmd.Environ(), "PYTHONPATH=../../pyref")
+	cmd.Env = append(cmd.Environ(), "PYTHONPATH=../..")
 	log, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", log)
 

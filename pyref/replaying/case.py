@@ -15,9 +15,10 @@ import re
 import torch
 from torch import nn
 
-from recording import CannotRecord, Config, Tensors, cast, execute
-from recording.measure import measure
-from recording.modules import build
+from pyref.base.errors import Refusal
+from pyref.record import Config, Tensors, cast, execute
+from pyref.record.measure import measure
+from pyref.record.modules import build
 
 # Two ways of calling PyTorch that no config.json describes. Each is asked for by an input of that name.
 IS_CAUSAL = "is_causal"
@@ -52,7 +53,7 @@ class Case:
 
     def build(self) -> nn.Module:
         if self.request.fused and self.differentiates:
-            raise CannotRecord("the fused path has no gradients")
+            raise Refusal("the fused path has no gradients")
         config = self.config
         if self.activation_is_module:
             config = {

@@ -7,11 +7,6 @@ import traceback
 from torch import nn
 
 
-def one_line(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-
-
 def raising_submodule(error: BaseException, model: nn.Module) -> str:
     """Returns the dotted path of the innermost submodule that was running, or "forward" for the model."""
     names = {id(module): name for name, module in model.named_modules()}

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-import dump
-from recording import folder
+from pyref import dump
+from pyref.record import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 

@@ -4,7 +4,7 @@ import pytest
 import torch.nn.functional as F
 from torch import nn
 
-from reviewing import options
+from pyref.subject import options
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from recording import cast, execute, layer_cases, model_cases, under, variants
-from recording.measure import measure
-from recording.modules import build
-from recording.plan import CLEARANCE, Planner, lead
+from pyref.record import cast, execute, layer_cases, model_cases, under, variants
+from pyref.record.measure import measure
+from pyref.record.modules import build
+from pyref.record.plan import CLEARANCE, Planner, lead
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 

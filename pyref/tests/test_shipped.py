@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from comparing.shipped import Filled
-from reviewing import CannotInfer
+from pyref.against.cases.shipped import Filled
+from pyref.base.errors import Refusal
 
 
 def reference(build):
@@ -31,9 +31,9 @@ def test_a_class_that_draws_its_weights_takes_the_files_under_any_prefix():
     assert "the file's weights" in notes[0]
 
     del stored["model.0.bias"]
-    with pytest.raises(CannotInfer, match=r"no tensor for 1 of the weights of Net, such as 0\.bias"):
+    with pytest.raises(Refusal, match=r"no tensor for 1 of the weights of Net, such as 0\.bias"):
         Filled(reference(net), stored, []).check(None)
-    with pytest.raises(CannotInfer, match="draws weights at random"):
+    with pytest.raises(Refusal, match="draws weights at random"):
         Filled(reference(net), {}, [])
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from reviewing import CannotInfer, source
+from pyref.base.errors import Refusal
+from pyref.load import source
 
 HEAD = """
 import argparse, json, os, pathlib, shutil, subprocess, sys
@@ -163,7 +164,7 @@ def test_a_star_import_takes_what_works(load):
 
 def test_a_missing_module_that_the_class_uses_is_named(load):
     block = f"{HEAD}from .tools import plot{BLOCK}    def forward(self, x):\n        plot()"
-    with pytest.raises(CannotInfer, match="needs the module no_such_plots"):
+    with pytest.raises(Refusal, match="needs the module no_such_plots"):
         load({**PACKAGE, "pkg/block.py": block})
 
 

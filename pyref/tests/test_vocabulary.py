@@ -1,6 +1,6 @@
 import pytest
 
-from reviewing import vocabulary
+from pyref.base import vocabulary
 
 NAMES = {
     "d_model": "d_model dim embed_dim n_embd hidden_size hid_dim size n_state emb num_hiddens",

@@ -21,10 +21,6 @@ Arrays = dict[str, Any]
 EXPORT = "model.onnx"
 
 
-class Refusal(Exception):
-    """The engine cannot run this case, for a reason that the user is shown."""
-
-
 @dataclasses.dataclass
 class Runner:
     """One path through an engine. All that can be done ahead of a call has been."""
@@ -78,8 +74,3 @@ def read_case(case: Path) -> tuple[Config, Arrays, Arrays]:
     """Returns the config, the weights and the inputs."""
     weights, inputs = (load_file(case / f"{name}.safetensors") for name in ("weights", "inputs"))
     return json.loads((case / "config.json").read_text()), weights, inputs
-
-
-def first_line(error: Exception) -> str:
-    """The gist of a library's error."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

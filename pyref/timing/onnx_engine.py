@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import EXPORT, Arrays, Engine, Refusal, Runner, first_line, read_case
+from pyref.base.errors import Refusal, one_line
+
+from . import EXPORT, Arrays, Engine, Runner, read_case
 
 onnxruntime: Any = importlib.import_module("onnxruntime")
 
@@ -23,7 +25,7 @@ class OnnxRuntime(Engine):
         try:
             yield "exported", self._runner(str(case / EXPORT), read_case(case)[2])
         except Exception as error:  # such as an operator that has no float64 kernel
-            raise Refusal(first_line(error)) from error
+            raise Refusal(one_line(error)) from error
 
     def _runner(self, model: str, inputs: Arrays) -> Runner:
         options = onnxruntime.SessionOptions()

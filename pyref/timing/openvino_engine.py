@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import EXPORT, Arrays, Engine, Refusal, Runner, first_line, read_case
+from pyref.base.errors import Refusal, one_line
+
+from . import EXPORT, Arrays, Engine, Runner, read_case
 
 # Importing the model converter sends telemetry. OpenVINO does without it if it cannot be imported.
 _modules: dict[str, Any] = sys.modules
@@ -27,7 +29,7 @@ class OpenVino(Engine):
         try:
             yield "exported", self._runner(case / EXPORT, inputs)
         except Exception as error:  # such as an operator that it lacks
-            raise Refusal(first_line(error)) from error
+            raise Refusal(one_line(error)) from error
 
     def _runner(self, model: Path, inputs: Arrays) -> Runner:
         settings = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recording import Recipe, Tensors, borrowed, hub
+from pyref.record import Recipe, Tensors, borrowed, hub
 
 from . import Config
 

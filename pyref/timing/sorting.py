@@ -1,4 +1,4 @@
-"""The twin of one `lab prepost` run: a pre-norm stack of torch.nn's layers learns to sort digits."""
+"""PyTorch's side of one `lab prepost` run: a pre-norm stack of torch.nn's layers learns to sort digits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recording import modules
+from pyref.record import modules
 
 from . import Config
 

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recording import CannotRecord, Tensors, borrowed, modules, variants
+from pyref.base.errors import Refusal, one_line
+from pyref.record import Tensors, borrowed, modules, variants
 
-from . import EXPORT, Arrays, Config, Engine, Refusal, Runner, first_line, published, read_case, sorting
+from . import EXPORT, Arrays, Config, Engine, Runner, published, read_case, sorting
 
 # The fused path and the ONNX export store every score, twice.
 _MOST_STORED_SCORES = 1 << 29
@@ -61,7 +62,7 @@ class PyTorch(Engine):
                     opset_version=20,  # from 23, ONNX Runtime refuses the exported padding masks
                 )
         except Exception as error:
-            raise Refusal(f"the ONNX export failed: {first_line(error)}") from error
+            raise Refusal(f"the ONNX export failed: {one_line(error)}") from error
 
     def train_sorter(self, folder: str, settings: Config, betas: tuple[float, float]) -> dict[str, Any]:
         sorting.train(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
@@ -86,7 +87,7 @@ class Compiled(PyTorch):
                 with runner.mode(dropout):
                     runner.call()
         except Exception as error:  # most often there is no C++ compiler
-            raise Refusal(first_line(error)) from error
+            raise Refusal(one_line(error)) from error
         yield "inductor", runner
 
 
@@ -109,15 +110,12 @@ def _modules(case: Path, config: Config, weights: Arrays) -> Iterator[tuple[str,
     """Each module that computes the case, under its path's name. The one that users would pick is first."""
     state, recipe = _tensors(weights), case / "published.json"
     has_model = recipe.exists() and importlib.util.find_spec("transformers")
-    try:
-        if has_model:
-            yield "transformers", published.Published(json.loads(recipe.read_text()), config, state)
-        if "generate" not in config and not (has_model and variants.needed(config)):
-            yield "recorder" if variants.needed(config) else "plain", modules.build(config, state)
-        elif not has_model:
-            raise Refusal("it decodes only what the transformers package, if installed, has a model for")
-    except CannotRecord as error:
-        raise Refusal(str(error)) from error
+    if has_model:
+        yield "transformers", published.Published(json.loads(recipe.read_text()), config, state)
+    if "generate" not in config and not (has_model and variants.needed(config)):
+        yield "recorder" if variants.needed(config) else "plain", modules.build(config, state)
+    elif not has_model:
+        raise Refusal("it decodes only what the transformers package, if installed, has a model for")
 
 
 def _causal_arguments(config: Config, inputs: Arrays) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from safetensors.torch import save_file
 
-from recording.borrowed import precision
+from pyref.record.borrowed import precision
 
 SIZES = {
     "vocab_size": 31,

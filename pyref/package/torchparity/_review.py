@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 BINARY = Path(__file__).with_name("bin") / ("torchparity.exe" if os.name == "nt" else "torchparity")
 
-# What the review imports in place of a user's file. pyref/reviewing/live.py knows __live__.
+# What the review imports in place of a user's file. pyref/subject/live.py knows __live__.
 _LOADER = """\
 import sys
 sys.path[:] = {path!r}

@@ -1,6 +1,7 @@
 package subprocess
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 
@@ -16,9 +17,11 @@ func Python(python, program string) (args []string, remove func(), err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if err := os.CopyFS(dir, pyref.FS); err != nil {
+	// The program lies beside the package, whose modules then take no name that a user's could have.
+	unpacked, path := filepath.Join(dir, "pyref"), filepath.Join(dir, program)
+	if err := cmp.Or(os.CopyFS(unpacked, pyref.FS), os.Rename(filepath.Join(unpacked, program), path)); err != nil {
 		remove()
 		return nil, nil, err
 	}
-	return []string{python, filepath.Join(dir, program)}, remove, nil
+	return []string{python, path}, remove, nil
 }

@@ -1,0 +1,1 @@
+"""Builds the two sides, plans the reference's cases and records them."""

@@ -1,0 +1,297 @@
+"""Loads a Hugging Face model, and makes the text, image or audio that a transformers model takes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyref.base import vocabulary
+from pyref.base.errors import Refusal, one_line
+from pyref.record import borrowed
+from pyref.subject.calling import Call
+from pyref.subject.inputs import (
+    LONG,
+    MEDIUM,
+    MOST_OUTPUTS,
+    MOST_PRODUCTS,
+    MOST_SCORES,
+    Input,
+    Sequences,
+    generator,
+)
+from pyref.subject.instance import Instance
+from pyref.subject.subject import Subject
+from pyref.subject.tables import Tables
+
+_MEDIA = ("pixel_values", "input_features", "input_values")
+_SECONDS_OF_SOUND, _SAMPLE_RATE = 1, 16_000
+
+
+def load(name: str, needs_all_weights: bool, notes: list[str]) -> Subject:
+    """Builds the class that `architectures` names. No code that comes with the model is run."""
+    try:
+        transformers = borrowed.library()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        base = transformers.MODEL_MAPPING.get(type(config), None)
+        base = base[0] if isinstance(base, tuple) else base
+        cls = getattr(transformers, (config.architectures or [""])[0], None) or base
+        has_weights = (
+            not Path(name).is_dir()
+            or any(Path(name).glob("*.safetensors*"))
+            or any(Path(name).glob("*.bin*"))
+        )
+        if not has_weights and needs_all_weights:
+            raise Refusal("it has no weights, so nothing can have been loaded from it")
+        missing: list[str] = []
+
+        def build(dtype: torch.dtype) -> Any:
+            torch.manual_seed(0)
+            if not has_weights:
+                return cls._from_config(config, attn_implementation="eager", **_eager_experts(transformers))
+            model, report = cls.from_pretrained(
+                name,
+                dtype=dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
+                **_eager_experts(transformers),
+            )
+            missing[:] = sorted(report["missing_keys"])
+            return model
+
+        first = Instance(lambda: build(torch.float32), torch.float32)
+        if missing and needs_all_weights and cls is not base:
+            notes.append(
+                f"The checkpoint lacks the head of {cls.__name__}, so {base.__name__} is the reference."
+            )
+            cls = base
+            first = Instance(lambda: build(torch.float32), torch.float32)
+    except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
+        raise Refusal(f"cannot load {name}: {one_line(error)}") from error
+    if missing:
+        notes.append(
+            f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}. They were drawn at random."
+        )
+    return Subject(name, build, first, Call(()), is_checkpoint=has_weights)
+
+
+def _eager_experts(transformers: Any) -> dict[str, str]:
+    """Grouped products take no float64."""
+    return {"experts_implementation": "eager"} if int(transformers.__version__.split(".")[0]) >= 5 else {}
+
+
+def is_model(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def config_of(module: nn.Module) -> Any:
+    """The transformers config that a module or one of its parts keeps, or None."""
+    kept = (vars(part).get("config") for part in module.modules())
+    return next((config for config in kept if hasattr(config, "to_json_string")), None)
+
+
+def fields(config: Any) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    return found
+
+
+def _size(config: Any, setting: str, otherwise: int) -> int:
+    values = fields(config.get_text_config())
+    names = [name for name, value in values.items() if type(value) is int]
+    return int(
+        next((values[name] for name in names if vocabulary.meaning(name, names) == setting), otherwise)
+    )
+
+
+class Inputs:
+    """Finds which arguments a model needs, by trying them."""
+
+    def __init__(self, subject: Subject, pinned: Mapping[str, Any], seed: int) -> None:
+        self._subject, self._seed = subject, seed
+        self._model: Any = subject.module
+        self._config: Any = vars(subject.module)["config"]
+        config = self._config
+        self._takes = inspect.signature(self._model.forward).parameters
+        text = config.get_text_config()
+        special = [
+            v
+            for k, v in {**fields(config), **fields(text)}.items()
+            if k.endswith(("token_id", "token_index"))
+        ]
+        ids = torch.arange(getattr(text, "vocab_size", None) or 8)  # an image model has none
+        ids = ids[~torch.isin(ids, torch.tensor([*(v for v in special if type(v) is int), 0, 1]))]
+        self._pad = getattr(text, "pad_token_id", None) or 0
+        longest = getattr(config, "max_target_positions", 0) or _size(config, "context", 0)
+        self._sequences = Sequences(0, ids, 0, (False,), (0, longest), pinned, seed)
+        self._images = self._image_sizes()
+        self.needed = self._find_needed()
+
+    def _find_needed(self) -> tuple[str, ...]:
+        main = self._model.main_input_name
+        others = [
+            name
+            for name in ("input_ids", *_MEDIA, "decoder_input_ids")
+            if name in self._takes and name != main
+        ]
+        errors = []
+        for count in range(len(others) + 1):
+            for more in itertools.combinations(others, count):
+                self.needed = main, *more
+                try:
+                    self._output = self._subject.run(
+                        self._fill(self._sequences.one("trial", 1, 5)), torch.float32
+                    )
+                    return self.needed
+                except Exception as error:
+                    errors.append(error)
+        raise Refusal(
+            f"cannot tell what {type(self._model).__name__} takes: given {main}, it raised "
+            f"{one_line(errors[0])}. Give its arguments with --inputs"
+        ) from errors[0]
+
+    def _image_sizes(self) -> list[tuple[int, ...]]:
+        """The config's size, and that of its image processor if that is another."""
+        vision = getattr(self._config, "vision_config", self._config)
+        size = getattr(vision, "image_size", None) or 224
+        sizes = [(size, size) if isinstance(size, int) else tuple(size)]
+        if "pixel_values" in self._takes and self._subject.is_checkpoint:
+            with contextlib.suppress(Exception):
+                found = borrowed.library("transformers.utils").cached_file(
+                    self._subject.name, "preprocessor_config.json"
+                )
+                crop = json.loads(Path(found).read_text(encoding="utf-8"))["crop_size"]
+                sizes.insert(0, (crop["height"], crop["width"]))
+        return list(dict.fromkeys(sizes))
+
+    def _medium(self, name: str, image: int) -> tuple[int, ...]:
+        """The shape of one example."""
+        if name == "pixel_values":
+            vision = getattr(self._config, "vision_config", self._config)
+            frames = [vision.num_frames] if getattr(vision, "num_frames", None) else []
+            return *frames, getattr(vision, "num_channels", 3), *self._images[image]
+        if name == "input_values":
+            return (_SECONDS_OF_SOUND * _SAMPLE_RATE,)
+        if hasattr(self._config, "num_mel_bins"):
+            return self._config.num_mel_bins, 2 * self._config.max_source_positions
+        return 100, getattr(
+            self._config, "input_feat_per_channel", None
+        ) or self._config.feature_projection_input_dim
+
+    def _fill(self, input: Input, scale: float = 1.0, image: int = 0, has_types: bool = False) -> Input:
+        """Turns an input of token ids into the model's arguments."""
+        assert input.x is not None
+        random, (batch, length) = generator(self._seed, f"{input.name} named"), input.x.shape
+        named: dict[str, Tensor] = {}
+        for name in self.needed:
+            if name in _MEDIA:
+                named[name] = torch.randn(batch, *self._medium(name, image), generator=random) * scale
+            elif name == "input_ids":
+                hidden = (
+                    torch.zeros_like(input.x, dtype=torch.bool) if input.padding is None else input.padding
+                )
+                named[name] = input.x.masked_fill(hidden, self._pad)
+                named.update({"attention_mask": (~hidden).long()} if "attention_mask" in self._takes else {})
+                kinds = getattr(self._config, "type_vocab_size", 0)
+                if kinds and "token_type_ids" in self._takes:
+                    named["token_type_ids"] = torch.randint(
+                        kinds if has_types else 1, (batch, length), generator=random
+                    )
+            else:  # the decoder's ids are another length than the encoder's, which shows a mix-up
+                shorter = "input_ids" in self.needed and length > 2 and "seq" not in self._sequences.pinned
+                named[name] = input.x.roll(1, 1)[:, : length - 2 * shorter].contiguous()
+        if self.needed == ("input_ids",):
+            return dataclasses.replace(input, x=named["input_ids"], named=named, is_causal=self._is_causal())
+        return dataclasses.replace(input, x=None, padding=None, named=named)
+
+    def _is_causal(self) -> bool:
+        return any(vars(part).get("is_causal") is True for part in self._model.modules())
+
+    def usual(self) -> Iterator[Input]:
+        one = self._sequences.one
+        if not set(self.needed) & set(_MEDIA):
+            yield from map(self._fill, self._sequences.usual())
+            if getattr(self._config, "type_vocab_size", 0) > 1:
+                yield self._fill(one("token-types", 2, 9), has_types=True)
+            if not self._subject.is_checkpoint:
+                yield from map(self._fill, self._sequences.with_other_weights())
+            yield from map(self._fill, self._sequences.medium(min(MEDIUM, self._length() // 4 + 9)))
+            return
+        # A port may be written for either size of image, so each is a limit that it may have.
+        is_limit = len(self._images) > 1
+        has_text = any(name.endswith("input_ids") for name in self.needed)
+        yield self._fill(one("plain", 1, 9, is_extreme=is_limit))
+        yield self._fill(one("two-examples", 2, 13, side="right" if has_text else None, is_extreme=is_limit))
+        yield self._fill(one("small-values", 1, 9, is_extreme=is_limit), scale=1e-2)
+        yield self._fill(one("large-values", 1, 9, is_extreme=True), scale=10.0)
+        if is_limit:
+            yield self._fill(one("other-size", 1, 9, is_extreme=True), image=1)
+
+    def plain(self, name: str) -> Input:
+        return self._fill(self._sequences.one(name, 2, 9, is_extreme=True))
+
+    def longest(self) -> Input | None:
+        if not any(name.endswith("input_ids") for name in self.needed):
+            return None
+        return self._fill(self._sequences.one("long", 1, self._length(), is_extreme=True))
+
+    def for_matching(self) -> Input:
+        return self._fill(self._sequences.one("matching", 1 if set(self.needed) & set(_MEDIA) else 4, 16))
+
+    def _length(self) -> int:
+        """Up to a budget of work, which is stretched to get past a window."""
+        limit = min(
+            MOST_PRODUCTS / sum(p.numel() for p in self._model.parameters()),
+            math.sqrt(MOST_SCORES / _size(self._config, "nhead", 8)),
+            MOST_OUTPUTS / (self._output.numel() / 5),
+        )
+        window = _size(self._config, "window", 0)
+        longest = int(min(LONG, window + 37 if limit < window + 37 < 3 * limit else limit))
+        context = self._sequences.lengths[1]
+        # RoBERTa and its kin count their positions from 2.
+        return min(longest, context - 2 * (context % 8 == 2)) if context else longest
+
+
+def window_of(layer: nn.Module) -> int:
+    """The window that a layer of transformers leaves to its model's mask, or 0."""
+    config = config_of(layer)
+    windows = [vars(part)["sliding_window"] for part in layer.modules() if "sliding_window" in vars(part)]
+    return ((windows or [getattr(config, "sliding_window", 0)])[0] or 0) if config is not None else 0
+
+
+def tables_of(layer: nn.Module) -> Tables | None:
+    """RoPE's tables as the model of a layer of transformers would make them."""
+    config, package = config_of(layer), type(layer).__module__
+    kinds = [vars(part).get(name) for part in layer.modules() for name in ("layer_type", "attention_type")]
+    for name, cls in vars(sys.modules[package]).items() if package.startswith("transformers.") else ():
+        if name.endswith("RotaryEmbedding") and config is not None:
+            with contextlib.suppress(Exception):  # a vision tower has its own, which takes another config
+                return _tables(
+                    Instance(functools.partial(cls, config), torch.float64), next(filter(None, kinds), None)
+                )
+    return None
+
+
+def _tables(rotary: Instance, layer_type: str | None) -> Tables:
+    """Reads the frequencies off the angles at position 1."""
+    more = [layer_type] if "layer_type" in inspect.signature(rotary.module.forward).parameters else []
+    with rotary.precision():
+        made = rotary.module(torch.zeros(1, 1, 1), torch.ones(1, 1, dtype=torch.int64), *more)
+    turns = (made if isinstance(made, Tensor) else torch.complex(*made)).flatten()
+    angles = turns.angle().tolist()
+    rates = tuple(dict.fromkeys(angles))
+    spread = "once" if len(rates) == len(angles) else "neighbours" if angles[0] == angles[1] else "halves"
+    packing = "complex" if isinstance(made, Tensor) else "pair"
+    return Tables(packing, spread, "1TW", rates=rates, gain=float(turns.abs()[0]))

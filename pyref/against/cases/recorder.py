@@ -1,0 +1,296 @@
+"""Records what a reference computes on its inputs, and how far rounding moves that, as a fixture folder."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from pyref.against.cases import sides
+from pyref.against.cases.builds import Build
+from pyref.against.trace.parts import is_move, layer_of, layers_of
+from pyref.against.trace.tape import Step, Tape, is_fill, reach
+from pyref.against.trace.watching import CONSTRUCTOR, Place
+from pyref.base import lines, tensorfile
+from pyref.base.errors import Refusal, one_line
+from pyref.base.lines import at, raised_at
+from pyref.record import folder
+from pyref.record.measure import long_sums_in_order
+from pyref.subject.inputs import Input, generator
+from pyref.subject.masks import Unsupported
+from pyref.subject.subject import Subject
+
+NAMES = {
+    torch.float64: "float64",
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
+DTYPES = {name: dtype for dtype, name in NAMES.items()}
+
+# A step's values are kept as this many of them, at ranks that crowd towards both ends.
+_SKETCH = 64
+# One gap can be small by luck, so a small case is measured again at this many points a few ulps away.
+_NEARBY_POINTS = 2
+# A case is small up to this many tokens, and a module up to this many parameters.
+_FEW_TOKENS, _FEW_PARAMETERS = 64, 5_000_000
+
+
+@dataclasses.dataclass
+class Case:
+    input: Input
+    build: Build
+
+    def real(self, output: Tensor) -> Tensor:
+        """Which elements of the output are not at padded positions."""
+        hidden = self.input.padding
+        if hidden is not None and not self.build.reference.batch_first:
+            hidden = hidden.T
+        if hidden is None or output.dim() < 3 or output.shape[:2] != hidden.shape:
+            return torch.ones((), dtype=torch.bool).expand(output.shape)
+        return ~hidden.view(*hidden.shape, *[1] * (output.dim() - 2)).expand(output.shape)
+
+    def gap(self, a: Tensor, b: Tensor) -> float:
+        return float((a - b).abs_().masked_fill_(~self.real(a), 0).max())
+
+
+def source(place: Place | None) -> dict[str, Any]:
+    return lines.line(place and (place.file, place.line))
+
+
+def stage(path: str) -> str:
+    return "forward" if path in ("", CONSTRUCTOR) else path
+
+
+class Recorder:
+    """`has_steps` also keeps a sketch of every step, by which a program's other tensors are recognised."""
+
+    def __init__(self, dtype: torch.dtype, seed: int, has_steps: bool) -> None:
+        self.cases: dict[str, Case] = {}
+        self._dtype, self._seed, self._has_steps = dtype, seed, has_steps
+        self._entries: list[dict[str, Any]] = []
+        self._skipped: dict[str, str] = {}
+        self._files: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+        # How much larger the error is with long sums in order, by build.
+        self._in_order: dict[Build, float] = {}
+
+    def record(self, build: Build, inputs: list[Input]) -> None:
+        for input in inputs:
+            case = Case(_rounded(input, self._dtype), build)
+            try:
+                self._record(case)
+            except Exception as error:
+                if not self.cases or input.name == "own-inputs":
+                    cause = one_line(error) + at(raised_at(error))
+                    raise Refusal(f"the reference does not run on the case {input.name}: {cause}") from error
+                self._skipped[input.name] = str(error) if isinstance(error, Unsupported) else one_line(error)
+            else:
+                self.cases[input.name] = case
+
+    def write(self, into: Path, name: str, notes: list[str]) -> folder.Contents:
+        for stem, tensors in self._files.items():
+            tensorfile.save(into / f"{stem}.safetensors", tensors)
+        self._files.clear()
+        return folder.Contents(name, self._entries, self._skipped, notes)
+
+    def _record(self, case: Case) -> None:
+        input, build, reference = case.input, case.build, case.build.reference
+        weights = build.load(input.weights)
+        batch, length = input.sizes()
+        is_light = sum(weight.numel() for weight in weights.values()) <= _FEW_PARAMETERS
+        is_small = 0 < batch * length <= _FEW_TOKENS and all(t.numel() < 1 << 17 for t in input.data())
+        steps: list[tuple[Step, Tensor]] = []
+        if self._has_steps and (not self.cases or is_small or (is_light and length <= 300)):
+            tapes = [reference.tape(input, dtype) for dtype in (self._dtype, torch.float64)]
+            rough, truth, steps = tapes[0].output.detach(), tapes[1].output.detach(), list(_sketches(*tapes))
+        else:
+            rough, truth = (reference.run(input, dtype).detach() for dtype in (self._dtype, torch.float64))
+        real = case.real(truth)
+        if not (rough.isfinite() & truth.isfinite() | ~real).all():
+            raise Unsupported("the reference gives NaN or infinity")
+
+        is_half = self._dtype is not torch.float32
+        has_float64 = not is_half and not input.is_extreme and (is_light or len(self.cases) < 2)
+        results = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
+        tensors = {
+            f"{dtype}.output": value.masked_fill(~real & ~value.isfinite(), 0)
+            for dtype, value in results.items()
+        }
+        gaps = [case.gap(rough, truth)]
+        gaps += [] if is_half else self._other_gaps(case, truth, gaps[0], is_small, is_light)
+        tensors["gaps"] = torch.tensor([gaps], dtype=torch.float64)
+        tensors.update({f"inputs.{name}": value for name, value in _exported(reference, input).items()})
+        if not real.all():
+            tensors["padded"] = ~real.flatten(2)[:, :, 0]
+        if steps:
+            tensors["sketches"] = torch.stack([sketch for _, sketch in steps])
+        has_ends = not self.cases or input.name.endswith("right-padding")
+        ends = _layer_ends(reference.module, [step for step, _ in steps]) if has_ends else {}
+        tensors.update({f"step.{place}": steps[place][0].values[0].float() for place in ends})
+
+        group = "extreme" if input.is_extreme else "ordinary"
+        prefix = f"{build.name}-{input.weights}"
+        state = {**reference.module.state_dict(), **weights}
+        self._files["weights"].update({f"{prefix}.{k}": v for k, v in state.items() if _is_storable(v)})
+        sizes = sides.stated(reference)
+        heads, width = sizes.get("nhead", 0), sizes.get("d_model", 0)
+        entry = {
+            "group": group,
+            "config": {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)},
+            "tags": ["extreme"] if input.is_extreme else [],
+            "weights": prefix,
+            "results": ["output"],
+            "dtypes": [NAMES[self._dtype], *(["float64"] if has_float64 else [])],
+            "sizes": {
+                **{"batch": batch, "length": length, "d_model": width, "heads": heads},
+                **{
+                    "head_width": sizes.get("head_dim") or width // (heads or 1),
+                    "feedforward": sizes.get("dim_feedforward", 0),
+                },
+            },
+            "steps": _described([step for step, _ in steps], ends),
+        }
+        entries = {input.name: entry}
+        if self._has_steps and input.name in ("causal", "plain") and input.is_causal and length > 5:
+            # A cache only saves work, so the same numbers answer a case that asks for one.
+            config = {**entry["config"], "chunks": [length - 5, 1, 1, 3]}  # type: ignore[dict-item]
+            entries["cached"] = {**entry, "config": config, "dtypes": [NAMES[self._dtype]]}
+            self.cases["cached"] = case
+        for name, described in entries.items():
+            self._entries.append({"name": name, **described})
+            self._files[group].update({f"{name}.{key}": value for key, value in tensors.items()})
+
+    def _other_gaps(
+        self, case: Case, truth: Tensor, gap: float, is_small: bool, is_light: bool
+    ) -> list[float]:
+        input, build, reference = case.input, case.build, case.build.reference
+        weights, gaps = build.load(input.weights), []
+        if (
+            is_small
+            and build not in self._in_order
+            and any(max(w.shape, default=0) >= 1024 for w in weights.values())
+        ):
+            with long_sums_in_order():
+                self._in_order[build] = case.gap(reference.run(input, torch.float32).detach(), truth) / (
+                    gap or 1
+                )
+        if is_small and is_light:
+            weights = {name: w.clone() for name, w in weights.items()}  # a checkpoint's are the module's own
+            for point in range(_NEARBY_POINTS):
+                random = generator(point, "nearby")
+                noise = {name: torch.randn(w.shape, generator=random) for name, w in weights.items()}
+                reference.load({name: w * (1 + 2.0**-21 * noise[name]) for name, w in weights.items()})
+                gaps.append(
+                    case.gap(
+                        *(reference.run(input, dtype).detach() for dtype in (torch.float32, torch.float64))
+                    )
+                )
+            reference.load(weights)
+            reference.instance(torch.float32)
+            build.load(input.weights)
+        if build in self._in_order:
+            gaps = [*(gaps or [gap] * _NEARBY_POINTS), gap * self._in_order[build]]
+        return gaps
+
+
+def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
+    """The steps that end each layer, or come just before a stack. A block's parts are its layers."""
+    layers = layers_of(module) or [name for name, _ in module.named_children()]
+    paths = [layer_of(s.site.module, layers) for s in steps]
+    lasts = {path: place for place, path in enumerate(paths) if path}
+    firsts = {paths.index(path): path for path in lasts if path.rpartition(".")[2] == "0"}
+    before = {place - 1: f"the input of {path}" for place, path in firsts.items() if place}
+    return {**before, **{place: path for path, place in lasts.items()}}
+
+
+def _described(steps: list[Step], ends: Mapping[int, str]) -> list[dict[str, Any]]:
+    places = {step: place for place, step in enumerate(steps)}
+
+    def nearest(step: Step) -> list[int]:
+        before = reach(step.data_parents(), lambda parent: [] if parent in places else parent.data_parents())
+        return sorted(places[parent] for parent in before if parent in places)
+
+    return [
+        {"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)}
+        | ({"ends": ends[place]} if place in ends else {})
+        for place, s in enumerate(steps)
+    ]
+
+
+def _line(step: Step) -> Place | None:
+    return step.site.stack[0] if step.site.stack else None
+
+
+def _rounded(input: Input, dtype: torch.dtype) -> Input:
+    if dtype is torch.float32:
+        return input
+    parts = {name: getattr(input, name) for name in ("x", "memory", "mask")}
+
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype).float() if tensor.is_floating_point() else tensor
+
+    return dataclasses.replace(input, **tree_map_only(Tensor, rounded, {**parts, "named": dict(input.named)}))
+
+
+def _is_storable(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_complex() and value.numel() > 0
+
+
+def _exported(reference: Subject, input: Input) -> dict[str, Tensor]:
+    """The arguments as tensors. Those of a tuple are numbered, and a complex number becomes a pair."""
+
+    def leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(value, (tuple, list)):
+            for index, item in enumerate(value):
+                yield from leaves(f"{name}.{index}", item)
+        elif isinstance(value, Tensor):
+            yield name, torch.view_as_real(value) if value.is_complex() else value
+        elif isinstance(value, (bool, int)) and name != "training":
+            yield name, torch.tensor(value)
+
+    dtype = torch.float32 if input.is_extreme else torch.float64
+    return dict(
+        leaf for name, value in reference.arguments(input, dtype).items() for leaf in leaves(name, value)
+    )
+
+
+def read_inputs(path: Path) -> dict[str, Any]:
+    """The inverse of _exported, for the user's own inputs."""
+    given: dict[str, Any] = {}
+    for name, tensor in sorted(tensorfile.load(path).items()):
+        stem, _, index = name.rpartition(".")
+        value = tensor.float() if tensor.is_floating_point() else tensor.clone()
+        if stem and index.isdigit():
+            given[stem] = (*given.get(stem, ()), value)
+        else:
+            given[name] = value if value.dim() else value.item()
+    return given
+
+
+def _sketches(rough: Tape, truth: Tape) -> Iterator[tuple[Step, Tensor]]:
+    """For each step that computes something: its size, its rounding error, and some of its sorted values."""
+    others: Mapping[Any, list[Step]] = collections.defaultdict(list)
+    for step in rough.steps:
+        others[step.site].append(step)
+    for step in truth.steps:
+        with contextlib.suppress(IndexError):
+            value, other = step.values[0], others[step.site].pop(0).values[0]
+            is_kept = (
+                step.is_data
+                and not is_move(step)
+                and value.is_floating_point()
+                and value.shape == other.shape
+            )
+            if is_kept and value.numel() > 1 and not is_fill(value).any() and other.isfinite().all():
+                ranks = (value.numel() - 1) * (1 - np.cos(np.linspace(0, np.pi, _SKETCH))) / 2
+                ranks = np.round(ranks).astype(np.int64)
+                ranked = np.sort(value.flatten().numpy())[ranks]
+                yield step, torch.tensor([value.numel(), float((value - other).abs().max()), *ranks, *ranked])

@@ -1,0 +1,221 @@
+"""Says where a candidate's answers depart from the reference, and which edits of the reference give them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyref.against.cases.recorder import source, stage
+from pyref.against.edits import edits, stepping
+from pyref.against.edits.edits import Edit
+from pyref.against.edits.search import Search, Target, size
+from pyref.against.edits.stepping import Stepping
+from pyref.against.trace.parts import is_move, layer_of, layers_of
+from pyref.against.trace.tape import Step, reach
+from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Place, generic
+
+_MOST_FAULTS = 5
+# The multiplications that may be spent on the other cases, for each edit that looks right and for the proof.
+_CHECKING, _PROVING = 3e9, 3e11
+
+
+class Explanation:
+    """`wrong` has the clearest first. `suspects` are the modules that a program's tensors leave in doubt."""
+
+    def __init__(self, wrong: list[Target], right: list[Target], suspects: Sequence[str]) -> None:
+        self._wrong, self._right, self._suspects = wrong, right, suspects
+        self._is_class = wrong[0].case.build.candidate is not None
+        self.made: list[Edit] = []
+        self.findings: list[dict[str, Any]] = []
+        self.tensors: dict[str, Tensor] = {}
+        self._found_on: dict[Edit, Target] = {}
+
+    def find(self) -> None:
+        left: Target | None = self._wrong[0]
+        for _ in range(_MOST_FAULTS):
+            found = left and self._explain(left)
+            if not left or not found or found == self.made or not self._spares_the_right(found):
+                break
+            self._found_on.update({edit: left for edit in found if edit not in self.made})
+            self.made = found
+            left = next((t for t in _affordable(self._wrong, _PROVING) if not t.is_met(t.error(found))), None)
+        self._drop_needless()
+        self.findings = [self._finding(edit) for edit in sorted(self.made, key=Edit.start)]
+        if left:
+            self.findings.append(self._unexplained(left))
+        for target in _affordable(self._wrong, _PROVING) if self.made else ():
+            with contextlib.suppress(Exception):
+                self._prove(target)
+
+    def _explain(self, target: Target) -> list[Edit] | None:
+        """The edits so far and those that the target needs. A class's steps lead from fault to fault."""
+        made = self.made
+        if not self._is_class:
+            return Search(target, self._is_suspect, self._holds).run(made)
+        with contextlib.suppress(Exception):
+            for _ in range(_MOST_FAULTS):
+                error = target.error(made)
+                if made != self.made and target.is_met(error):
+                    return made
+                steps = Stepping(stepping.smallest(target.case, error), made)
+                if steps.agrees() and not target.is_met(error):
+                    return None  # only its rounding is wrong
+                if found := Search(target, steps.is_suspect, self._holds).run(made, most=1):
+                    return found
+                if not (edit := steps.advance(0 if error is None else target.onset(error))):
+                    return None
+                made = [*made, edit]
+        return None
+
+    def _spares_the_right(self, made: Sequence[Edit]) -> bool:
+        """Edits that spoil a case which passes only resemble the fault."""
+        return all(target.is_met(target.error(made)) for target in _affordable(self._right, _CHECKING))
+
+    def _is_suspect(self, edit: Edit) -> bool:
+        paths = [f"{stage(path)}." for path in edit.modules()]
+        return not self._suspects or any(path.startswith(f"{s}.") for path in paths for s in self._suspects)
+
+    def _holds(self, made: Sequence[Edit]) -> float:
+        by_input = {target.case.input.name: target for target in (*reversed(self._wrong), *self._right[:3])}
+        targets = _affordable(list(reversed(by_input.values())), _CHECKING)
+        return sum(target.is_met(target.error(made)) for target in targets) / len(targets) if targets else 1.0
+
+    def _drop_needless(self) -> None:
+        for edit in list(self.made) if len(self.made) > 1 else ():
+            target, rest = self._found_on[edit], [other for other in self.made if other is not edit]
+            without = target.error(rest)
+            if target.is_met(without) and size(without) < 2 * size(target.error(self.made)):
+                self.made = rest
+
+    def _prove(self, target: Target) -> None:
+        case, alterations = target.case, edits.alterations(self.made)
+        case.build.load(case.input.weights)
+        rough = torch.float32 if target.dtype is torch.float64 else target.dtype
+        outputs = {
+            dtype: case.build.reference.altered(case.input, dtype, alterations)
+            for dtype in (rough, torch.float64)
+        }
+        for dtype, output in outputs.items():
+            real = case.real(output)
+            self.tensors[f"{target.name}.{'truth' if dtype is torch.float64 else 'rough'}"] = (
+                output.masked_fill(~real, 0)
+            )
+
+    def _finding(self, edit: Edit) -> dict[str, Any]:
+        target = self._found_on[edit]
+        rest = [other for other in self.made if other is not edit]
+        every_layer = layers_of(target.case.build.reference.module)
+        steps = [step for step, _ in edit.steps]
+        modules = [stage(path) for path in edit.modules()]
+        layers = {layer_of(path, every_layer) for path in modules}
+        finding: dict[str, Any] = {
+            "id": edit.change.fault,
+            "what": edit.words(),
+            "stage": modules[0],
+            "sites": list(dict.fromkeys(modules if len(layers) == 1 else map(generic, modules))),
+            "layer": layers.pop() if len(layers) == 1 and len(every_layer) > 1 else "",
+            "value": edit.value(),
+            "case": target.name,
+            "reference_source": source(_line(steps[0]) if steps else None),
+        }
+        with contextlib.suppress(Exception):
+            with_it, without = target.error(self.made), target.error(rest)
+            finding["size"] = float((with_it - without).abs().max())  # type: ignore[operator]
+        if self._is_class:
+            with contextlib.suppress(Exception):
+                lines, _ = self._lines(target, rest, edit.change.is_wiring)
+                finding.update(
+                    source=lines["source"],
+                    reference_source=finding["reference_source"] or lines["reference_source"],
+                )
+        elif not finding["reference_source"]:
+            finding["reference_source"] = source(self._first_moved(target, edit, rest))
+        return finding
+
+    def _first_moved(self, target: Target, edit: Edit, rest: list[Edit]) -> Place | None:
+        """The first line of the reference that an edit changes, for one that is made outside its code."""
+        case = target.case
+        if case.build.reference.is_checkpoint:
+            return None
+        tapes = [
+            case.build.reference.tape(case.input, torch.float32, edits.alterations(made))
+            for made in (rest, [*rest, edit])
+        ]
+        pairs = zip(*(tape.steps for tape in tapes))
+        return next((a.site.stack[0] for a, b in pairs if a.site.stack and not _same(a, b)), None)
+
+    def _lines(
+        self, target: Target, made: Sequence[Edit], is_wiring: bool = False
+    ) -> tuple[dict[str, Any], Stepping]:
+        """Where the two sides part, and the steps that show it."""
+        error = target.error(made)
+        steps = Stepping(stepping.smallest(target.case, error), made)
+        theirs = steps.reference.culprit()
+        return {
+            "source": source(steps.place(0 if error is None else target.onset(error), is_wiring)),
+            "reference_source": source(steps.reference.place(theirs) or _line(steps.reference.frontier())),
+            "stage": stage(
+                (theirs if theirs.site.module != CONSTRUCTOR else steps.reference.frontier()).site.module
+            ),
+        }, steps
+
+    def _unexplained(self, target: Target) -> dict[str, Any]:
+        finding: dict[str, Any] = {"id": "unexplained", "case": target.name}
+        with contextlib.suppress(Exception):
+            if not self._is_class:
+                return finding
+            lines, steps = self._lines(target, self.made)
+            finding.update(lines)
+            if steps.agrees() and (lost := stepping.precision_lost(target.case, target.dtype)):
+                step, overflows = lost
+                return {
+                    "id": "reduced-precision",
+                    "case": target.name,
+                    "stage": stage(step.site.module),
+                    "source": source(_line(step)),
+                    "what": "overflows" if overflows else "loses precision",
+                }
+            if pair := steps.candidate.counterparts(steps.reference):
+                self.tensors.update(zip(("got", "want"), pair))
+        return finding
+
+
+def _line(step: Step) -> Place | None:
+    """A step's line or, for a step on the inputs, the first line that uses it."""
+    from_here = reach([step], lambda s: s.children)
+    return next(
+        (
+            s.site.stack[0]
+            for s in from_here
+            if s.site.stack and (s is step or (not is_move(s) and s.name != MODULE))
+        ),
+        None,
+    )
+
+
+def _same(a: Step, b: Step) -> bool:
+    return a.site == b.site and all(
+        x.shape == y.shape and torch.equal(x, y) for x, y in zip(a.values, b.values)
+    )
+
+
+def _affordable(targets: list[Target], budget: float) -> list[Target]:
+    """The first of the targets, as far as the multiplications allow."""
+    chosen: list[Target] = []
+    for target in targets:
+        batch, length = target.case.input.sizes()
+        tokens = max(
+            batch * length, math.prod(target.answer.shape[:-1]), 200 * batch * (target.case.input.x is None)
+        )
+        cost = tokens * (
+            sum(p.numel() for p in target.case.build.reference.module.parameters()) + 1000 * length
+        )
+        if cost <= budget or (budget == _PROVING and not chosen):
+            chosen.append(target)
+            budget -= cost * (cost <= budget)
+    return chosen

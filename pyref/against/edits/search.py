@@ -1,0 +1,241 @@
+"""Looks for the edits of a reference that give a candidate's output."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pyref.against.cases.recorder import Case
+from pyref.against.edits import edits, screening
+from pyref.against.edits.edits import Edit
+from pyref.against.trace.tape import Tape
+
+# What a search may spend, in the seconds that a tape counts. A large model still gets a few runs.
+_SECONDS, _FEWEST_RUNS = 4.0, 24
+_MOST_EDITS = 3
+# However little gradients promise of them, this many of the best are tried, on runs of their own.
+_BEST_GUESSES, _RUNS_FOR_EACH = 3, 4
+# An edit that leaves more of the error than this is not built on.
+_PROGRESS = 0.75
+# A fitted number nearer to the reference's own than this could be rounding.
+_ROUNDING = 2e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Winner:
+    """The best edit so far that reproduces the answer."""
+
+    edit: Edit
+    error: Tensor | None
+    holds: float  # the share of the other cases on which it does too
+    first_misfit: float  # that of the first edit that reproduced the answer
+
+    def rank(self) -> tuple[float, int, bool]:
+        return -self.holds, *self.edit.simplicity()
+
+    def may_yield_to(self, edit: Edit, misfit: float) -> bool:
+        """Only an edit's likes are tried, for one that says more or holds on more cases."""
+        says_no_more = self.holds == 1 and edit.simplicity() >= self.edit.simplicity()
+        return not (misfit > self.first_misfit + 0.2 or says_no_more)
+
+
+@dataclasses.dataclass(eq=False)
+class Target:
+    """A candidate's answer to a case."""
+
+    name: str
+    case: Case
+    dtype: torch.dtype
+    answer: Tensor
+    threshold: float
+
+    def error(self, made: Sequence[Edit]) -> Tensor | None:
+        """How far the answer is from the edited reference, or None if that does not run."""
+        self.case.build.load(self.case.input.weights)
+        try:
+            return self.error_of(
+                self.case.build.reference.altered(self.case.input, self.dtype, edits.alterations(made))
+            )
+        except Exception:
+            return None
+
+    def error_of(self, output: Tensor) -> Tensor | None:
+        if output.shape != self.answer.shape:
+            return None
+        error = (self.answer - output.detach()).masked_fill(~self.case.real(output), 0)
+        return error if error.isfinite().all() else None
+
+    def is_met(self, error: Tensor | None) -> bool:
+        return error is not None and float(error.abs().max()) <= self.threshold
+
+    def onset(self, error: Tensor) -> int:
+        """The first position that is wrong."""
+        if error.dim() < 3:
+            return 0
+        wrong = (
+            (error.abs() > self.threshold)
+            .flatten(2)
+            .any(2)
+            .any(0 if self.case.build.reference.batch_first else 1)
+        )
+        return int(wrong.int().argmax())
+
+
+def size(error: Tensor | None) -> float:
+    return math.inf if error is None else float(error.norm())
+
+
+class Search:
+    """`is_likely` marks the edits to try first. `holds` says how many other cases some edits reproduce."""
+
+    def __init__(
+        self, target: Target, is_likely: Callable[[Edit], bool], holds: Callable[[Sequence[Edit]], float]
+    ) -> None:
+        self._target, self._is_likely, self._holds = target, is_likely, holds
+        self._runs_left = 0
+
+    def run(self, made: Sequence[Edit], most: int = _MOST_EDITS) -> list[Edit] | None:
+        """The edits that reproduce the target, with those that are made already, or None."""
+        found, first = list(made), size(self._target.error(made))
+        for _ in range(most if math.isfinite(first) else 0):
+            edit, error = self._best(found, first)
+            if edit is None:
+                return None
+            found.append(edit)
+            if self._reproduces(error, first):
+                return found
+            # A number that was fitted beside another fault is fitted again.
+            for index in [
+                i for i, e in enumerate(found[:-1]) if e.change.own is not None and i >= len(made)
+            ] * 2:
+                for again in (index, len(found) - 1):
+                    if found[again].change.own is not None:
+                        others = found[:again] + found[again + 1 :]
+                        found[again], error = self._fit(
+                            others, found[again], found[again].factor, self._target.error(others), first
+                        )
+                if self._reproduces(error, first):
+                    return found
+        return None
+
+    def _reproduces(self, error: Tensor | None, first: float) -> bool:
+        """To lower a faint error to just within the threshold proves nothing."""
+        return self._target.is_met(error) and size(error) < first / 5
+
+    def _best(self, made: list[Edit], first: float) -> tuple[Edit | None, Tensor | None]:
+        target, case = self._target, self._target.case
+        case.build.load(case.input.weights)
+        is_long = case.input.sizes()[1] > 1000  # its gradients would take too much memory
+        tape = case.build.reference.tape(
+            case.input, target.dtype, edits.alterations(made), gradients=not is_long
+        )
+        before = target.error_of(tape.output)
+        if before is None:
+            return None, None
+        # A class's steps say where to look, so it needs few runs.
+        self._runs_left = max(_FEWEST_RUNS, int(_SECONDS / tape.seconds / (3 if case.build.candidate else 1)))
+        order = self._ordered(tape, before, is_long)
+        del tape
+
+        best: tuple[float, Edit | None, Tensor | None] = _PROGRESS * size(before), None, None
+        winner: _Winner | None = None
+        for misfit, edit, start in order:
+            if self._runs_left <= 0:
+                break
+            if winner and not winner.may_yield_to(edit, misfit):
+                continue
+            edit, error = self._try(made, edit, start, before, first)
+            if self._reproduces(error, first):
+                first_misfit = winner.first_misfit if winner else max(misfit, 0.0)
+                found = _Winner(edit, error, self._holds([*made, edit]), first_misfit)
+                if not winner:
+                    self._runs_left = min(self._runs_left, max(_FEWEST_RUNS // 3, self._runs_left // 3))
+                winner = min(winner or found, found, key=_Winner.rank)
+            elif size(error) < best[0]:
+                best = size(error), edit, error
+        return (winner.edit, winner.error) if winner else best[1:]
+
+    def _ordered(self, tape: Tape, error: Tensor, is_long: bool) -> list[tuple[float, Edit, float]]:
+        listed = edits.of(tape, self._target.onset(error))
+        misfits = {} if is_long else screening.misfits(tape, listed, error, self._target.case.real(error))
+        guesses = []
+        for edit in listed:
+            # One that gradients cannot tell goes after the promising, and before the rest.
+            misfit, start = misfits.get(
+                edit, (0.42 + 0.1 * (not edit.is_everywhere) + 0.3 * is_long * edit.change.is_smooth, 0.5)
+            )
+            penalty = (
+                0.03 * edit.change.rank
+                + 0.12 * (edit.change.own is not None)
+                + 0.5 * (not self._is_likely(edit))
+            )
+            guesses.append((min(misfit, 1.2) + penalty, edit, start))
+        order = sorted(
+            (guess for guess in guesses if math.isfinite(misfits.get(guess[1], (0,))[0])),
+            key=lambda guess: guess[0],
+        )
+        # A gross fault is far from linear and looks poor. A large model's runs would end before its turn.
+        best = [place for place, guess in enumerate(order) if guess[1] in misfits][:_BEST_GUESSES]
+        late = [order[place] for place in best if place >= self._runs_left // 2]
+        self._runs_left += _RUNS_FOR_EACH * len(late)
+        return [*late, *(guess for guess in order if guess not in late)]
+
+    def _try(
+        self, made: list[Edit], edit: Edit, start: float, before: Tensor, first: float
+    ) -> tuple[Edit, Tensor | None]:
+        if edit.change.own is not None:
+            if not edit.change.is_smooth:  # angles wrap around, so a fit needs a start that is near
+                starts = (0.01, 0.1, 0.5, 10, 100) if edit.change.own > 99 else (0.125, 0.25, 0.5, 2, 4, 8)
+                start = min(starts, key=lambda factor: size(self._target.error([*made, edit.at(factor)])))
+                self._runs_left -= len(starts)
+            return self._fit(made, edit, start, before, first)
+        self._runs_left -= 1
+        return edit, self._target.error([*made, edit])
+
+    def _fit(
+        self, made: list[Edit], edit: Edit, start: float, before: Tensor | None, first: float
+    ) -> tuple[Edit, Tensor | None]:
+        """Follows the secant through the two best values of the factor's logarithm."""
+        points: list[tuple[float, Tensor]] = [] if before is None else [(0.0, before)]
+        guess = math.log(start) if abs(start - 1) > 1e-9 else 0.2
+        for turn in range(14):
+            self._runs_left -= 1
+            error = self._target.error([*made, edit.at(math.exp(guess))])
+            if error is None or not points:
+                break
+            least = size(points[0][1])
+            points = sorted([*points, (guess, error)], key=lambda point: size(point[1]))[:2]
+            (a, at_a), (b, at_b) = points
+            slope = (at_b - at_a).double() / (b - a or 1)
+            step = -float((slope * at_a).sum() / (slope.square().sum() or 1))
+            foreseen = size(at_a + step * slope)
+            is_stuck = turn > 0 and size(at_a) > 0.98 * least
+            if (
+                abs(step) < 1e-9
+                or foreseen > 0.98 * size(at_a)
+                or (is_stuck and (turn > 3 or self._target.is_met(at_a)))
+            ):
+                break
+            guess = a + max(-3.0, min(3.0, step))
+        if not points or abs(points[0][0]) < _ROUNDING:
+            return edit, None
+        fitted, error = edit.at(math.exp(points[0][0])), points[0][1]
+        return self._rounded(made, fitted, error) if self._reproduces(error, first) else (fitted, error)
+
+    def _rounded(self, made: list[Edit], edit: Edit, error: Tensor) -> tuple[Edit, Tensor | None]:
+        """The number with the fewest digits that does as well."""
+        for value in dict.fromkeys(_roundings(edit.value() or 0)):
+            rounded = edit.at(value / (edit.change.own or 1))
+            if abs(math.log(rounded.factor / edit.factor)) < 0.05 * abs(math.log(edit.factor)):
+                again = self._target.error([*made, rounded])
+                if size(again) <= 1.3 * size(error) or (self._target.is_met(again) and size(again) < 1e-9):
+                    return rounded, again
+        return edit, error
+
+
+def _roundings(value: float) -> Iterator[float]:
+    return (float(f"{value:.{digits}g}") for digits in (1, 2, 4))

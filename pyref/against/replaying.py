@@ -1,0 +1,78 @@
+"""Runs a reference module on stored cases under this PyTorch, with its submodules as the stages."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyref.against import comparison
+from pyref.against.cases import builds, recorder
+from pyref.base import tensorfile
+from pyref.subject.calling import tensors_in
+from pyref.subject.inputs import Input
+
+# A larger result is no stage.
+_MOST_VALUES = 1 << 21
+
+
+class Replay:
+    """Its answers hold what replaying.case describes."""
+
+    def __init__(self, request: Mapping[str, Any]) -> None:
+        self._build = builds.Build(comparison.request_of(request, []), "usual", builds.USUAL)
+        self._reference = self._build.reference
+        example = self._reference.arguments(self._build.inputs.plain("example"), torch.float32)
+        self._complex = {
+            name for name, value in example.items() if isinstance(value, Tensor) and value.is_complex()
+        }
+
+    @property
+    def module(self) -> nn.Module:
+        return self._reference.module
+
+    def answer(self, folder: Path, is_fused: bool, has_stages: bool, measures: bool) -> dict[str, Tensor]:
+        if (folder / "weights.safetensors").exists():
+            self._reference.load(tensorfile.load(folder / "weights.safetensors"))
+        named = recorder.read_inputs(folder / "inputs.safetensors")
+        input = Input(
+            folder.name,
+            named={k: torch.view_as_complex(v) if k in self._complex else v for k, v in named.items()},
+        )
+        with torch.set_grad_enabled(not is_fused):
+            # Hooks switch the fused path off, so the output comes from a run without them.
+            output = self._reference.run(input, torch.float32).detach()
+            results = {**(self._stages(input, torch.float32) if has_stages else {}), "output": output}
+        answer = {**results, **{f"order/{name}": torch.tensor(place) for place, name in enumerate(results)}}
+        with contextlib.suppress(Exception):  # what follows merely explains the result
+            if measures:
+                wide = self._stages(input, torch.float64) if has_stages else {}
+                answer["wide/output"] = wide["output"] = self._reference.run(input, torch.float64).detach()
+                gaps = {
+                    name: (wide[name] - value).nan_to_num(0, 0, 0).abs().max()
+                    for name, value in results.items()
+                }
+                answer.update({f"gaps/{name}": gap[None] for name, gap in gaps.items()})
+        return answer
+
+    def _stages(self, input: Input, dtype: torch.dtype) -> dict[str, Tensor]:
+        stages: dict[str, Tensor] = {}
+
+        def keeping(path: str) -> Callable[..., None]:
+            def keep(_: nn.Module, __: Any, result: Any) -> None:
+                first = next((t for t in tensors_in(result) if t.is_floating_point()), None)
+                if first is not None and 0 < first.numel() <= _MOST_VALUES:
+                    stages.setdefault(path, first.detach().clone())
+
+            return keep
+
+        with contextlib.ExitStack() as hooks:
+            for path, module in self._reference.instance(dtype).module.named_modules():
+                if path not in ("", "output"):
+                    hooks.enter_context(module.register_forward_hook(keeping(path)))
+            self._reference.run(input, dtype)
+        return stages

@@ -1,0 +1,1 @@
+"""Records the steps of a run, and matches them with another run's by value."""

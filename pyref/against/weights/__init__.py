@@ -1,0 +1,1 @@
+"""Draws a reference's weights, and pairs them with a candidate's."""

@@ -1,0 +1,1 @@
+"""Compares a class with itself, which needs no reference."""

@@ -1,0 +1,1 @@
+"""Follows every element through one call of a module."""

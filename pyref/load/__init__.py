@@ -1,0 +1,1 @@
+"""Runs a user's file, as far as its class needs."""

@@ -1,0 +1,75 @@
+"""Tiny random models of each family: as cases, and as folders for testing a direct loader."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from pyref.base.errors import Refusal
+
+from . import Recipe, borrowed, hub
+from .measure import Random
+from .plan import MAX_DRAWS, random_parameter
+from .store import Dump
+
+GROUP = "transformers"
+_GREEDY_TOKENS = 8
+
+
+def save_random(recipe: Recipe, seed: int, folder: Path) -> None:
+    """Writes a model with every parameter random, as save_pretrained does."""
+    transformers = borrowed.library()
+    transformers.logging.disable_progress_bar()
+    family = recipe["name"]
+    model = hub.auto_class(recipe).from_config(transformers.AutoConfig.for_model(**recipe["settings"]))
+    if (
+        recipe["settings"].get("tie_word_embeddings") is False
+    ):  # some classes tie until they have loaded a head
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.clone())
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(random_parameter(Random(seed, family + name), name, tuple(parameter.shape)))
+    model.save_pretrained(folder)
+
+
+def record(dump: Dump, recipe: Recipe, seed: int) -> None:
+    """Adds the model's cases and its checkpoint folder to dump."""
+    family = recipe["name"]
+    with tempfile.TemporaryDirectory() as folder:
+        save_random(recipe, seed, Path(folder))
+        files = {name: (Path(folder) / name).read_bytes() for name in ("config.json", "model.safetensors")}
+        model = hub.Model(folder, recipe)
+
+    random = Random(seed, family)
+    for _ in range(MAX_DRAWS):
+        inputs = model.draw_inputs(random, batch=2, length=5, padded=False)
+        greedy = model.decode_clearly(inputs["input_ids"], _GREEDY_TOKENS) if model.decodes else None
+        if not model.decodes or greedy is not None:
+            break
+    else:
+        raise Refusal("every prompt drawn leads to a tie between two tokens")
+
+    name = f"{GROUP}-{family}"
+    whole = model.record_whole(name, GROUP, family, inputs)
+    layers = model.record_layers(f"{name}-layer", GROUP, family, inputs)
+    # One layer stands for all of its kind. The whole model has each one's output.
+    dump.records += [*{repr(layer.config): layer for layer in reversed([*layers])}.values()][::-1]
+    dump.records.append(whole)
+    recorded = {**inputs, "output.float32": whole.measurement.float32["output"]}
+    recorded["output.float64"] = whole.measurement.float64["output"]
+    if greedy is not None:
+        recorded["greedy"] = greedy
+    if model.config["layer"] == "gpt":
+        dump.records.append(model.record_greedy(f"{name}-greedy", GROUP, family, random))
+    if model.decodes:
+        dump.records.append(
+            model.record_cached(f"{name}-cached", GROUP, family, model.draw_inputs(random, 2, 9))
+        )
+    inputs = model.draw_inputs(random, 2, 5)
+    dump.records.append(model.record_gradients(f"{name}-gradients", GROUP, family, inputs, random))
+    files["recorded.safetensors"] = save(recorded)
+    dump.weights.update((f"{family}.{key}", value) for key, value in model.weights.items())
+    dump.extra_files.update((f"checkpoints/{family}/{file}", content) for file, content in files.items())

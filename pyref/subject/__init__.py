@@ -1,0 +1,1 @@
+"""Builds a class of any design, and calls it on an input."""

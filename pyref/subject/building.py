@@ -1,0 +1,433 @@
+"""Works out a call of the class's constructor from the names of its arguments."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import dataclasses
+import inspect
+import itertools
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from pyref.base import vocabulary
+from pyref.base.errors import Refusal
+from pyref.subject import options
+from pyref.subject.options import EMPTY
+from pyref.subject.signatures import (
+    fields_of,
+    foreignness,
+    indexes_config,
+    is_config_class,
+    is_config_value,
+    is_of_transformers,
+    parameters_of,
+    replaced,
+    with_defaults,
+)
+from pyref.subject.tables import Tables
+
+# Small, so that a review is quick; all different, so that no two axes can be taken for each other.
+_SMALL = {"d_model": 24, "nhead": 6, "dim_feedforward": 52}
+_LARGER = {"d_model": 128, "nhead": 8, "dim_feedforward": 208}
+_USUAL = {"d_model": 768, "nhead": 12, "dim_feedforward": 3072}
+_MODEL = {"num_layers": 2, "vocab_size": 37, "context": 160}
+
+# Other settings whose values advice spells out.
+_SHOWN = (*_MODEL, "dropout", "device", "head_dim", "layer_norm_eps")
+
+# The settings that are passed on where --new leaves them out.
+_OPTIONS = (
+    "num_kv_heads",
+    "ratio",
+    "activation",
+    "batch_first",
+    "bias",
+    "causal",
+    "dropout",
+    "layer_norm_eps",
+    "norm_first",
+    "rope_base",
+    "window",
+)
+
+# For arguments that have no default and that --set does not give.
+_FALLBACKS = {
+    "activation": "gelu",
+    "batch_first": True,
+    "bias": True,
+    "causal": False,
+    "drop_path": 0.0,
+    "experts_per_token": 2,
+    "final_norm": True,
+    "layer_index": 0,
+    "layer_norm_eps": 1e-5,
+    "norm_first": True,
+    "num_experts": 4,
+    "ratio": 4,
+    "rope_base": 10000.0,
+    "tie_weights": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """What one argument, or one field of a config, says that the class is."""
+
+    name: str
+    value: Any  # as config.json has it
+    is_field: bool
+    is_fixed: bool = False  # it is written into --new
+
+
+@dataclasses.dataclass
+class Recipe:
+    """One way to build the class."""
+
+    namespace: dict[str, Any]
+    name: str
+    new: str | None
+    imposed: dict[str, Any]  # settings that replace a default
+    offered: dict[str, Any]  # settings for arguments that have none
+    own_config: bool = True  # whether a config found in the file may be the class's
+    own_sizes: bool = False  # whether the class keeps its default sizes
+    activation_form: Any = options.ACTIVATION_FORMS[0]
+    named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
+    lent_config: Any = None  # a reference's, for a class that takes a config and has none of its own
+    tables: Tables | None = (
+        None  # what is known of those that forward takes: their frequencies, or their form too
+    )
+    is_live = False  # whether it copies a module that is already built
+    # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
+    defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
+    claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
+    left_alone: list[str] = dataclasses.field(init=False, default_factory=list)
+    arguments: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)  # the class's own
+    _overruled: dict[str, tuple[str, str]] = dataclasses.field(init=False, default_factory=dict)
+    _made: list[tuple[Any, str, dict[str, Any]]] = dataclasses.field(init=False, default_factory=list)
+
+    def changed(self, settings: Mapping[str, Any], **named: Any) -> Recipe:
+        """The recipe with other settings, and with the sizes that follow from those."""
+        values, offered = dict(settings), {**self.offered, **settings}
+        if {"d_model", "nhead"} & values.keys():
+            derived = {key: size for key, size in _derived(offered).items() if key not in self.demanded()}
+            values = {**derived, **values}
+        return dataclasses.replace(
+            self,
+            imposed={**self.imposed, **values},
+            offered={**offered, **values},
+            named={**self.named, **named},
+        )
+
+    def build(self) -> nn.Module:
+        self.claims, self.left_alone, self._made = {}, [], []
+        module = self.construct(self.namespace[self.name]) if self.new is None else self._evaluate(self.new)
+        if not isinstance(module, nn.Module):
+            raise Refusal(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
+        return module
+
+    def rotary(self) -> dict[str, float]:
+        """What the last build's arguments say of RoPE, for a layer that is given its tables."""
+        stated = {
+            key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims
+        }
+        for made, _, _ in self._made:
+            nested = vars(made).get("rope_parameters") if is_of_transformers(type(made)) else None
+            for name, value in (nested or {}).items():
+                if (meaning := vocabulary.meaning(name, ())) in ("rope_base", "rope_fraction") and value:
+                    stated[meaning] = value
+        return stated
+
+    def overruled(self, settings: Collection[str]) -> list[str]:
+        """The arguments with these meanings that were not left at their defaults."""
+        return [words for setting, words in self._overruled.values() if setting in settings]
+
+    def spelled(self) -> str:
+        """The call that the last build made."""
+        if self.new is None:
+            return self._spell(self._made[-1][0])
+        used = [f"{name}={self.offered[name]!r}" for name in _names(self.new) if name in self.offered]
+        used += [f"{k}={self._spell(v)}" for _, _, added in self._made for k, v in added.items()]
+        return self.new + (f" with {', '.join(used)}" if used else "")
+
+    def _spell(self, value: Any) -> str:
+        for made, name, arguments in reversed(self._made):
+            if made is value:
+                return f"{name}({', '.join(f'{k}={self._spell(v)}' for k, v in arguments.items())})"
+        return getattr(value, "__name__", None) or repr(value)
+
+    def advice(self) -> str:
+        """A --new for the user to complete. As it stands it would only repeat what was tried."""
+        arguments = []
+        parameters = parameters_of(self.namespace[self.name])
+        for name, parameter in parameters.items():
+            meaning = vocabulary.meaning(name, parameters)
+            if meaning in _SMALL:
+                arguments.append(f"{name}={meaning}")
+            elif parameter.default is EMPTY:
+                arguments.append(
+                    f"{name}={json.dumps(self.offered[meaning]) if meaning in _SHOWN else '...'}"
+                )
+        text = ", ".join(arguments)
+        return f"--new '{self.name}({text if '...' in text else ', '.join([*arguments, '...'])})'"
+
+    def _evaluate(self, expression: str) -> Any:
+        """The settings that --new names are claims. So are the class's arguments, if it is one call."""
+        for name in _names(expression):
+            if name in self.offered:
+                self._claim(name, name, self.offered[name], is_field=False)
+        lent = {} if self.lent_config is None else {"config": self.lent_config}
+        scope = {**lent, **self.namespace, **self.offered, **self.named}
+        call, cls = ast.parse(expression.strip(), mode="eval").body, self.namespace[self.name]
+        if not (isinstance(call, ast.Call) and getattr(call.func, "id", None) == self.name):
+            return eval(expression, scope)
+
+        def construct(*args: Any, **kwargs: Any) -> Any:
+            parameters = parameters_of(cls)
+            given, added = {**dict(zip(parameters, args)), **kwargs}, {}
+            for name, parameter in parameters.items():
+                meaning = vocabulary.meaning(name, parameters)
+                if name in given and meaning:
+                    self._claim(name, meaning, given[name], is_field=False, is_fixed=True)
+                elif name not in given and options.setting(meaning) in _OPTIONS:
+                    value = self.value(name, meaning, parameter.default, is_field=False)
+                    added.update({} if value is parameter.default else {name: value})
+            self.arguments = with_defaults({**given, **added}, parameters)
+            self._made.append((cls(*args, **kwargs, **added), self.name, added))
+            return self._made[-1][0]
+
+        call.func = ast.copy_location(ast.Name("__construct__", ast.Load()), call.func)
+        return eval(compile(ast.Expression(call), "--new", "eval"), {**scope, "__construct__": construct})
+
+    def construct(self, cls: Any, outer: tuple[Any, ...] = ()) -> Any:
+        parameters = parameters_of(cls)
+        takes_parts = any(
+            vocabulary.part(name) == "attention" and p.default is EMPTY for name, p in parameters.items()
+        )
+        builds_config = isinstance(cls, type) and not issubclass(cls, nn.Module)
+        passed = {}
+        for name, parameter in parameters.items():
+            meaning = vocabulary.meaning(name, parameters)
+            declared = self._declared_class(parameter.annotation, cls)
+            is_module = declared is not None and issubclass(declared, nn.Module) and meaning != "activation"
+            is_part = is_module or (vocabulary.part(name) is not None and (takes_parts or meaning is None))
+            is_config = meaning == "config" or (declared is not None and is_config_class(declared))
+            if parameter.default is EMPTY and is_part:
+                value = self._part(name, declared, (*outer, cls))
+            elif is_config and (parameter.default is EMPTY or len(parameters) == 1):
+                value = self._config(declared, parameter.default, (*outer, cls))
+            elif is_of_transformers(cls) and builds_config and self._is_for_models(meaning, outer[-1]):
+                value = parameter.default
+            else:
+                value = self.value(name, meaning, parameter.default, builds_config)
+            if value is EMPTY:
+                raise Refusal(f"cannot tell what {cls.__name__}'s argument {name} should be")
+            if parameter.kind is parameter.POSITIONAL_ONLY or value is not parameter.default:
+                passed[name] = value
+        by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
+        self._made.append((made, cls.__name__, passed))
+        if cls is self.namespace[self.name]:
+            self.arguments = with_defaults(passed, parameters)
+        return made
+
+    def _is_for_models(self, meaning: str | None, owner: Any) -> bool:
+        """Whether a field can keep its default. A layer needs no fewer layers, whose kinds may be listed."""
+        return meaning in ("num_layers", "vocab_size") and bool(re.search(r"(Layer|Block)$", owner.__name__))
+
+    def value(self, name: str, meaning: str | None, default: Any, is_field: bool) -> Any:
+        """What to pass for an argument with this meaning and this default."""
+        # A cache needs to be told which layer is calling, and the reference needs to know RoPE's base.
+        is_needed = default is EMPTY or (default is None and meaning in ("layer_index", "rope_base"))
+        setting = options.setting(meaning)
+        if setting in ("num_experts", "experts_per_token") and type(default) is int:
+            is_needed = default > self.offered[setting]  # fewer will do, but a dense layer stays dense
+        values = self.offered if is_needed else self.imposed
+        is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
+        if setting and type(default) is int:
+            self.defaults.setdefault(setting, default)
+        value = EMPTY
+        if name in self.named:
+            value = self.named[name]
+        elif meaning and setting in values and not is_derived:
+            like = self.activation_form if default is EMPTY and setting == "activation" else default
+            value = options.write(meaning, values[setting], like)
+        value = default if value is EMPTY else value
+        if default is not EMPTY and setting and type(value) in (bool, int, float, str) and value != default:
+            self._overruled[name] = setting, f"{name}={value!r} in place of its default {default!r}"
+        if meaning and is_derived:
+            self._claim(name, meaning, self.offered[meaning], is_field)
+        elif meaning in (None, "drop_path") or not self._claim(name, str(meaning), value, is_field):
+            self.left_alone += [name] if value is default and not is_field else []
+        return value
+
+    def _claim(self, name: str, meaning: str, argument: Any, is_field: bool, is_fixed: bool = False) -> bool:
+        value = options.read(meaning, argument)
+        if value is None and meaning == "activation" and argument is not None and argument is not EMPTY:
+            value = "other"
+        if value is not None:
+            claims = self.claims.setdefault(options.setting(meaning) or meaning, [])
+            others = [c for c in claims if (c.name, c.is_field, c.is_fixed) != (name, is_field, is_fixed)]
+            claims[:] = [*others, Claim(name, value, is_field, is_fixed)]
+        return value is not None
+
+    def demanded(self) -> set[str]:
+        """The derived sizes that differ from what the class would derive."""
+        return {key for key, value in _derived(self.offered).items() if self.offered[key] != value}
+
+    def _declared_class(self, annotation: Any, owner: Any) -> type | None:
+        if isinstance(annotation, str):
+            annotation = getattr(inspect.getmodule(owner), annotation.strip("'\""), None)
+        return annotation if isinstance(annotation, type) and annotation is not EMPTY else None
+
+    def _part(self, name: str, declared: type | None, outer: tuple[Any, ...]) -> Any:
+        """Builds a submodule that the constructor wants, if only one class in the file can be meant."""
+        kind = vocabulary.part(name)
+        if declared is not None and declared is not nn.Module:
+            return self.construct(declared, outer)
+        if kind == "norm":
+            return nn.LayerNorm(self.offered["d_model"])
+        classes = [
+            cls
+            for cls in self._classes()
+            if issubclass(cls, nn.Module) and cls not in outer and vocabulary.part(cls.__name__) == kind
+        ]
+        if kind == "layer":
+            classes = [cls for cls in classes if cls.__name__.startswith(outer[-1].__name__)] or classes
+        return self.construct(classes[0], outer) if kind and len(classes) == 1 else EMPTY
+
+    def _classes(self) -> list[type]:
+        return list(dict.fromkeys(value for value in self.namespace.values() if isinstance(value, type)))
+
+    def _config(self, declared: type | None, default: Any, outer: tuple[Any, ...]) -> Any:
+        """The file's own config with our sizes in it; failing that, one that answers to any usual name."""
+        if default is not EMPTY and default is not None:
+            return self._resized(default)
+        named = getattr(outer[-1], "config_class", None)
+        if type(self.lent_config) in (declared, named) and self.lent_config is not None:
+            return copy.deepcopy(self.lent_config)
+        for cls in (declared, named):
+            if isinstance(cls, type) and is_config_class(cls):
+                return self._resized(self.construct(cls, outer))
+        if not self.own_config:
+            return self._any_config()
+        own = [v for k, v in self.namespace.items() if not k.startswith("__") and is_config_value(v)]
+        if indexes_config(outer[-1]):
+            own = [value for value in own if isinstance(value, dict)]
+        elif classes := [cls for cls in self._classes() if is_config_class(cls)]:
+            # Of several, a base class has the fields that all share and a subclass has the rest.
+            return self._resized(self.construct(min(classes, key=foreignness(outer[-1])), outer))
+        return self._resized(own[0]) if own else self._any_config()
+
+    def _any_config(self) -> Any:
+        if self.lent_config is not None and not indexes_config(self.namespace[self.name]):
+            return copy.deepcopy(self.lent_config)
+        read: dict[str, Any] = {}
+        config = _AnyConfig(self, read)
+        self._made.append((config, "config", read))
+        return config
+
+    def _resized(self, config: Any) -> Any:
+        """Sets the fields that a config's constructor does not reach, such as class attributes."""
+        if is_of_transformers(type(config)):
+            # A model would choose this for its layers. Its special tokens may lie past a small vocabulary.
+            config._attn_implementation = "eager"
+            if (vars(config).get("pad_token_id") or 0) >= vars(config).get("vocab_size", math.inf):
+                config.pad_token_id = None
+            return config
+        fields = fields_of(config)
+        changed = {}
+        # A scale was worked out from the sizes as they are.
+        if not any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
+            values = {k: self.value(k, vocabulary.meaning(k, fields), v, True) for k, v in fields.items()}
+            changed = {name: value for name, value in values.items() if value != fields[name]}
+        passed = next((arguments for made, _, arguments in self._made if made is config), {})
+        resized = replaced(config, changed)
+        self._made.append((resized, type(config).__name__, {**passed, **changed}))
+        return resized
+
+
+class _AnyConfig:
+    """A config for a file that defines none: it has every field whose name is a usual one."""
+
+    def __init__(self, recipe: Recipe, read: dict[str, Any]) -> None:
+        self._recipe, self._read = recipe, read
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name not in self._read:
+            value = self._recipe.value(name, vocabulary.meaning(name, self._read), default, is_field=True)
+            if value is default:
+                return default
+            self._read[name] = value
+        return self._read[name]
+
+    def __getattr__(self, name: str) -> Any:
+        value = EMPTY if name.startswith("_") else self.get(name, EMPTY)
+        if value is EMPTY:
+            raise AttributeError(f"cannot tell what the config's field {name} should be")
+        return value
+
+    __getitem__ = __getattr__
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+
+def recipes(
+    namespace: dict[str, Any], name: str, new: str | None, settings: Mapping[str, Any]
+) -> Iterator[Recipe]:
+    """Ways to build the class, smallest first. The later ones serve classes with a size written into them."""
+    if not callable(namespace.get(name)):
+        modules = [k for k, v in namespace.items() if isinstance(v, type) and issubclass(v, nn.Module)]
+        raise Refusal(f"the file has no class {name}. Its modules are: {', '.join(modules) or 'none'}")
+    constants: dict[Any, int] = {
+        meaning: value
+        for key, value in namespace.items()
+        if type(value) is int and (meaning := vocabulary.meaning(key, namespace)) in _SMALL and len(key) > 1
+    }
+    floats = {
+        key: float(settings[key]) for key in ("dropout", "layer_norm_eps", "rope_base") if key in settings
+    }
+    always = {"dropout": 0.1, "device": "cpu", **settings, **floats}
+    candidates = [_SMALL, _LARGER]
+    if constants:  # other constants may be derived from these, so they come first if they are small enough
+        candidates.insert(constants.get("d_model", 0) > _LARGER["d_model"], {**_SMALL, **constants})
+    parameters = parameters_of(namespace[name])
+    required = [vocabulary.meaning(key, parameters) for key, p in parameters.items() if p.default is EMPTY]
+    forms = options.ACTIVATION_FORMS if "activation" in required else options.ACTIVATION_FORMS[:1]
+    for sizes, form in itertools.product(candidates, forms):
+        imposed = {**_sizes(sizes, settings), **always}
+        yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, activation_form=form)
+    usual = {**_FALLBACKS, **_sizes(_USUAL, settings), **always}
+    yield Recipe(namespace, name, new, always, usual, own_sizes=True)
+    imposed = {**_sizes(_SMALL, settings), **always}
+    yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False)
+
+
+def _names(expression: str) -> list[str]:
+    tree = ast.parse(expression.strip(), mode="eval")
+    return list(dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)))
+
+
+def _derived(sizes: Mapping[str, Any]) -> dict[str, int]:
+    width = sizes["d_model"] // sizes["nhead"]
+    return {"head_dim": width, "rope_width": width // 2, "num_kv_heads": sizes["nhead"]}
+
+
+def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {**_MODEL, **base, **settings}
+    is_unfit = sizes["d_model"] % sizes["nhead"] or sizes["d_model"] < 4 * sizes["nhead"]
+    if "d_model" not in settings and is_unfit and "nhead" in settings:
+        sizes["d_model"] = 4 * sizes["nhead"]
+    if "nhead" not in settings:
+        groups = settings.get("num_kv_heads", 1)
+        fitting = [n for n in (sizes["nhead"], 4, 8, 12, 2, 3, 5) if sizes["d_model"] % n == 0 == n % groups]
+        sizes["nhead"] = fitting[0] if fitting else groups
+    if "context" not in settings:
+        sizes["context"] = max(sizes["context"], settings.get("seq", 0))
+    return {**_derived(sizes), **sizes}
