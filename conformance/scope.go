@@ -1,11 +1,13 @@
 package conformance
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/torchparity/torchparity/conformance/internal/probe"
+	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/ledger"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -23,6 +25,10 @@ type Scope struct {
 	Modes []string `json:"modes"`
 	// Untried lists the kinds of case, the options and the arguments of which the verdict says nothing.
 	Untried []string `json:"untried"`
+	// Limits lists the sizes and the kinds of case that were planned, and that the block's own limits left out.
+	Limits []string `json:"limits,omitempty"`
+	// Excused lists the checks that the reference itself fails, which accuse nobody.
+	Excused []string `json:"excused,omitempty"`
 	// Unseen lists the ids of faults that are too faint for a half precision, so that a block with one may pass.
 	Unseen []string `json:"unseen,omitempty"`
 }
@@ -31,7 +37,7 @@ type Scope struct {
 func (s *Scope) String() string {
 	sizes := []string{
 		fmt.Sprint("length ", s.MaxLength), fmt.Sprint("batch ", s.MaxBatch), fmt.Sprint("d_model ", s.MaxDModel),
-		plural(s.MaxHeads, "head"), fmt.Sprint("head width ", s.MaxHeadWidth), fmt.Sprint("feed-forward ", s.MaxFeedForward),
+		judge.Plural(s.MaxHeads, "head"), fmt.Sprint("head width ", s.MaxHeadWidth), fmt.Sprint("feed-forward ", s.MaxFeedForward),
 	}
 	// A reference module may not state them all.
 	sizes = slices.DeleteFunc(sizes, func(size string) bool { return slices.Contains(strings.Fields(size), "0") })
@@ -39,139 +45,89 @@ func (s *Scope) String() string {
 	if len(s.Untried) > 0 {
 		line += "; not tried: " + strings.Join(s.Untried, ", ")
 	}
+	if len(s.Excused) > 0 {
+		line += "; the reference itself fails: " + strings.Join(s.Excused, ", ")
+	}
 	if len(s.Unseen) > 0 {
 		line += "; this dtype may not show: " + strings.Join(s.Unseen, ", ")
 	}
 	return line
 }
 
-// kind is a kind of case.
-type kind struct {
-	name string
-	is   func(*suite.Case) bool
-}
-
-func hasInput(suffix string, is func(rank int, float bool) bool) func(*suite.Case) bool {
-	return func(c *suite.Case) bool {
-		for _, owner := range []string{"src", "tgt", "memory"} {
-			if t := c.Inputs[owner+suffix]; t != nil && (is == nil || is(len(t.Shape), t.DType.IsFloat())) {
-				return true
+// scopeOf describes the cases that were judged, out of those that were planned. class may be nil.
+func scopeOf(entries []*ledger.Entry, account ledger.Account, class *Module) *Scope {
+	class = cmp.Or(class, &Module{})
+	tried, planned, barred := slices.Clone(class.Modes), slices.Clone(account.Expected), []string{}
+	var reached, stopped suite.Sizes
+	for _, e := range entries {
+		kinds := append(modesOf(e.Config), e.Config.DType)
+		kinds, size := append(kinds, e.Kinds...), ledger.SizesOf(e.Case)
+		switch planned = append(planned, e.Kinds...); {
+		case e.Ending == Judged && !ignoresChunks(e, entries):
+			tried, reached = append(tried, kinds...), largest(reached, size)
+		case e.Ending == Declined || e.Ending == Limited || e.Ending == Raised:
+			barred, stopped = append(barred, kinds...), largest(stopped, size)
+		}
+	}
+	isTried := func(kind string) bool { return slices.Contains(tried, kind) }
+	untried := func(kinds []string) (left []string) {
+		for _, kind := range kinds {
+			if !isTried(kind) && !slices.Contains(left, kind) {
+				left = append(left, kind)
 			}
 		}
-		return false
+		return left
 	}
-}
-
-func named(part string) func(*suite.Case) bool {
-	return func(c *suite.Case) bool { return strings.Contains(c.Name, part) }
-}
-
-var (
-	hasMask, hasPadding = hasInput("_mask", nil), hasInput("_key_padding_mask", nil)
-
-	dtypes = func() (kinds []kind) {
-		for _, dtype := range tolerance.CoarsestFirst() {
-			kinds = append(kinds, kind{dtype, func(c *suite.Case) bool { return c.Config.DType == dtype }})
+	among := func(kinds []string) []string {
+		return slices.DeleteFunc(slices.Clone(kinds), func(kind string) bool { return !isTried(kind) })
+	}
+	s := &Scope{
+		MaxLength: reached.Length, MaxBatch: reached.Batch, MaxDModel: reached.DModel,
+		MaxHeads: reached.Heads, MaxHeadWidth: reached.HeadWidth, MaxFeedForward: reached.FeedForward,
+		DTypes: among(tolerance.CoarsestFirst()), Modes: among([]string{"eval", "train", "gradients", "cache"}),
+		Untried: slices.Concat(untried(slices.Concat(tolerance.Names(), []string{"train", "gradients"}, planned)), account.Untried, class.Untried),
+		Unseen:  account.Unseen, Excused: slices.Concat(account.Excused, class.Excused),
+	}
+	for _, axis := range []struct {
+		name             string
+		reached, stopped int
+	}{
+		{"lengths", reached.Length, max(stopped.Length, class.MaxLength+1)}, {"batches", reached.Batch, stopped.Batch},
+		{"d_model", reached.DModel, stopped.DModel}, {"head counts", reached.Heads, stopped.Heads},
+	} {
+		if axis.reached > 0 && axis.stopped > axis.reached {
+			s.Limits = append(s.Limits, fmt.Sprint(axis.name, " above ", axis.reached))
 		}
-		return kinds
-	}()
-	modes = []kind{
-		{"eval", func(c *suite.Case) bool { return !c.Config.DropsOut() }},
-		{"train", func(c *suite.Case) bool { return c.Config.DropsOut() }},
-		{"gradients", func(c *suite.Case) bool { return c.Config.Gradients || c.Config.Optimizer != "" }},
-		{"cache", func(c *suite.Case) bool { return c.Config.Chunks != nil || c.Config.Generate > 0 }},
 	}
-	// alwaysListed are untried whenever no such case was judged.
-	alwaysListed = slices.Concat(dtypes[len(dtypes)-len(tolerance.Names()):], modes[1:3], []kind{
-		{"attention masks", func(c *suite.Case) bool { return hasMask(c) || c.Config.IsModel() }},
-		{"padding masks", hasPadding},
-		{"large activations", named("activations")},
-		{"extreme scores", named("scores")},
+	s.Limits = append(s.Limits, untried(append(barred, class.Limits...))...)
+	return s
+}
+
+func modesOf(c suite.Config) []string {
+	modes := []string{"eval"}
+	if c.DropsOut() {
+		modes = []string{"train"}
+	}
+	if c.Gradients || c.Optimizer != "" {
+		modes = append(modes, "gradients")
+	}
+	if c.Chunks != nil || c.Generate > 0 {
+		modes = append(modes, "cache")
+	}
+	return modes
+}
+
+// ignoresChunks reports whether a case that asks for a cache got the very bits of the block's full pass.
+func ignoresChunks(e *ledger.Entry, all []*ledger.Entry) bool {
+	output := e.Answer.Tensors[suite.Output].Data
+	return e.Module != nil && e.Config.Chunks != nil && slices.ContainsFunc(all, func(other *ledger.Entry) bool {
+		return other != e && slices.Equal(other.Answer.Tensors[suite.Output].Data, output)
 	})
-	// listedIfDeclined are untried only if the block was offered one.
-	listedIfDeclined = []kind{
-		{"encoder layers", func(c *suite.Case) bool { return !c.Config.HasCrossAttention() }},
-		{"decoder layers", func(c *suite.Case) bool { return c.Config.HasCrossAttention() }},
-		{"pre-norm", func(c *suite.Case) bool { return c.Config.NormFirst }},
-		{"post-norm", func(c *suite.Case) bool { return !c.Config.NormFirst }},
-		{"ReLU", func(c *suite.Case) bool { return c.Config.Activation == "relu" }},
-		{"GELU", func(c *suite.Case) bool { return c.Config.Activation == "gelu" }},
-		{"batch-first inputs", func(c *suite.Case) bool { return c.Config.BatchFirst }},
-		{"sequence-first inputs", func(c *suite.Case) bool { return !c.Config.BatchFirst }},
-		{"layers with no bias", func(c *suite.Case) bool { return !c.Config.Bias }},
-		{"attention that is not causal", func(c *suite.Case) bool { return !c.Config.Causal }},
-	}
-	// kindsOfMask are listed as those are, for a block that takes some attention mask.
-	kindsOfMask = []kind{
-		{"float masks", hasInput("_mask", func(_ int, float bool) bool { return float })},
-		{"bool masks", hasInput("_mask", func(_ int, float bool) bool { return !float })},
-		{"masks for each head", hasInput("_mask", func(rank int, _ bool) bool { return rank == 3 })},
-		{"both masks at once", func(c *suite.Case) bool { return hasMask(c) && hasPadding(c) }},
-	}
-)
-
-// scopeOf describes the cases that were judged, out of those that were offered.
-func scopeOf(judged, offered []*suite.Case) *Scope {
-	s := &Scope{}
-	for _, c := range judged {
-		size := probe.SizeOf(c)
-		s.MaxLength, s.MaxBatch = max(s.MaxLength, size.Length), max(s.MaxBatch, size.Batch)
-		s.MaxDModel, s.MaxFeedForward = max(s.MaxDModel, c.Config.DModel), max(s.MaxFeedForward, c.Config.DimFeedforward)
-		s.MaxHeads, s.MaxHeadWidth = max(s.MaxHeads, c.Config.NHead), max(s.MaxHeadWidth, c.Config.HeadWidth())
-	}
-	s.DTypes, s.Modes, s.Untried = among(dtypes, judged, true), among(modes, judged, true), among(alwaysListed, judged, false)
-	optional := listedIfDeclined
-	if slices.ContainsFunc(judged, hasMask) {
-		optional = slices.Concat(optional, kindsOfMask)
-	}
-	s.Untried = append(s.Untried, declined(optional, judged, offered)...)
-	return s
 }
 
-// among names the kinds that some of the cases are of or, if present is false, that none is.
-func among(kinds []kind, cases []*suite.Case, present bool) (names []string) {
-	for _, k := range kinds {
-		if slices.ContainsFunc(cases, k.is) == present {
-			names = append(names, k.name)
-		}
+func largest(a, b suite.Sizes) suite.Sizes {
+	return suite.Sizes{
+		Batch: max(a.Batch, b.Batch), Length: max(a.Length, b.Length), DModel: max(a.DModel, b.DModel),
+		Heads: max(a.Heads, b.Heads), HeadWidth: max(a.HeadWidth, b.HeadWidth), FeedForward: max(a.FeedForward, b.FeedForward),
 	}
-	return names
-}
-
-func declined(kinds []kind, judged, offered []*suite.Case) []string {
-	return slices.DeleteFunc(among(kinds, offered, true), func(name string) bool { return slices.Contains(among(kinds, judged, true), name) })
-}
-
-const unstretched = "real sizes (they follow once the causes are fixed)"
-
-// judged returns the cases that decide a review.
-func (r *review) judged() (cases []*suite.Case) {
-	for _, o := range r.Counted {
-		if !o.Skipped {
-			cases = append(cases, o.Case)
-		}
-	}
-	return cases
-}
-
-// isTelling reports whether a case is large enough for a norm to do anything, and for attention to have a choice.
-func isTelling(c *suite.Case) bool { return c.Config.DModel > 1 && probe.SizeOf(c).Length > 1 }
-
-func (r *review) scope() *Scope {
-	offered := make([]*suite.Case, len(r.Counted))
-	for i, o := range r.Counted {
-		offered[i] = o.Case
-	}
-	s := scopeOf(r.judged(), offered)
-	for _, family := range r.Unseen {
-		s.Unseen = append(s.Unseen, family.ID)
-	}
-	if r.Unstretched {
-		s.Untried = append(s.Untried, unstretched)
-	}
-	if r.Module != nil {
-		s.Modes = append(s.Modes, r.Module.Modes...)
-		s.Untried = append(slices.DeleteFunc(s.Untried, func(name string) bool { return slices.Contains(s.Modes, name) }), r.Module.Untried...)
-	}
-	return s
 }

@@ -36,7 +36,7 @@ def print_config(name: str) -> int:
 
         path = Path(name, "config.json") if Path(name).is_dir() else hf_hub_download(name, "config.json")
         sys.stdout.buffer.write(Path(path).read_bytes())
-    except Exception as error:  # the hub's client has many of its own
+    except Exception as error:  # the hub's client has many of its own, and each ends the command
         print(f"dump: error: cannot load {name}: {error}", file=sys.stderr)
         return 2
     return 0

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,7 +18,9 @@ from safetensors.torch import load_file, save_file
 from pyref.base.errors import Refusal, one_line
 from pyref.replaying.case import Case, Request
 from pyref.replaying.environment import write_description
-from pyref.replaying.errors import raising_submodule
+
+if TYPE_CHECKING:
+    from pyref.against.replaying import Replay
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,25 +31,33 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stages", choices=["hooks", "isolated"], help="also answer stages, found this way")
     parser.add_argument("--measure", action="store_true", help="also answer what thresholds are derived from")
     parser.add_argument("--describe", type=Path, help="where to describe the environment")
-    parser.add_argument("--against", type=json.loads, help="the module to run, in place of torch.nn's layers")
+    parser.add_argument("--against", help="the module to run, in place of torch.nn's layers")
     return parser.parse_args()
 
 
-def answer(folder: Path, request: Request) -> None:
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    case = Case(
-        config, load_file(folder / "weights.safetensors"), load_file(folder / "inputs.safetensors"), request
-    )
-    place = "constructor"
+def answer(folder: Path, request: Request, against: str | None) -> None:
+    module = None
     try:
-        module = case.build()
-        place = ""
-        tensors = case.answer(module)
-    except Refusal as reason:
-        (folder / "skip.txt").write_text(str(reason), encoding="utf-8")
-    except Exception as error:
-        place = place or raising_submodule(error, module)
-        (folder / "error.txt").write_text(f"{one_line(error)}\nat {place}", encoding="utf-8")
+        if against:
+            replay = _replay(against)
+            module = replay.module
+            tensors = replay.answer(folder, request.fused, request.stages is not None, request.measure)
+        else:
+            config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+            case = Case(
+                config,
+                load_file(folder / "weights.safetensors"),
+                load_file(folder / "inputs.safetensors"),
+                request,
+            )
+            module = case.build()
+            tensors = case.answer(module)
+    except Exception as error:  # what a version raises is that version's result
+        if isinstance(error, Refusal) and not against:
+            (folder / "skip.txt").write_text(str(error), encoding="utf-8")
+        else:
+            place = "constructor" if module is None else _raising_submodule(error, module)
+            (folder / "error.txt").write_text(f"{one_line(error)}\nat {place}", encoding="utf-8")
     else:
         copies = {
             name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
@@ -53,19 +65,21 @@ def answer(folder: Path, request: Request) -> None:
         save_file(copies, folder / "outputs.safetensors")
 
 
-def answer_with_module(folders: list[Path], against: dict[str, Any], request: Request) -> None:
+@functools.cache
+def _replay(against: str) -> Replay:
     from pyref.against.replaying import Replay  # which needs PyTorch 2
-    from pyref.base import tensorfile
 
-    replay = None
-    for folder in folders:
-        try:
-            replay = replay or Replay(against)
-            tensors = replay.answer(folder, request.fused, request.stages is not None, request.measure)
-            tensorfile.save(folder / "outputs.safetensors", tensors)
-        except Exception as error:
-            place = raising_submodule(error, replay.module) if replay else "constructor"
-            (folder / "error.txt").write_text(f"{one_line(error)}\nat {place}", encoding="utf-8")
+    return Replay(json.loads(against))
+
+
+def _raising_submodule(error: BaseException, model: torch.nn.Module) -> str:
+    """Returns the dotted path of the innermost submodule that was running, or "forward" for the model."""
+    names = {id(module): name for name, module in model.named_modules()}
+    running = (
+        names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    path = [name for name in running if name]
+    return path[-1] if path else "forward"
 
 
 def main() -> None:
@@ -79,11 +93,8 @@ def main() -> None:
     if options.describe:
         write_description(options.describe)
     request = Request(options.fused, options.device, options.stages, options.measure)
-    folders = [config.parent for config in sorted(options.folder.glob("*/config.json"))]
-    if options.against:
-        answer_with_module(folders, options.against, request)
-    for folder in [] if options.against else folders:
-        answer(folder, request)
+    for config in sorted(options.folder.glob("*/config.json")):
+        answer(config.parent, request, options.against)
 
 
 if __name__ == "__main__":

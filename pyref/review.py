@@ -1,7 +1,6 @@
 """Serves `torchparity review FILE.py:Class`: one JSON request on each line of input, and one reply to each.
 
-The first request names the class, and its reply describes it. Each later one names a case folder to answer.
-With a reference, the first has it recorded, and later ones ask for a class's answer or for an explanation.
+The first request loads a class or a reference. Each later one names a method of what was loaded.
 """
 
 from __future__ import annotations
@@ -14,7 +13,6 @@ import os
 import sys
 import traceback
 import warnings
-from pathlib import Path
 from typing import Any, TextIO
 
 # Compiled code would hide its operations, and compiling takes longer than the review.
@@ -33,29 +31,16 @@ from pyref.lift.examining import examine
 
 
 def serve(requests: TextIO, replies: TextIO) -> None:
-    answerer = comparison = None
+    held: Any = None  # what answers the requests about the class or the reference that was loaded last
     progress.replies = replies
     for line in requests:
         request = json.loads(line)
-        reply: dict[str, Any] = {}
         try:
-            if "against" in request:
-                answerer, comparison = None, _comparing().Comparison(request)
-                comparison.record(Path(request["out"]))
-                reply = comparison.describe()
-            elif comparison and "wrong" in request:
-                reply = comparison.explain(request)
-            elif comparison and "zeroed" in request:
-                comparison.run_zeroed(request["name"], request["zeroed"] or [], Path(request["out"]))
-            elif comparison and "dtype" in request:
-                reply = comparison.answer(request["name"], request["dtype"], Path(request["case"]))
-            elif "file" in request:
-                comparison = None
-                reply, answerer = examine(request)
-            elif answerer is not None:
-                if request["first"]:
-                    answerer.restart()
-                answerer.answer(Path(request["case"]))
+            if request["do"] == "examine":
+                reply, held = examine(request)
+            else:
+                held = _comparison(request) if request["do"] == "open" else held
+                reply = getattr(held, request["do"])(request)
         except Refusal as failure:
             if failure.__cause__ is not None:
                 traceback.print_exc()  # for --verbose
@@ -63,12 +48,13 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         print(json.dumps(finite(reply)), file=replies, flush=True)
 
 
-def _comparing() -> Any:
+def _comparison(request: dict[str, Any]) -> Any:
     """Imported on use, since it alone needs NumPy."""
     try:
-        return importlib.import_module("pyref.against.comparison")
+        comparison = importlib.import_module("pyref.against.comparison")
     except ModuleNotFoundError as error:
         raise Refusal(f"a reference needs {error.name}, which {sys.executable} does not have") from error
+    return comparison.Comparison(request)
 
 
 def finite(value: Any) -> Any:

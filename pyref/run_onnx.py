@@ -21,6 +21,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from pyref.base.errors import attempt
+
 onnxruntime: Any = importlib.import_module("onnxruntime")
 
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -88,15 +90,15 @@ def _distance(value: Any, like: Any) -> float:
 
 def main() -> None:
     np.seterr(all="ignore")
-    try:
-        runner = Runner(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
-    except Exception as error:  # the runtime has a class for each status
-        sys.exit(f"ONNX Runtime {onnxruntime.__version__} cannot load the file: {error}")
+    runner = attempt(Runner, json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+    if isinstance(runner, Exception):
+        sys.exit(f"ONNX Runtime {onnxruntime.__version__} cannot load the file: {runner}")
     for case in sorted(Path(sys.argv[2]).iterdir()):
-        try:
-            save_file(runner.answer(load_file(case / "inputs.safetensors")), case / "outputs.safetensors")
-        except Exception as error:
-            (case / "error.txt").write_text(str(error), encoding="utf-8")
+        answer = attempt(runner.answer, load_file(case / "inputs.safetensors"))
+        if isinstance(answer, Exception):
+            (case / "error.txt").write_text(str(answer), encoding="utf-8")
+        else:
+            save_file(answer, case / "outputs.safetensors")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def main() -> None:
             variables = runpy.run_path(script, run_name="__main__")
         if options.variable:
             safetensors.torch.save_file({options.variable: variables[options.variable].contiguous()}, saved)
-    except Exception as error:
+    except Exception as error:  # what a script raises under one version is that version's result
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script
         ]

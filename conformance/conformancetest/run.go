@@ -46,7 +46,7 @@ func Set(settings string) Option {
 // Gradients sends cases that also want [Case.Gradient] for every weight and input.
 func Gradients() Option { return Set("gradients=true") }
 
-// Allow accepts findings that are there by design, such as "gelu-tanh". One that is not found fails the test.
+// Allow accepts findings that are there by design, such as "gelu-tanh". One that is not needed gets a note.
 func Allow(ids ...string) Option {
 	return func(o *options) { o.allow = append(o.allow, ids...) }
 }

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -117,26 +118,11 @@ func value[T ~float64](v T, dtype string) string {
 	return strconv.FormatFloat(float64(v), 'g', -1, 64)
 }
 
-func countSkips(cases []conformance.CaseResult) []conformance.Skip {
-	var reasons []conformance.Skip
-	for _, c := range cases {
-		if c.Status != conformance.Skipped {
-			continue
-		}
-		i := slices.IndexFunc(reasons, func(s conformance.Skip) bool { return s.Reason == c.Message })
-		if i < 0 {
-			i, reasons = len(reasons), append(reasons, conformance.Skip{Reason: c.Message})
-		}
-		reasons[i].Cases++
-	}
-	return reasons
-}
-
 func skips(reasons []conformance.Skip, room room) section {
-	s := section{Title: "Skipped", Table: &table{Columns: []column{{Number: true}, {}}}}
+	s := section{Title: "Skipped", Table: &table{Columns: []column{{Number: true}, {}, {}}}}
 	reasons, s.More = clip(reasons, room.rows/5, "reason")
 	for _, skip := range reasons {
-		s.Table.Rows = append(s.Table.Rows, cells(count(skip.Cases, "case"), skip.Reason))
+		s.Table.Rows = append(s.Table.Rows, cells(count(skip.Cases, "case"), string(cmp.Or(skip.Ending, conformance.Declined)), skip.Reason))
 	}
 	return s
 }

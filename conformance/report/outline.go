@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
 )
 
 // An outline is a report as words and tables. It is made once, so the terminal, Markdown and HTML say the same.
@@ -85,7 +86,7 @@ var (
 
 func outlineOf(r *conformance.Report, room room) outline {
 	o := outline{Tone: toneOf(string(r.Verdict)), Verdict: strings.ToUpper(string(r.Verdict))}
-	about := fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference})
+	about := fields(field{Label: "Checked", Text: r.Subject}, field{Label: "Against", Text: r.Reference}, field{Label: "Versions", Text: versions(r.Environment)})
 	var sections []section
 	switch {
 	case r.HasDiff():
@@ -97,11 +98,14 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Headline, sections = reviewHeadline(r), reviewSections(r, room)
 	default:
 		o.Headline = tally(r)
-		sections = []section{failures(r.Cases, room.failures), groups(r.Groups), skips(countSkips(r.Cases), room)}
+		sections = []section{failures(r.Cases, room.failures), groups(r.Groups), skips(conformance.SkipsOf(r.Cases), room)}
 	}
 	if r.Verdict == conformance.VerdictError {
 		o.Headline, _, _ = strings.Cut(r.Error, "\n")
 		o.Facts = fields(field{Label: "Detail", Text: strings.TrimSpace(r.Error[len(o.Headline):]), Code: true})
+	}
+	for _, caution := range r.Cautions {
+		o.Facts = append(o.Facts, field{Label: "Caution", Text: caution})
 	}
 	if r.Scope != nil {
 		o.Facts = append(o.Facts, field{Label: "Scope", Text: r.Scope.String()})
@@ -124,6 +128,16 @@ func outlineOf(r *conformance.Report, room room) outline {
 		}
 	}
 	return o
+}
+
+func versions(e suite.Environment) string {
+	switch {
+	case e.Torch == "":
+		return ""
+	case e.Transformers == "":
+		return "PyTorch " + e.Torch + ", with no transformers"
+	}
+	return "PyTorch " + e.Torch + ", transformers " + e.Transformers
 }
 
 func toneOf(status string) tone {

@@ -19,3 +19,6 @@ func Printable(text string) string {
 	}
 	return shown.String()
 }
+
+// inline is Printable for a name or a sentence, in which a line end could pass for a line of the report.
+func inline(text string) string { return strings.ReplaceAll(Printable(text), "\n", `\n`) }

@@ -33,6 +33,13 @@ func reviewHeadline(r *conformance.Report) string {
 	case len(allowed) > 0:
 		claim += " but for " + strings.Join(allowed, ", ")
 	}
+	if r.Verdict == conformance.VerdictPass && r.Scope != nil && len(r.Scope.Limits) > 0 {
+		shown, more := r.Scope.Limits, ""
+		if len(shown) > 3 {
+			shown, more = shown[:3], fmt.Sprintf(" and %d more", len(shown)-3)
+		}
+		claim += " within its limits, which leave out " + strings.Join(shown, ", ") + more
+	}
 	return claim + " (" + tally(r) + ")"
 }
 
@@ -108,7 +115,7 @@ func finding(f conformance.Finding) card {
 // sourceLine gives a place as an editor takes it, and then its text.
 func sourceLine(label string, at arch.Origin) field {
 	if at.File == "" {
-		return field{Label: label, Text: at.Node, Code: true}
+		return field{Label: label, Text: inline(at.Node), Code: true}
 	}
 	return field{Label: label, Text: strings.TrimSpace(fmt.Sprintf("%s:%d  %s", filepath.Base(at.File), at.Line, at.Text)), Code: true}
 }

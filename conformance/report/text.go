@@ -132,7 +132,7 @@ func (s *screen) hang(prefix, text, style string) {
 		return
 	}
 	indent := s.width(prefix)
-	text = Printable(text)
+	text = inline(text)
 	if s.Wrap != nil {
 		text = s.Wrap(text, indent)
 	}

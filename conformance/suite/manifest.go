@@ -26,6 +26,8 @@ type Manifest struct {
 	Seed        json.Number `json:"seed"`
 	Environment Environment `json:"environment"`
 	Notes       []string    `json:"notes"`
+	// Cautions say where the reference may not be the model that was meant.
+	Cautions []string `json:"cautions,omitempty"`
 	// Files holds the SHA-256 of every file, by its slash-separated name.
 	Files   map[string]string `json:"files"`
 	Skipped []Unrecorded      `json:"skipped"`
@@ -35,11 +37,11 @@ type Manifest struct {
 // Environment is what computed a folder's numbers.
 type Environment struct {
 	Torch         string `json:"torch"`
-	BLAS          string `json:"blas"`
-	CPU           string `json:"cpu"`
-	CPUCapability string `json:"cpu_capability"`
-	Python        string `json:"python"`
-	NumPy         string `json:"numpy"`
+	BLAS          string `json:"blas,omitempty"`
+	CPU           string `json:"cpu,omitempty"`
+	CPUCapability string `json:"cpu_capability,omitempty"`
+	Python        string `json:"python,omitempty"`
+	NumPy         string `json:"numpy,omitempty"`
 	Transformers  string `json:"transformers,omitempty"`
 }
 
@@ -53,6 +55,9 @@ func (e Environment) String() string {
 type Unrecorded struct {
 	Name   string `json:"name"`
 	Reason string `json:"reason"`
+	// For a reference module: what the case would have tried, and whether the module takes it but fails on it.
+	Traits []Trait `json:"traits,omitempty"`
+	Fails  bool    `json:"fails,omitempty"`
 }
 
 // Entry describes a case that was recorded in both dtypes. Its tensors are in the file named after
@@ -69,9 +74,11 @@ type Entry struct {
 
 	// The case of a reference module may be recorded in other dtypes than those two. It also has <name>.padded and
 	// <name>.sketches, where there are such positions and steps.
-	DTypes []string `json:"dtypes,omitempty"`
-	Sizes  Sizes    `json:"sizes,omitzero"`
-	Steps  []Step   `json:"steps,omitempty"`
+	DTypes  []string `json:"dtypes,omitempty"`
+	Sizes   Sizes    `json:"sizes,omitzero"`
+	Steps   []Step   `json:"steps,omitempty"`
+	Traits  []Trait  `json:"traits,omitempty"`
+	Repeats string   `json:"repeats,omitempty"`
 }
 
 // plainName keeps names safe as file names and in shell commands, and apart in dotted paths.
@@ -101,6 +108,7 @@ func ReadManifest(fsys fs.FS) (Manifest, error) {
 	if err != nil {
 		return Manifest{}, fmt.Errorf("%s: %w", ManifestName, err)
 	}
+	file.addTraits()
 	return file.Manifest, nil
 }
 

@@ -3,6 +3,8 @@ package suite
 import (
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -13,10 +15,57 @@ import (
 // OfModule is what a case knows of a reference module, whose config says nothing to us.
 type OfModule struct {
 	Sizes
+	Traits []Trait
+	// Repeats names an earlier case whose answer this one must give again: whole, or for its last example alone.
+	Repeats string
 	// Padded marks the padded positions along the output's first two axes. It is nil if there are none.
 	Padded []bool
 	// Steps are what the module computed on the way, in order. A large case has none.
 	Steps []Step
+}
+
+// Has reports whether the case has a trait.
+func (m *OfModule) Has(trait Trait) bool { return slices.Contains(m.Traits, trait) }
+
+// Trait is something that the case of a reference module tries, in the words of a report's scope.
+type Trait string
+
+// The traits that a review acts on. It only lists the others.
+const (
+	NotCausal   Trait = "attention that is not causal"
+	LeftPadding Trait = "padding on the left"
+	SecondCall  Trait = "a second call"
+	Alone       Trait = "an example alone"
+	AsLoaded    Trait = "the weights as loaded"
+)
+
+// NotFiniteAtPadding tags a case in which the reference module itself gives NaN or infinity at padded positions.
+const NotFiniteAtPadding = "not-finite-at-padding"
+
+// addTraits migrates a reference module that was recorded with no traits. The names of its cases say them.
+func (m *Manifest) addTraits() {
+	if len(m.Cases) == 0 || m.Cases[0].Config.Layer != Reference || slices.ContainsFunc(m.Cases, func(e Entry) bool { return e.Traits != nil }) {
+		return
+	}
+	of := func(name string) (traits []Trait) {
+		for part, trait := range map[string]Trait{
+			"right-padding": "padding", "left-padding": LeftPadding, "plain": NotCausal, "causal": "a causal mask",
+			"bool-mask": "bool masks", "float-mask": "float masks", "memory-padding": "padding of the memory", "token-types": "token types",
+			"large-values": "large activations", "large-scores": "extreme scores", "own-inputs": "your own inputs",
+		} {
+			if strings.Contains(name, part) {
+				traits = append(traits, trait)
+			}
+		}
+		slices.Sort(traits)
+		return traits
+	}
+	for i, entry := range m.Cases {
+		m.Cases[i].Traits = of(entry.Name)
+	}
+	for i, skipped := range m.Skipped {
+		m.Skipped[i].Traits = of(skipped.Name)
+	}
 }
 
 // Sizes are those of a case. One that the reference does not state is 0.
@@ -49,7 +98,7 @@ type Step struct {
 }
 
 func readModule(stored tensorfile.Tensors, entry *Entry, output tensor.Shape) (*OfModule, error) {
-	m := &OfModule{Sizes: entry.Sizes}
+	m := &OfModule{Sizes: entry.Sizes, Traits: entry.Traits, Repeats: entry.Repeats}
 	if padded := stored[entry.Name+".padded"]; padded != nil {
 		read, err := tensorfile.Values[bool](padded)
 		if err != nil || len(output) < 2 || !read.Shape.Equal(output[:2]) {

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from pyref.against import comparison
 from pyref.against.cases import builds, recorder
+from pyref.against.cases.inputs import Input
 from pyref.base import tensorfile
+from pyref.base.errors import guess
 from pyref.subject.calling import tensors_in
-from pyref.subject.inputs import Input
 
 # A larger result is no stage.
 _MOST_VALUES = 1 << 21
@@ -24,9 +25,9 @@ class Replay:
     """Its answers hold what replaying.case describes."""
 
     def __init__(self, request: Mapping[str, Any]) -> None:
-        self._build = builds.Build(comparison.request_of(request, []), "usual", builds.USUAL)
+        self._build = builds.Build(comparison.request_of(request), "usual", builds.USUAL).settle()
         self._reference = self._build.reference
-        example = self._reference.arguments(self._build.inputs.plain("example"), torch.float32)
+        example = self._reference.arguments(self._build.inputs.small("example")[-1], torch.float32)
         self._complex = {
             name for name, value in example.items() if isinstance(value, Tensor) and value.is_complex()
         }
@@ -48,16 +49,15 @@ class Replay:
             output = self._reference.run(input, torch.float32).detach()
             results = {**(self._stages(input, torch.float32) if has_stages else {}), "output": output}
         answer = {**results, **{f"order/{name}": torch.tensor(place) for place, name in enumerate(results)}}
-        with contextlib.suppress(Exception):  # what follows merely explains the result
-            if measures:
-                wide = self._stages(input, torch.float64) if has_stages else {}
-                answer["wide/output"] = wide["output"] = self._reference.run(input, torch.float64).detach()
-                gaps = {
-                    name: (wide[name] - value).nan_to_num(0, 0, 0).abs().max()
-                    for name, value in results.items()
-                }
-                answer.update({f"gaps/{name}": gap[None] for name, gap in gaps.items()})
-        return answer
+        # These merely explain the result, which stands without them.
+        yardsticks = guess(self._yardsticks, input, results, has_stages) if measures else None
+        return {**answer, **(yardsticks or {})}
+
+    def _yardsticks(self, input: Input, results: Mapping[str, Tensor], has_stages: bool) -> dict[str, Tensor]:
+        wide = self._stages(input, torch.float64) if has_stages else {}
+        wide["output"] = self._reference.run(input, torch.float64).detach()
+        gaps = {name: (wide[name] - value).nan_to_num(0, 0, 0).abs().max() for name, value in results.items()}
+        return {"wide/output": wide["output"], **{f"gaps/{name}": gap[None] for name, gap in gaps.items()}}
 
     def _stages(self, input: Input, dtype: torch.dtype) -> dict[str, Tensor]:
         stages: dict[str, Tensor] = {}

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyref.base.errors import one_line
+
 Origin = tuple[str, int]  # a file and a line
 
 # How the names of files begin that are not the user's: ours, PyTorch's, generated code, and --new or --call.
@@ -35,6 +37,11 @@ def raised_at(error: BaseException) -> Origin | None:
     """The innermost line of the class's own code that an error came through."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(LIBRARIES)]
     return (frames[-1].filename, frames[-1].lineno or 0) if frames else None
+
+
+def with_line(error: BaseException) -> str:
+    """An error in one line, with the place in the class's own code that it came through."""
+    return one_line(error) + at(raised_at(error))
 
 
 def traced(call: Callable[[], Tensor]) -> Tensor:

@@ -75,6 +75,9 @@ _MEANINGS = [
     ("config", r".*(config|cfg|conf|configuration)|(model)?(args|h?params|hps?|opts?|options|settings)"),
 ]
 
+# The activation that each function makes when it is applied to a gate.
+GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+
 _PARTS = [
     ("attention", r".*(attn|attention)(block|layer|module)?|mha"),
     ("feed_forward", r"(positionwise)?(ffn?|feedforward|mlp)(block|layer|module|net|network)?"),

@@ -6,7 +6,6 @@ is tried, and the closest result counts, so that a class is not blamed for a cus
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,15 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyref.lift.inferring import Inference, Runnable
-from pyref.subject import masks
+from pyref.base.errors import attempt, guess
+from pyref.subject import failing, masks
 from pyref.subject.calling import tensors_in
-from pyref.subject.masking import Masker, Wanted, causal_mask
+from pyref.subject.masking import Wanted, causal_mask
 from pyref.subject.masks import Mask, Unsupported
+from pyref.subject.runnable import Runnable
 from pyref.subject.trial import Trial
 
 _PIECES = ((4, 1, 1, 1), (1, 1, 1, 1, 1), (3, 2, 1, 3), (130, 1, 1))
 
+Inputs = tuple[Tensor, "Tensor | None"]
 Caches = Sequence[Any]  # one for each argument that takes a cache
 
 
@@ -39,25 +40,51 @@ class _Custom:
     cuts_tables: bool  # the class is given RoPE's tables from position 0, and takes its own rows
 
 
-def measure(found: Inference | Runnable) -> list[dict[str, Any]]:
-    """One comparison for each way of cutting the sequence that the class takes."""
+def measure(builds: list[Runnable]) -> dict[str, Any]:
+    """One comparison, or one error, for each way of cutting the sequence."""
+    found = builds[0]
     if not found.trial.call.named("cache", "cache_flag", "start") or found.lengths[0]:
-        return []
-    decoder = _Decoder(found)
-    customs = [custom for custom in decoder.customs() if decoder.remembers(custom)]
-    rounding, results = found.trial.rounding(), []
-    for pieces in _PIECES if customs else ():
-        compared = [rounding.compare(*pair) for custom in customs for pair in decoder.results(custom, pieces)]
-        if compared:
-            results.append({"pieces": pieces, **min(compared, key=lambda comparison: comparison["gap"])})
-    return results
+        return {}
+    pieces = [result for build in builds for result in _Decoder(build).measure()]
+    known = {argument.name for argument in found.masks}
+    unfilled = [a.name for a in found.trial.call.named("maybe_mask") if a.name not in known]
+    return {
+        "pieces": pieces,
+        "unfilled": unfilled,
+        "idle_cache": "" if pieces or unfilled else _Decoder(found).idle(),
+    }
 
 
 class _Decoder:
-    def __init__(self, found: Inference | Runnable) -> None:
-        self._found, self._call, self._masker = found, found.trial.call, Masker(found)
+    def __init__(self, found: Runnable) -> None:
+        self._found, self._call, self._masker = found, found.trial.call, found.masker
         self._holders = [argument.name for argument in self._call.named("cache")]
+        self._flags = {argument.name: True for argument in self._call.named("cache_flag")}
         self._layers = found.config.get("num_layers", 1)
+        # What the last pieces raised, each with the call that does so again.
+        self._errors: list[tuple[Exception, Callable[[], object]]] = []
+
+    def measure(self) -> Iterator[dict[str, Any]]:
+        customs = [custom for custom in self.customs() if self.remembers(custom)]
+        rounding = self._found.trial.rounding()
+        for pieces in _PIECES if customs else [(3, 1)]:
+            self._errors = [] if customs else self._errors
+            compared = [
+                rounding.compare(*pair) for custom in customs for pair in self.results(custom, pieces)
+            ]
+            if compared:
+                yield {"pieces": pieces, **min(compared, key=lambda comparison: comparison["gap"])}
+            elif self._errors:
+                # PyTorch's own error says more than what comes of a custom that the class does not have.
+                error, again = min(self._errors, key=lambda raised: type(raised[0]) is not RuntimeError)
+                yield {"pieces": pieces, "raised": failing.described(error, failing.stated(error, again))}
+
+    def idle(self) -> str:
+        """The name of an argument for a cache, if the class runs with a useless object there."""
+        has_own_kind = any(isinstance(make, functools.partial) for make in self._cache_classes())
+        given = {**self._flags, **dict.fromkeys(self._holders, object())}
+        is_idle = self._holders and not has_own_kind and self._found.trial.attempt(given) is not None
+        return self._holders[0] if is_idle else ""
 
     def customs(self) -> Iterator[_Custom]:
         picks: list[Callable[[list[Any]], Caches] | None] = [None]
@@ -93,17 +120,36 @@ class _Decoder:
 
     def remembers(self, custom: _Custom) -> bool:
         """Whether one piece reaches the next, or the class at least hands out a cache for that."""
-        trial = self._trial(4)
-        x, memory = trial.inputs()
-        other = torch.cat([x[:, :3].roll(1, 0), x[:, 3:]], 1)
-        try:
-            (first, cache), (second, _) = (
-                self._decode(custom, (3, 1), "none", (t, memory)) for t in (x, other)
-            )
-        except Exception:
+        x, memory = self._trial(4).inputs()
+        opened = guess(self._decode, custom, (3,), "none", (x, memory))
+        if opened is None:
             return False
-        is_handed_out = custom.pick and not isinstance(cache[0], Tensor) and len(list(tensors_in(cache))) > 1
-        return bool(is_handed_out) or not torch.equal(first[:, 3:].nan_to_num(), second[:, 3:].nan_to_num())
+        # Attention weights come back too, and have a row and a column for each token.
+        is_kept = not self._holders or any(t.shape[-2:] != (3, 3) and t.any() for t in _held(opened[1]))
+        for masking in ("none", "piece")[: 1 + is_kept]:
+            if first := self._decoded(custom, (3, 1), masking, (x, memory), is_kept):
+                other = torch.cat([x[:, :3].roll(1, 0), x[:, 3:]], 1)
+                second, cache = (
+                    guess(self._decode, custom, (3, 1), masking, (other, memory)) or first,
+                    first[1],
+                )
+                is_handed_out = (
+                    custom.pick and not isinstance(cache[0], Tensor) and len(list(tensors_in(cache))) > 1
+                )
+                return bool(is_handed_out) or not torch.equal(
+                    *(y[:, 3:].nan_to_num() for y, _ in (first, second))
+                )
+        return False
+
+    def _decoded(
+        self, custom: _Custom, pieces: Sequence[int], masking: str, inputs: Inputs, is_owed: bool = True
+    ) -> tuple[Tensor, Caches] | None:
+        """As _decode. An error is kept if the class was given back a cache that it had filled."""
+        decode = functools.partial(self._decode, custom, pieces, masking, inputs)
+        result = attempt(decode)
+        if isinstance(result, Exception) and is_owed and not isinstance(result, Unsupported):
+            self._errors.append((result, decode))
+        return None if isinstance(result, Exception) else result
 
     def results(self, custom: _Custom, pieces: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         """The pieces' outputs and the full pass, for each custom of masking that runs."""
@@ -119,10 +165,8 @@ class _Decoder:
         if causal is not None and not (is_causal and is_stepwise):
             stages = [["piece", "square", "flag", *(["none"] if is_causal or is_stepwise else [])]]
         for maskings in stages[: 1 if causal is None else None]:
-            outputs = []
-            for masking in maskings:
-                with contextlib.suppress(Exception):
-                    outputs.append(self._decode(custom, pieces, masking, trial.inputs())[0])
+            decoded = (self._decoded(custom, pieces, masking, trial.inputs()) for masking in maskings)
+            outputs = [output for output, _ in filter(None, decoded)]
             yield from ((output[:, compared], full[:, compared]) for output in outputs)
             if outputs:
                 return
@@ -137,7 +181,7 @@ class _Decoder:
             return None
 
     def _decode(
-        self, custom: _Custom, pieces: Sequence[int], masking: str, inputs: tuple[Tensor, Tensor | None]
+        self, custom: _Custom, pieces: Sequence[int], masking: str, inputs: Inputs
     ) -> tuple[Tensor, Caches]:
         x, memory = inputs
         self._found.trial.restart()
@@ -148,7 +192,7 @@ class _Decoder:
             places = range(0 if custom.cuts_tables else start, start + size)
             extra = {
                 **trial.supplied(places, trial.batch, torch.float32),
-                **{argument.name: True for argument in self._call.named("cache_flag")},
+                **self._flags,
                 **dict(zip(self._holders, caches)),
                 **self._positions(custom.counting, start, size),
                 **(self._masks(masking, start, size) if start else self._causal(trial) or {}),
@@ -190,6 +234,16 @@ class _Decoder:
                 raise Unsupported("the class has no causal flag")
             values[self._masker.flag] = True
         return values
+
+
+def _held(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    """The tensors inside a cache of any kind."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth:
+        fields = value if isinstance(value, (tuple, list, Mapping)) else getattr(value, "__dict__", ())
+        for item in fields.values() if isinstance(fields, Mapping) else fields:
+            yield from _held(item, depth - 1)
 
 
 def _repeat(make: Callable[[], Any], layers: int) -> list[Any]:

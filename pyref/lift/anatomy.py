@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyref.base.errors import Refusal
 from pyref.base.lines import Origin, at
+from pyref.base.vocabulary import GATED
 from pyref.flow.graph import Context, Embedding, Gate, Graph, Norm, Normed, Parameter, Projection, Sum
 from pyref.lift import designs, norms, positions
 from pyref.lift.wiring import Attention, FeedForward, Linear, Sublayer, Wiring
@@ -41,6 +42,7 @@ class Anatomy:
     positions_first: bool = False  # whether a model adds its positions along the first axis of the ids
     head_biases: int = 0
     notes: list[str] = dataclasses.field(default_factory=list)
+    lacks_a_norm: bool = False
 
 
 def dissect(graph: Graph, settings: Mapping[str, Any], is_another_design: bool | None = None) -> Anatomy:
@@ -182,6 +184,7 @@ def _add_layers(
         if norm and not (place == 2 and config.get("parallel") == "shared"):
             anatomy.norms[f"{prefix}norm{place}"] = norm
         elif not norm and config.get("branch_norm") != "after":
+            anatomy.lacks_a_norm = True
             anatomy.notes.append(f"No norm runs where PyTorch has {prefix}norm{place}.")
         _add_branch_factor(anatomy, graph, f"{prefix}scale{place}.weight", sublayer, stream)
     if is_stack:
@@ -222,12 +225,12 @@ def _add_network_settings(anatomy: Anatomy, network: FeedForward) -> None:
     config, function = anatomy.config, network.activation
     # Any other function is compared with the nearest of the commonest, and so found to differ.
     nearest = "relu" if "relu" in function else "silu" if network.gate and function != "gelu" else "gelu"
-    is_known = function in designs.GATED or (function == "relu_squared" and not network.gate)
+    is_known = function in GATED or (function == "relu_squared" and not network.gate)
     if not (is_known and network.is_exact):
         anatomy.notes.append(f"The feed-forward activation is closest to: {function}.")
         function = nearest
     config["dim_feedforward"] = len(network.up.weight)
-    config["activation"] = designs.GATED[function] if network.gate else function
+    config["activation"] = GATED[function] if network.gate else function
     if mixture := network.mixture:
         config.update(num_experts=len(mixture.experts), experts_per_token=mixture.per_token)
         config.update({} if mixture.renormalises else {"routing": "plain"})

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyref.base import tensorfile
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import attempt, guess
 from pyref.lift import inferring
 from pyref.lift.claims import GIVEN, OPTIONS, SIZES, Claims
 from pyref.lift.inferring import Inference
 from pyref.lift.rebuilding import rebuild, widen
+from pyref.subject.failing import InBackward, Question
 from pyref.subject.instance import Instance
-from pyref.subject.masking import Masker, Wanted
+from pyref.subject.masking import Wanted
 from pyref.subject.masks import Unsupported
 
+# The names that a case may give its main input.
+_MAIN = ("input_ids", "tgt", "src")
 # Keys of config.json that ask for more than one call of the class in eval mode.
 _BEYOND = {"chunks": "a cache", "generate": "decoding", "optimizer": "an optimiser"}
 
@@ -66,43 +69,25 @@ class Answerer:
         self._config = {**claims.config, **found.settings}
         # Causality changes what the masks do, so each of the two has its own account of them.
         other = claims.others.get("causal", found)
-        self._bases = {build.is_causal: (build, Masker(build)) for build in (other, found)}
+        self._bases = {build.is_causal: build for build in (other, found)}
         self._builds: dict[tuple[Any, ...], _Build] = {}
 
-    def restart(self) -> None:
-        """Forgets earlier calls, as a program does between two runs."""
-        for build in self._builds.values():
-            build.restart()
-
-    def answer(self, folder: Path) -> None:
+    def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        for build in self._builds.values() if request["first"] else ():
+            build.restart()  # it forgets earlier calls, as a program does between two runs
+        folder = Path(request["folder"])
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         inputs = {name: t.clone() for name, t in tensorfile.load(folder / "inputs.safetensors").items()}
-        try:
-            tensorfile.save(folder / "outputs.safetensors", self._run_or_skip(folder, config, inputs))
-        except Unsupported as reason:
-            (folder / "skip.txt").write_text(str(reason), encoding="utf-8")
-        except Refusal:
-            raise
-        except Exception as error:
-            (folder / "error.txt").write_text(one_line(error), encoding="utf-8", errors="replace")
+        x = next(inputs[name] for name in _MAIN if name in inputs)
+        batch, length = x.shape[:2] if config["batch_first"] else (x.shape[1], x.shape[0])
 
-    def _run_or_skip(
-        self, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        if config["training"] and config["dropout"]:
-            raise Unsupported("a class is compared in eval mode")
-        for key, what in _BEYOND.items():
-            if config.get(key):
-                raise Unsupported(f"a class is not reviewed with {what}")
-        if config["dtype"] != "float64":
-            return self._run(getattr(torch, config["dtype"]), folder, config, inputs)
-        try:
-            return self._run(torch.float64, folder, config, inputs)
-        except (RuntimeError, AssertionError, TypeError) as error:
-            if not any(word in str(error).lower() for word in ("double", "dtype", "float")):
-                raise
-            self._run(torch.float32, folder, config, inputs)
-            raise Unsupported("the class runs in float32 only") from error
+        def takes(batch: int, length: int) -> bool:
+            build = guess(self._build, config, inputs, torch.float32)
+            return bool(build and build.found.trial.takes(batch, self._found.lengths[0] or length))
+
+        run = functools.partial(self._run, folder, config, inputs)
+        has_masks = config["causal"] or any(name.endswith("_mask") for name in inputs)
+        return Question(run, getattr(torch, config["dtype"]), batch, length, has_masks, takes).answer(folder)
 
     def _changes(self, config: Mapping[str, Any], length: int) -> dict[str, Any]:
         """The settings in which a case differs from the class as it was first built."""
@@ -127,9 +112,17 @@ class Answerer:
             changes["context"] = length
         return changes
 
-    def _build(
-        self, base: Inference, config: Mapping[str, Any], changes: dict[str, Any], dtype: torch.dtype
-    ) -> _Build:
+    def _base(self, config: Mapping[str, Any]) -> Inference:
+        return (
+            self._bases.get(config["causal"] or config["layer"] == "gpt")
+            or self._bases[self._found.is_causal]
+        )
+
+    def _build(self, config: Mapping[str, Any], inputs: Mapping[str, Tensor], dtype: torch.dtype) -> _Build:
+        length = max(
+            t.shape[config["batch_first"]] for name, t in inputs.items() if name in (*_MAIN, "memory")
+        )
+        base, changes = self._base(config), self._changes(config, length)
         key = dtype, base.is_causal, *sorted(changes.items())
         if key not in self._builds:
             self._builds[key] = self._new_build(base, changes, key)
@@ -143,84 +136,78 @@ class Answerer:
     def _new_build(self, base: Inference, changes: dict[str, Any], key: tuple[Any, ...]) -> _Build:
         dtype = key[0]
         alike = (build.found for k, build in self._builds.items() if k[1:] == key[1:])
-        twin = next((found for found in alike if not found.weights.is_enlarged), None)
+        sibling = next((found for found in alike if not found.weights.is_enlarged), None)
         self._builds = {k: b for k, b in self._builds.items() if not _is_large(b.found, dict(k[2:]))}
-        if twin is None and (wide := widen(base, changes, dtype)):
+        if sibling is None and (wide := widen(base, changes, dtype)):
             return _Build(wide, wide.trial.instance)
-        found = twin or (rebuild(base, changes) if changes else base)
+        found = sibling or (rebuild(base, changes) if changes else base)
         return _Build(
             found, found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype)
         )
 
     def _run(
-        self, dtype: torch.dtype, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor]
+        self, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor], dtype: torch.dtype
     ) -> dict[str, Tensor]:
-        name = next(name for name in ("input_ids", "tgt", "src") if name in inputs)
+        name = next(name for name in _MAIN if name in inputs)
         other = "src" if name == "tgt" and "src" in inputs else "memory"
         given = {
-            key: inputs[key].to(dtype).requires_grad_() if inputs[key].is_floating_point() else inputs[key]
+            key: inputs[key].detach().to(dtype).requires_grad_()
+            if inputs[key].is_floating_point()
+            else inputs[key]
             for key in (name, other)
             if key in inputs
         }
         x, memory = given[name], given.get(other)
         time = 1 if config["batch_first"] else 0
         batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get(other, x).shape[time]
-        self._check_taken(x, length, config)
-        wanted = Wanted.of_case(config, inputs, batch)
-        base, masker = self._bases.get(wanted.is_causal) or self._bases[self._found.is_causal]
+        self._check_taken(x, config)
+        base, sizes = self._base(config), (batch, config["nhead"], length, memory_length)
         is_long = batch * config["nhead"] * length * length > _MANY_SCORES
-        ways = masker.ways(
-            wanted, (batch, config["nhead"], length, memory_length), dtype, 1 if is_long else None
+        first, *others = base.masker.ways(
+            Wanted.of_case(config, inputs, batch), sizes, dtype, 1 if is_long else None
         )
 
-        build = self._build(base, config, self._changes(config, max(length, memory_length)), dtype)
+        build = self._build(config, inputs, dtype)
         instance, weights = build.instance, folder / "weights.safetensors"
         instance.take_threads()
         build.load(weights)
         turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
-        supplied = build.found.trial.supplied(range(length), batch, dtype)
-        if "token_type_ids" in inputs:
-            if not base.trial.call.named("types") and inputs["token_type_ids"].any():
-                raise Unsupported("the class takes no token types")
-            supplied.update({a.name: inputs["token_type_ids"] for a in base.trial.call.named("types")})
+        beside = build.found.beside_masks(batch, range(length), inputs.get("token_type_ids"), dtype)
 
-        def call(x: Tensor, extra: Mapping[str, Any]) -> Tensor:
+        def call(masks: Mapping[str, Any]) -> Tensor:
             # Copies, since the class may write into its input.
             arguments = (x.T if turned else x).clone(), None if memory is None else memory.clone()
-            output = base.trial.call(instance.module, *arguments, {**supplied, **extra})
+            output = base.trial.call(instance.module, *arguments, {**beside, **masks})
             return output.transpose(0, 1) if turned else output
 
-        # Switching gradients off would select PyTorch's fused path, so only what they need is thrown away.
-        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: x)
-        with instance.precision(), contextlib.nullcontext() if config.get("gradients") else forgetting:
-            results = {"output": _least_right(call, x, ways, _hidden(wanted, batch, length, time))}
+        with instance.running(keeps_gradients=bool(config.get("gradients"))):
+            results = {"output": call(first)}
             if config.get("loss"):
                 results["loss"] = _cross_entropy(results["output"], inputs["targets"], config)
             if config.get("gradients"):
                 instance.module.zero_grad()
-                self._backward(results.get("loss"), results["output"], inputs)
+                total = (
+                    results["loss"]
+                    if "loss" in results
+                    else (results["output"] * inputs["grad_output"]).sum()
+                )
+                if error := attempt(total.backward):
+                    raise InBackward from error
                 shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}
                 results.update(build.found.weights.gradients(instance, shapes))
                 for key, leaf in given.items():
                     if leaf.is_floating_point():
                         results[f"grad.{key}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-        return results
+            # The other ways to give the same masks are our guesses, which the class may refuse.
+            ways = {f"way.{number}": guess(call, masks) for number, masks in enumerate(others)}
+        return {**results, **{name: output for name, output in ways.items() if output is not None}}
 
-    def _backward(self, loss: Tensor | None, output: Tensor, inputs: Mapping[str, Tensor]) -> None:
-        total = (output * inputs["grad_output"]).sum() if loss is None else loss
-        try:
-            total.backward()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            if self._found.settings.get("gradients"):
-                raise
-            raise Unsupported(f"the backward pass raises {one_line(error)}") from error
-
-    def _check_taken(self, x: Tensor, length: int, config: Mapping[str, Any]) -> None:
-        only, longest = self._found.lengths
-        if only and length != only:
-            raise Unsupported(f"the class takes sequences of length {only} only")
-        if longest and length > longest and "context" not in self._varies:
-            raise Unsupported(f"the class takes sequences up to length {longest}")
+    def _check_taken(self, x: Tensor, config: Mapping[str, Any]) -> None:
+        if config["training"] and config["dropout"]:
+            raise Unsupported("a class is compared in eval mode")
+        for key, what in _BEYOND.items():
+            if config.get(key):
+                raise Unsupported(f"a class is not reviewed with {what}")
         special = self._found.special_ids
         if config.get("skip_padding") and not config.get("gradients"):
             special = special - {config["position_offset"] - 1}  # the reference knows this one
@@ -231,53 +218,6 @@ class Answerer:
 def _is_large(found: Inference, changes: Mapping[str, Any]) -> bool:
     """Whether a build holds too much memory to keep. One for long sequences may hold a square mask."""
     return "context" in changes or found.trial.instance.size() > _MANY_PARAMETERS
-
-
-def _hidden(wanted: Wanted, batch: int, length: int, time: int) -> Tensor:
-    """The tokens that no other may see, laid out as the input is."""
-    hidden = torch.zeros(batch, length, dtype=torch.bool)
-    hidden[:, -1] = wanted.is_causal
-    if wanted.padding:
-        hidden |= wanted.padding.bias[:, 0, 0].isneginf()
-    return hidden if time else hidden.T
-
-
-def _least_right(
-    call: Callable[[Tensor, Mapping[str, Any]], Tensor], x: Tensor, ways: list[dict[str, Any]], hidden: Tensor
-) -> Tensor:
-    """Calls the class in each way. If the outputs differ, one is wrong, and a case has only one answer.
-
-    That is the output which hidden tokens reach, or else the one that is furthest from the first.
-    """
-    outputs = [(call(x, ways[0]), ways[0])]
-    for extra in ways[1:]:
-        with contextlib.suppress(Exception):
-            outputs.append((call(x, extra), extra))
-    first = outputs[0][0]
-    noise = min(64 * torch.finfo(first.dtype).eps, 2**-6) * float(
-        first.detach().nan_to_num(0, 0, 0).abs().max()
-    )
-
-    def gap(a: Tensor, b: Tensor) -> float:
-        return float((a - b).detach()[b.isfinite()].nan_to_num(torch.inf).abs().sum().nan_to_num())
-
-    def apart(a: Tensor, b: Tensor) -> bool:
-        return a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=noise, equal_nan=True)
-
-    if not any(apart(output, first) for output, _ in outputs[1:]):
-        return first
-    other = x.detach().clone()
-    other[hidden] = (
-        other[hidden].flip(-1) * 1.5 + 0.3 if x.is_floating_point() else (other[hidden] == 0).long()
-    )
-
-    def suspicion(way: tuple[Tensor, dict[str, Any]]) -> tuple[bool, float]:
-        output, extra = way
-        if output.shape != first.shape or output.shape[:2] != hidden.shape:
-            return True, torch.inf
-        return apart(call(other, extra)[~hidden], output[~hidden]), gap(output, first)
-
-    return max(outputs, key=suspicion)[0]
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, config: Mapping[str, Any]) -> Tensor:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from pyref.base import vocabulary
+from pyref.base.errors import guess
+from pyref.base.vocabulary import GATED
 from pyref.lift import designs, inferring
 from pyref.lift.inferring import Inference
 from pyref.lift.rebuilding import rebuild
@@ -56,11 +58,11 @@ def read(found: Inference) -> Claims:
             (_read_activation if key == "activation" else _read_option)(found, claims, key)
     _read_heads(found, claims)
     _read_widths(found, claims)
-    if "dropout" in found.recipe.claims and _build(found, {"dropout": 0.0}):
+    if "dropout" in found.recipe.claims and guess(rebuild, found, {"dropout": 0.0}) is not None:
         claims.varies.append("dropout")
     if (longest := found.lengths[1]) and not found.lengths[0] and "context" not in found.settings:
         longer = _try(found, {"context": longest + 1})
-        if longer and dataclasses.replace(longer.trial, batch=1).takes(longest + 1):
+        if longer and longer.trial.takes(1, longest + 1):
             claims.varies.append("context")
     found.is_causal = claims.config["causal"]
     return claims
@@ -93,16 +95,9 @@ def _another(key: str, value: Any) -> Any:
     return not value if isinstance(value, bool) else 0.25 if key == "layer_norm_eps" else 2.0 * value
 
 
-def _build(found: Inference, changes: dict[str, Any]) -> Inference | None:
-    try:
-        return rebuild(found, changes)
-    except Exception:
-        return None
-
-
 def _try(found: Inference, changes: dict[str, Any]) -> Inference | None:
     """The class rebuilt, if its constructor can be given these settings and takes them."""
-    other = _build(found, changes)
+    other = guess(rebuild, found, changes)
     if other is None:
         return None
     made = other.recipe.claims
@@ -145,7 +140,9 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
     other = (
         None
         if is_fixed
-        else _build(found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1})
+        else guess(
+            rebuild, found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1}
+        )
     )
     is_idle = other is None or not _acts(found, other)
     if is_idle and all(claim.is_field for claim in made) and not _is_taken(found, key, value):
@@ -226,7 +223,7 @@ def _read_window(found: Inference, narrow: Inference, claims: Claims) -> None:
 
 def _read_activation(found: Inference, claims: Claims, key: str) -> None:
     made, config = found.recipe.claims[key], claims.config
-    functions = {gated: function for function, gated in designs.GATED.items()}
+    functions = {gated: function for function, gated in GATED.items()}
     is_gated, seen = config[key] in functions, functions.get(config[key], config[key])
     value = _agreed(made)
     # GELU's name is also given to its approximation.
@@ -237,7 +234,7 @@ def _read_activation(found: Inference, claims: Claims, key: str) -> None:
     other = _try(found, {key: "gelu" if value in ("relu", "silu") else "silu" if is_gated else "relu"})
     if all(claim.is_field for claim in made) and not (other and _acts(found, other)):
         return
-    config[key] = designs.GATED.get(value, config[key]) if is_gated else value
+    config[key] = GATED.get(value, config[key]) if is_gated else value
     if other and (other.anatomy.config[key] in functions) == is_gated:
         is_approximate = found.anatomy.is_another_design and "tanh" in other.anatomy.config[key]
         claims.varies += [] if is_approximate else [key]
@@ -309,7 +306,7 @@ def _read_heads(found: Inference, claims: Claims) -> None:
         options = [{"nhead": counts[0], "d_model": each * counts[0]}, {"d_model": each * heads}]
     seen = [(given, heads)]
     for sizes in options:
-        other = None if sizes.keys() & found.settings.keys() else _build(found, sizes)
+        other = None if sizes.keys() & found.settings.keys() else guess(rebuild, found, sizes)
         if other is None or other.anatomy.config["d_model"] != sizes.get("d_model", width):
             continue
         now = other.anatomy.config

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 
+from pyref import checks
+from pyref.base.errors import guess
 from pyref.base.lines import line, methods
-from pyref.checks import cache
+from pyref.base.versions import versions
 from pyref.lift import dropout, inferring, training
 from pyref.lift.claims import Claims
 from pyref.lift.inferring import Inference
 from pyref.load import source
-from pyref.subject.masking import Masker
 
 
 def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     only, longest = found.lengths
     builds = [found, *claims.others.values()]
-    pieces = [result for build in builds for result in cache.measure(build)]
+    measured = checks.measure([*builds])
     return {
         "config": claims.config,
         "another_design": found.anatomy.is_another_design,
@@ -43,9 +43,13 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
         "max_length": longest,
         "training": training.measure(found),
         "dropout": dropout.measure(found, builds[1:]),
-        "pieces": pieces,
-        "upcasts": _upcasts(found),
-        "untried": [*claims.untried, *_untried(found, has_cache=bool(pieces))],
+        "checks": measured,
+        "environment": versions(),
+        "upcasts": bool(guess(lambda: inferring.in_dtype(found, torch.float64).casts.lifted_data)),
+        "untried": [
+            *claims.untried,
+            *_untried(found, has_cache=any("gap" in result for result in measured.get("pieces", ()))),
+        ],
         "notes": [*found.anatomy.notes, *found.weights.notes, *source.skipped(found.recipe.namespace)],
     }
 
@@ -82,14 +86,8 @@ def _parameters(found: Inference) -> int:
     return count - found.anatomy.head_biases
 
 
-def _upcasts(found: Inference) -> bool:
-    with contextlib.suppress(Exception):
-        return inferring.in_dtype(found, torch.float64).casts.lifted_data
-    return False
-
-
 def _untried(found: Inference, has_cache: bool) -> list[str]:
-    call, masker = found.trial.call, Masker(found)
+    call, masker = found.trial.call, found.masker
     exercised = {argument.name for argument in found.masks} | {masker.flag}
     roles = ["input", "memory", "training", "targets", "types", "echo"]
     roles += ["boundaries"] if any(a.required for a in call.named("boundaries")) else []

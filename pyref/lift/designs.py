@@ -1,14 +1,11 @@
-"""Tells a design that is meant from a plain layer with a slip in it."""
+"""Tells a design that is meant from a plain layer with a fault in it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-# The activation that each function makes when it is applied to a gate.
-GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
-
-# What a slip or a habit can give a plain layer. There it is left to the review to name.
+# What a fault or a habit can give a plain layer. There it is left to the review to name.
 _DEPARTURES = ("norm", "biases", "norm_gain", "parallel", "branch_norm")
 # All else that a plain layer, stack or model can have.
 _PLAIN = {
@@ -19,7 +16,7 @@ _PLAIN = {
 
 
 def is_another(config: Mapping[str, Any]) -> bool:
-    """Whether what was seen has structure that no slip produces."""
+    """Whether what was seen has structure that no fault produces."""
     return (
         bool(config.keys() - _PLAIN - set(_DEPARTURES))
         or config["layer"] == "attention"

@@ -1,167 +1,29 @@
-"""Observes a class in train mode, with each dropout replaced by its average.
-
-Dropout that is scaled as it should be averages to no change. So the class must then give what it gives in
-eval mode, wherever it drops and however it lays out its masks.
-"""
+"""Finds where a class drops in train mode, and at what rates."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import pickle
-import random
-import sys
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pyref.base import vocabulary
-from pyref.flow.tracing import PRODUCTS, Watcher, address, flatten
+from pyref.base.errors import guess
+from pyref.checks.train import Averaging, Unfamiliar, averaged, in_training
 from pyref.lift.inferring import Inference
 from pyref.lift.rebuilding import rebuild
-from pyref.subject.masking import Masker, Wanted
-from pyref.subject.masks import Mask, Unsupported
-from pyref.subject.trial import Trial
 
 _RATE = 0.25
-_DRAWS = {"bernoulli", "rand", "rand_like", "uniform"}
-
-
-class _Unfamiliar(BaseException):
-    """The class is random in a way that is no dropout. Its own `except Exception` must not catch this."""
-
-
-@dataclasses.dataclass
-class _Drop:
-    """One place where random zeros met the data."""
-
-    index: int
-    rate: float
-    average: float  # of what the data is multiplied by
-    draws: int
-    shape: torch.Size
-    is_signed: bool
-    is_first: bool  # no product came before it
-
-
-class _Averaging(Watcher):  # type: ignore[no-untyped-call]
-    """Multiplies by `factor(drop)` where the class would multiply by a random mask."""
-
-    def __init__(self, factor: Callable[[_Drop], float] = lambda drop: drop.average) -> None:
-        super().__init__()
-        self.drops: list[_Drop] = []
-        self._factor = factor
-        self._has_multiplied = False
-        # What was computed from a draw alone, with the probabilities that went into it.
-        self._random: dict[int, tuple[Tensor, set[float]]] = {}
-
-    def watch(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        self._has_multiplied |= name in PRODUCTS
-        if name in _DRAWS:
-            return self._draw(func(*args, **kwargs), name, args, kwargs)
-        if name.startswith(("rand", "normal", "native_dropout", "rrelu", "multinomial", "exponential")):
-            raise _Unfamiliar(name)
-        tensors = flatten([*args, *kwargs.values()])
-        drawn = [t for t in tensors if t.numel() and address(t) in self._random]
-        if not drawn or func.is_view:
-            return func(*args, **kwargs)
-        chances = set().union(*(self._random[address(t)][1] for t in drawn))
-        if name == "local_scalar_dense" and (chances or drawn[0].dtype is not torch.bool):
-            raise _Unfamiliar("a random branch")  # unless it is one with no chance, as at a rate of 0
-        data = [
-            t for t in tensors if t.is_floating_point() and t.numel() > 1 and address(t) not in self._random
-        ]
-        if data:
-            return self._drop(
-                func, args, kwargs, max(data, key=lambda t: float(t.abs().max())), chances, drawn[0].numel()
-            )
-        numbers = [
-            v
-            for v in args
-            if isinstance(v, float)
-            or (isinstance(v, Tensor) and v.dim() == 0 and address(v) not in self._random)
-        ]
-        result = func(*args, **kwargs)
-        for tensor in flatten(result):
-            self._random[address(tensor)] = tensor, chances | {float(n) for n in numbers if 0 < n < 1}
-        return result
-
-    def _draw(self, result: Tensor, name: str, args: Any, kwargs: Any) -> Tensor:
-        """Spreads the values evenly, so that even a few show what share is kept."""
-        even = ((torch.arange(result.numel()) * 0.618034 + 0.5) % 1).view(result.shape)
-        chances = set()
-        if name == "bernoulli":
-            default = 0.5 if result is args[0] else args[0]
-            chance = float(torch.as_tensor(args[1] if args[1:] else kwargs.get("p", default)).double().mean())
-            even, chances = even < chance, {chance}
-        self._random[address(result)] = result, chances
-        return result.copy_(even)
-
-    def _drop(self, func: Any, args: Any, kwargs: Any, data: Tensor, chances: set[float], draws: int) -> Any:
-        def applied_to(value: float) -> Tensor:
-            copies = [torch.full_like(a, value) if a is data else _copy(a) for a in args]
-            result: Tensor = func(*copies, **kwargs)
-            return result.nan_to_num(0, 0, 0)
-
-        factors = applied_to(1)
-        if factors.shape != data.shape or applied_to(0).any():
-            raise _Unfamiliar("noise")
-        seen = float((factors != 0).float().mean())
-        kept = min((*chances, *(1 - c for c in chances)), key=lambda c: abs(c - seen), default=seen)
-        average = kept * float(factors.max())
-        drop = _Drop(
-            len(self.drops),
-            1 - kept,
-            average,
-            draws,
-            data.shape,
-            bool((data < 0).any()),
-            not self._has_multiplied,
-        )
-        self.drops.append(drop)
-        values = data * self._factor(drop)
-        result = func(*args, **kwargs)
-        self._random.pop(address(result), None)
-        return result.copy_(values)
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def measure(found: Inference, others: list[Inference]) -> dict[str, Any]:
-    """`others` are builds with other options, whose code may drop elsewhere."""
-    measured: dict[str, Any] = {"asked": [], "drops": [], "calls": []}
+    """`others` are builds with other options, which may drop elsewhere. The checks report any error."""
     try:
-        measured["asked"] = list(_asked(found))
-        for build in (found, *others):
-            with contextlib.suppress(Exception):  # the cases, or the checklist, show what it raises
-                measured["drops"] += _drops(build)
-                measured["calls"] += _calls(build)
-    except _Unfamiliar as what:
-        return {"unfamiliar": str(what)}
-    return measured
-
-
-def _run(trial: Trial, mode: _Averaging, extra: dict[str, Any] | None = None) -> Tensor:
-    trial.restart()
-    inputs, before = trial.inputs(), _other_generators()
-    with mode:
-        output = trial.resume(extra, inputs)[0].detach()
-    if _other_generators() != before:
-        raise _Unfamiliar("numbers from outside PyTorch")
-    return output
-
-
-def _other_generators() -> bytes:
-    numpy = sys.modules.get("numpy.random")
-    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
-
-
-def _in_training(found: Inference) -> Trial:
-    return dataclasses.replace(found.trial, training_seed=1)
+        drops = [drop for build in (found, *others) for drop in guess(_drops, build) or []]
+        return {"asked": list(_asked(found)), "drops": drops}
+    except Unfamiliar:
+        return {}
 
 
 def _asked(found: Inference) -> Iterator[dict[str, Any]]:
@@ -170,65 +32,18 @@ def _asked(found: Inference) -> Iterator[dict[str, Any]]:
     for claim in made:
         if vocabulary.is_plain(claim.name):
             is_given = claim.is_fixed or "dropout" in found.settings
-            mode = _Averaging()
-            with contextlib.suppress(Exception):
-                build = found if is_given else rebuild(found, {"dropout": 0.0}, **{claim.name: _RATE})
-                _run(_in_training(build), mode)
+            alone = functools.partial(rebuild, found, {"dropout": 0.0}, **{claim.name: _RATE})
+            build = found if is_given else guess(alone)
+            mode = Averaging()
+            if build and guess(averaged, in_training(build), mode) is not None:
                 rate = claim.value if is_given else _RATE
                 yield {"argument": claim.name, "rate": rate, "seen": [drop.rate for drop in mode.drops]}
 
 
-def _calls(found: Inference) -> Iterator[dict[str, Any]]:
-    """Train mode against eval mode, under each kind of mask that the class takes."""
-    trial, training = found.trial, _in_training(found)
-    masker, rounding = Masker(found), trial.rounding()
-
-    def padding(length: int) -> Mask:
-        return Mask.from_pytorch(
-            (torch.arange(length) >= length - 2).expand(trial.batch, -1), trial.batch, True
-        )
-
-    for name, wanted in {
-        "no mask": Wanted(found.is_causal),
-        "the causal mask": Wanted(True),
-        "a padding mask": Wanted(found.is_causal, padding=padding(trial.length)),
-        "causal and padding masks": Wanted(True, padding=padding(trial.length)),
-        "a mask of the memory": Wanted(found.is_causal, memory_padding=padding(trial.memory_length)),
-    }.items():
-        try:
-            ways = masker.ways(wanted, trial.sizes(is_cross=True), torch.float32)
-        except Unsupported:
-            continue
-        for extra in ways:
-            if trial.attempt(extra) is None or training.attempt(extra) is None:
-                continue
-            expected = _run(trial, _Averaging(), extra)
-            averaged, shallow, undropped = (
-                rounding.compare(_run(training, _Averaging(factor), extra), expected)
-                for factor in (
-                    lambda drop: drop.average,
-                    # Stochastic depth, with one draw for each example, is also in use without a scale.
-                    lambda drop: drop.average if drop.draws > trial.batch else 1,
-                    lambda _: 1,
-                )
-            )
-            yield {
-                "given": name,
-                "averaged": min(averaged, shallow, key=lambda comparison: comparison["gap"]),
-                "undropped": undropped,
-                "sees_future": [_sees_future(t, extra) for t in (trial, training)],
-            }
-
-
-def _sees_future(trial: Trial, extra: dict[str, Any]) -> bool:
-    moved = trial.dependence(extra)
-    return moved is not None and bool(moved[1, : trial.length // 2].any())
-
-
 def _drops(found: Inference) -> list[dict[str, Any]]:
     """Where each dropout acts. With every branch silenced, only one on the skip still moves the output."""
-    trial, mode = _in_training(found), _Averaging()
-    _run(trial, mode)
+    trial, mode = in_training(found), Averaging()
+    averaged(trial, mode)
     config = found.anatomy.config
     widths = config["d_model"], config["dim_feedforward"], found.anatomy.attentions[0].head_dim
     scores = {(trial.length, keys) for keys in (trial.length, trial.memory_length) if keys not in widths}
@@ -244,7 +59,7 @@ def _drops(found: Inference) -> list[dict[str, Any]]:
     trial.instance.load(silenced)
     try:
         outputs = [
-            _run(trial, _Averaging(lambda drop, off=off: drop.index != off)).nan_to_num()  # type: ignore[misc]
+            averaged(trial, Averaging(lambda drop, off=off: drop.index != off)).nan_to_num()  # type: ignore[misc]
             for off in range(-1, len(mode.drops))
         ]
     finally:

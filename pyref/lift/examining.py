@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pyref.base.errors import Refusal
+from pyref.base.errors import Refusal, guess
 from pyref.lift import claims, describing, inferring, rebuilding
 from pyref.lift.answering import Answerer, Demanded
 from pyref.load import source
@@ -22,6 +22,7 @@ _WIDE = 512
 
 def examine(request: Mapping[str, Any]) -> tuple[dict[str, Any], Answerer]:
     """Returns the class's description, and what answers its cases."""
+    request = {**request, **request["candidate"]}
     namespace, settings = source.namespace(request), request["settings"]
     with contextlib.suppress(Refusal):
         if settings.get("d_model", 0) >= _WIDE and (examined := _examine_narrow(namespace, request)):
@@ -61,6 +62,6 @@ def _may_be_narrow(recipe: Recipe, d_model: int) -> bool:
     """False for a class that is as wide whatever it is given."""
     if recipe.is_live:
         return False
-    with contextlib.suppress(Exception), rebuilding.undrawn():
-        return all(sum(size >= d_model for size in p.shape) < 2 for p in recipe.build().parameters())
-    return True
+    with rebuilding.undrawn():
+        built = guess(recipe.build)
+    return built is None or all(sum(size >= d_model for size in p.shape) < 2 for p in built.parameters())

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import Refusal, attempt, guess, one_line
 from pyref.lift import enlarging, inferring
 from pyref.lift.inferring import Inference
 from pyref.subject.building import Recipe
@@ -44,21 +44,17 @@ def rebuild(found: Inference, changes: Mapping[str, Any], **named: Any) -> Infer
     """Raises Unsupported if the class refuses the settings. `named` gives single arguments."""
     asked = ", ".join(f"{key}={value}" for key, value in {**changes, **named}.items())
     recipe = found.recipe.changed(changes, **named)
-    try:
-        rebuilt = _built(found, changes, recipe, torch.float32)
-    except Exception as error:
-        raise Unsupported(f"the constructor rejects {asked}: {one_line(error)}") from error
+    rebuilt = attempt(_built, found, changes, recipe, torch.float32)
+    if isinstance(rebuilt, Exception):
+        raise Unsupported(f"the constructor rejects {asked}: {one_line(rebuilt)}") from rebuilt
     trial, instance = rebuilt.trial, rebuilt.trial.instance
     runs = instance.make_parameters(trial.attempt)
     is_alike = instance.shapes() == found.trial.instance.shapes()
-    if not runs:
-        try:
-            trial.run()
-        except REFUSALS as error:
+    if not runs and isinstance(error := attempt(trial.run), Exception):
+        if isinstance(error, REFUSALS):
             raise Unsupported(f"the class rejects {asked}: {one_line(error)}") from error
-        except Exception:
-            if not is_alike:
-                raise
+        if not is_alike:
+            raise error
     is_another = found.anatomy.is_another_design
     if is_alike and not (runs and changes.keys() & (_REWIRING | (_DESIGNING if is_another else set()))):
         return rebuilt
@@ -82,11 +78,10 @@ def widen(found: Inference, changes: Mapping[str, Any], dtype: torch.dtype) -> I
     if not is_wider or "d_model" not in found.recipe.claims:
         return None
     hidden = min(recipe.offered["dim_feedforward"], found.recipe.offered["dim_feedforward"])
-    try:
-        narrow = rebuild(found, {**changes, "d_model": heads * narrowest, "dim_feedforward": hidden})
-        with undrawn():
-            wide = _built(found, changes, recipe, dtype)
-    except Exception:
+    narrow = guess(rebuild, found, {**changes, "d_model": heads * narrowest, "dim_feedforward": hidden})
+    with undrawn():
+        wide = narrow and guess(_built, found, changes, recipe, dtype)
+    if not narrow or not wide:
         return None
     weights = enlarging.enlarge(narrow.weights, narrow.trial.instance.shapes(), wide.trial.instance.shapes())
     return dataclasses.replace(wide, anatomy=narrow.anatomy, weights=weights) if weights else None

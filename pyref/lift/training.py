@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyref.base.errors import one_line
+from pyref.base.errors import attempt, one_line
 from pyref.lift.inferring import Inference
 from pyref.subject.trial import Trial
 
@@ -25,7 +25,8 @@ def measure(found: Inference) -> dict[str, Any]:
         trial = dataclasses.replace(trial, batch=2, length=4, memory_length=4)
     original = instance.flat()
     measured: dict[str, Any] = {"dropout": _dropout_rate(instance.module)}
-    try:
+
+    def train() -> None:
         measured["train_difference"] = _train_difference(trial)
         measured["without_gradient"] = _without_gradient(found, trial)
         measured["frozen"] = not all(p.requires_grad for p in instance.parameters.values())
@@ -33,7 +34,8 @@ def measure(found: Inference) -> dict[str, Any]:
             measured["losses"] = _fit(trial, _starting_weights(found), rate)
             if not measured["losses"][-1] > _ENOUGH * measured["losses"][0]:
                 break
-    except Exception as error:
+
+    if error := attempt(train):
         measured["error"] = one_line(error)
     instance.module.zero_grad()
     instance.load(original)

@@ -52,7 +52,7 @@ class Script:
                 is_loop = isinstance(statement.node, (ast.For, ast.While))
                 with guard.creating(statement in self.required and bool(statement.binds) and not is_loop):
                     self._execute(statement)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit) as error:  # it is kept, and raised if the class needs it
                 if is_strict:
                     raise
                 self.failures[statement] = error
@@ -148,7 +148,7 @@ class ScriptFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return script
         try:
             script.run(statements.for_import(script.statements), is_strict)
-        except BaseException:
+        except BaseException:  # raised again, once the script is forgotten
             self.scripts.remove(script)
             raise
         script.offer(module)

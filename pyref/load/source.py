@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import torch
 
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import Refusal, one_line, refusing
 from pyref.load import guard, statements
 from pyref.load.script import Script, ScriptFinder
 
@@ -49,7 +49,7 @@ def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str
             guard.files(),
         ):
             module = _import(path, base, names, finder)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # a file can raise anything, and the message says where
         if isinstance(error, ImportError) and (missing := _missing(finder.scripts)):
             raise Refusal(
                 f"{path.name} needs the module {error.name if error.name in missing else missing[0]}, which "
@@ -74,10 +74,8 @@ def find(name: str, stubs: Sequence[str], wanted: Sequence[str], call: str) -> M
             return load(path, stubs, wanted, call)
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, _StubFinder(stubs))
-    try:
+    with refusing(f"importing {name} with {sys.executable} failed"):
         return importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        raise Refusal(f"importing {name} with {sys.executable} failed: {one_line(error)}") from error
 
 
 def namespace(request: Mapping[str, Any]) -> dict[str, Any]:

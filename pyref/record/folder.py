@@ -10,7 +10,6 @@ import os
 import platform
 import re
 import signal
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 from pyref.base.errors import Refusal
+from pyref.base.versions import versions
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -33,8 +33,9 @@ class Contents:
 
     source: str
     entries: list[dict[str, Any]]
-    skipped: dict[str, str]  # reasons, by case
+    skipped: list[dict[str, Any]]  # each with its name and reason
     notes: list[str]
+    cautions: list[str] = dataclasses.field(default_factory=list)
 
 
 def files_owned(folder: Path) -> set[str]:
@@ -97,8 +98,9 @@ def _describe(folder: Path, contents: Contents, seed: int) -> list[str]:
         "seed": seed,
         "environment": environment(),
         "notes": contents.notes,
+        **({"cautions": contents.cautions} if contents.cautions else {}),
         "files": {name: _checksum(folder / name) for name in names},
-        "skipped": [{"name": name, "reason": reason} for name, reason in contents.skipped.items()],
+        "skipped": contents.skipped,
     }
     # A line for each case keeps the file small and its history readable.
     cases = ",\n".join(json.dumps(entry, separators=(",", ":")) for entry in contents.entries)
@@ -120,8 +122,8 @@ def environment() -> dict[str, str]:
     build = torch.__config__.show()
     blas = re.search(r"Math Kernel Library Version \S+|BLAS_INFO=\w+", build)
     capability = re.search(r"CPU capability usage: (.+)", build)
-    found = {
-        "torch": str(torch.__version__),
+    return {
+        **versions(),
         "blas": blas[0].replace("Math Kernel Library Version", "MKL").removeprefix("BLAS_INFO=")
         if blas
         else "",
@@ -130,9 +132,6 @@ def environment() -> dict[str, str]:
         "python": platform.python_version(),
         "numpy": np.__version__,
     }
-    if "transformers" in sys.modules:
-        found["transformers"] = sys.modules["transformers"].__version__
-    return found
 
 
 def _cpu_name() -> str:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from pyref.base.errors import Refusal
+from pyref.base.errors import Refusal, refusing
 
 from . import Config, Recipe, Tensors, borrowed, masks, under
 from .measure import Measurement, Random, Record, measure
@@ -68,18 +68,16 @@ def load(name: str, recipe: Recipe, dtype: torch.dtype) -> Any:
         raise Refusal(f"needs transformers 5 or later, not {transformers.__version__}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        with borrowed.precision(dtype):  # for the constants that it works out as it is built
-            model, report = auto_class(recipe).from_pretrained(
-                name,
-                dtype=dtype,
-                attn_implementation="eager",
-                experts_implementation="eager",
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-    except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
-        raise Refusal(f"cannot load {name}: {error}") from error
+    # The precision is for the constants that it works out as it is built.
+    with refusing(f"cannot load {name}"), borrowed.precision(dtype):
+        model, report = auto_class(recipe).from_pretrained(
+            name,
+            dtype=dtype,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
     absent = {key.removeprefix(f"{model.base_model_prefix}.") for key in report["missing_keys"]}
     missing = {p["name"]: w["path"] for w in recipe["weights"] for p in w["places"][0] if p["name"] in absent}
     model.lacks_head = bool(missing)

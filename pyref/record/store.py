@@ -47,7 +47,8 @@ def _write_files(dump: Dump, folder: Path) -> folders.Contents:
 
     # Cases with stages lead their group, so that the first failure reported says where the fault is.
     listed = sorted(dump.records, key=lambda r: (groups.index(r.group), len(r.measurement.float64) == 1))
-    return folders.Contents(dump.source, [_entry(record) for record in listed], dump.skipped, dump.notes)
+    skipped = [{"name": name, "reason": reason} for name, reason in dump.skipped.items()]
+    return folders.Contents(dump.source, [_entry(record) for record in listed], skipped, dump.notes)
 
 
 def _entry(record: Record) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import re
 import torch
 from torch import nn
 
-from pyref.base.errors import Refusal
+from pyref.base.errors import Refusal, guess
 from pyref.record import Config, Tensors, cast, execute
 from pyref.record.measure import measure
 from pyref.record.modules import build
@@ -67,13 +67,9 @@ class Case:
         with torch.set_grad_enabled(not self.request.fused), self.replayable_attention():
             results = self.results(module, inputs)
             # Only the call above can fail the case. What follows merely explains its result.
-            with contextlib.suppress(Exception):
-                results = {**self.stages(module, inputs), **results}
+            results = {**(guess(self.stages, module, inputs) or {}), **results}
         answer = {**results, **{f"order/{name}": torch.tensor(place) for place, name in enumerate(results)}}
-        if self.request.measure:
-            with contextlib.suppress(Exception):
-                answer.update(self.yardsticks())
-        return answer
+        return {**answer, **(guess(self.yardsticks) or {})} if self.request.measure else answer
 
     def replayable_attention(self) -> contextlib.AbstractContextManager[object]:
         """A GPU's attention kernels draw their dropout inside, where no mask can be put in its place."""

@@ -159,6 +159,8 @@ class Recipe:
         for made, name, arguments in reversed(self._made):
             if made is value:
                 return f"{name}({', '.join(f'{k}={self._spell(v)}' for k, v in arguments.items())})"
+        if value is not None and type(value) is type(self.lent_config):
+            return "the reference's config"
         return getattr(value, "__name__", None) or repr(value)
 
     def advice(self) -> str:
@@ -181,7 +183,7 @@ class Recipe:
         for name in _names(expression):
             if name in self.offered:
                 self._claim(name, name, self.offered[name], is_field=False)
-        lent = {} if self.lent_config is None else {"config": self.lent_config}
+        lent = {} if self.lent_config is None else {"config": copy.deepcopy(self.lent_config)}
         scope = {**lent, **self.namespace, **self.offered, **self.named}
         call, cls = ast.parse(expression.strip(), mode="eval").body, self.namespace[self.name]
         if not (isinstance(call, ast.Call) and getattr(call.func, "id", None) == self.name):

@@ -17,6 +17,40 @@ from torch.overrides import TorchFunctionMode
 _HUGE, _THREADS = 30_000_000, torch.get_num_threads()
 
 
+PRODUCTS = frozenset(
+    [
+        "linear",
+        "matmul",
+        "rmatmul",
+        "mm",
+        "bmm",
+        "addmm",
+        "baddbmm",
+        "einsum",
+        "tensordot",
+        "grouped_mm",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+    ]
+)
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class _QuickProducts(TorchFunctionMode):
+    """Sums a half-precision product in float32 and rounds it once, as PyTorch does.
+
+    Its own loops for that are hundreds of times slower on a processor with no half-precision units.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+        is_product = getattr(func, "__name__", "").strip("_") in PRODUCTS
+        if not is_product or kwargs or len(dtypes) != 1 or not dtypes <= set(_HALVES):
+            return func(*args, **(kwargs or {}))
+        return func(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args)).to(dtypes.pop())
+
+
 class _Float64(TorchFunctionMode):
     """Computes in float64 even where the code asks for float32.
 
@@ -87,6 +121,19 @@ class Instance:
                 yield
         finally:
             torch.set_default_dtype(torch.float32)
+
+    @contextlib.contextmanager
+    def running(self, keeps_gradients: bool) -> Iterator[None]:
+        """The state in which a case is answered."""
+        with self.precision(), contextlib.ExitStack() as stack:
+            if self.dtype in _HALVES:
+                stack.enter_context(_QuickProducts())
+            if not keeps_gradients:
+                # Switching gradients off would select the fused path, so only what they need is thrown away.
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))
+                )
+            yield
 
     def _remember(self) -> None:
         """Takes the module's present state as the one that reset returns to."""

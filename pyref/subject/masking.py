@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from pyref.lift.inferring import Inference, Runnable
 from pyref.subject import masks, probing
 from pyref.subject.masks import Mask, Unsupported
+
+if TYPE_CHECKING:
+    from pyref.subject.runnable import Runnable
 
 Sizes = tuple[int, int, int, int]  # batch, heads, length and the memory's length
 
@@ -42,7 +44,7 @@ def causal_mask(length: int) -> Mask:
 
 
 class Masker:
-    def __init__(self, found: Inference | Runnable) -> None:
+    def __init__(self, found: Runnable) -> None:
         self._found = found
         self._own = [argument for argument in found.masks if not argument.is_cross]
         self._stays_causal = {argument.name: self._is_causal_with(argument) for argument in self._own}

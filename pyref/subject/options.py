@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from pyref.lift.designs import GATED
+from pyref.base.vocabulary import GATED
 
 EMPTY = inspect.Parameter.empty
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from pyref.base import vocabulary
 from pyref.base.errors import Refusal
 from pyref.flow.graph import Graph
-from pyref.lift.anatomy import Anatomy
 from pyref.subject import masks
 from pyref.subject.calling import Argument
 from pyref.subject.masks import (
@@ -34,6 +33,7 @@ from pyref.subject.trial import Trial, is_of_memory, nudge
 
 PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
 _MEMORY = re.compile(r"mem|cross|enc|context")
+_SOUNDS_LIKE_A_MASK = re.compile(r"keep|valid|visible|allow|ignore|attend|real")
 _SELF = re.compile(r"tgt|trg|target|self|dec|causal|look|future|subsequent", re.IGNORECASE)
 
 
@@ -44,9 +44,9 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
 class _Probe:
     """Experiments with one argument, taken as a mask of self-attention or of the memory."""
 
-    def __init__(self, trial: Trial, anatomy: Anatomy | None, name: str, is_cross: bool) -> None:
+    def __init__(self, trial: Trial, queries: Sequence[Tensor], name: str, is_cross: bool) -> None:
         self.trial, self.name, self.is_cross = trial, name, is_cross
-        self.queries = anatomy.attentions[is_cross].q if anatomy else None
+        self.queries = queries[is_cross] if queries else None
         self.unmasked = trial.attempt({name: None})
         self._outputs: dict[tuple[str, str, float], Tensor | None] = {}
 
@@ -93,7 +93,7 @@ class _Probe:
             return before is not None and bool(before.isfinite().all())
         original = instance.flat()
         flipped = original.clone()
-        flipped[self.queries.weight] *= -1
+        flipped[self.queries] *= -1
         instance.load(flipped)
         after = self.trial.attempt({self.name: self._mask(shape, encoding, 0)})
         instance.load(original)
@@ -189,10 +189,15 @@ class _Probe:
 
 
 def mask_arguments(
-    trial: Trial, anatomy: Anatomy | None, is_causal: bool
+    trial: Trial, queries: Sequence[Tensor] = (), owed: Collection[str] | None = None
 ) -> tuple[list[MaskArgument], Trial]:
-    """Also returns the trial with stand-ins that really hide nothing."""
+    """Also returns the trial with stand-ins that really hide nothing.
+
+    `queries` says where each attention has those weights, if that is known. `owed` is set for a port, and has
+    the names of its reference's masks. A mask that a port names gets every case, even if it has no effect.
+    """
     found: list[MaskArgument] = []
+    is_causal = hides_future(trial)
     candidates = [*trial.call.named("mask"), *trial.call.named("maybe_mask", "lengths")]
     names = [argument.name for argument in candidates]
     # A signature copied from PyTorch's layers, or spelled in --call, promises PyTorch's meaning.
@@ -200,7 +205,10 @@ def mask_arguments(
         "padding" in name and PYTORCH_MASK.fullmatch(name) for name in names
     )
     for argument in candidates:
-        probe, forms, state = _examine(trial, anatomy, argument, found)
+        probe, forms, state = _examine(trial, queries, argument, found)
+        is_named = argument.name in (owed or ()) or _SOUNDS_LIKE_A_MASK.search(argument.name)
+        if argument.role == "maybe_mask" and state == "ignored" and forms and owed is not None and is_named:
+            argument = dataclasses.replace(argument, role="mask")
         if argument.role == "maybe_mask" and (state != "works" or forms[0].shape in masks.RARE_SHAPES):
             if argument.name in trial.stand_ins:
                 raise Refusal(f"cannot tell what forward's argument {argument.name} should be")
@@ -226,7 +234,7 @@ def mask_arguments(
         is_padding = (argument.role == "lengths" or "pad" in argument.name.lower()) and any(
             form.shape in masks.PADDING_SHAPES for form in forms
         )
-        if state == "ignored":
+        if state == "ignored" and owed is None:
             # Its kind can only be told from its name. These are padding masks by custom.
             is_customary = probe.is_cross or (is_causal and argument.name == "attention_mask")
             is_padding |= is_customary and not any("pad" in name.lower() for name in names)
@@ -244,7 +252,7 @@ def mask_arguments(
 
 
 def _examine(
-    trial: Trial, anatomy: Anatomy | None, argument: Argument, earlier: list[MaskArgument]
+    trial: Trial, queries: Sequence[Tensor], argument: Argument, earlier: list[MaskArgument]
 ) -> tuple[_Probe, list[Form], str]:
     """Probes an argument on each side that its name allows, and returns the side on which it does best."""
     sides = [False]
@@ -258,7 +266,7 @@ def _examine(
     for memory_length in dict.fromkeys([trial.memory_length, trial.length]):
         for is_cross in sides:
             probe = _Probe(
-                dataclasses.replace(trial, memory_length=memory_length), anatomy, argument.name, is_cross
+                dataclasses.replace(trial, memory_length=memory_length), queries, argument.name, is_cross
             )
             results.append((probe, *probe.forms()))
         if any(forms for _, forms, _ in results):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pyref.base import progress
+from pyref.base.errors import guess
 from pyref.flow.graph import Graph
 from pyref.flow.tracing import trace
 from pyref.subject import masks, tables
@@ -111,14 +112,23 @@ class Trial:
         self, extra: Mapping[str, Any] | None = None, inputs: tuple[Tensor, Tensor | None] | None = None
     ) -> Tensor | None:
         """The output, or None if the class raises or the output is not one row for each position."""
-        try:
-            output = self.run(extra, inputs).detach()
-        except Exception:
-            return None
-        return output if output.dim() == 3 and output.shape[:2] == (self.batch, self.length) else None
+        output = guess(self.run, extra, inputs)
+        is_fit = output is not None and output.dim() == 3 and output.shape[:2] == (self.batch, self.length)
+        return output.detach() if output is not None and is_fit else None
 
-    def takes(self, length: int) -> bool:
-        return dataclasses.replace(self, length=length, memory_length=length).attempt() is not None
+    def sized(self, batch: int, length: int) -> Trial:
+        return dataclasses.replace(self, batch=batch, length=length, memory_length=length)
+
+    def takes(self, batch: int, length: int) -> bool:
+        return self.sized(batch, length).attempt() is not None
+
+    def writes_input(self) -> bool:
+        x, memory = (None if given is None else self._lay_out(given) for given in self.inputs())
+        assert x is not None
+        before = x.clone()
+        self.restart()
+        self._call(x, memory, None)
+        return not torch.equal(x, before)
 
     def rounding(self) -> Rounding:
         original, before = self.instance.flat(), self.run().detach()

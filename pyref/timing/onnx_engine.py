@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import refusing
 
 from . import EXPORT, Arrays, Engine, Runner, read_case
 
@@ -22,10 +22,8 @@ class OnnxRuntime(Engine):
     def paths(self, case: Path) -> Iterator[tuple[str, Runner]]:
         # The runtime's separate transformer optimiser is left out: it finds no attention in these exports,
         # makes them no faster, and changes the answers of a tanh GELU.
-        try:
+        with refusing("it does not load the export"):  # as when an operator has no float64 kernel
             yield "exported", self._runner(str(case / EXPORT), read_case(case)[2])
-        except Exception as error:  # such as an operator that has no float64 kernel
-            raise Refusal(one_line(error)) from error
 
     def _runner(self, model: str, inputs: Arrays) -> Runner:
         options = onnxruntime.SessionOptions()

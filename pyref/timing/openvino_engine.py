@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import Refusal, refusing
 
 from . import EXPORT, Arrays, Engine, Runner, read_case
 
@@ -26,10 +26,8 @@ class OpenVino(Engine):
         config, _, inputs = read_case(case)
         if config["dtype"] != "float32":
             raise Refusal("it computes float64 in float32")
-        try:
+        with refusing("it does not load the export"):  # as when it lacks an operator
             yield "exported", self._runner(case / EXPORT, inputs)
-        except Exception as error:  # such as an operator that it lacks
-            raise Refusal(one_line(error)) from error
 
     def _runner(self, model: Path, inputs: Arrays) -> Runner:
         settings = {

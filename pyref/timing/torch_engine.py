@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyref.base.errors import Refusal, one_line
+from pyref.base.errors import Refusal, refusing
 from pyref.record import Tensors, borrowed, modules, variants
 
 from . import EXPORT, Arrays, Config, Engine, Runner, published, read_case, sorting
@@ -51,18 +51,15 @@ class PyTorch(Engine):
             raise Refusal("the ONNX export's attention scores would take too much memory")
         module, given = next(_modules(case, config, weights))[1].eval(), _tensors(inputs)
         torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with _precision(module, config):
-                torch.onnx.export(
-                    _Bound(module, _causal_arguments(config, inputs)).eval(),
-                    f=case / EXPORT,
-                    kwargs=given,
-                    input_names=list(given),
-                    output_names=["output"],
-                    opset_version=20,  # from 23, ONNX Runtime refuses the exported padding masks
-                )
-        except Exception as error:
-            raise Refusal(f"the ONNX export failed: {one_line(error)}") from error
+        with refusing("the ONNX export failed"), _precision(module, config):
+            torch.onnx.export(
+                _Bound(module, _causal_arguments(config, inputs)).eval(),
+                f=case / EXPORT,
+                kwargs=given,
+                input_names=list(given),
+                output_names=["output"],
+                opset_version=20,  # from 23, ONNX Runtime refuses the exported padding masks
+            )
 
     def train_sorter(self, folder: str, settings: Config, betas: tuple[float, float]) -> dict[str, Any]:
         sorting.train(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
@@ -82,12 +79,10 @@ class Compiled(PyTorch):
         module = next(_modules(case, config, weights))[1]
         module.compile(dynamic=False)
         runner = _runner(module, config, _tensors(inputs))
-        try:
+        with refusing("it does not compile"):  # most often there is no C++ compiler
             for dropout in {config["training"], False}:
                 with runner.mode(dropout):
                     runner.call()
-        except Exception as error:  # most often there is no C++ compiler
-            raise Refusal(one_line(error)) from error
         yield "inductor", runner
 
 

@@ -71,6 +71,7 @@ type recordRequest struct {
 	out       string
 	timeout   time.Duration
 	log       io.Writer
+	say       func(doing string)
 }
 
 func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording, error) {
@@ -94,11 +95,7 @@ func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording,
 			return nil, err
 		}
 	}
-	python, err := pyclass.Start(ctx, r.python, r.timeout, r.log)
-	if err != nil {
-		remove()
-		return nil, err
-	}
+	python := pyclass.Start(ctx, r.python, r.timeout, r.log, r.say)
 	made := &recording{dir: r.out, close: func() { python.Close(); remove() }}
 	if made.dir == "" {
 		made.dir = filepath.Join(dir, "cases")

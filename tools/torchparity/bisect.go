@@ -139,7 +139,7 @@ func moduleCases(options drift.Options, isCheckpoint bool) ([]*suite.Case, error
 	}
 	var kept []*suite.Case
 	for _, c := range options.Cases {
-		isSmall := strings.HasPrefix(c.WeightsPrefix, "usual") && c.Name != "long" && c.Name != "cached"
+		isSmall := strings.HasPrefix(c.WeightsPrefix, "usual") && c.Module.Length <= 300 && c.Config.Chunks == nil && c.Module.Repeats == ""
 		if c.Group = c.Name; isSmall && c.Config.DType == suite.Float32 {
 			if kept = append(kept, c); isCheckpoint {
 				c.Weights = nil

@@ -18,6 +18,7 @@ const progressDelay, progressInterval = 300 * time.Millisecond, 100 * time.Milli
 // progress is a bar on standard error, if that is a terminal. Any goroutine may add to it.
 type progress struct {
 	done          atomic.Int64
+	doing         atomic.Pointer[string]
 	stop, stopped chan struct{}
 }
 
@@ -30,6 +31,14 @@ func (o *output) progress(label string, total int64, options ...progressbar.Opti
 	return p
 }
 
+// spinner starts one that shows nothing until it is told what is being done.
+func (o *output) spinner(isWanted bool) *progress {
+	if !isWanted {
+		return &progress{}
+	}
+	return o.progress("", -1)
+}
+
 // byteProgress starts a bar that shows sizes and a rate.
 func (o *output) byteProgress(label string, total int64) *progress {
 	return o.progress(label, total, progressbar.OptionShowBytes(true))
@@ -37,15 +46,23 @@ func (o *output) byteProgress(label string, total int64) *progress {
 
 func (p *progress) start(w io.Writer, label string, total int64, options ...progressbar.Option) {
 	p.stop, p.stopped = make(chan struct{}), make(chan struct{})
+	if label != "" {
+		options = append(options, progressbar.OptionShowCount())
+	}
 	bar := progressbar.NewOptions64(total, append(options,
 		progressbar.OptionSetWriter(w), progressbar.OptionSetDescription(report.Printable(label)), progressbar.OptionSetWidth(20),
-		progressbar.OptionShowCount(), progressbar.OptionSetSpinnerChangeInterval(0), progressbar.OptionClearOnFinish())...)
+		progressbar.OptionSetSpinnerChangeInterval(0), progressbar.OptionClearOnFinish())...)
 	bar.StartWithoutRender()
 	go func() {
 		defer close(p.stopped)
 		for wait := progressDelay; ; wait = progressInterval {
 			select {
 			case <-time.After(wait):
+				if doing := p.doing.Load(); doing != nil {
+					bar.Describe(report.Printable(*doing))
+				} else if label == "" {
+					continue
+				}
 				done := p.done.Load()
 				if total > 0 {
 					done = min(done, total-1) // a full bar erases itself
@@ -63,6 +80,9 @@ func (p *progress) start(w io.Writer, label string, total int64, options ...prog
 
 // Add records that a further amount is done.
 func (p *progress) Add(amount int64) { p.done.Add(amount) }
+
+// Say changes the label.
+func (p *progress) Say(doing string) { p.doing.Store(&doing) }
 
 // Close erases the bar. It may be called again.
 func (p *progress) Close() {

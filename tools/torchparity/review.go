@@ -22,7 +22,8 @@ import (
 
 // review holds the flags of the review command.
 type review struct {
-	out *output
+	out     *output
+	spinner *progress
 
 	set, fixtures, glob string
 	allow               []string
@@ -87,7 +88,9 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow, OwnWeights: r.ownWeights}
+	r.spinner = r.out.spinner(!r.verbose)
+	defer r.spinner.Close()
+	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow, OwnWeights: r.ownWeights, Progress: r.spinner.Say, SetWith: "--set"}
 	if r.glob != "" {
 		if options.Only, err = suite.Glob(r.glob); err != nil {
 			return fmt.Errorf("--case %w", err)
@@ -172,15 +175,10 @@ func (r *review) log() io.Writer {
 
 func (r *review) judge(cmd *cobra.Command, subject string, block conformance.Implementation, options conformance.ReviewOptions) error {
 	result, err := conformance.Review(cmd.Context(), block, options)
-	if err != nil {
+	if r.spinner.Close(); err != nil {
 		return err
 	}
 	result.Subject = subject
-	// The library does not know how its callers give settings.
-	asFlag := strings.NewReplacer("the setting dtype=", "--set dtype=")
-	for i, f := range result.Findings {
-		result.Findings[i].Summary, result.Findings[i].Fix = asFlag.Replace(f.Summary), asFlag.Replace(f.Fix)
-	}
 	return r.out.report(cmd, result)
 }
 
@@ -204,10 +202,7 @@ func (r *review) judgeClass(cmd *cobra.Command, subject string, options conforma
 	if err != nil {
 		return err
 	}
-	python, err := pyclass.Start(cmd.Context(), interpreter, r.timeout, r.log())
-	if err != nil {
-		return err
-	}
+	python := pyclass.Start(cmd.Context(), interpreter, r.timeout, r.log(), r.spinner.Say)
 	defer python.Close()
 	if options, err = python.Load(class, options); err != nil {
 		return err
@@ -226,7 +221,7 @@ func (r *review) judgeAgainst(cmd *cobra.Command, args []string, reference pycla
 	if options.OwnWeights && isClass(cmd, args) {
 		return errors.New("--own-weights is for a program: a class is given the reference's weights")
 	}
-	request := recordRequest{reference: reference, settings: options.Settings, timeout: r.timeout, log: r.log()}
+	request := recordRequest{reference: reference, settings: options.Settings, timeout: r.timeout, log: r.log(), say: r.spinner.Say}
 	if r.onnx != nil && reference.Hub == "" {
 		request.weights = r.onnx.Model.Weights()
 	}
@@ -273,7 +268,8 @@ func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptio
 	if err != nil {
 		return err
 	}
-	if err := subprocess.Export(cmd.Context(), r.export, cases); err != nil {
+	err = subprocess.Export(cmd.Context(), r.export, cases)
+	if r.spinner.Close(); err != nil {
 		return err
 	}
 	return r.out.result(map[string]any{"exported": len(cases), "folder": r.export}, func(w io.Writer) error {

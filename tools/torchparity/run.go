@@ -41,6 +41,7 @@ func newRunCommand(out *output) *cobra.Command {
 				return err
 			}
 			r.Subject, r.Reference = "goblock", loaded.Manifest.Environment.String()
+			r.Environment = loaded.Manifest.Environment
 			r.Notes = slices.Concat(loaded.Manifest.Notes, unrecordedNotes(loaded.Manifest.Skipped))
 			for i, c := range loaded.Cases {
 				if r.Cases[i].Status == conformance.Failed {

@@ -1,7 +1,6 @@
 package diagnose
 
 import (
-	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -19,6 +18,8 @@ type Cause struct {
 	// Sign says what the probe showed, for a cause with no changes.
 	Sign  string
 	Stage string
+	// Setting is the one under which the block may be right.
+	Setting string
 	// Size is how far the cause alone moves the output of Case.
 	Size float64
 	Case *Observation
@@ -85,7 +86,7 @@ func (q *Inquiry) diagnose() error {
 func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, err error) {
 	name := func(family *fault.Family, stage, sign string, o *Observation, size float64) {
 		if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == family }) {
-			q.result.Causes = append(q.result.Causes, Cause{fault.Cause{Family: family}, sign, stage, size, o})
+			q.result.Causes = append(q.result.Causes, Cause{Cause: fault.Cause{Family: family}, Sign: sign, Stage: stage, Size: size, Case: o})
 		}
 	}
 	spoil := func(family *fault.Family, spoilt func(*Observation) bool) {
@@ -132,8 +133,8 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 		explained = func(o *Observation) bool { return random(o) || !steady[o] }
 	}
 	if o, dtype := q.computesInHalf(explained); o != nil {
-		name(fault.ReducedPrecision, firstPart(q.groups), fmt.Sprintf("a float32 case is computed partly in half precision, which hides any other fault; "+
-			"if that is meant, review the block with the setting dtype=%s", dtype), o, o.error())
+		name(fault.ReducedPrecision, firstPart(q.groups), "a float32 case is computed partly in half precision, which hides any other fault", o, o.error())
+		q.result.Causes[len(q.result.Causes)-1].Setting = "dtype=" + dtype
 		spoil(fault.ReducedPrecision, differs)
 	} else if o, uneven := q.computesInFloat32(explained); o != nil {
 		narrow = true

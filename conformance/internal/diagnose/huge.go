@@ -3,7 +3,6 @@ package diagnose
 import (
 	"runtime/debug"
 	"slices"
-	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -53,7 +52,7 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 
 // release hands back the memory of a huge case's dense weights at once, since the block needs as much again.
 func (o *Observation) release() {
-	if o.Group == probe.GeneratedGroup && strings.Contains(o.Name, "-plain-") && probe.SizeOf(o.Case).Huge() {
+	if o.Role == probe.Plain && probe.SizeOf(o.Case).Huge() {
 		debug.FreeOSMemory()
 	}
 }

@@ -39,7 +39,8 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 		// Where a fault leaves the cases with nothing to compare, only probes can show that there is more.
 		unproved := slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Differs && !o.Reproduced })
 		for _, o := range g.unexplained {
-			if o.Differs && (o.counts || unproved && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)) {
+			isTelling := o.counts || unproved && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)
+			if o.Differs && isTelling && o.Failure == "" { // an error is a finding of its own
 				left, owners[o] = append(left, o), g
 			}
 		}

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
@@ -19,6 +21,8 @@ import (
 // Reply is what the block made of a case. It has no tensors if the block failed.
 type Reply struct {
 	Tensors map[string]tensor.Tensor[float64]
+	// Others are a class's outputs for other ways of giving it the masks.
+	Others  []tensor.Tensor[float64]
 	Skipped bool
 	// Failure is the block's error message, if it stopped with one.
 	Failure string
@@ -100,6 +104,9 @@ func (o *Observation) judge() error {
 		return nil
 	}
 	err := o.expectOnce()
+	if err == nil {
+		o.takeWorstWay()
+	}
 	// One measurement of the rounding can be small by luck, which matters only to a near miss.
 	if err == nil && o.measuredOnce && o.firstWrong(o.Want) != "" && o.nearlyPasses() {
 		err = o.expect(false)
@@ -123,6 +130,22 @@ func (o *Observation) judge() error {
 		maps.DeleteFunc(o.Tensors, func(name string, _ tensor.Tensor[float64]) bool { return suite.Expected{Name: name}.IsStage() })
 	}
 	return nil
+}
+
+// takeWorstWay makes the output the one that is furthest from PyTorch's, if the ways differ by more than rounding.
+func (o *Observation) takeWorstWay() {
+	distance := func(got []float64) float64 {
+		if want := o.wantOutput().Value.Data; len(got) == len(want) && !floats.HasNaN(got) {
+			return floats.Distance(got, want, 2)
+		}
+		return math.Inf(1)
+	}
+	for _, other := range o.Others {
+		if first := o.Output().Data; Gap(other.Data, first) > o.Threshold() && distance(other.Data) > distance(first) {
+			o.Tensors[suite.Output] = other
+		}
+	}
+	o.Others = nil
 }
 
 func (o *Observation) nearlyPasses() bool {

@@ -22,6 +22,12 @@ const (
 // backward passes differ widely in how they round a saturated softmax.
 func IsHard(c *suite.Case) bool { return Is(c, hard) }
 
+// HasLargeActivations reports whether a made or recorded case has those. Only its name is sure to be stored with it.
+func HasLargeActivations(c *suite.Case) bool { return strings.Contains(c.Name, "-activations") }
+
+// HasExtremeScores is HasLargeActivations for attention scores.
+func HasExtremeScores(c *suite.Case) bool { return strings.Contains(c.Name, "-scores") }
+
 // Is reports whether a case is an extreme whose role begins so. It goes by the name, which an exported case keeps.
 func Is(c *suite.Case, role string) bool {
 	return c.Group == ExtremeGroup && strings.Contains(c.Name, "-"+role)

@@ -46,7 +46,7 @@ func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 		}
 		for turn := range share {
 			r := recipes[(index*share+turn)%len(recipes)]
-			r.dense = !size.Large() || r.role == "plain" || size.Work()*float64(share*len(configs)) < 2e9
+			r.dense = !size.Large() || r.role == Plain || size.Work()*float64(share*len(configs)) < 2e9
 			for _, size.Config.DType = range dtypes {
 				if p, made := m.make(size, r, GeneratedGroup); made {
 					cases = append(cases, p.Case)
@@ -63,7 +63,7 @@ func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 func (m *Maker) ordinary(c suite.Config) []recipe {
 	masked := func(role string, masks ...string) recipe { return recipe{role: role, masks: masks} }
 	recipes := []recipe{
-		{role: "plain"},
+		{role: Plain},
 		masked("causal", "causal"),
 		masked("padding", "padding", "memory-padding"),
 		masked("finite", "random-finite", "memory-random-finite"),

@@ -30,6 +30,9 @@ const (
 	ExtremeGroup   = "extremes"
 )
 
+// Plain is the role of the generated case that has dense weights at any size.
+const Plain = "plain"
+
 // Recognise returns a case that was made here and written out, with its group and tags again. It returns nil for
 // any other case.
 func Recognise(written *suite.Case) *suite.Case {

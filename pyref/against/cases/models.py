@@ -1,8 +1,7 @@
-"""Loads a Hugging Face model, and makes the text, image or audio that a transformers model takes."""
+"""Reads what transformers says of a module, and makes the text, image or audio that its models take."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,18 +9,15 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyref.base import vocabulary
-from pyref.base.errors import Refusal, one_line
-from pyref.record import borrowed
-from pyref.subject.calling import Call
-from pyref.subject.inputs import (
+from pyref.against.cases.inputs import (
+    LARGE,
     LONG,
     MEDIUM,
     MOST_OUTPUTS,
@@ -31,70 +27,29 @@ from pyref.subject.inputs import (
     Sequences,
     generator,
 )
+from pyref.against.cases.subject import Subject
+from pyref.base import vocabulary
+from pyref.base.errors import Refusal, attempt, guess, one_line
+from pyref.record import borrowed
 from pyref.subject.instance import Instance
-from pyref.subject.subject import Subject
+from pyref.subject.signatures import is_transformers_module
 from pyref.subject.tables import Tables
 
 _MEDIA = ("pixel_values", "input_features", "input_values")
 _SECONDS_OF_SOUND, _SAMPLE_RATE = 1, 16_000
 
 
-def load(name: str, needs_all_weights: bool, notes: list[str]) -> Subject:
-    """Builds the class that `architectures` names. No code that comes with the model is run."""
-    try:
-        transformers = borrowed.library()
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        base = transformers.MODEL_MAPPING.get(type(config), None)
-        base = base[0] if isinstance(base, tuple) else base
-        cls = getattr(transformers, (config.architectures or [""])[0], None) or base
-        has_weights = (
-            not Path(name).is_dir()
-            or any(Path(name).glob("*.safetensors*"))
-            or any(Path(name).glob("*.bin*"))
-        )
-        if not has_weights and needs_all_weights:
-            raise Refusal("it has no weights, so nothing can have been loaded from it")
-        missing: list[str] = []
-
-        def build(dtype: torch.dtype) -> Any:
-            torch.manual_seed(0)
-            if not has_weights:
-                return cls._from_config(config, attn_implementation="eager", **_eager_experts(transformers))
-            model, report = cls.from_pretrained(
-                name,
-                dtype=dtype,
-                attn_implementation="eager",
-                output_loading_info=True,
-                **_eager_experts(transformers),
-            )
-            missing[:] = sorted(report["missing_keys"])
-            return model
-
-        first = Instance(lambda: build(torch.float32), torch.float32)
-        if missing and needs_all_weights and cls is not base:
-            notes.append(
-                f"The checkpoint lacks the head of {cls.__name__}, so {base.__name__} is the reference."
-            )
-            cls = base
-            first = Instance(lambda: build(torch.float32), torch.float32)
-    except Exception as error:  # the hub client, the JSON reader and the weight readers each have their own
-        raise Refusal(f"cannot load {name}: {one_line(error)}") from error
-    if missing:
-        notes.append(
-            f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}. They were drawn at random."
-        )
-    return Subject(name, build, first, Call(()), is_checkpoint=has_weights)
-
-
-def _eager_experts(transformers: Any) -> dict[str, str]:
-    """Grouped products take no float64."""
-    return {"experts_implementation": "eager"} if int(transformers.__version__.split(".")[0]) >= 5 else {}
-
-
 def is_model(module: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def is_decoder(module: nn.Module) -> bool:
+    """Whether a module's own model hides the future from it. Its attention says, or its family."""
+    said = [vars(part)["is_causal"] for part in module.modules() if "is_causal" in vars(part)]
+    if said or is_model(module) or not is_transformers_module(module):
+        return any(is_causal is True for is_causal in said)
+    heads = {name.rpartition("For")[2] for name in vars(sys.modules[type(module).__module__])}
+    return "CausalLM" in heads and not heads & {"MaskedLM", "ConditionalGeneration"}
 
 
 def config_of(module: nn.Module) -> Any:
@@ -150,13 +105,13 @@ class Inputs:
         for count in range(len(others) + 1):
             for more in itertools.combinations(others, count):
                 self.needed = main, *more
-                try:
-                    self._output = self._subject.run(
-                        self._fill(self._sequences.one("trial", 1, 5)), torch.float32
-                    )
+                output = attempt(
+                    lambda: self._subject.run(self._fill(self._sequences.one("trial", 1, 5)), torch.float32)
+                )
+                if isinstance(output, Tensor):
+                    self._output = output
                     return self.needed
-                except Exception as error:
-                    errors.append(error)
+                errors.append(output)
         raise Refusal(
             f"cannot tell what {type(self._model).__name__} takes: given {main}, it raised "
             f"{one_line(errors[0])}. Give its arguments with --inputs"
@@ -168,12 +123,7 @@ class Inputs:
         size = getattr(vision, "image_size", None) or 224
         sizes = [(size, size) if isinstance(size, int) else tuple(size)]
         if "pixel_values" in self._takes and self._subject.is_checkpoint:
-            with contextlib.suppress(Exception):
-                found = borrowed.library("transformers.utils").cached_file(
-                    self._subject.name, "preprocessor_config.json"
-                )
-                crop = json.loads(Path(found).read_text(encoding="utf-8"))["crop_size"]
-                sizes.insert(0, (crop["height"], crop["width"]))
+            sizes[:0] = filter(None, [guess(_crop_size, self._subject.name)])
         return list(dict.fromkeys(sizes))
 
     def _medium(self, name: str, image: int) -> tuple[int, ...]:
@@ -213,18 +163,17 @@ class Inputs:
                 shorter = "input_ids" in self.needed and length > 2 and "seq" not in self._sequences.pinned
                 named[name] = input.x.roll(1, 1)[:, : length - 2 * shorter].contiguous()
         if self.needed == ("input_ids",):
-            return dataclasses.replace(input, x=named["input_ids"], named=named, is_causal=self._is_causal())
+            return dataclasses.replace(
+                input, x=named["input_ids"], named=named, is_causal=is_decoder(self._model)
+            )
         return dataclasses.replace(input, x=None, padding=None, named=named)
-
-    def _is_causal(self) -> bool:
-        return any(vars(part).get("is_causal") is True for part in self._model.modules())
 
     def usual(self) -> Iterator[Input]:
         one = self._sequences.one
         if not set(self.needed) & set(_MEDIA):
             yield from map(self._fill, self._sequences.usual())
             if getattr(self._config, "type_vocab_size", 0) > 1:
-                yield self._fill(one("token-types", 2, 9), has_types=True)
+                yield self._fill(one("token-types", 2, 9, trait="token types"), has_types=True)
             if not self._subject.is_checkpoint:
                 yield from map(self._fill, self._sequences.with_other_weights())
             yield from map(self._fill, self._sequences.medium(min(MEDIUM, self._length() // 4 + 9)))
@@ -235,17 +184,22 @@ class Inputs:
         yield self._fill(one("plain", 1, 9, is_extreme=is_limit))
         yield self._fill(one("two-examples", 2, 13, side="right" if has_text else None, is_extreme=is_limit))
         yield self._fill(one("small-values", 1, 9, is_extreme=is_limit), scale=1e-2)
-        yield self._fill(one("large-values", 1, 9, is_extreme=True), scale=10.0)
+        yield self._fill(one("large-values", 1, 9, is_extreme=True, trait=LARGE), scale=10.0)
         if is_limit:
             yield self._fill(one("other-size", 1, 9, is_extreme=True), image=1)
 
-    def plain(self, name: str) -> Input:
-        return self._fill(self._sequences.one(name, 2, 9, is_extreme=True))
+    def small(self, name: str) -> list[Input]:
+        return [self._fill(self._sequences.one(name, 2, 9, is_extreme=True))]
 
-    def longest(self) -> Input | None:
+    def sized(self, batch: int, length: int) -> Input:
+        return self._fill(self._sequences.unpinned(batch, length))
+
+    def longest(self) -> Iterable[Input]:
         if not any(name.endswith("input_ids") for name in self.needed):
-            return None
-        return self._fill(self._sequences.one("long", 1, self._length(), is_extreme=True))
+            return ()
+        return map(
+            self._fill, self._sequences.longest(self._length(), 4 if self._subject.is_checkpoint else 1)
+        )
 
     def for_matching(self) -> Input:
         return self._fill(self._sequences.one("matching", 1 if set(self.needed) & set(_MEDIA) else 4, 16))
@@ -264,6 +218,12 @@ class Inputs:
         return min(longest, context - 2 * (context % 8 == 2)) if context else longest
 
 
+def _crop_size(name: str) -> tuple[int, int]:
+    found = borrowed.library("transformers.utils").cached_file(name, "preprocessor_config.json")
+    crop = json.loads(Path(found).read_text(encoding="utf-8"))["crop_size"]
+    return crop["height"], crop["width"]
+
+
 def window_of(layer: nn.Module) -> int:
     """The window that a layer of transformers leaves to its model's mask, or 0."""
     config = config_of(layer)
@@ -276,16 +236,17 @@ def tables_of(layer: nn.Module) -> Tables | None:
     config, package = config_of(layer), type(layer).__module__
     kinds = [vars(part).get(name) for part in layer.modules() for name in ("layer_type", "attention_type")]
     for name, cls in vars(sys.modules[package]).items() if package.startswith("transformers.") else ():
-        if name.endswith("RotaryEmbedding") and config is not None:
-            with contextlib.suppress(Exception):  # a vision tower has its own, which takes another config
-                return _tables(
-                    Instance(functools.partial(cls, config), torch.float64), next(filter(None, kinds), None)
-                )
+        if not name.endswith("RotaryEmbedding") or config is None:
+            continue
+        # A vision tower has its own, which takes another config.
+        if found := guess(_tables, functools.partial(cls, config), next(filter(None, kinds), None)):
+            return found
     return None
 
 
-def _tables(rotary: Instance, layer_type: str | None) -> Tables:
+def _tables(build: Callable[[], nn.Module], layer_type: str | None) -> Tables:
     """Reads the frequencies off the angles at position 1."""
+    rotary = Instance(build, torch.float64)
     more = [layer_type] if "layer_type" in inspect.signature(rotary.module.forward).parameters else []
     with rotary.precision():
         made = rotary.module(torch.zeros(1, 1, 1), torch.ones(1, 1, dtype=torch.int64), *more)

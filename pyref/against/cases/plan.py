@@ -2,51 +2,78 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from pyref.against.cases import models, sides
+from pyref.against.cases.inputs import (
+    LARGE,
+    LONG,
+    MEDIUM,
+    MOST_PRODUCTS,
+    MOST_SCORES,
+    Input,
+    Sequences,
+    generator,
+)
+from pyref.against.cases.subject import Subject
+from pyref.base.errors import Refusal, guess
 from pyref.subject import tables
-from pyref.subject.inputs import LONG, MEDIUM, MOST_PRODUCTS, MOST_SCORES, Input, Sequences, generator
-from pyref.subject.masks import Unsupported
-from pyref.subject.subject import Subject
 from pyref.subject.tables import Tables
+
+_NO_MASK = "--set causal cannot be met: {} takes no mask that decides whether it hides the future"
 
 
 class Inputs(Protocol):
     def usual(self) -> Iterator[Input]: ...
 
-    def plain(self, name: str) -> Input:
-        """One small input, for a build at other sizes."""
+    def small(self, name: str) -> list[Input]:
+        """A small input of each kind, the plainest first."""
 
-    def longest(self) -> Input | None: ...
+    def sized(self, batch: int, length: int) -> Input:
+        """The plainest input at those sizes, whatever is pinned."""
+
+    def longest(self) -> Iterable[Input]: ...
 
     def for_matching(self) -> Input:
         """One with enough tokens to reach every expert."""
 
 
 def of(
-    reference: Subject,
-    candidate: Subject | None,
-    settings: Mapping[str, Any],
-    given: Mapping[str, Any],
-    seed: int,
+    reference: Subject, settings: Mapping[str, Any], given: Mapping[str, Any], seed: int, is_for_class: bool
 ) -> Inputs:
     if reference.runnable:
-        return _OfSequences(reference, candidate, settings, seed)
+        return _OfSequences(reference, settings, seed, is_for_class)
+    if "causal" in settings and settings["causal"] != models.is_decoder(reference.module):
+        raise Refusal(_NO_MASK.format(reference.name))
     if models.is_model(reference.module):
-        with contextlib.suppress(*([Exception] if given else [])):
-            return models.Inputs(reference, settings, seed)
-    return _OfTensors(guess(reference, seed) or given, seed)
+        found = (
+            guess(models.Inputs, reference, settings, seed)
+            if given
+            else models.Inputs(reference, settings, seed)
+        )
+        if found:
+            return found
+    return _OfTensors(example(reference, seed) or given, seed)
+
+
+def repeats(inputs: list[Input], count: int, may_shrink: bool) -> Iterator[Input]:
+    """The first inputs again, each after the others on one instance, and one example of the first."""
+    firsts = inputs[:count]
+    for index, first in enumerate(firsts):
+        after = *firsts[index + 1 :], *firsts[: index + 1]
+        yield dataclasses.replace(first, name=f"{first.name}-again", repeats=first.name, after=after)
+    first, (batch, _) = inputs[0], inputs[0].sizes()
+    if batch > 1 and may_shrink:
+        yield dataclasses.replace(first.example(batch - 1), name=f"{first.name}-alone", repeats=first.name)
 
 
 def tables_of(reference: Subject) -> Tables | None:
@@ -64,10 +91,10 @@ def tables_of(reference: Subject) -> Tables | None:
 
 class _OfSequences:
     def __init__(
-        self, reference: Subject, candidate: Subject | None, settings: Mapping[str, Any], seed: int
+        self, reference: Subject, settings: Mapping[str, Any], seed: int, is_for_class: bool
     ) -> None:
         assert reference.runnable
-        self._reference, self._candidate, self._found = reference, candidate, reference.runnable
+        self._reference, self._found, self._is_for_class = reference, reference.runnable, is_for_class
         trial = self._found.trial
         embeddings = [m for m in reference.module.modules() if isinstance(m, nn.Embedding)]
         vocabulary = sides.stated(reference).get("vocab_size") or (
@@ -80,24 +107,15 @@ class _OfSequences:
         )
 
     def _causalities(self, settings: Mapping[str, Any]) -> tuple[bool, ...]:
-        """A causal candidate is compared with the reference under a causal mask, if that takes one."""
-        if self._found.is_causal:
-            return (True,)
-        if not self._reference.leaves_future_to_mask(is_layer=bool(self._found.trial.width)):
-            return (False,)
+        """A reference that takes a mask is given a causal one always only where its own model would."""
+        is_layer = bool(self._found.trial.width)
+        if self._found.is_causal or not self._reference.leaves_future_to_mask(is_layer):
+            if settings.get("causal", self._found.is_causal) != self._found.is_causal:
+                raise Refusal(_NO_MASK.format(self._reference.name))
+            return (self._found.is_causal,)
         if "causal" in settings:
             return (settings["causal"],)
-        # The attention of a transformers decoder says so, and leaves the rest to its model.
-        is_decoder = any(vars(part).get("is_causal") is True for part in self._reference.module.modules())
-        theirs = self._candidate and self._candidate.runnable
-        if (
-            theirs
-            and not theirs.is_causal
-            and self._candidate
-            and not self._candidate.leaves_future_to_mask(True)
-        ):
-            return (is_decoder,)
-        return (True,) if is_decoder or (theirs and theirs.is_causal) else (False, True)
+        return (True,) if models.is_decoder(self._reference.module) else (False, True)
 
     def usual(self) -> Iterator[Input]:
         make, call = self._make, self._found.trial.call
@@ -106,34 +124,26 @@ class _OfSequences:
         if not self._reference.is_checkpoint:
             yield from make.with_other_weights()
         yield from make.with_masks()
-        for input, way in itertools.product(inputs, (1, 2)):
-            if (
-                self._candidate
-                and input.name in ("causal", "causal-right-padding")
-                and self._has_way(input, way)
-            ):
+        # Each causality begins with four inputs, of which the first has no padding and the third has some.
+        for input, way in itertools.product(inputs[: 4 * len(make.causalities) : 2], (1, 2)):
+            if self._is_for_class and input.has_masks():
                 yield dataclasses.replace(input, name=f"{input.name}-way-{way + 1}", way=way, is_extreme=True)
-        if self._candidate and (self._found.trial.tables.packing or call.named("positions")):
+        if self._is_for_class and (self._found.trial.tables.packing or call.named("positions")):
             yield make.one("spaced-positions", 2, 9, stride=3)
         yield from make.medium(MEDIUM)
 
-    def _has_way(self, input: Input, way: int) -> bool:
-        for side in (side for side in (self._reference, self._candidate) if side and side.runnable):
-            with contextlib.suppress(Unsupported):
-                ways = side.ways(dataclasses.replace(input, way=way), torch.float32)
-                if ways[way].keys() != ways[way - 1].keys():
-                    return True
-        return False
+    def small(self, name: str) -> list[Input]:
+        return list(self._make.each(name, 2, 9, is_extreme=True))
 
-    def plain(self, name: str) -> Input:
-        return self._make.one(name, 2, 9, is_extreme=True)
+    def sized(self, batch: int, length: int) -> Input:
+        return self._make.unpinned(batch, length)
 
-    def longest(self) -> Input | None:
+    def longest(self) -> Iterable[Input]:
         size = sum(parameter.numel() for parameter in self._reference.module.parameters())
         length = int(
             min(LONG, math.sqrt(MOST_SCORES / self._found.trial.heads), MOST_PRODUCTS / max(size, 1))
         )
-        return self._make.one("long", 1, length, is_extreme=True) if length > MEDIUM else None
+        return self._make.longest(length) if length > MEDIUM else ()
 
     def for_matching(self) -> Input:
         return self._make.one("matching", 4, 16)
@@ -159,21 +169,24 @@ class _OfTensors:
         yield from (
             self._drawn("plain"),
             self._drawn("small-values", 1e-3),
-            self._drawn("large-values", 100.0),
+            dataclasses.replace(self._drawn("large-values", 100.0), trait=LARGE),
         )
         yield dataclasses.replace(self._drawn("large-scores"), weights="sharp")
 
-    def plain(self, name: str) -> Input:
-        return self._drawn(name, is_extreme=True)
+    def small(self, name: str) -> list[Input]:
+        return [self._drawn(name, is_extreme=True)]
 
-    def longest(self) -> Input | None:
-        return None
+    def sized(self, batch: int, length: int) -> Input:
+        return self._drawn("plain")
+
+    def longest(self) -> Iterable[Input]:
+        return ()
 
     def for_matching(self) -> Input:
         return self._drawn("matching")
 
 
-def guess(subject: Subject, seed: int) -> dict[str, Tensor]:
+def example(subject: Subject, seed: int) -> dict[str, Tensor]:
     """Arguments on which a module runs, from the sizes of its first layer. It is empty if none is found."""
     parameters = inspect.signature(subject.module.forward).parameters.values()
     names = [
@@ -204,8 +217,7 @@ def guess(subject: Subject, seed: int) -> dict[str, Tensor]:
     if isinstance(first, nn.Embedding):
         draws.append(functools.partial(torch.randint, 1, first.num_embeddings, (2, 9)))
     for draw in draws:
-        with contextlib.suppress(Exception):
-            named = {name: draw(generator=random) for name in names}
-            subject.run(Input("guess", named=named), torch.float32)
+        named = {name: draw(generator=random) for name in names}
+        if guess(subject.run, Input("guess", named=named), torch.float32) is not None:
             return named
     return {}

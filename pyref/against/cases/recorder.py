@@ -15,18 +15,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from pyref.against.cases import sides
-from pyref.against.cases.builds import Build
+from pyref.against.cases.builds import OWN, Build
+from pyref.against.cases.hub import Remarks
+from pyref.against.cases.inputs import Input, generator
+from pyref.against.cases.subject import Subject
 from pyref.against.trace.parts import is_move, layer_of, layers_of
 from pyref.against.trace.tape import Step, Tape, is_fill, reach
 from pyref.against.trace.watching import CONSTRUCTOR, Place
 from pyref.base import lines, tensorfile
-from pyref.base.errors import Refusal, one_line
-from pyref.base.lines import at, raised_at
+from pyref.base.errors import Refusal, attempt, one_line
+from pyref.base.lines import with_line
 from pyref.record import folder
 from pyref.record.measure import long_sums_in_order
-from pyref.subject.inputs import Input, generator
 from pyref.subject.masks import Unsupported
-from pyref.subject.subject import Subject
 
 NAMES = {
     torch.float64: "float64",
@@ -73,33 +74,39 @@ def stage(path: str) -> str:
 class Recorder:
     """`has_steps` also keeps a sketch of every step, by which a program's other tensors are recognised."""
 
-    def __init__(self, dtype: torch.dtype, seed: int, has_steps: bool) -> None:
-        self.cases: dict[str, Case] = {}
-        self._dtype, self._seed, self._has_steps = dtype, seed, has_steps
+    def __init__(self, dtype: torch.dtype, has_steps: bool) -> None:
+        self._names: list[str] = []
+        self._firsts: dict[str, Tensor] = {}  # the outputs that later cases may repeat
+        self._dtype, self._has_steps = dtype, has_steps
+        self.aliases: dict[str, Case] = {}  # the cases that are another one under a second name
         self._entries: list[dict[str, Any]] = []
-        self._skipped: dict[str, str] = {}
+        self._skipped: list[dict[str, Any]] = []
         self._files: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
         # How much larger the error is with long sums in order, by build.
         self._in_order: dict[Build, float] = {}
 
-    def record(self, build: Build, inputs: list[Input]) -> None:
-        for input in inputs:
-            case = Case(_rounded(input, self._dtype), build)
-            try:
-                self._record(case)
-            except Exception as error:
-                if not self.cases or input.name == "own-inputs":
-                    cause = one_line(error) + at(raised_at(error))
-                    raise Refusal(f"the reference does not run on the case {input.name}: {cause}") from error
-                self._skipped[input.name] = str(error) if isinstance(error, Unsupported) else one_line(error)
-            else:
-                self.cases[input.name] = case
+    def record(self, case: Case) -> None:
+        input, error = case.input, attempt(self._record, case)
+        if error is None:
+            self._names.append(input.name)
+        elif not self._names or input.trait == OWN:
+            raise Refusal(
+                f"the reference does not run on the case {input.name}: {with_line(error)}"
+            ) from error
+        else:
+            self.skip(input.name, error, input.traits())
 
-    def write(self, into: Path, name: str, notes: list[str]) -> folder.Contents:
+    def skip(self, name: str, error: Exception, traits: list[str]) -> None:
+        """Lists a case that the reference does not take, or takes and fails."""
+        reason = str(error) if isinstance(error, (Unsupported, Refusal)) else one_line(error)
+        fails = not isinstance(error, Unsupported)
+        self._skipped.append({"name": name, "reason": reason, "traits": traits, "fails": fails})
+
+    def write(self, into: Path, name: str, remarks: Remarks) -> folder.Contents:
         for stem, tensors in self._files.items():
             tensorfile.save(into / f"{stem}.safetensors", tensors)
         self._files.clear()
-        return folder.Contents(name, self._entries, self._skipped, notes)
+        return folder.Contents(name, self._entries, self._skipped, remarks.notes, remarks.cautions)
 
     def _record(self, case: Case) -> None:
         input, build, reference = case.input, case.build, case.build.reference
@@ -108,17 +115,31 @@ class Recorder:
         is_light = sum(weight.numel() for weight in weights.values()) <= _FEW_PARAMETERS
         is_small = 0 < batch * length <= _FEW_TOKENS and all(t.numel() < 1 << 17 for t in input.data())
         steps: list[tuple[Step, Tensor]] = []
-        if self._has_steps and (not self.cases or is_small or (is_light and length <= 300)):
+        if (
+            self._has_steps
+            and not input.repeats
+            and (not self._names or is_small or (is_light and length <= 300))
+        ):
             tapes = [reference.tape(input, dtype) for dtype in (self._dtype, torch.float64)]
             rough, truth, steps = tapes[0].output.detach(), tapes[1].output.detach(), list(_sketches(*tapes))
         else:
-            rough, truth = (reference.run(input, dtype).detach() for dtype in (self._dtype, torch.float64))
+            rough, truth = (reference.answer(input, dtype) for dtype in (self._dtype, torch.float64))
         real = case.real(truth)
         if not (rough.isfinite() & truth.isfinite() | ~real).all():
-            raise Unsupported("the reference gives NaN or infinity")
+            raise Refusal("it gives NaN or infinity")
+        if len(self._firsts) < 4:
+            self._firsts[input.name] = truth
+        if input.repeats and not _ends_with(self._firsts.get(input.repeats), truth):
+            raise (
+                Refusal("it does not give the same again")
+                if input.repeats in self._names
+                else Unsupported(input.repeats)
+            )
 
         is_half = self._dtype is not torch.float32
-        has_float64 = not is_half and not input.is_extreme and (is_light or len(self.cases) < 2)
+        has_float64 = (
+            not is_half and not input.is_extreme and not input.repeats and (is_light or len(self._names) < 2)
+        )
         results = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
         tensors = {
             f"{dtype}.output": value.masked_fill(~real & ~value.isfinite(), 0)
@@ -132,7 +153,7 @@ class Recorder:
             tensors["padded"] = ~real.flatten(2)[:, :, 0]
         if steps:
             tensors["sketches"] = torch.stack([sketch for _, sketch in steps])
-        has_ends = not self.cases or input.name.endswith("right-padding")
+        has_ends = not self._names or "padding" in input.traits()
         ends = _layer_ends(reference.module, [step for step, _ in steps]) if has_ends else {}
         tensors.update({f"step.{place}": steps[place][0].values[0].float() for place in ends})
 
@@ -145,7 +166,10 @@ class Recorder:
         entry = {
             "group": group,
             "config": {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)},
-            "tags": ["extreme"] if input.is_extreme else [],
+            "tags": ["extreme"] * input.is_extreme
+            + ["not-finite-at-padding"] * (not (rough + truth).isfinite().all()),
+            "traits": input.traits(),
+            "repeats": input.repeats,
             "weights": prefix,
             "results": ["output"],
             "dtypes": [NAMES[self._dtype], *(["float64"] if has_float64 else [])],
@@ -159,11 +183,11 @@ class Recorder:
             "steps": _described([step for step, _ in steps], ends),
         }
         entries = {input.name: entry}
-        if self._has_steps and input.name in ("causal", "plain") and input.is_causal and length > 5:
+        if self._has_steps and input.is_causal and length > 5 and not self.aliases:
             # A cache only saves work, so the same numbers answer a case that asks for one.
             config = {**entry["config"], "chunks": [length - 5, 1, 1, 3]}  # type: ignore[dict-item]
             entries["cached"] = {**entry, "config": config, "dtypes": [NAMES[self._dtype]]}
-            self.cases["cached"] = case
+            self.aliases["cached"] = case
         for name, described in entries.items():
             self._entries.append({"name": name, **described})
             self._files[group].update({f"{name}.{key}": value for key, value in tensors.items()})
@@ -229,15 +253,26 @@ def _line(step: Step) -> Place | None:
     return step.site.stack[0] if step.site.stack else None
 
 
-def _rounded(input: Input, dtype: torch.dtype) -> Input:
+def _ends_with(first: Tensor | None, again: Tensor) -> bool:
+    """Whether an output is an earlier one, or the last example of that."""
+    if first is None or first.dim() != again.dim():
+        return False
+    last, noise = (
+        first[tuple(slice(-size, None) for size in again.shape)],
+        1e-6 * float(first.nan_to_num(0, 0, 0).abs().max()),
+    )
+    return last.shape == again.shape and torch.allclose(last, again, rtol=0, atol=noise, equal_nan=True)
+
+
+def rounded(input: Input, dtype: torch.dtype) -> Input:
     if dtype is torch.float32:
         return input
     parts = {name: getattr(input, name) for name in ("x", "memory", "mask")}
 
-    def rounded(tensor: Tensor) -> Tensor:
+    def exact(tensor: Tensor) -> Tensor:
         return tensor.to(dtype).float() if tensor.is_floating_point() else tensor
 
-    return dataclasses.replace(input, **tree_map_only(Tensor, rounded, {**parts, "named": dict(input.named)}))
+    return dataclasses.replace(input, **tree_map_only(Tensor, exact, {**parts, "named": dict(input.named)}))
 
 
 def _is_storable(value: Any) -> bool:

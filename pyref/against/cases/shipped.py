@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import inspect
 from collections.abc import Mapping
@@ -11,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyref.against.cases.inputs import Input
 from pyref.against.cases.sides import Side
+from pyref.against.cases.subject import Subject, Weights
 from pyref.against.trace.tape import weights_of
 from pyref.base import vocabulary
-from pyref.base.errors import Refusal
+from pyref.base.errors import Refusal, guess
 from pyref.subject import signatures
 from pyref.subject.building import Recipe
-from pyref.subject.inputs import Input
-from pyref.subject.subject import Subject, Weights
 
 _ADVICE = "--against-new takes an expression that builds the class and loads its checkpoint"
 
@@ -88,11 +87,10 @@ class Filled:
         self._reference.load(
             {**self.weights, **{name: self.weights[name] * torch.nan for name in self._lacking}}
         )
-        is_needed = False
-        with contextlib.suppress(Exception):  # recording says why it does not run
-            is_needed = bool(self._lacking and self._reference.run(input, torch.float32).isnan().any())
+        # Recording says why it does not run, if it does not.
+        output = guess(self._reference.run, input, torch.float32) if self._lacking else None
         self._reference.load(self.weights)
-        if is_needed:
+        if output is not None and output.isnan().any():
             raise Refusal(
                 f"the file has no tensor for {len(self._lacking)} of the weights of {self._reference.name}, "
                 f"such as {self._lacking[0]}. {_ADVICE}"

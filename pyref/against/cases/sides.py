@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pyref.against.cases import models
+from pyref.against.cases.subject import Subject
 from pyref.against.trace.tape import weights_of
 from pyref.base import vocabulary
-from pyref.lift import inferring
-from pyref.subject import live, options, signatures
+from pyref.base.errors import guess
+from pyref.subject import discovery, live, options, signatures
 from pyref.subject.building import Recipe
 from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
-from pyref.subject.subject import Subject
+from pyref.subject.runnable import Runnable
 
 SIZES = (
     *(
@@ -46,10 +47,15 @@ OPTIONS = (
 class Side:
     """A class, and what the user said of how to build and call it."""
 
-    namespace: dict[str, Any]
     name: str
     new: str | None
     call: str | None
+    load: Callable[[], dict[str, Any]]
+
+    @functools.cached_property
+    def namespace(self) -> dict[str, Any]:
+        """Its file is run only now, so a candidate's does not run until the reference has been looked at."""
+        return self.load()
 
     def recipes(self, sizes: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Recipe]:
         """Ways to build it at these sizes, and then at its own."""
@@ -57,17 +63,22 @@ class Side:
             yield from live.recipes(self.namespace, self.name, self.new, imposed)
 
     def subject(
-        self, recipe: Recipe, settings: Mapping[str, Any], like: Subject | None, is_plain: bool
+        self,
+        recipe: Recipe,
+        settings: Mapping[str, Any],
+        like: Subject | None,
+        is_plain: bool,
+        owed: Collection[str] | None = None,
     ) -> Subject:
         """`like` is another build of the class. A plain subject is called by its arguments' names alone."""
-        instance = inferring.build(recipe, torch.float32)
+        instance = discovery.build(recipe, torch.float32)
         call = Call((), self.call and compile(self.call.strip(), "--call", "eval"), self.namespace)
         recipe.tables = recipe.tables or models.tables_of(instance.module)
         found = None
         if like and like.runnable:
             found = _resized(like.runnable, recipe, instance)
         elif not like and not is_plain and (self.call or not models.is_model(instance.module)):
-            found = inferring.runnable(recipe, instance, self.call, settings)
+            found = discovery.runnable(recipe, instance, self.call, settings, owed)
             if signatures.is_transformers_module(instance.module):
                 for mask in found.masks:  # other shapes broadcast too, but a model gives its layers four axes
                     mask.forms.sort(key=lambda form: len(form.shape) != 4)
@@ -79,7 +90,7 @@ class Side:
         return subject
 
 
-def _resized(found: inferring.Runnable, recipe: Recipe, instance: Instance) -> inferring.Runnable:
+def _resized(found: Runnable, recipe: Recipe, instance: Instance) -> Runnable:
     old, new = found.recipe.offered, recipe.offered
     width = found.trial.width and (
         new["d_model"] if found.trial.width == old["d_model"] else found.trial.width
@@ -197,9 +208,8 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         sizes["num_kv_heads"] = its.get("num_kv_heads", sizes["nhead"])
 
     def count(changes: Mapping[str, Any]) -> int | None:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            return _count(recipe.changed({**sizes, **changes}).build())
-        return None
+        with torch.device("meta"):
+            return guess(lambda: _count(recipe.changed({**sizes, **changes}).build()))
 
     wanted, base = _count(candidate.module), count({})
     if base is None or base == wanted:
@@ -228,7 +238,7 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         for picks in itertools.product(*gains)
         if sum(bool(change) for change, _ in picks) < 4
     ]
-    nearest = [changes for _, changes in sorted(guesses, key=lambda guess: (guess[0], len(guess[1])))[:40]]
+    nearest = [changes for _, changes in sorted(guesses, key=lambda near: (near[0], len(near[1])))[:40]]
     # One more changed size must make up for more than a few missing biases would.
     slack = wanted // 200
     best = min([{}, *nearest], key=lambda changes: abs((count(changes) or 0) - wanted) + slack * len(changes))

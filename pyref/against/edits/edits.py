@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,6 +14,7 @@ from pyref.against.edits.change import PLAIN, Change
 from pyref.against.trace.parts import TRIGONOMETRY, Parts
 from pyref.against.trace.tape import Step, Tape, reach
 from pyref.against.trace.watching import Alterations, Call, Maker, Site, generic
+from pyref.base.errors import guess
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,8 +92,8 @@ def _changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
         wiring.changes(step, parts),
         transformer.changes(step, parts, onset),
     ):
-        with contextlib.suppress(Exception):  # code can call anything in stranger ways than a rule expects
-            yield from source
+        while change := guess(next, source):  # code can call anything in stranger ways than a rule expects
+            yield change
 
 
 def _scopes(site: Site, change: Change, parts: Parts) -> list[Hashable]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from pyref.against.edits.stepping import Stepping
 from pyref.against.trace.parts import is_move, layer_of, layers_of
 from pyref.against.trace.tape import Step, reach
 from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Place, generic
+from pyref.base.errors import guess
 
 _MOST_FAULTS = 5
 # The multiplications that may be spent on the other cases, for each edit that looks right and for the proof.
@@ -49,27 +50,36 @@ class Explanation:
         if left:
             self.findings.append(self._unexplained(left))
         for target in _affordable(self._wrong, _PROVING) if self.made else ():
-            with contextlib.suppress(Exception):
-                self._prove(target)
+            guess(self._prove, target)  # a case with no proof stays unexplained
+
+    def is_as_recorded(self, answers: Mapping[str, Tensor]) -> bool:
+        """Whether this process's reference gives what was recorded, on every case that a proof could use."""
+        return all(
+            (recorded := dataclasses.replace(target, answer=answers[f"{target.name}.recorded"])).is_met(
+                recorded.error([])
+            )
+            for target in _affordable(self._wrong, _PROVING)
+        )
 
     def _explain(self, target: Target) -> list[Edit] | None:
         """The edits so far and those that the target needs. A class's steps lead from fault to fault."""
-        made = self.made
-        if not self._is_class:
-            return Search(target, self._is_suspect, self._holds).run(made)
-        with contextlib.suppress(Exception):
-            for _ in range(_MOST_FAULTS):
-                error = target.error(made)
-                if made != self.made and target.is_met(error):
-                    return made
-                steps = Stepping(stepping.smallest(target.case, error), made)
-                if steps.agrees() and not target.is_met(error):
-                    return None  # only its rounding is wrong
-                if found := Search(target, steps.is_suspect, self._holds).run(made, most=1):
-                    return found
-                if not (edit := steps.advance(0 if error is None else target.onset(error))):
-                    return None
-                made = [*made, edit]
+        if self._is_class:
+            return guess(self._follow, target, self.made)
+        return Search(target, self._is_suspect, self._holds).run(self.made)
+
+    def _follow(self, target: Target, made: list[Edit]) -> list[Edit] | None:
+        for _ in range(_MOST_FAULTS):
+            error = target.error(made)
+            if made != self.made and target.is_met(error):
+                return made
+            steps = Stepping(stepping.smallest(target.case, error), made)
+            if steps.agrees() and not target.is_met(error):
+                return None  # only its rounding is wrong
+            if found := Search(target, steps.is_suspect, self._holds).run(made, most=1):
+                return found
+            if not (edit := steps.advance(0 if error is None else target.onset(error))):
+                return None
+            made = [*made, edit]
         return None
 
     def _spares_the_right(self, made: Sequence[Edit]) -> bool:
@@ -123,16 +133,13 @@ class Explanation:
             "case": target.name,
             "reference_source": source(_line(steps[0]) if steps else None),
         }
-        with contextlib.suppress(Exception):
-            with_it, without = target.error(self.made), target.error(rest)
-            finding["size"] = float((with_it - without).abs().max())  # type: ignore[operator]
+        with_it, without = target.error(self.made), target.error(rest)
+        if with_it is not None and without is not None:
+            finding["size"] = float((with_it - without).abs().max())
         if self._is_class:
-            with contextlib.suppress(Exception):
-                lines, _ = self._lines(target, rest, edit.change.is_wiring)
-                finding.update(
-                    source=lines["source"],
-                    reference_source=finding["reference_source"] or lines["reference_source"],
-                )
+            if traced := guess(self._lines, target, rest, edit.change.is_wiring):
+                finding["source"] = traced[0]["source"]
+                finding["reference_source"] = finding["reference_source"] or traced[0]["reference_source"]
         elif not finding["reference_source"]:
             finding["reference_source"] = source(self._first_moved(target, edit, rest))
         return finding
@@ -166,23 +173,20 @@ class Explanation:
 
     def _unexplained(self, target: Target) -> dict[str, Any]:
         finding: dict[str, Any] = {"id": "unexplained", "case": target.name}
-        with contextlib.suppress(Exception):
-            if not self._is_class:
-                return finding
-            lines, steps = self._lines(target, self.made)
-            finding.update(lines)
-            if steps.agrees() and (lost := stepping.precision_lost(target.case, target.dtype)):
-                step, overflows = lost
-                return {
-                    "id": "reduced-precision",
-                    "case": target.name,
-                    "stage": stage(step.site.module),
-                    "source": source(_line(step)),
-                    "what": "overflows" if overflows else "loses precision",
-                }
-            if pair := steps.candidate.counterparts(steps.reference):
-                self.tensors.update(zip(("got", "want"), pair))
-        return finding
+        if not self._is_class or not (traced := guess(self._lines, target, self.made)):
+            return finding
+        lines, steps = traced
+        if steps.agrees() and (lost := guess(stepping.precision_lost, target.case, target.dtype)):
+            step, overflows = lost
+            place = {"stage": stage(step.site.module), "source": source(_line(step))}
+            return {
+                **finding,
+                **place,
+                "id": "reduced-precision",
+                "what": "overflows" if overflows else "loses precision",
+            }
+        self.tensors.update(zip(("got", "want"), guess(steps.candidate.counterparts, steps.reference) or ()))
+        return {**finding, **lines}
 
 
 def _line(step: Step) -> Place | None:

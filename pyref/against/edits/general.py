@@ -12,9 +12,10 @@ from torch import Tensor
 
 from pyref.against.edits.change import NAMED, PLAIN, ROUNDABOUT, Change, module_name, named, quoted
 from pyref.against.trace.parts import Parts, is_move, is_norm, is_residual, origin
-from pyref.against.trace.tape import MOVES, PRODUCTS, Step, reach
+from pyref.against.trace.tape import MOVES, Step, reach
 from pyref.against.trace.watching import MODULE, Call
 from pyref.base import vocabulary
+from pyref.subject.instance import PRODUCTS
 
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _ARITHMETIC = (

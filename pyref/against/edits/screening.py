@@ -14,10 +14,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyref.against.cases.inputs import generator
 from pyref.against.edits.change import Change
 from pyref.against.edits.edits import Edit
 from pyref.against.trace.tape import Step, Tape, is_fill
-from pyref.subject.inputs import generator
+from pyref.base.errors import guess
 
 _RANDOM_DIRECTIONS = 5
 # A fitted number is moved this far, to see which way the output goes.
@@ -56,7 +57,7 @@ def misfits(
                 continue
             stacked = torch.stack([of_direction.pop(step) for of_direction in gradients]).float()
             for identity, change in its.items():
-                if (difference := _difference(step, change)) is not None:
+                if (difference := guess(_difference, step, change)) is not None:
                     moved[identity] = (stacked @ difference).double()
 
     found = {}
@@ -83,10 +84,7 @@ def _gradients(tape: Tape, steps: list[Step], direction: Tensor) -> dict[Step, T
 
 
 def _difference(step: Step, change: Change) -> Tensor | None:
-    try:
-        own = step.values[0]
-        changed = change.make(step.call, own, _NUDGE)
-        difference: Tensor = (changed - own).masked_fill_(is_fill(own), 0).nan_to_num_(0, -1, -1)
-    except Exception:
-        return None
+    own = step.values[0]
+    changed = change.make(step.call, own, _NUDGE)
+    difference: Tensor = (changed - own).masked_fill_(is_fill(own), 0).nan_to_num_(0, -1, -1)
     return difference.flatten().float() if changed.shape == own.shape else None

@@ -13,6 +13,7 @@ from pyref.against.cases.recorder import Case
 from pyref.against.edits import edits, screening
 from pyref.against.edits.edits import Edit
 from pyref.against.trace.tape import Tape
+from pyref.base.errors import guess
 
 # What a search may spend, in the seconds that a tape counts. A large model still gets a few runs.
 _SECONDS, _FEWEST_RUNS = 4.0, 24
@@ -56,12 +57,10 @@ class Target:
     def error(self, made: Sequence[Edit]) -> Tensor | None:
         """How far the answer is from the edited reference, or None if that does not run."""
         self.case.build.load(self.case.input.weights)
-        try:
-            return self.error_of(
-                self.case.build.reference.altered(self.case.input, self.dtype, edits.alterations(made))
-            )
-        except Exception:
-            return None
+        output = guess(
+            self.case.build.reference.altered, self.case.input, self.dtype, edits.alterations(made)
+        )
+        return None if output is None else self.error_of(output)
 
     def error_of(self, output: Tensor) -> Tensor | None:
         if output.shape != self.answer.shape:

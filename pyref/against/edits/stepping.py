@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -15,15 +14,16 @@ from torch import Tensor
 
 from pyref.against.cases.builds import Build
 from pyref.against.cases.recorder import Case
+from pyref.against.cases.subject import Subject
 from pyref.against.edits import edits
 from pyref.against.edits.edits import Edit
 from pyref.against.trace.matches import Matches, Pool, is_real, values_of
 from pyref.against.trace.parts import is_move
 from pyref.against.trace.tape import Step, is_fill, reach, telling
 from pyref.against.trace.watching import MODULE, Place, Site
-from pyref.lift.inferring import Runnable
+from pyref.base.errors import guess
 from pyref.subject.masks import ADDED, ENCODINGS, Form
-from pyref.subject.subject import Subject
+from pyref.subject.runnable import Runnable
 
 # What the edits near a frontier may take, in the seconds that a tape counts.
 _SECONDS, _MOST_MENDS = 1.5, 40
@@ -125,13 +125,13 @@ class Stepping:
             return None
         unedited = self._matched(side, made, samples)
         for edit in tried[: int(_SECONDS / self.theirs.seconds) + 8]:
-            with contextlib.suppress(Exception):
-                matched = self._matched(side, [*made, edit], samples)
-                # The first few must follow, or the edit has only undone something later.
-                count = int((matched & ~unedited).sum()) if matched[~unedited][:4].any() else 0
-                best = (count, edit) if count > best[0] else best
-                if matched[-1] and count:
-                    break
+            if (matched := guess(self._matched, side, [*made, edit], samples)) is None:
+                continue
+            # The first few must follow, or the edit has only undone something later.
+            count = int((matched & ~unedited).sum()) if matched[~unedited][:4].any() else 0
+            best = (count, edit) if count > best[0] else best
+            if matched[-1] and count:
+                break
         return best[1]
 
     def _matched(self, side: Subject, made: Sequence[Edit], samples: list[Any]) -> Any:
@@ -209,27 +209,32 @@ def smallest(case: Case, error: Tensor | None) -> Case:
     if len(worst) != batch:
         return case
     alone = Case(case.input.example(int(worst.argmax())), case.build)
-    with contextlib.suppress(Exception):
-        assert case.build.candidate
-        outputs = [
-            side.run(alone.input, torch.float32).detach()
-            for side in (case.build.reference, case.build.candidate)
-        ]
-        if alone.gap(*outputs) > 0.5 * float(worst.max()):  # a fault may need neighbours
-            return alone
-    return case
+    outputs = guess(_outputs, alone)
+    return (
+        alone if outputs and alone.gap(*outputs) > 0.5 * float(worst.max()) else case
+    )  # a fault may need neighbours
+
+
+def _outputs(case: Case) -> list[Tensor]:
+    """The reference's output and the class's, if they have one shape."""
+    assert case.build.candidate
+    case.build.load(case.input.weights)
+    theirs, mine = (
+        side.run(case.input, torch.float32).detach() for side in (case.build.reference, case.build.candidate)
+    )
+    return [theirs, mine] if theirs.shape == mine.shape else []
 
 
 def arrange(build: Build) -> None:
     """Tries the other readings of a candidate, where a fault or the flow of values leaves one open."""
-    candidate, case = build.candidate, Case(build.inputs.plain("arranging"), build)
+    candidate, case = build.candidate, Case(build.inputs.small("arranging")[0], build)
     if not candidate or not (candidate.runnable or build.pairing.links):
         return
-    with contextlib.suppress(Exception):
-        build.load(case.input.weights)
-        outputs = [side.run(case.input, torch.float32).detach() for side in (build.reference, candidate)]
-        if case.gap(*outputs) < 1e-4 * float(outputs[0].abs().max()) or build.reference.is_checkpoint:
-            return
+    outputs = guess(_outputs, case)
+    if outputs and (
+        case.gap(*outputs) < 1e-4 * float(outputs[0].abs().max()) or build.reference.is_checkpoint
+    ):
+        return
     now = _progress(case)
     for reading in _readings_of_masks(candidate.runnable) if candidate.runnable else ():
         before, candidate.runnable = candidate.runnable, reading
@@ -250,9 +255,7 @@ def arrange(build: Build) -> None:
 
 def _progress(case: Case) -> tuple[float, Stepping | None]:
     """How many steps of the reference the candidate does not have."""
-    try:
-        steps = Stepping(case)
-    except Exception:
+    if not (steps := guess(Stepping, case)):
         return math.inf, None
     return 0 if steps.agrees() else len(steps.reference.wrong), steps
 

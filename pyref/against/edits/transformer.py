@@ -133,7 +133,7 @@ def _norms(step: Step, parts: Parts) -> Iterator[Change]:
         ("bias-dropped", "the norm had no bias", {"has_shift": False}),
     ):
         other = dataclasses.replace(own, **fields)
-        if other != own and (shift is not None or "bias" not in what):
+        if other != own and (shift is not None or "has_shift" not in fields or "has_gain" in fields):
             yield named(fault, what, other)
 
 

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from pyref.against.trace.parts import Parts, back_to_products, is_move, origin
-from pyref.against.trace.tape import PRODUCTS, Step, Tape, is_fill, moments, reach, telling
+from pyref.against.trace.tape import Step, Tape, is_fill, moments, reach, telling
 from pyref.against.trace.watching import MODULE, Place
+from pyref.subject.instance import PRODUCTS
 
 # Calls whose result takes on any factor that their operands share.
 _PROPORTIONAL = PRODUCTS | {"mul", "div", "neg", "masked_fill", "where"}

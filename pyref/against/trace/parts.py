@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from pyref.against.trace.tape import MOVES, PRODUCTS, Step, Tape, reach
+from pyref.against.trace.tape import MOVES, Step, Tape, reach
 from pyref.against.trace.watching import MODULE
+from pyref.subject.instance import PRODUCTS
 
 NONLINEAR = frozenset(
     [

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Alterations, Call, Place, Site, Watcher, is_own
 from pyref.flow.tracing import address, flatten
+from pyref.subject.instance import PRODUCTS
 
 # Calls that only move, copy or convert elements.
 MOVES = frozenset(
@@ -80,23 +81,6 @@ MOVES = frozenset(
         "imag",
         "complex",
         "cpu",
-    ]
-)
-PRODUCTS = frozenset(
-    [
-        "linear",
-        "matmul",
-        "rmatmul",
-        "mm",
-        "bmm",
-        "addmm",
-        "baddbmm",
-        "einsum",
-        "tensordot",
-        "grouped_mm",
-        "conv1d",
-        "conv2d",
-        "conv3d",
     ]
 )
 # Calls that read only the shape of their first argument.

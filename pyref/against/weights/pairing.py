@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -11,11 +12,12 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor, nn
 
+from pyref.against.cases.inputs import Input, generator
+from pyref.against.cases.subject import Subject, Weights
 from pyref.against.trace.tape import weights_of
+from pyref.against.trace.watching import generic
 from pyref.against.weights import pieces
 from pyref.against.weights.pieces import OTHER, TABLE, Piece
-from pyref.subject.inputs import Input, generator
-from pyref.subject.subject import Subject, Weights
 
 # What the matrices are multiplied by, so that scores are far from zero, and so that every eps counts.
 FACTORS = {"usual": 1.0, "sharp": 6.0, "faint": 0.02}
@@ -111,6 +113,10 @@ def match(reference: Subject, candidate: Subject, input: Input) -> Pairing:
     idle = [name for name, weight in mine.items() if id(weight) not in used and name not in named]
     found = Pairing(named, [], missing, extra, idle)
     # From the surest likeness to the least sure.
+    names = _last_names(theirs, cut[0]), _last_names(mine, cut[1])
+    _pair(found, lambda p: (_shape(p), names[0].get(p) or names[1].get(p) or p), _in_order)
+    # A name that both sides give a module is a claim, whatever part it plays.
+    found.links = [(_claimed(a), _claimed(b)) for a, b in found.links]
     _pair(found, lambda p: (_shape(p), p.role), _in_order)
     _pair(found, lambda p: (p.kind, p.role, p.width), _end_to_end)
     _pair(found, _shape, _in_order)
@@ -139,6 +145,24 @@ def _pair(
         found.missing, found.extra = (
             [p for p in side if p not in taken] for side in (found.missing, found.extra)
         )
+
+
+def _claimed(piece: Piece) -> Piece:
+    return dataclasses.replace(piece, is_claimed=True)
+
+
+def _last_names(weights: Weights, cut: list[Piece]) -> dict[Piece, str]:
+    """The last names, such as w1.weight, of the whole weights that have theirs just once in a layer."""
+    paths = collections.defaultdict(set)
+    for name in weights:
+        paths[".".join(name.split(".")[-2:])].add(generic(name))
+    portions = collections.Counter(piece.name for piece in cut)
+    ends = {piece: ".".join(piece.name.split(".")[-2:]) for piece in cut if portions[piece.name] == 1}
+    return {
+        piece: end
+        for piece, end in ends.items()
+        if len(paths[end]) == 1 and not end[0].isdigit() and "." in end
+    }
 
 
 def _in_order(theirs: list[Piece], mine: list[Piece]) -> Links:

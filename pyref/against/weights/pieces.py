@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from pyref.against.trace.parts import NONLINEAR, Parts, back_to_products
-from pyref.against.trace.tape import PRODUCTS, Step, Tape, reach, weights_of
+from pyref.against.trace.tape import Step, Tape, reach, weights_of
+from pyref.subject.instance import PRODUCTS
 
 QUERY, KEY, VALUE, ACTIVATED, UP, ONWARD = "query", "key", "value", "activated", "up", "onward"
 MATRIX, TABLE, GAIN, SHIFT, OTHER = "matrix", "table", "gain", "shift", "other"

@@ -45,7 +45,7 @@ def save(module: nn.Module, path: Path) -> None:
     _is_importable.cache_clear()
     try:
         torch.save((list(_patches(module)), module), path, pickling, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
+    except Exception as error:  # any object may refuse to be pickled, in its own way
         name = type(module).__name__
         raise TypeError(f"{name} holds something that cannot be copied to the review: {error}") from error
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchparity import _keeper
 from torchparity._report import Report
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ def review(
 ) -> Report:
     """Compares a module with PyTorch's block, or with `against`, at its own sizes. Neither is changed.
 
-    The review fills copies with weights of its own, so it checks the code and not the trained values.
+    The review fills copies with weights of its own. A module that holds the weights of `against` is also
+    judged with those.
 
     Args:
         module: The module to check.
@@ -66,8 +67,7 @@ def review(
     if against is None and (against_call is not None or inputs is not None):
         raise TypeError("against_call and inputs need against")
 
-    with tempfile.TemporaryDirectory(prefix="torchparity-") as temporary:
-        folder = Path(temporary)
+    with _keeper.folder() as (folder, watch):
         subject = _hand_over(module, folder, "live_module")
         flags = {
             "against": None if against is None else _hand_over(against, folder, "live_reference"),
@@ -83,7 +83,7 @@ def review(
         settings = settings or {}
         for precision in [{}] if "dtype" in settings else _precision.settings(list(modules.values())):
             pairs = (f"{key}={_spell(value)}" for key, value in {**settings, **precision}.items())
-            report = _run(subject, {**flags, "set": ",".join(pairs)}, folder)
+            report = _run(subject, {**flags, "set": ",".join(pairs)}, folder, watch)
             if report.verdict != "pass":
                 break
         return report
@@ -140,7 +140,7 @@ def _spell(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).removeprefix("torch.")
 
 
-def _run(subject: str, flags: Mapping[str, str | None], folder: Path) -> Report:
+def _run(subject: str, flags: Mapping[str, str | None], folder: Path, watch: Callable[[int], None]) -> Report:
     text = folder / "report.txt"
     command = [str(BINARY), "review", subject, "--json", f"--python={sys.executable}", f"--text={text}"]
     command += [f"--{flag}={value}" for flag, value in flags.items() if value]
@@ -151,10 +151,11 @@ def _run(subject: str, flags: Mapping[str, str | None], folder: Path) -> Report:
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=environment, encoding="utf-8") as process:
         try:
+            watch(process.pid)
             printed, log = process.communicate()
-        except BaseException:
-            process.terminate()  # and not kill, so that it ends the interpreter that it started
-            raise
+        finally:
+            process.terminate()  # and not kill, so that it ends the interpreters that it started
+            watch(0)
     if not printed:
         raise RuntimeError(f"torchparity ended with status {process.returncode}: {log}")
     return Report(printed, text.read_text(encoding="utf-8") if text.exists() else log)

@@ -5,18 +5,19 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"os"
+	"maps"
+	"math"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
-	"github.com/torchparity/torchparity/goblock/tensor"
-	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/scratch"
-	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
 // Reference is a class or a Hugging Face model that stands in for torch.nn's layers.
@@ -48,86 +49,120 @@ func ParseReference(text string) (Reference, error) {
 // String returns the class's name, or the model's.
 func (r Reference) String() string { return cmp.Or(r.Hub, r.Name) }
 
-// Comparison is a reference that Python holds, and any candidate class beside it. It is that class's
+// Comparison is a reference that Python holds, and any candidate class. It is that class's
 // conformance.Implementation, and the reference's conformance.Explainer.
 type Comparison struct {
-	session   *session
-	reference Reference
-	request   map[string]any
-	pairing   pairing
+	*Python
+	name    string
+	opening request
+	built   string // the call that made the reference
+	pairing pairing
+	checks  checks
+	excused []string
+	trouble error // why the checks were not finished
 }
 
 // Recipe returns the JSON with which another interpreter builds the same reference.
 func (c *Comparison) Recipe() (string, error) {
-	text, err := json.Marshal(c.request)
+	text, err := json.Marshal(c.opening)
 	return string(text), err
 }
 
-// pairing is how Python built, called and filled the two sides.
+// pairing is how Python built, called and filled a class, beside a copy of the reference.
 type pairing struct {
-	ReferenceBuilt string                   `json:"reference_built"`
-	Built          string                   `json:"built"`
-	Sources        map[string]arch.Origin   `json:"sources"`
-	WeightMap      []conformance.WeightRole `json:"weight_map"`
-	Missing        []unpartnered            `json:"missing"`
-	Extra          []unpartnered            `json:"extra"`
-	Idle           []string                 `json:"idle"`
-	Told           []string                 `json:"told"`
-	Masks          []string                 `json:"masks"`
-	IsMadeCausal   bool                     `json:"is_made_causal"`
-	GivenTables    bool                     `json:"given_tables"`
-	Pieces         []pieces                 `json:"pieces"`
-	Notes          []string                 `json:"notes"`
+	// Sizes and Loaded say at which sizes the class can be built, and in which dtype it holds the reference's
+	// weights. They are all that the recording is told of it.
+	Sizes  json.RawMessage `json:"sizes"`
+	Loaded string          `json:"loaded"`
+
+	Built       string                   `json:"built"`
+	Sources     map[string]arch.Origin   `json:"sources"`
+	WeightMap   []conformance.WeightRole `json:"weight_map"`
+	Missing     []unpaired               `json:"missing"`
+	Extra       []unpaired               `json:"extra"`
+	// Unbuilt says why the class is not tried at each of some sizes.
+	Unbuilt map[string]string `json:"unbuilt"`
+	Idle        []string                 `json:"idle"`
+	IsLive      bool                     `json:"is_live"`
+	Misloaded   []misloaded              `json:"misloaded"`
+	Told        []string                 `json:"told"`
+	Masks       []string                 `json:"masks"`
+	GivenTables bool                     `json:"given_tables"`
+	Notes       []string                 `json:"notes"`
 }
 
-// unpartnered is a weight that only one side has, and its first use.
-type unpartnered struct {
+// misloaded is a weight of a live module that is not what the reference's would give it.
+type misloaded struct {
+	Name string `json:"name"`
+	// IsReordered is set if it has the right values, and IsTable if a case reads only some of its rows.
+	IsReordered bool `json:"is_reordered"`
+	IsTable     bool `json:"is_table"`
+}
+
+// unpaired is a weight that only one side has, and its first use.
+type unpaired struct {
 	Name   string      `json:"name"`
 	Stage  string      `json:"stage"`
 	Source arch.Origin `json:"source"`
 }
 
-// A reference may have to be downloaded, and is run many times in one request.
-const patience = 30
-
 // Compare records the reference's cases as a fixture folder in out. The candidate is nil unless it is a class.
 func (p *Python) Compare(reference Reference, candidate *Class, settings suite.Settings, out string) (*Comparison, error) {
 	against := reference.request()
 	against["hub"], against["name"] = reference.Hub, reference.String()
-	request := map[string]any{
-		"against": against, "candidate": nil, "settings": settings.Values(), "out": out,
+	c := &Comparison{Python: p, name: reference.String(), opening: request{
+		"do": "open", "against": against, "candidate": nil, "settings": settings.Values(),
 		"inputs": reference.Inputs, "own_weights": reference.OwnWeights, "weights": reference.Weights, "seed": reference.Seed,
+	}}
+	long := patience * p.reference.timeout
+	var beside errgroup.Group
+	if candidate != nil {
+		paired := maps.Clone(c.opening)
+		paired["candidate"] = candidate.request()
+		beside.Go(func() error { return p.class.open(long, "building "+candidate.Name, paired, &c.pairing) })
+	}
+	if err := cmp.Or(p.reference.open(long, "loading "+c.name, c.opening, &struct{}{}), beside.Wait()); err != nil {
+		return nil, err
 	}
 	if candidate != nil {
-		request["candidate"] = candidate.request()
+		beside.Go(func() error {
+			return p.class.ask(p.class.timeout, "trying the cache and train mode of "+candidate.Name, request{"do": "check"}, &c.checks)
+		})
 	}
-	c := &Comparison{session: p.session, reference: reference, request: request}
-	return c, p.session.askWithin(patience*p.session.timeout, "recording "+reference.String(), request, &c.pairing)
+	recording := request{"do": "record", "out": out, "sizes": c.pairing.Sizes, "loaded": c.pairing.Loaded}
+	err := p.reference.ask(long, "recording "+c.name, recording, &struct {
+		Built *string `json:"built"`
+	}{&c.built})
+	if c.trouble = beside.Wait(); err == nil && c.checks.fails() {
+		var its checks
+		err = p.reference.ask(long, "trying the cache and train mode of "+c.name, request{"do": "check"}, &its)
+		c.excused = c.checks.excusedBy(its)
+	}
+	return c, err
 }
 
 // Options returns the options of a review with what is known of the two sides.
 func (c *Comparison) Options(options conformance.ReviewOptions) conformance.ReviewOptions {
 	found := c.pairing
-	options.Against.Built, options.Against.Explainer = found.ReferenceBuilt, c
+	options.Against.Built, options.Against.Explainer = c.built, c
 	if found.Built == "" {
 		return options
 	}
-	cached := description{Pieces: found.Pieces}
 	m := &conformance.Module{
 		Built: found.Built, WeightMap: found.WeightMap, Sources: found.Sources, Design: &conformance.Design{},
-		Findings: cached.findings(), Notes: slices.Concat(found.Notes, cached.cacheNotes(), callNotes(found.GivenTables, found.Masks)),
+		Excused: c.excused, Trouble: c.trouble, Notes: slices.Concat(found.Notes, callNotes(found.GivenTables, found.Masks)),
 	}
-	for i := range m.Findings {
-		m.Findings[i].Source = cmp.Or(found.Sources["attention"], found.Sources["forward"])
+	c.checks.addTo(m)
+	if name := c.checks.IdleCache; name != "" {
+		m.Findings = append(m.Findings, finding("cache-mismatch", "self_attn", math.NaN(),
+			"forward takes %s and never looks at it, where the reference decodes through its cache", name))
 	}
-	if len(found.Pieces) > 0 {
-		m.Modes = []string{"cache"}
+	found.addLoading(m)
+	for _, sizes := range slices.Sorted(maps.Keys(found.Unbuilt)) {
+		m.Limits, m.Notes = append(m.Limits, sizes), append(m.Notes, "The class was not tried with "+sizes+": "+found.Unbuilt[sizes]+".")
 	}
 	if len(found.Told) > 0 {
 		m.Design.Adapted = append(m.Design.Adapted, "to match the reference, the class was given "+strings.Join(found.Told, ", "))
-	}
-	if found.IsMadeCausal {
-		m.Design.Adapted = append(m.Design.Adapted, "the class hides the future, so the reference was given a causal mask")
 	}
 	if len(found.Idle) > 0 {
 		m.Notes = append(m.Notes, "Never used in forward: "+some(found.Idle)+".")
@@ -147,7 +182,32 @@ func (c *Comparison) Options(options conformance.ReviewOptions) conformance.Revi
 	return options
 }
 
-func namesOf(weights []unpartnered) string {
+// addLoading says whether a live module was also judged with the weights that it holds, and which of those differ.
+func (p pairing) addLoading(m *conformance.Module) {
+	var names []string
+	for _, weight := range p.Misloaded {
+		names = append(names, weight.Name)
+	}
+	switch {
+	case !p.IsLive:
+	case p.Loaded == "":
+		m.Notes = append(m.Notes, "The module does not hold the reference's weights, so only its code was judged, with drawn ones.")
+	case names == nil:
+		m.Notes = append(m.Notes, "The module holds the reference's weights. It was judged as loaded, and with drawn weights.")
+	default:
+		m.Notes = append(m.Notes, "The module holds the reference's weights but for "+some(names)+". It was judged as loaded, and with drawn weights.")
+		first := p.Misloaded[0]
+		f := finding("weight-differs", strings.TrimSuffix(first.Name, path.Ext(first.Name)), math.NaN(), "the module's %s is not the reference's", some(names))
+		if first.IsReordered {
+			f.Summary += ": " + first.Name + " has the right values in another order, as when it is transposed"
+		}
+		if m.Misloaded = &f; slices.ContainsFunc(p.Misloaded, func(weight misloaded) bool { return weight.IsTable }) {
+			m.Findings = append(m.Findings, f) // some token reads the wrong row, whether or not a case has it
+		}
+	}
+}
+
+func namesOf(weights []unpaired) string {
 	var names []string
 	for _, weight := range weights {
 		names = append(names, weight.Name)
@@ -157,94 +217,14 @@ func namesOf(weights []unpartnered) string {
 
 // Run implements conformance.Implementation. Python knows each case by its name, so no tensor is sent.
 func (c *Comparison) Run(_ context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
-	root, remove, err := scratch.New()
+	dir, remove, err := scratch.New()
 	if err != nil {
 		return nil, err
 	}
 	defer remove()
-	answers := make([]conformance.Answer, len(cases))
+	dirs := make([]string, len(cases))
 	for i, asked := range cases {
-		dir := filepath.Join(root, asked.ID())
-		var reply struct {
-			Raised arch.Origin `json:"raised"`
-		}
-		request := map[string]any{"case": dir, "name": asked.Name, "dtype": asked.Config.DType}
-		if err := cmp.Or(os.Mkdir(dir, 0o700), c.session.ask("answering "+asked.ID(), request, &reply)); err != nil {
-			return nil, err
-		}
-		answers[i] = subprocess.ReadAnswer(dir, asked)
-		answers[i].Raised = reply.Raised
+		dirs[i] = filepath.Join(dir, asked.ID())
 	}
-	return answers, nil
-}
-
-// Explain implements conformance.Explainer.
-func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*conformance.Explanation, error) {
-	dir, remove, err := scratch.New()
-	if err != nil {
-		return nil, err
-	}
-	defer remove()
-	answers := tensorfile.Tensors{}
-	listed := func(outcomes []conformance.Outcome) (list []map[string]any) {
-		for _, o := range outcomes {
-			answers[o.Case.ID()] = tensorfile.From(o.Output)
-			list = append(list, map[string]any{"id": o.Case.ID(), "name": o.Case.Name, "dtype": o.Case.Config.DType, "threshold": o.Threshold})
-		}
-		return list
-	}
-	in, out := filepath.Join(dir, "answers.safetensors"), filepath.Join(dir, "edited.safetensors")
-	request := map[string]any{"wrong": listed(q.Wrong), "right": listed(q.Right), "suspects": q.Suspects, "answers": in, "out": out}
-	if err := tensorfile.Save(in, answers); err != nil {
-		return nil, err
-	}
-	var reply struct {
-		Causes []conformance.Cause `json:"causes"`
-		Layers []string            `json:"layers"`
-	}
-	if err := c.session.askWithin(patience*c.session.timeout, "editing "+c.reference.String(), request, &reply); err != nil {
-		return nil, err
-	}
-
-	read, err := readAll(out)
-	said := &conformance.Explanation{
-		Causes: reply.Causes, Layers: reply.Layers, Got: read["got"], Want: read["want"], Edited: map[string]conformance.Edited{},
-	}
-	for _, o := range q.Wrong {
-		if truth, found := read[o.Case.ID()+".truth"]; found {
-			said.Edited[o.Case.ID()] = conformance.Edited{Truth: truth, Rough: read[o.Case.ID()+".rough"]}
-		}
-	}
-	return said, err
-}
-
-// Zeroed implements conformance.Explainer.
-func (c *Comparison) Zeroed(_ context.Context, asked *suite.Case, weights []string) (conformance.Edited, error) {
-	dir, remove, err := scratch.New()
-	if err != nil {
-		return conformance.Edited{}, err
-	}
-	defer remove()
-	out := filepath.Join(dir, "zeroed.safetensors")
-	request := map[string]any{"zeroed": weights, "name": asked.Name, "out": out}
-	if err := c.session.askWithin(patience*c.session.timeout, "running "+c.reference.String(), request, &struct{}{}); err != nil {
-		return conformance.Edited{}, err
-	}
-	read, err := readAll(out)
-	return conformance.Edited{Truth: read["truth"], Rough: read["rough"]}, err
-}
-
-func readAll(path string) (map[string]tensor.Tensor[float64], error) {
-	file, err := tensorfile.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	read := map[string]tensor.Tensor[float64]{}
-	for name, stored := range file.Tensors {
-		if read[name], err = tensorfile.Values[float64](stored); err != nil {
-			return nil, err
-		}
-	}
-	return read, nil
+	return c.class.answer(cases, dirs)
 }

@@ -1,7 +1,7 @@
 // Package pyclass puts a PyTorch class under review with no adapter.
 //
 // Python imports the user's file, which runs it, and finds out how to build and call the class and what each
-// parameter does. It then answers cases like any other implementation. It only observes: every verdict is
+// parameter does. It then answers cases like any other implementation. It reports what it saw, and the verdict is
 // reached in Go.
 package pyclass
 
@@ -47,34 +47,45 @@ func ParseClass(text string) (Class, error) {
 	return class, err
 }
 
-func (c Class) request() map[string]any {
-	return map[string]any{"file": c.File, "class": c.Name, "new": c.New, "call": c.Call, "stubs": c.Stubs}
+func (c Class) request() request {
+	return request{"file": c.File, "class": c.Name, "new": c.New, "call": c.Call, "stubs": c.Stubs}
 }
 
-// Python is an interpreter with PyTorch loaded, which holds one class at a time.
+// Python is an interpreter with PyTorch. It holds one class and one reference at a time, each in a process of its
+// own, so that nothing that a class's file does can reach the reference.
 type Python struct {
-	session *session
+	class, reference *session
 }
 
-// Start starts the interpreter. It may go for timeout without answering, and log, if set, gets what it prints.
-func Start(ctx context.Context, python string, timeout time.Duration, log io.Writer) (*Python, error) {
-	s, err := startSession(ctx, python, cmp.Or(timeout, subprocess.DefaultTimeout), log)
-	if err != nil {
-		return nil, err
+// Start readies the interpreter, which may go for timeout without answering. log, if set, gets what it prints, and
+// say is told what it is doing.
+func Start(ctx context.Context, python string, timeout time.Duration, log io.Writer, say func(doing string)) *Python {
+	start := func() (*subprocess.Session, error) {
+		args, remove, err := subprocess.Python(python, "review.py")
+		if err != nil {
+			return nil, err
+		}
+		return subprocess.Process{Args: args, Log: log}.Start(ctx, remove)
 	}
-	return &Python{session: s}, nil
+	if say == nil {
+		say = func(string) {}
+	}
+	s := session{start: start, timeout: cmp.Or(timeout, subprocess.DefaultTimeout), say: say}
+	return &Python{new(s), new(s)}
 }
 
 // Close ends the interpreter, and whatever the user's code started.
-func (p *Python) Close() { p.session.Close() }
+func (p *Python) Close() {
+	p.class.close()
+	p.reference.close()
+}
 
 // Load runs the class's file and examines the class. It returns the options for a review of p as that class.
 func (p *Python) Load(class Class, options conformance.ReviewOptions) (conformance.ReviewOptions, error) {
 	options = forOneBuild(options)
-	request := class.request()
-	request["settings"] = options.Settings.Values()
 	found := description{Config: suite.Default(), Seen: suite.Default()}
-	if err := p.session.ask("examining "+class.Name, request, &found); err != nil {
+	asked := request{"do": "examine", "candidate": class.request(), "settings": options.Settings.Values()}
+	if err := p.class.open(p.class.timeout, "examining "+class.Name, asked, &found); err != nil {
 		return options, err
 	}
 	return found.reviewOptions(class.Name, options)
@@ -83,16 +94,7 @@ func (p *Python) Load(class Class, options conformance.ReviewOptions) (conforman
 // Run implements conformance.Implementation for the class that was loaded last.
 func (p *Python) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	const mostBytes = 512 << 20 // a turn costs nothing, and files are quickest to write where others just were
-	return subprocess.InTurns(ctx, cases, mostBytes, p.answer)
-}
-
-func (p *Python) answer(turn *subprocess.Turn) ([]conformance.Answer, error) {
-	answers := make([]conformance.Answer, len(turn.Cases))
-	for i, c := range turn.Cases {
-		if err := p.session.ask("answering "+c.ID(), map[string]any{"case": turn.Dirs[i], "first": i == 0}, &struct{}{}); err != nil {
-			return nil, err
-		}
-		answers[i] = subprocess.ReadAnswer(turn.Dirs[i], c)
-	}
-	return answers, nil
+	return subprocess.InTurns(ctx, cases, mostBytes, func(turn *subprocess.Turn) ([]conformance.Answer, error) {
+		return p.class.answer(turn.Cases, turn.Dirs)
+	})
 }

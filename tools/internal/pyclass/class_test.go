@@ -24,7 +24,6 @@ import (
 var shared struct {
 	once   sync.Once
 	python *pyclass.Python
-	err    error
 }
 
 func TestMain(m *testing.M) {
@@ -39,9 +38,8 @@ func sharedPython(t *testing.T) *pyclass.Python {
 	t.Helper()
 	interpreter := testenv.Python(t)
 	shared.once.Do(func() {
-		shared.python, shared.err = pyclass.Start(context.WithoutCancel(t.Context()), interpreter, 0, nil)
+		shared.python = pyclass.Start(context.WithoutCancel(t.Context()), interpreter, 0, nil, nil)
 	})
-	require.NoError(t, shared.err)
 	return shared.python
 }
 
@@ -61,7 +59,7 @@ func (s subject) String() string {
 func (s subject) review(t *testing.T) (*conformance.Report, error) {
 	t.Helper()
 	python := sharedPython(t)
-	if strings.Contains(s.class, ".py:") {
+	if strings.Contains(s.class, ".py:") && !filepath.IsAbs(s.class) {
 		s.class = filepath.Join("testdata", s.class)
 	}
 	class, err := pyclass.ParseClass(s.class)

@@ -24,22 +24,23 @@ type description struct {
 	Varies           []string               `json:"varies"`
 	FixedFeedForward bool                   `json:"fixed_feedforward"`
 	// Narrow has the widths at which the class was examined, if those are not the ones demanded.
-	Narrow     map[string]int           `json:"narrow"`
-	Built      string                   `json:"built"`
-	WeightMap  []conformance.WeightRole `json:"weight_map"`
-	Parameters int                      `json:"parameters"`
-	Counts     []parameterCount         `json:"counts"`
-	Heads      []headCount              `json:"heads"`
-	Masks      []string                 `json:"masks"`
-	IdleMasks  []string                 `json:"idle_masks"`
-	OnlyLength int                      `json:"only_length"`
-	MaxLength  int                      `json:"max_length"`
-	Training   training                 `json:"training"`
-	Dropout    dropout                  `json:"dropout"`
-	Pieces     []pieces                 `json:"pieces"`
-	Upcasts    bool                     `json:"upcasts"`
-	Untried    []string                 `json:"untried"`
-	Notes      []string                 `json:"notes"`
+	Narrow      map[string]int           `json:"narrow"`
+	Built       string                   `json:"built"`
+	WeightMap   []conformance.WeightRole `json:"weight_map"`
+	Parameters  int                      `json:"parameters"`
+	Counts      []parameterCount         `json:"counts"`
+	Heads       []headCount              `json:"heads"`
+	Masks       []string                 `json:"masks"`
+	IdleMasks   []string                 `json:"idle_masks"`
+	OnlyLength  int                      `json:"only_length"`
+	MaxLength   int                      `json:"max_length"`
+	Training    training                 `json:"training"`
+	Dropout     dropout                  `json:"dropout"`
+	Checks      checks                   `json:"checks"`
+	Environment suite.Environment        `json:"environment"`
+	Upcasts     bool                     `json:"upcasts"`
+	Untried     []string                 `json:"untried"`
+	Notes       []string                 `json:"notes"`
 }
 
 // reviewOptions settles what the class is compared with: what it was found to be, but for what --set demands.
@@ -64,12 +65,12 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		Untried:          d.Untried,
 		Design:           designOf(config, d.AnotherDesign),
 		Sources:          d.Sources,
-		Settled:          settled(config),
+		Environment:      d.Environment,
 		WeightMap:        d.WeightMap,
 		Parameters:       d.Parameters,
 		Causal:           d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
 		MaxLength:        d.MaxLength,
-		Measured:         d.Training.checklist(inTraining),
+		Measured:         d.Training.checklist(append(inTraining, d.Checks.inTraining()...)),
 		Findings:         append(d.findings(), inTraining...),
 		Notes:            d.notes(settings),
 	}
@@ -87,12 +88,7 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 	if d.Training.hasGradients() {
 		module.Varies = append(module.Varies, "gradients")
 	}
-	if len(d.Dropout.Calls) > 0 {
-		module.Modes = append(module.Modes, "train")
-	}
-	if len(d.Pieces) > 0 {
-		module.Modes = append(module.Modes, "cache")
-	}
+	d.Checks.addTo(module)
 	options.Module = module
 	return options, nil
 }
@@ -106,20 +102,6 @@ func (d description) reference(settings suite.Settings) suite.Config {
 	}
 	config.BatchFirst, config.Causal = config.BatchFirst || config.IsModel(), config.Causal || config.HasHead()
 	return settings.Apply(config)
-}
-
-// settled returns the findings that the reference has as settings. Allowing one of them asks for nothing more.
-func settled(c suite.Config) (ids []string) {
-	for id, isSetting := range map[string]bool{
-		"gelu-tanh": strings.HasSuffix(c.Activation, "_tanh"), "norm-mean-kept": c.Norm != "", "bias-dropped": c.Biases != "",
-		"norm-affine-dropped": c.Gain == arch.NoGain, "parallel-branches": c.Parallel != "", "rope-base": c.RopeBase > 0,
-		"attention-scale": c.AttentionScale > 0, "sliding-window": c.Window > 0, "soft-cap": c.ScoreCap+c.LogitCap > 0,
-	} {
-		if isSetting {
-			ids = append(ids, id)
-		}
-	}
-	return ids
 }
 
 // checkShapes refuses a class that has no place for the reference's matrices. What else differs is left to the review.
@@ -170,7 +152,7 @@ func some(names []string) string {
 }
 
 func (d description) notes(settings suite.Settings) []string {
-	notes := slices.Concat(d.Notes, d.cacheNotes())
+	notes := d.Notes
 	if d.Narrow != nil {
 		notes = append(notes, fmt.Sprintf("Training and any cache were tried in a narrower build, of d_model %d.", d.Narrow["d_model"]))
 	}
@@ -190,9 +172,6 @@ func (d description) notes(settings suite.Settings) []string {
 	}
 	if meant.Keys() != nil {
 		notes = append(notes, fmt.Sprintf("If the class is meant to depart from torch.nn's layer as it does, add --set %s.", meant))
-	}
-	if d.Dropout.Unfamiliar != "" {
-		notes = append(notes, "Train mode was not compared with eval mode: the class is random there in a way that is no dropout ("+d.Dropout.Unfamiliar+").")
 	}
 	return append(notes, callNotes(d.GivenTables, d.Masks)...)
 }

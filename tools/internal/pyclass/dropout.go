@@ -8,13 +8,10 @@ import (
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
-// dropout is what Python saw in train mode, with each dropout replaced by its average.
+// dropout is where a class drops in train mode, and at what rates.
 type dropout struct {
-	// Unfamiliar names a kind of randomness that has no such average. Nothing else is then set.
-	Unfamiliar string      `json:"unfamiliar"`
-	Asked      []askedRate `json:"asked"`
-	Drops      []drop      `json:"drops"`
-	Calls      []trainCall `json:"calls"`
+	Asked []askedRate `json:"asked"`
+	Drops []drop      `json:"drops"`
 }
 
 // askedRate is the rate that one argument was given, and the rates at which the class then dropped.
@@ -30,14 +27,6 @@ type drop struct {
 	OnSkip   bool `json:"on_skip"`
 	IsFirst  bool `json:"is_first"` // before any matrix product
 	IsLast   bool `json:"is_last"`
-}
-
-// trainCall compares train mode with eval mode under some masks.
-type trainCall struct {
-	Given      string     `json:"given"`
-	Averaged   comparison `json:"averaged"`
-	Undropped  comparison `json:"undropped"`   // with dropout taken out, and its scale with it
-	SeesFuture [2]bool    `json:"sees_future"` // in eval mode, and in train mode
 }
 
 func (d dropout) findings(c suite.Config, t training) []conformance.Finding {
@@ -60,18 +49,6 @@ func (d dropout) findings(c suite.Config, t training) []conformance.Finding {
 			add("dropout-before-softmax", "self_attn", math.NaN(), "dropout acts on the scores, before the softmax")
 		} else if drop.OnSkip && !atAnEnd {
 			add("dropout-on-residual", "dropout1", math.NaN(), "dropout acts on the skip: it moves the output when every branch gives 0")
-		}
-	}
-	for _, call := range d.Calls {
-		switch {
-		case !call.SeesFuture[0] && call.SeesFuture[1]:
-			add("mask-ignored", "self_attn", call.Averaged.size(), "the future is hidden in eval mode, and not in train mode")
-		case !call.Averaged.differs():
-		case !call.Undropped.differs():
-			add("dropout-unscaled", "dropout", call.Averaged.size(), "kept values are not divided by 1 - p")
-		case !slices.ContainsFunc(d.Calls, func(c trainCall) bool { return c.SeesFuture[0] != c.SeesFuture[1] }):
-			add("train-mode-differs", "train mode", call.Averaged.size(),
-				"with %s, and dropout replaced by its average, train mode differs from eval mode", call.Given)
 		}
 	}
 	return findings

@@ -1,53 +1,70 @@
 package pyclass
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
-// session is a running pyref/review.py. It stays for the whole review, since importing PyTorch takes longer
-// than all the rest.
+// session is a pyref/review.py. It stays for the whole review, since importing PyTorch takes longer than all the rest.
+// It starts when it is first asked, and again after a hang or a crash.
 type session struct {
-	*subprocess.Session
+	start   func() (*subprocess.Session, error)
+	process *subprocess.Session
 	timeout time.Duration
+	say     func(doing string)
+	// opening is the request that loaded what it holds.
+	opening request
 }
 
-func startSession(ctx context.Context, python string, timeout time.Duration, log io.Writer) (*session, error) {
-	args, remove, err := subprocess.Python(python, "review.py")
-	if err != nil {
-		return nil, err
-	}
-	started, err := subprocess.Process{Args: args, Log: log}.Start(ctx, remove)
-	if err != nil {
-		return nil, err
-	}
-	return &session{started, timeout}, nil
+// request is the name of one of review.py's methods, under "do", and its arguments.
+type request = map[string]any
+
+// A reference may have to be downloaded, and is run many times in one request.
+const patience = 30
+
+// open sends a request that loads a class or a reference, in place of what was held.
+func (s *session) open(timeout time.Duration, doing string, opening request, reply any) error {
+	s.opening = nil
+	err := s.ask(timeout, doing, opening, reply)
+	s.opening = opening
+	return err
 }
 
 // ask sends one request and reads its reply. Doing says what Python was at, should it hang or crash.
-func (s *session) ask(doing string, request, reply any) error {
-	return s.askWithin(s.timeout, doing, request, reply)
-}
-
-func (s *session) askWithin(timeout time.Duration, doing string, request, reply any) error {
+func (s *session) ask(timeout time.Duration, doing string, asked request, reply any) (err error) {
+	if s.process == nil {
+		if s.process, err = s.start(); err == nil && s.opening != nil {
+			err = s.ask(patience*s.timeout, "starting Python again", s.opening, &struct{}{})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	s.say(doing)
+	process := s.process
 	deadline := time.AfterFunc(timeout, func() {
-		s.Stop(fmt.Errorf("timed out after %v (--timeout allows longer)", timeout))
+		process.Stop(fmt.Errorf("timed out after %v (--timeout allows longer)", timeout))
 	})
 	defer deadline.Stop()
 
 	var raw json.RawMessage
-	err := s.Ask(request, &raw)
+	err = process.Ask(asked, &raw)
 	for err == nil && string(raw) == "null" { // the class has answered one of many calls
 		deadline.Reset(timeout)
-		err = s.Receive(&raw)
+		err = process.Receive(&raw)
 	}
 	if err != nil {
+		s.close()
 		return fmt.Errorf("%s: %w", doing, err)
 	}
 	var refusal struct {
@@ -60,4 +77,49 @@ func (s *session) askWithin(timeout time.Duration, doing string, request, reply 
 		return errors.New(refusal.Error)
 	}
 	return json.Unmarshal(raw, reply)
+}
+
+func (s *session) close() {
+	if s.process != nil {
+		s.process.Close()
+		s.process = nil
+	}
+}
+
+// raised is an exception of the class.
+type raised struct {
+	Text   string           `json:"text"`
+	Source arch.Origin      `json:"source"`
+	Sign   conformance.Sign `json:"sign"`
+}
+
+// answer has the class answer each case into its folder. If Python hangs or dies, the last answer has that error.
+func (s *session) answer(cases []*suite.Case, dirs []string) (answers []conformance.Answer, err error) {
+	for i, c := range cases {
+		var reply struct {
+			Skip   string  `json:"skip"`
+			Raised *raised `json:"raised"`
+			// NotFinite is the line at which an output's NaN or infinity began.
+			NotFinite arch.Origin `json:"not_finite"`
+		}
+		asked := request{"do": "answer", "folder": dirs[i], "name": c.Name, "dtype": c.Config.DType, "first": i == 0}
+		if err := s.ask(s.timeout, "answering "+c.ID(), asked, &reply); err != nil {
+			return append(answers, conformance.Answer{Err: err}), err
+		}
+		answer := conformance.Answer{Skip: reply.Skip}
+		if reply.Raised != nil {
+			answer = conformance.Answer{Err: errors.New(reply.Raised.Text), Raised: reply.Raised.Source, Sign: reply.Raised.Sign}
+		} else if reply.Skip == "" {
+			answer = subprocess.ReadAnswer(dirs[i], c)
+			answer.Raised = reply.NotFinite
+		}
+		for _, name := range slices.Sorted(maps.Keys(answer.Tensors)) {
+			if strings.HasPrefix(name, "way.") {
+				answer.Others = append(answer.Others, answer.Tensors[name])
+				delete(answer.Tensors, name)
+			}
+		}
+		answers = append(answers, answer)
+	}
+	return answers, nil
 }

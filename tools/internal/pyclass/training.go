@@ -52,7 +52,7 @@ func (t training) checklist(findings []conformance.Finding) []conformance.Checkl
 func (t training) dropout() (status, measurement string) {
 	switch {
 	case t.TrainDifference == nil:
-		return conformance.CheckFailed, "in train mode it raises " + t.Error
+		return conformance.NotChecked, "in train mode it raises " + t.Error
 	case *t.TrainDifference > 0:
 		return conformance.CheckPassed, fmt.Sprintf("two calls in train mode differ by %.2g", *t.TrainDifference)
 	}

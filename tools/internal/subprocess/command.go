@@ -43,14 +43,15 @@ type Command struct {
 }
 
 // Run implements conformance.Implementation. A crash fails the case that caused it, and the program is started
-// again for the others. A hang is an error, unless only extreme cases are left, and so is a program that answers nothing.
+// again for the others. A hang is an error, and so is a program that answers nothing or fails after its last answer.
 func (c *Command) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	if len(c.Args) == 0 {
 		return nil, errors.New("no command to run")
 	}
 	return InTurns(ctx, cases, mostWeightBytes, func(turn *Turn) ([]conformance.Answer, error) {
 		r := &run{command: c, Turn: turn, answers: make([]conformance.Answer, len(turn.Cases))}
-		return r.answers, r.answerAll(ctx)
+		err := r.answerAll(ctx)
+		return r.answers, err
 	})
 }
 
@@ -86,6 +87,7 @@ func (r *run) answerAll(ctx context.Context) error {
 	someFailed := slices.ContainsFunc(r.answers, func(a conformance.Answer) bool { return a.Err != nil })
 	switch {
 	case len(first.left) > 0 && !r.command.works.Load():
+		clear(r.answers)
 		return r.failure(first, fmt.Errorf("answered none of %d cases, of which the first is %s (%w)",
 			len(all), r.Cases[0].ID(), cmp.Or(first.crash, errors.New("exit status 0; it is given their folder as its last argument"))))
 	case first.crash == nil || someFailed || len(first.left) > 0 && r.onlyExtreme(first.left):
@@ -104,7 +106,8 @@ func (r *run) answerAll(ctx context.Context) error {
 func (r *run) restart(ctx context.Context, last outcome) error {
 	deadline := time.Now().Add(restartBudget)
 	for crashes := 1; last.crash != nil && len(last.left) > 0; crashes++ {
-		if time.Now().After(deadline) || crashes > maxBlankCrashes && !r.command.works.Load() {
+		// An extreme case that is left unanswered would pass for a limit, and could hide a wrong answer.
+		if time.Now().After(deadline) && !r.onlyExtreme(last.left) || crashes > maxBlankCrashes && !r.command.works.Load() {
 			return nil
 		}
 		suspect, others := last.left[0], last.left[1:]
@@ -155,21 +158,17 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	<-watched
 
 	o.left = r.unanswered(given)
+	var hang error
 	failure, started := errors.AsType[*Failure](err)
 	switch {
 	case ctx.Err() != nil:
 		return o, context.Cause(ctx)
-	case errors.Is(err, errHung) && len(o.left) > 0 && r.onlyExtreme(o.left):
-		for _, i := range o.left {
-			r.answers[i] = conformance.Answer{Err: fmt.Errorf("no answer within %v", timeout)}
-		}
-		given, o.left = slices.DeleteFunc(slices.Clone(given), func(i int) bool { return slices.Contains(o.left, i) }), nil
 	case errors.Is(err, errHung):
 		waiting := "without exiting"
 		if len(o.left) > 0 {
 			waiting = "with " + r.Cases[o.left[0]].ID() + " the first still to answer"
 		}
-		return o, r.failure(o, fmt.Errorf("timed out: it answered %d of %d cases, then went %v %s (--timeout allows longer)",
+		hang = r.failure(o, fmt.Errorf("timed out: it answered %d of %d cases, then went %v %s (--timeout allows longer)",
 			len(given)-len(o.left), len(given), timeout, waiting))
 	case started:
 		o.crash = failure.Reason
@@ -179,15 +178,19 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	if len(o.left) < len(given) {
 		c.works.Store(true)
 	}
-	return o, forEach(ctx, len(given), func(n int) error {
+	err = forEach(ctx, len(given), func(n int) error {
 		i := given[n]
 		r.answers[i] = ReadAnswer(r.Dirs[i], r.Cases[i])
-		r.answers[i].Log = o.tail
-		if o.crash != nil && errors.Is(r.answers[i].Err, errNoAnswer) {
+		switch r.answers[i].Log = o.tail; {
+		case !errors.Is(r.answers[i].Err, errNoAnswer):
+		case hang != nil:
+			r.answers[i] = conformance.Answer{}
+		case o.crash != nil:
 			r.answers[i].Err = fmt.Errorf("no answer: the program crashed first (%w)", o.crash)
 		}
 		return nil
 	})
+	return o, cmp.Or(hang, err)
 }
 
 // watch stops the program once it has gone for the timeout without a further answer.

@@ -27,7 +27,7 @@ type Turn struct {
 }
 
 // InTurns writes the cases out and has them answered, at most mostBytes of weights at a time, unless one case has more.
-// Each turn is written while the one before it is answered.
+// Each turn is written while the one before it is answered. An error comes with the answers so far.
 func InTurns(ctx context.Context, cases []*suite.Case, mostBytes int64, answer func(*Turn) ([]conformance.Answer, error)) ([]conformance.Answer, error) {
 	ctx, stop := context.WithCancel(ctx)
 	written := make(chan *Turn)
@@ -50,11 +50,11 @@ func InTurns(ctx context.Context, cases []*suite.Case, mostBytes int64, answer f
 		if turn.err == nil {
 			given, turn.err = answer(turn)
 		}
-		if turn.remove(); turn.err != nil {
-			return nil, turn.err
+		for n, answer := range given {
+			answers[turn.indices[n]] = answer
 		}
-		for n, i := range turn.indices {
-			answers[i] = given[n]
+		if turn.remove(); turn.err != nil {
+			return answers, turn.err
 		}
 	}
 	return answers, nil

@@ -160,7 +160,7 @@ def main() -> None:
             answer(case)
         except Skip as reason:
             (case / "skip.txt").write_text(str(reason), encoding="utf-8")
-        except Exception:
+        except Exception:  # it fails this case, and the others still run
             (case / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
 
 

@@ -1,0 +1,198 @@
+package reference
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/steps"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// explain names the causes of the failing cases, and of those that pass faintly.
+func (a *against) explain(ctx context.Context) (err error) {
+	wrong := a.chosen(isWrong)
+	isFaint := len(wrong) == 0
+	if isFaint {
+		wrong = a.chosen(a.isFaint)
+	}
+	if len(wrong) == 0 {
+		return nil
+	}
+	// The first that stands well clear of rounding is the plainest to trace.
+	slices.SortStableFunc(wrong, func(a, b *trial) int { return cmp.Compare(min(b.loudness(), 1e3), min(a.loudness(), 1e3)) })
+	place := locate(wrong)
+	if a.placeOf != nil {
+		if place, err = a.placeOf(wrong); err != nil {
+			return err
+		}
+	}
+	said := a.propose(ctx, wrong, place)
+	if len(said.Edited) == 0 && place.Stage == "" && !isFaint && a.takesWeights() {
+		if place = a.findLayer(ctx, wrong[0], said.Layers); place.Layer != "" {
+			said = a.propose(ctx, wrong, place)
+		}
+	}
+
+	proved, tried := a.prove(wrong, said.Edited)
+	if isFaint && (len(proved) == 0 || len(proved) < tried) {
+		return ctx.Err()
+	}
+	left := Cause{}
+	for _, cause := range said.Causes {
+		switch {
+		case cause.ID == judge.Unexplained || cause.ID == fault.ReducedPrecision.ID:
+			left = cause
+		case len(proved) > 0:
+			f := a.edited(cause, place, wrong)
+			a.report(f)
+			for _, t := range wrong {
+				t.Causes = append(t.Causes, f.ID)
+			}
+		}
+	}
+	for t, match := range proved {
+		t.Result.Status, t.Reproduced, t.MatchedTo, t.MatchedWithin = judge.Failed, true, float64(match.MaxDiff), float64(match.Threshold)
+	}
+	if isFaint {
+		for _, t := range wrong {
+			t.Reproduced = true // the others pass as they are
+		}
+	}
+	wrong = slices.DeleteFunc(wrong, func(t *trial) bool { _, ran := said.Edited[t.ID()]; return t.Reproduced || len(proved) > 0 && !ran })
+	if len(wrong) > 0 {
+		a.report(a.unexplained(ctx, wrong, left, said, place, len(proved) > 0))
+	}
+	a.account.Notes = append(a.account.Notes, said.Notes...)
+	return ctx.Err()
+}
+
+// propose asks the explainer, if there is one. Wrong answers stay wrong if it breaks down.
+func (a *against) propose(ctx context.Context, wrong []*trial, place steps.Place) *Explanation {
+	if a.Against.Explainer == nil {
+		return &Explanation{}
+	}
+	a.Progress("trying edits of the reference")
+	said, err := a.Against.Explainer.Explain(ctx, a.question(wrong, place.Suspects))
+	if err != nil {
+		a.Trouble = cmp.Or(a.Trouble, err)
+		return &Explanation{}
+	}
+	return said
+}
+
+// locate reads the tensors of the first wrong answer that has any which the reference has too.
+func locate(wrong []*trial) steps.Place {
+	for _, t := range wrong {
+		// A faint fault must show in a step before it does in the output.
+		margin := min(tolerance.Margin, max(4, t.loudness()/10))
+		if place, found := steps.InTensors(t.Module.Steps, t.Answer.Tensors, margin); found {
+			return place
+		}
+	}
+	return steps.Place{}
+}
+
+// loudness returns the answer's largest difference over the reference's own, in float32 or its half precision.
+func (t *trial) loudness() float64 {
+	ownError := t.Expected[0].OwnError * max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
+	if ratio := float64(t.Result.MaxDiff) / ownError; !math.IsNaN(ratio) && !math.IsInf(ratio, 0) {
+		return ratio
+	}
+	return 0 // no edit can be fitted to NaN, so any other case is a better start
+}
+
+// quickToSearch is the most weights of a reference whose edits take a few seconds to try.
+const quickToSearch = 5_000_000
+
+// isFaint reports whether a case passes with more error than most correct code has. Long sums in float32 can
+// have a few times the reference's. In float64 any error is suspect, but a large model is searched only for one that
+// float32 would show too.
+func (a *against) isFaint(t *trial) bool {
+	if t.inFloat32 && isRight(t) {
+		count := 0
+		for _, weight := range t.Weights {
+			count += weight.Shape.Len()
+		}
+		return count <= quickToSearch || a.Module != nil || t.loudness() > faintFrom
+	}
+	return t.Result.Status == judge.Passed && t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom
+}
+
+func (a *against) question(wrong []*trial, suspects []string) Question {
+	q := Question{Suspects: suspects}
+	outcome := func(t *trial) Outcome {
+		return Outcome{t.Case, t.Answer.Tensors[suite.Output], float64(t.Result.Threshold)}
+	}
+	for _, t := range wrong {
+		q.Wrong = append(q.Wrong, outcome(t))
+	}
+	for _, t := range a.chosen(isRight) {
+		// Weights that were rearranged as they were loaded can make up for an edit.
+		if !slices.Contains(wrong, t) && !t.HasTag(suite.Extreme) && t.Config.DType != suite.Float64 && !t.Module.Has(suite.AsLoaded) {
+			q.Right = append(q.Right, outcome(t))
+		}
+	}
+	return q
+}
+
+// prove judges each wrong answer against the edited reference, by that one's own rounding.
+func (a *against) prove(wrong []*trial, edited map[string]Edited) (proved map[*trial]judge.CaseResult, tried int) {
+	proved = map[*trial]judge.CaseResult{}
+	for _, t := range wrong {
+		outputs, ran := edited[t.ID()]
+		if !ran || !outputs.Truth.Shape.Equal(t.Expected[0].Value.Shape) {
+			continue
+		}
+		tried++
+		// An edit must do more than bring a faint error just within the threshold.
+		if result := a.judgeBy(outputs, t.Case, t.Answer); result.Status == judge.Passed && result.MaxDiff < t.Result.MaxDiff/2 {
+			proved[t] = result
+		}
+	}
+	return proved, tried
+}
+
+// judgeBy judges an answer against other outputs than its case's.
+func (a *against) judgeBy(outputs Edited, c *suite.Case, answer judge.Answer) judge.CaseResult {
+	want := suite.Expected{Name: suite.Output, Value: outputs.Truth}
+	gap := tolerance.Gap(outputs.Truth.Data, outputs.Rough.Data)
+	if want.OwnError = max(c.Expected[0].OwnError, tolerance.OwnError(c.Config.DType, want.Value.Data, gap)); c.Config.IsHalf() {
+		want = suite.InHalf(suite.Output, c.Config.DType, outputs.Truth, outputs.Rough.Data)
+	}
+	again := *c
+	again.Expected = []suite.Expected{want}
+	return a.judged(&ledger.Entry{Case: &again, Answer: answer}).Result
+}
+
+func (a *against) edited(cause Cause, place steps.Place, wrong []*trial) judge.Finding {
+	f := cause.Finding
+	f.ID, f.Kind, f.Summary = cmp.Or(f.ID, judge.ReferenceEdit), judge.KindBug, "as if "+cause.What
+	if f.Layer != "" {
+		f.Summary += ", in " + f.Layer + " only"
+	} else if len(f.Sites) > 0 && len(f.Sites) < 4 && f.Sites[0] != "forward" {
+		f.Summary += " (" + strings.Join(f.Sites, ", ") + ")"
+	}
+	f.Explanation = "The reference gives your numbers when it is changed in that way."
+	f.Fix, f.Source = "Compute this step as the reference does.", cmp.Or(f.Source, place.Source)
+	f.Setting = a.causalSetting(wrong)
+	if f.ID == "rope-pairing" {
+		f.Fix += " If your loader reorders the rows of the queries and keys to make up for it, allow this finding."
+	}
+	return f
+}
+
+// causalSetting returns the setting for a block that is right only where the reference is given a causal mask.
+func (a *against) causalSetting(wrong []*trial) string {
+	isCausal := func(t *trial) bool { return !t.Module.Has(suite.NotCausal) }
+	if !slices.ContainsFunc(wrong, isCausal) && slices.ContainsFunc(a.chosen(isRight), isCausal) && !isRight(a.trials[0]) {
+		return "causal=true"
+	}
+	return ""
+}

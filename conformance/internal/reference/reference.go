@@ -1,0 +1,202 @@
+// Package reference is the engine that reviews a block against the recorded cases of any PyTorch module. It names a
+// fault by the edit of that module which gives the block's answers.
+package reference
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/steps"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// Against is a reference module, in place of torch.nn's layers.
+type Against struct {
+	// Manifest is that of its cases.
+	Manifest suite.Manifest
+	// Built is the call that made it, if it is a class.
+	Built string
+	// Explainer is nil where the module cannot be run. No edit is then tried.
+	Explainer Explainer
+}
+
+// against is one review of the cases of a reference module.
+type against struct {
+	*ledger.Ledger
+	Against Against
+	planned []*suite.Case
+	trials  []*trial
+	account ledger.Account
+	// placeOf, if not nil, says where wrong answers start, in place of their other tensors.
+	placeOf func(wrong []*trial) (steps.Place, error)
+}
+
+// trial is an entry whose answer has the expected values at padded positions.
+type trial struct {
+	*ledger.Entry
+	differsAtPadded, notFiniteAtPadded bool
+	// inFloat32 is set for a float64 case that is right to float32's rounding only.
+	inFloat32 bool
+	// isNamed is set once a check has said why it fails, so that no edit is sought for it.
+	isNamed bool
+}
+
+// New takes the cases that a request leaves. Its other settings took effect when they were recorded.
+func New(request ledger.Request, reference Against) (ledger.Engine, error) {
+	for _, key := range request.Settings.Keys() {
+		if key != "dtype" && reference.Explainer == nil {
+			return nil, fmt.Errorf("%w: %s is not for the cases of a reference module, once they are recorded", suite.ErrSettings, key)
+		}
+	}
+	cases := slices.DeleteFunc(slices.Clone(request.Cases), func(c *suite.Case) bool {
+		return !request.Settings.Match(c.Config) || request.Only != nil && !request.Only(c)
+	})
+	if len(cases) == 0 {
+		return nil, errors.New("the pattern and the settings leave no case")
+	}
+	return &against{Against: reference, planned: cases}, nil
+}
+
+// Plan implements ledger.Engine.
+func (a *against) Plan() []*suite.Case { return a.planned }
+
+// Examine implements ledger.Engine. Extreme cases are slow, so they are sent only to a block that may yet pass.
+func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Account, error) {
+	a.Ledger = book
+	a.describe()
+	extremes := slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) })
+	err := a.send(ctx, slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return c.HasTag(suite.Extreme) }))
+	if err == nil && (!slices.ContainsFunc(a.Counted, (*ledger.Entry).Fails) || len(a.Allow) > 0) {
+		err, extremes = a.send(ctx, extremes), nil
+	}
+	if err != nil {
+		return a.account, err
+	}
+	for _, c := range extremes {
+		e := &ledger.Entry{Case: c}
+		e.Skip(judge.Unsent, "real sizes follow once the causes are fixed")
+		a.count(e)
+	}
+	a.check()
+	if graph, isGraph := a.Block.(Graph); isGraph {
+		err = a.explainGraph(ctx, graph)
+	} else {
+		err = a.explain(ctx)
+	}
+	a.noteRounding()
+	return a.account, err
+}
+
+// describe fills in what is known before any case is sent.
+func (a *against) describe() {
+	m := a.Against.Manifest
+	a.account = ledger.Account{
+		Reference: cmp.Or(a.Against.Built, m.Source), Name: "The reference", Notes: slices.Clone(m.Notes),
+		Design: &judge.Design{Name: cmp.Or(m.Source, "the reference")}, Expected: []string{"cache"},
+	}
+	if a.Module != nil && a.Module.Design != nil {
+		a.account.Design.Adapted = a.Module.Design.Adapted
+	}
+	for _, c := range m.Skipped {
+		if a.account.Expected = append(a.account.Expected, kinds(c.Traits)...); c.Fails {
+			a.account.Excused = append(a.account.Excused, c.Name+" ("+c.Reason+")")
+		}
+	}
+}
+
+func kinds(traits []suite.Trait) (words []string) {
+	for _, trait := range traits {
+		words = append(words, string(trait))
+	}
+	return words
+}
+
+func (a *against) send(ctx context.Context, cases []*suite.Case) error {
+	entries, err := a.Ask(ctx, cases)
+	for i := 0; err == nil && i < len(entries); i++ {
+		a.count(entries[i])
+	}
+	return err
+}
+
+func (a *against) count(e *ledger.Entry) {
+	e.Kinds = kinds(e.Module.Traits)
+	a.Counted, a.trials = append(a.Counted, e), append(a.trials, a.judged(e))
+}
+
+// judged compares an entry's answer, where float64 may have float32 inside: transformers has, and so has many a table.
+// A class is run with its casts lifted, so it has less excuse than a program.
+func (a *against) judged(e *ledger.Entry) *trial {
+	t := &trial{Entry: e}
+	t.overlookPadded()
+	if t.Result = judge.Compare(t.Case, t.Answer); t.Fails() && t.Config.DType == suite.Float64 {
+		rough := *t.Case
+		rough.Expected = slices.Clone(t.Expected)
+		if rough.Expected[0].OwnError *= tolerance.Of(suite.Float64).FinerThan(suite.Float32); a.Module != nil {
+			rough.Expected[0].OwnError *= faintFrom / tolerance.Margin
+		}
+		t.Result = judge.Compare(&rough, t.Answer)
+		t.inFloat32 = !t.Fails()
+	}
+	if t.notFiniteAtPadded && a.Module != nil && !t.HasTag(suite.NotFiniteAtPadding) {
+		if t.Causes = []string{fault.PaddingNotFinite.ID}; !t.Fails() {
+			t.Result.Status, t.Result.Message, t.Reproduced = judge.Failed, "the output holds NaN or infinity at padded positions", true
+		}
+		t.isNamed = t.Reproduced || math.IsNaN(float64(t.Result.MaxDiff))
+	}
+	return t
+}
+
+// An answer that passes with more than faintFrom times float32's own error fails if an edit reproduces it.
+const faintFrom = 2.0
+
+// overlookPadded puts the expected values at the answer's padded positions, where correct code disagrees.
+func (t *trial) overlookPadded() {
+	got, want := t.Answer.Tensors[suite.Output], t.Expected[0]
+	if t.Module.Padded == nil || !got.Shape.Equal(want.Value.Shape) || len(got.Data) != len(want.Value.Data) {
+		return
+	}
+	got.Data = slices.Clone(got.Data)
+	width := len(got.Data) / len(t.Module.Padded)
+	for token, padded := range t.Module.Padded {
+		if theirs, ours := got.Data[token*width:][:width], want.Value.Data[token*width:][:width]; padded {
+			t.differsAtPadded = t.differsAtPadded || tolerance.Gap(theirs, ours) > want.Limit()*max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
+			t.notFiniteAtPadded = t.notFiniteAtPadded || slices.ContainsFunc(theirs, isNotFinite)
+			copy(theirs, ours)
+		}
+	}
+	t.Answer.Tensors = maps.Clone(t.Answer.Tensors)
+	t.Answer.Tensors[suite.Output] = got
+}
+
+func isNotFinite(value float64) bool { return math.IsNaN(value) || math.IsInf(value, 0) }
+
+// chosen returns the trials of which something holds.
+func (a *against) chosen(holds func(*trial) bool) []*trial {
+	return slices.DeleteFunc(slices.Clone(a.trials), func(t *trial) bool { return !holds(t) })
+}
+
+// isWrong reports whether a trial fails by its numbers, and no check has said why.
+func isWrong(t *trial) bool { return t.Fails() && t.Result.Message == "" && !t.isNamed }
+
+func isRight(t *trial) bool { return t.Result.Status == judge.Passed }
+
+func (a *against) note(text string) { a.account.Notes = append(a.account.Notes, text) }
+
+func (a *against) noteRounding() {
+	if slices.ContainsFunc(a.trials, func(t *trial) bool { return t.differsAtPadded && isRight(t) }) {
+		a.note("The outputs differ at padded positions. Correct code disagrees there, so they are not judged.")
+	}
+	if slices.ContainsFunc(a.trials, func(t *trial) bool { return t.inFloat32 }) && !slices.ContainsFunc(a.trials, isWrong) {
+		a.note("The float64 cases agree to float32's rounding only, so some part is computed in float32.")
+	}
+}

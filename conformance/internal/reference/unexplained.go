@@ -1,0 +1,98 @@
+package reference
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/steps"
+	"github.com/torchparity/torchparity/conformance/internal/tolerance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
+)
+
+// unexplained says what is known of the failing cases that no edit reproduces.
+func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, said *Explanation, place steps.Place, followsEdits bool) judge.Finding {
+	t := wrong[max(0, slices.IndexFunc(wrong, func(t *trial) bool { return t.ID() == left.Case }))]
+	f := judge.Unknown()
+	f.Case, f.Size, f.Layer = t.ID(), t.Result.MaxDiff, cmp.Or(left.Layer, place.Layer)
+	f.Stage = cmp.Or(left.Stage, place.Stage, suite.Output)
+	f.Source, f.ReferenceSource = cmp.Or(left.Source, place.Source), cmp.Or(left.ReferenceSource, place.ReferenceSource)
+	f.Explanation = "No edit of the reference reproduces " + judge.Plural(len(wrong), "failing case") + ", so no name is guessed."
+	if a.Against.Explainer == nil {
+		f.Explanation = "Recorded cases cannot be edited, so no name is guessed. A review against the reference itself tries edits of it."
+	}
+	var clauses []string
+	switch {
+	case left.Source != arch.Origin{}:
+		clauses, f.Fix = []string{"the two first differ at these lines"}, "Compare the two lines, and what they are given."
+	case f.Stage != suite.Output:
+		clauses, f.Fix = []string{cmp.Or(place.Summary, "the difference starts in "+f.Stage)}, "Compare the steps of "+f.Stage+" on the case "+f.Case+"."
+	default:
+		clauses = []string{"the output differs"}
+		f.Fix = "Answer the case " + f.Case + " with other tensors too, under any names, and the review will name the first that differs."
+	}
+	if !said.Got.Absent() {
+		want := suite.Expected{Value: said.Want, OwnError: 1e-8 * tolerance.Largest(said.Want.Data)}
+		clauses = append(clauses, relations("your values there", said.Got, want, t.Module.Sizes)...)
+	}
+	if want := t.Expected[0]; !followsEdits {
+		want.OwnError *= float64(t.Result.Threshold) / want.Limit()
+		clauses = append(clauses, relations("the outputs", t.Answer.Tensors[suite.Output], want, t.Module.Sizes)...)
+	}
+	if only := a.onlyWith(wrong); only != "" {
+		clauses = append(clauses, only)
+	}
+	f.Summary, f.Setting = strings.Join(clauses, "; "), a.causalSetting(wrong)
+
+	half := a.halfLike(wrong)
+	if left.ID == fault.ReducedPrecision.ID || half != "" && a.Module == nil && a.isNoise(t) {
+		family := judge.FindingOf(fault.ReducedPrecision)
+		f.ID, f.Kind, f.Explanation, f.Fix = family.ID, family.Kind, family.Explanation, family.Fix
+		f.Summary = "the class is right in float64, and " + left.What + " at this line in " + t.Config.DType
+		if left.What == "" {
+			f.Summary, f.Setting = "the error is noise of the size of "+half+"'s rounding", "dtype="+half
+		}
+	} else if a.takesWeights() && place.Layer == "" && a.ignoresWeights(ctx, t) {
+		f.Summary += "; the block gives one answer to two sets of weights, so it loads its own, and those must be the reference's"
+	}
+	return f
+}
+
+// onlyWith says what the failing cases have in common, if the plainest passes.
+func (a *against) onlyWith(wrong []*trial) string {
+	var names []string
+	for _, t := range wrong {
+		names = append(names, t.Name)
+	}
+	if slices.Sort(names); a.trials[0].Result.Status != judge.Passed || len(slices.Compact(slices.Clone(names))) > 4 {
+		return ""
+	}
+	return "only these cases show it: " + strings.Join(slices.Compact(names), ", ")
+}
+
+// halfLike returns the half precision whose rounding has the size of the error in the plainest float32 case.
+func (a *against) halfLike(wrong []*trial) string {
+	for _, t := range a.trials {
+		if slices.Contains(wrong, t) && t.Config.DType == suite.Float32 {
+			return tolerance.HalfLike(float64(t.Result.MaxDiff), t.Expected[0].OwnError)
+		}
+	}
+	return ""
+}
+
+// isNoise reports whether every output is a half-precision number, which no fault in float32 brings about.
+func (a *against) isNoise(t *trial) bool {
+	output := t.Answer.Tensors[suite.Output].Data
+	short := 0
+	for _, value := range output {
+		if math.Float32bits(float32(value))&(1<<13-1) == 0 {
+			short++
+		}
+	}
+	return 2*short > len(output)
+}

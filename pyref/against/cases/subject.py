@@ -1,0 +1,279 @@
+"""A module under comparison: its builds in each dtype, its weights, and how it is called on an input."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from pyref.against.cases.inputs import Input
+from pyref.against.trace.tape import Keeper, Tape, weights_of
+from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Watcher
+from pyref.base import progress
+from pyref.base.errors import attempt
+from pyref.base.lines import traced
+from pyref.subject import masks
+from pyref.subject.building import Recipe
+from pyref.subject.calling import Call, output_of, tensors_in
+from pyref.subject.instance import Instance
+from pyref.subject.masking import Wanted, causal_mask
+from pyref.subject.masks import Mask, Unsupported
+from pyref.subject.runnable import Runnable
+from pyref.subject.signatures import is_transformers_module
+
+Weights = Mapping[str, Tensor]
+
+# A class with more parameters is not built again to see how it makes its tables.
+_SMALL = 2_000_000
+
+
+@dataclasses.dataclass(eq=False)
+class Subject:
+    name: str
+    build: Callable[[torch.dtype], nn.Module]
+    first: Instance  # in float32
+    call: Call
+    # Set for a class that takes a sequence and masks in a form of its own.
+    runnable: Runnable | None = None
+    # For a candidate, the reference. It is given that one's arguments unless it has its own form.
+    original: Subject | None = None
+    # The window that the class leaves to its mask, or 0.
+    window: int = 0
+    is_checkpoint: bool = False
+    fills_finitely: bool = False  # a float mask hides with the lowest float, as in transformers, and not -inf
+    recipe: Recipe | None = None  # for a class
+
+    def __post_init__(self) -> None:
+        self._instances = {torch.float32: self.first}
+        self._weights: Weights = {}
+        self._loaded: dict[torch.dtype, Weights] = {}
+
+    @property
+    def module(self) -> nn.Module:
+        return self.first.module
+
+    @property
+    def batch_first(self) -> bool:
+        """The layout of the output, which for a candidate is the reference's."""
+        if self.original:
+            return self.original.batch_first
+        return not self.runnable or self.runnable.trial.batch_first
+
+    def load(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def instance(self, dtype: torch.dtype) -> Instance:
+        if dtype not in self._instances:
+            self._instances[dtype] = made = Instance(lambda: self.build(dtype), dtype)
+            if self.runnable and made.shapes() != self.first.shapes():  # it is lazy
+                made.make_parameters(dataclasses.replace(self.runnable.trial, instance=made).attempt)
+        instance = self._instances[dtype]
+        if self._loaded.get(dtype) is not self._weights:
+            for name, weight in weights_of(instance.module, once=True).items():
+                if name in self._weights and self.is_checkpoint:  # held once, so never written over
+                    weight.data = self._weights[name].to(weight.dtype)
+                elif name in self._weights:
+                    weight.data.copy_(self._weights[name])
+            self._loaded[dtype] = self._weights
+            instance.module.requires_grad_()  # frozen parameters would select PyTorch's fused path
+        return instance
+
+    def forget(self) -> None:
+        """Frees the builds that can be made again."""
+        self._instances, self._loaded = {torch.float32: self.first}, {}
+
+    def run(self, input: Input, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
+        self._ready(dtype).reset()
+        return self._resume(input, dtype, watcher)
+
+    def answer(self, input: Input, dtype: torch.dtype) -> Tensor:
+        """As run, but after the calls that the input follows, with nothing forgotten in between."""
+        self._ready(dtype).reset()
+        for earlier in input.after:
+            attempt(self._resume, earlier, dtype)  # each is a case of its own, where any error is reported
+        return self._resume(input, dtype).detach()
+
+    def _ready(self, dtype: torch.dtype) -> Instance:
+        if self.runnable:
+            _ = self.runnable.masker
+        return self.instance(dtype)
+
+    def _resume(self, input: Input, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
+        instance = self.instance(dtype)
+        torch.manual_seed(0)
+        progress.report()
+
+        def forward() -> Tensor:
+            if watcher and watcher.sees_constructor:
+                self._remake_tables(instance, watcher)
+            return self._output(self.call.invoke(instance.module, self.arguments(input, dtype)), input)
+
+        watching = watcher.on() if watcher else contextlib.nullcontext()
+        with instance.running(bool(watcher and watcher.needs_gradients)), watching:
+            return traced(forward)
+
+    def altered(self, input: Input, dtype: torch.dtype, alterations: Alterations) -> Tensor:
+        return self.run(input, dtype, Watcher(self.instance(dtype).module, alterations)).detach()
+
+    def tape(
+        self,
+        input: Input,
+        dtype: torch.dtype,
+        alterations: Alterations | None = None,
+        gradients: bool = False,
+        lines: bool = False,
+    ) -> Tape:
+        tape = Tape(self._ready(dtype).module, input.data(), alterations or Alterations())
+        tape.needs_gradients = gradients
+        with tape.noting_lines() if lines else contextlib.nullcontext():
+            tape.finish(self.run(input, dtype, tape))
+        return tape
+
+    def survey(self, input: Input) -> Tape:
+        """A tape with gradients on which every weight is used."""
+        tape = Tape(self._ready(torch.float32).module, input.data(), Alterations())
+        tape.needs_gradients = tape.visits_every_expert = True
+        tape.finish(self.run(input, torch.float32, tape))
+        return tape
+
+    def values(self, input: Input, dtype: torch.dtype, alterations: Alterations) -> list[Tensor]:
+        """Only the values that a run computes, which takes a fraction of the time."""
+        keeper = Keeper(self.instance(dtype).module, alterations)
+        self.run(input, dtype, keeper)
+        return keeper.values
+
+    def _remake_tables(self, instance: Instance, watcher: Watcher) -> None:
+        """Runs the constructor again in the watcher's sight, and takes the tables and masks that it makes."""
+        with watcher.paused():
+            weights = {id(weight) for weight in weights_of(instance.module).values()}
+            holds_tables = any(id(held) not in weights for held in instance.held_tensors())
+        is_library = is_transformers_module(instance.module)  # it turns angles in forward
+        if self.is_checkpoint or is_library or not holds_tables or instance.size() > _SMALL:
+            return
+        with watcher.inside(CONSTRUCTOR):
+            fresh = dict(self.build(instance.dtype).named_modules())
+            for path, module in instance.module.named_modules():
+                other = fresh.get(path, module)
+                for held, made in ((vars(module), vars(other)), (module._buffers, other._buffers)):
+                    for name, old in held.items():
+                        if isinstance(old, Tensor) and id(old) not in weights and made.get(name) is not None:
+                            held[name] = made[name].to(old.dtype)
+
+    def _output(self, result: Any, input: Input) -> Tensor:
+        if self.runnable and input.x is not None:
+            turned = not self.runnable.trial.batch_first
+            output = output_of(result, input.x.transpose(0, 1) if turned else input.x)
+            return output.transpose(0, 1) if turned == self.batch_first else output
+        fields = result if isinstance(result, Mapping) else {}
+        named: list[Tensor] = [
+            fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
+        ]
+        for tensor in (*named, *tensors_in(result)):
+            if tensor.is_floating_point() and tensor.dim():
+                return tensor
+        raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
+
+    def arguments(self, input: Input, dtype: torch.dtype) -> dict[str, Any]:
+        """The arguments by their own names. Raises Unsupported if the module cannot take the input."""
+        if self.runnable and input.x is not None:
+            return self._translated(self.runnable, input, input.x, dtype)
+        if self.runnable and self.original and len(input.named) > 1:
+            raise Unsupported("the class has its own form of the reference's other arguments")
+        if self.original:
+            return self._renamed(self.original.arguments(input, dtype))
+        copies: dict[str, Any] = tree_map_only(Tensor, lambda tensor: _copy(tensor, dtype), dict(input.named))
+        return copies
+
+    def _translated(self, found: Runnable, input: Input, x: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        trial, (batch, length) = found.trial, x.shape[:2]
+        if not self.original and length > (found.lengths[1] or length):
+            raise Unsupported(f"the class takes sequences up to length {found.lengths[1]}")
+        places, types = range(0, length * input.stride, input.stride), input.named.get("token_type_ids")
+        extra = {**found.beside_masks(batch, places, types, dtype), **self._masks(found, input, dtype)}
+
+        def laid_out(tensor: Tensor) -> Tensor:
+            return _copy(tensor if trial.batch_first else tensor.transpose(0, 1), dtype)
+
+        memory = None if input.memory is None else laid_out(input.memory)
+        return trial.call.values(self.module, laid_out(x), memory, extra)
+
+    def _masks(self, found: Runnable, input: Input, dtype: torch.dtype) -> dict[str, Any]:
+        """An input's masks, in the way that it asks for or else in the class's last."""
+        assert input.x is not None
+        batch, length = input.x.shape[:2]
+        padding, memory_padding = (
+            None if hidden is None else Mask.from_pytorch(hidden, batch, is_padding=True)
+            for hidden in (input.padding, input.memory_padding)
+        )
+        attention = None if input.mask is None else Mask.from_pytorch(input.mask, batch, is_padding=False)
+        is_layer = input.x.is_floating_point()
+        is_causal = found.is_causal or (input.is_causal and self.leaves_future_to_mask(is_layer))
+        if input.is_causal and input.is_by_mask and not is_causal:
+            raise Unsupported("the class does not take an attention mask")
+        if is_causal and (attention or 0 < self.window < length):
+            attention = causal_mask(length) + attention if attention else causal_mask(length)
+            if self.window:
+                attention += Mask(torch.full((1, 1, length, length), -torch.inf).tril_(-self.window), "T")
+        sizes = batch, found.trial.heads, length, length if input.memory is None else input.memory.shape[1]
+        if attention and found.is_causal:
+            routed = masks.route([a for a in found.masks if not a.is_cross], attention, padding)
+            way = masks.write(found.masks, routed, sizes, dtype)
+        else:
+            wanted = Wanted(is_causal, attention, padding, None, memory_padding)
+            way = found.masker.ways(wanted, sizes, dtype, input.way + 1)[-1]
+        is_finite = self.fills_finitely or is_transformers_module(self.module)
+        return {name: _finite(value) if is_finite else value for name, value in way.items()}
+
+    def leaves_future_to_mask(self, is_layer: bool) -> bool:
+        """Whether to give the class a causal mask. Where it should make its own, that covers a fault."""
+        assert self.runnable
+        own = [a for a in self.runnable.masks if not a.is_cross and not a.is_padding]
+        takers = [a for a in own if a.form_for(causal_mask(2))]
+        if is_layer:
+            return bool(takers or self.runnable.trial.call.named("causal_flag"))
+        is_built_in = bool(self.original and (not self.original.runnable or self.original.runnable.is_causal))
+        return any(a.required or not is_built_in for a in takers)
+
+    def _renamed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The reference's arguments, by name where this module has the name, and otherwise in order."""
+        if self.call.expression is not None:
+            return {"x": next(iter(given.values())), **given}
+        parameters = inspect.signature(self.module.forward).parameters
+        taken = {name: given.pop(name) for name in list(given) if name in parameters}
+        wanting = [
+            name
+            for name, p in parameters.items()
+            if name not in taken and p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        for name in sorted(given, key=lambda name: "mask" in name or "type" in name):
+            value = given[name]
+            is_idle = value is None or (isinstance(value, Tensor) and _says_nothing(name, value))
+            if wanting:
+                taken[wanting.pop(0)] = value
+            elif any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                taken[name] = value
+            elif not is_idle:
+                raise Unsupported(f"the class takes no {name}")
+        return taken
+
+
+def _says_nothing(name: str, value: Tensor) -> bool:
+    return bool(value.all() if name.endswith("attention_mask") else "type" in name and not value.any())
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, since a module may write into its input."""
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _finite(value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return value.clamp(min=torch.finfo(torch.float32 if value.dtype is torch.float64 else value.dtype).min)

@@ -1,0 +1,67 @@
+"""Tells the Go side how a class was built, called and filled beside its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pyref.against.cases import recorder
+from pyref.against.cases.builds import Build
+from pyref.against.cases.inputs import Input
+from pyref.against.cases.sides import OPTIONS
+from pyref.against.cases.subject import Subject
+from pyref.against.trace.parts import Parts
+from pyref.against.trace.tape import weights_of
+from pyref.against.weights.pieces import Piece
+from pyref.base import lines
+from pyref.base.errors import guess
+from pyref.load import source
+
+
+def describe(build: Build) -> dict[str, Any]:
+    candidate, found = build.candidate, build.pairing
+    assert candidate and candidate.recipe
+    theirs, mine = weights_of(build.reference.module), weights_of(candidate.module)
+    links = sorted(found.links, key=lambda link: link[0].step.index)
+    by_name = [{"name": f"{len(found.named)} weights", "source": "the same names"}] if found.named else []
+    attention = guess(_attention, candidate, build.inputs.small("attention")[0])
+    return {
+        "built": candidate.recipe.spelled(),
+        "weight_map": by_name
+        + [{"name": a.spell(theirs[a.name]), "source": b.spell(mine[b.name])} for a, b in links],
+        "missing": [_unpaired(piece, theirs) for piece in found.missing],
+        "extra": [_unpaired(piece, mine) for piece in found.extra],
+        "idle": found.idle,
+        "is_live": candidate.recipe.is_live,
+        "misloaded": build.loaded.differing if build.loaded else [],
+        "told": candidate.recipe.overruled(OPTIONS),
+        "masks": [argument.describe() for argument in candidate.runnable.masks] if candidate.runnable else [],
+        "given_tables": bool(candidate.runnable and candidate.runnable.trial.tables.packing),
+        "sources": {**lines.methods(candidate.module), **({"self_attn": attention} if attention else {})},
+        "notes": source.skipped(candidate.recipe.namespace),
+    }
+
+
+def _attention(candidate: Subject, input: Input) -> dict[str, Any]:
+    scores = Parts(candidate.tape(input, torch.float32)).scores
+    return recorder.source(min(scores, key=lambda step: step.index).site.stack[0])
+
+
+def first_nan(candidate: Subject, input: Input, dtype: torch.dtype) -> dict[str, Any]:
+    """The line at which a class first makes a NaN."""
+    steps = candidate.tape(input, dtype).steps
+    first = next(
+        step for step in steps if step.site.stack and any(value.isnan().any() for value in step.values)
+    )
+    return recorder.source(first.site.stack[0])
+
+
+def _unpaired(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    site = piece.step.site
+    return {
+        "name": piece.spell(weights[piece.name]),
+        "stage": recorder.stage(site.module),
+        "source": recorder.source(site.stack[0] if site.stack else None),
+    }

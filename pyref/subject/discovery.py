@@ -1,0 +1,209 @@
+"""Tries ways to build and call a class until one runs, and finds what it takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from pyref.base.errors import Refusal, Result, attempt, guess, one_line
+from pyref.base.lines import with_line
+from pyref.flow.graph import Projection
+from pyref.subject import failing, probing, tables
+from pyref.subject.building import Recipe
+from pyref.subject.calling import Call, calls
+from pyref.subject.instance import Instance
+from pyref.subject.runnable import Runnable
+from pyref.subject.trial import Trial, trials
+
+# A class that takes this length is taken to have no limit, unless it holds a table of up to this many rows.
+LONG, _TABLE = 300, 4096
+# How many of the plainest calls each form of RoPE's tables is tried with.
+_CALLS_PER_FORM = 12
+
+
+class NotABlock(Refusal):
+    """The class ran, so another size would not help."""
+
+
+class _NotBuilt(Refusal):
+    """The constructor raised."""
+
+
+class _NotRun(Refusal):
+    """No call ran. `sizes` are the numbers in the error, which may be those that the class has written in."""
+
+    def __init__(self, message: str, result: object) -> None:
+        super().__init__(message)
+        numbers = re.findall(r"\d+", one_line(result)) if isinstance(result, Exception) else []
+        self.sizes = list(map(int, numbers))
+
+
+def first_success(recipes: Iterable[Recipe], use: Callable[[Recipe], Result]) -> Result:
+    failures: list[Refusal] = []
+    defaults: dict[str, Any] = {}
+    for recipe in recipes:
+        if recipe.own_sizes and not _may_need_own_sizes(
+            failures, defaults.get("d_model", recipe.offered["d_model"])
+        ):
+            continue
+        try:
+            return use(recipe)
+        except NotABlock:
+            raise
+        except Refusal as failure:
+            failures.append(failure)
+            defaults = {**recipe.defaults, **defaults}
+    raise failures[0]
+
+
+def _may_need_own_sizes(failures: list[Refusal], width: int) -> bool:
+    """Default sizes can be huge, so they are tried only if the constructor or an error asks for them."""
+    if all(isinstance(failure, _NotBuilt) for failure in failures):
+        return True
+    sizes = failures[0].sizes if isinstance(failures[0], _NotRun) else []
+    return any(n >= 32 and not (width % n and n % width) for n in sizes)
+
+
+def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
+    built = attempt(Instance, recipe.build, dtype)
+    if isinstance(built, Instance):
+        return built
+    cause = built if isinstance(built, Refusal) else with_line(built)
+    if recipe.new is not None:
+        raise _NotBuilt(f"--new failed: {cause}") from built
+    raise _NotBuilt(f"cannot build {recipe.name}: {cause}.{advice(recipe, None)}") from built
+
+
+def runnable(
+    recipe: Recipe,
+    instance: Instance,
+    expression: str | None,
+    settings: Mapping[str, Any],
+    owed: Collection[str] | None = None,
+) -> Runnable:
+    """Finds a call and its masks, and does not ask what the class is made of."""
+    failures = []
+    for call in calls(instance.module, expression, recipe.namespace):
+        try:
+            trial = find_trial(recipe, instance, call, settings)
+            if not _ignores_memory(trial):
+                masks, trial = probing.mask_arguments(trial, owed=owed)
+                return Runnable(
+                    recipe, trial, settings, masks, probing.hides_future(trial), lengths(trial, settings)
+                )
+        except Refusal as failure:
+            failures.append(failure)
+    raise failures[0] if failures else Refusal(f"cannot call {recipe.name}.{advice(recipe, None)}")
+
+
+def _ignores_memory(trial: Trial) -> bool:
+    """Whether an optional memory has no effect, as in a layer that was built without cross-attention."""
+    x, memory = trial.inputs()
+    if memory is None or any(argument.required for argument in trial.call.named("memory")):
+        return False
+    return torch.equal(trial.run(inputs=(x, memory)), trial.run(inputs=(x, -memory)))
+
+
+def find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping[str, Any]) -> Trial:
+    """The first call in which attention goes along the sequence; failing that, any that runs."""
+    tried: list[Trial] = []
+    running: list[Trial] = []
+    sizes = recipe.offered["d_model"], recipe.offered["nhead"], settings.get("seq")
+    for trial in _with_tables(recipe, list(trials(instance, call, *sizes)), settings):
+        tried.append(trial)
+        if not instance.make_parameters(trial.attempt):
+            continue
+        running.append(trial)
+        if _attends_along_sequence(trial):
+            return trial
+        if len(running) > 3:
+            break
+    if running:
+        return running[0]
+    # With required masks, the trials that pass none say little.
+    telling = next((trial for trial in tried if trial.stand_ins and not call.named("maybe_mask")), tried[0])
+    result, shape = attempt(telling.run), list(telling.inputs()[0].shape)
+    if isinstance(result, Exception):
+        cause = f"on an input of {shape} it raised {with_line(result)}"
+    else:
+        cause = f"for an input of {shape} it returned {list(result.shape)}"
+    if call.expression is not None:
+        raise _NotRun(f"--call failed: {cause}", result)
+    if (unfilled := call.named("rotation")) and not telling.tables.packing:
+        cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
+    if unknown := call.unknown():
+        cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
+    raise _NotRun(f"cannot call {recipe.name}: {cause}.{advice(recipe, call)}", result)
+
+
+def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
+    """The calls, with tables of positions in the form that forward takes them in, if it takes any."""
+    call, instance = plain[0].call, plain[0].instance
+    if not call.named("rotation", "alibi"):
+        return plain
+    bare = [trial for trial in plain[:_CALLS_PER_FORM] if instance.make_parameters(trial.attempt)]
+    stated = {**recipe.rotary(), **settings}
+    first = None
+    forms = tables.forms(call, stated.get("rope_base", 10000.0), stated.get("rope_fraction") or 1.0)
+    if known := recipe.tables:
+        forms = (dataclasses.replace(form, rates=known.rates, gain=known.gain) for form in forms)
+        forms = iter([known]) if known.packing else forms
+    for form in forms:
+        calls = (dataclasses.replace(trial, tables=form) for trial in bare[:1] or plain[:_CALLS_PER_FORM])
+        if trial := next((trial for trial in calls if instance.make_parameters(trial.attempt)), None):
+            if trial.is_relative():
+                first = form
+                break
+            # Where no form is right, the cases will show what the class does with the likeliest.
+            first = first or (form if not bare or _turns_by_tables(trial, bare[0]) else None)
+    return [dataclasses.replace(t, tables=first, needs_tables=not bare) for t in plain] if first else plain
+
+
+def _turns_by_tables(trial: Trial, bare: Trial) -> bool:
+    if torch.equal(trial.run(), bare.run()):
+        return False
+    return any(node.partners.any() for node in trial.trace().of_kind(Projection))
+
+
+def advice(recipe: Recipe, call: Call | None) -> str:
+    """The flags that could help, and have not been given."""
+    lines = []
+    if call and call.expression is None:
+        lines.append(f"To say how to call it with block, x, memory and mask, complete {call.advice()}")
+    if recipe.new is None:
+        lines.append(
+            f"To say how to build it from d_model, nhead and dim_feedforward, complete {recipe.advice()}"
+        )
+    return "".join(f"\n{line}" for line in lines)
+
+
+def _attends_along_sequence(trial: Trial) -> bool:
+    moved = trial.dependence()
+    if moved is None:
+        return False
+    moved[1, trial.length // 2] = False
+    along, across = bool(moved[1].any()), bool(moved[:, trial.length // 2].any())
+    if along != across:
+        return along
+    return guess(lambda: trial.trace().keys_attended()) != trial.batch  # a fault mixes both ways, or neither
+
+
+def lengths(trial: Trial, settings: Mapping[str, Any]) -> tuple[int, int]:
+    """The only length that a class takes, and the longest. Each is 0 unless the others all fail."""
+    own, long, takes = trial.length, max(LONG, settings.get("seq", 0)), functools.partial(trial.takes, 2)
+    if not takes(own - 1):
+        shorter = trial.sized(2, own - 1).run
+        is_stated = isinstance(error := attempt(shorter), Exception) and failing.stated(error, shorter)
+        if is_stated or not any(map(takes, (own + 1, own + 2, 2 * own))):
+            return own, own
+    if not takes(long):
+        return 0, failing.limit(takes, own, long)
+    # A longer limit shows as a table with that many rows, and a refusal of one more.
+    rows = {size for held in trial.instance.held_tensors() for size in held.shape if long < size <= _TABLE}
+    takes = functools.partial(trial.takes, 1)
+    return 0, next((failing.limit(takes, n, n + 1) for n in sorted(rows)[:1] if not takes(n + 1)), 0)

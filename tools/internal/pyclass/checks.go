@@ -1,0 +1,180 @@
+package pyclass
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+)
+
+// checks are what Python measured of a class against itself. They need no reference, so both engines have them.
+type checks struct {
+	Pieces []pieces `json:"pieces"`
+	// IdleCache names an argument for a cache that the class never looks at.
+	IdleCache string `json:"idle_cache"`
+	// Unfilled names the optional arguments that nothing knew how to fill. A cache may need them.
+	Unfilled []string `json:"unfilled"`
+
+	Calls []trainCall `json:"calls"`
+	// Unfamiliar names a kind of randomness that has no average to stand in for it. There are then no Calls.
+	Unfamiliar  string  `json:"unfamiliar"`
+	TrainRaised *raised `json:"train_raised"`
+
+	WritesInput bool `json:"writes_input"`
+}
+
+// comparison is two float32 outputs of the class that should be equal.
+type comparison struct {
+	Gap     float64 `json:"gap"`
+	Largest float64 `json:"largest"`
+	// Rounding is how far the output moves when each parameter moves by one ulp.
+	Rounding float64 `json:"rounding"`
+}
+
+func (c comparison) differs() bool {
+	return c.Gap > conformance.Threshold(conformance.OwnError(suite.Float32, []float64{c.Largest}, c.Rounding))
+}
+
+// size is the gap as a finding's size. Python writes the largest float for what is not finite.
+func (c comparison) size() float64 {
+	if c.Gap == math.MaxFloat64 {
+		return math.NaN()
+	}
+	return c.Gap
+}
+
+// pieces compares one way of feeding a sequence through the cache with the full pass, unless that raised.
+type pieces struct {
+	Pieces []int   `json:"pieces"`
+	Raised *raised `json:"raised"`
+	comparison
+}
+
+func (p pieces) String() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Pieces), "[]"), " ", "+")
+}
+
+func (p pieces) fails() bool { return p.Raised != nil || p.differs() }
+
+// limit returns what a correct cache may be unable to take of these pieces, or "".
+func (p pieces) limit() string {
+	switch {
+	case slices.Max(p.Pieces[1:]) > 1:
+		return "later pieces of several tokens"
+	case p.Pieces[0] > 100:
+		return "a long cache"
+	}
+	return ""
+}
+
+// trainCall compares train mode with eval mode under some masks.
+type trainCall struct {
+	Given      string     `json:"given"`
+	Averaged   comparison `json:"averaged"`
+	Undropped  comparison `json:"undropped"`   // with dropout taken out, and its scale with it
+	SeesFuture [2]bool    `json:"sees_future"` // in eval mode, and in train mode
+}
+
+func (t trainCall) fails() bool { return t.Averaged.differs() || !t.SeesFuture[0] && t.SeesFuture[1] }
+
+func (c checks) failsInTraining() bool {
+	return c.TrainRaised != nil || slices.ContainsFunc(c.Calls, trainCall.fails)
+}
+
+// fails reports whether the reference must be measured too, before the class is accused.
+func (c checks) fails() bool {
+	return c.failsInTraining() || c.IdleCache != "" || slices.ContainsFunc(c.Pieces, pieces.fails)
+}
+
+// excusedBy drops the checks that the reference fails too, and names them.
+func (c *checks) excusedBy(reference checks) (excused []string) {
+	c.Pieces = slices.DeleteFunc(c.Pieces, func(p pieces) bool {
+		isShared := p.fails() && slices.ContainsFunc(reference.Pieces, func(its pieces) bool { return its.fails() && its.String() == p.String() })
+		if isShared {
+			excused = append(excused, "its cache in pieces of "+p.String())
+		}
+		return isShared
+	})
+	if !slices.ContainsFunc(reference.Pieces, func(p pieces) bool { return !p.fails() }) {
+		c.IdleCache = "" // the reference's output does not depend on one either
+	}
+	if c.failsInTraining() && reference.failsInTraining() {
+		c.Calls, c.TrainRaised, excused = nil, nil, append(excused, "train mode against eval mode")
+	}
+	return excused
+}
+
+// addTo gives a module the findings, the scope and the notes of the checks.
+func (c checks) addTo(m *conformance.Module) {
+	c.addCache(m)
+	m.Findings = append(m.Findings, c.inTraining()...)
+	switch {
+	case c.TrainRaised != nil && c.TrainRaised.Sign == conformance.Stated:
+		m.Limits, m.Notes = append(m.Limits, "train"), append(m.Notes, "The class refuses train mode: "+c.TrainRaised.Text)
+	case len(c.Calls) > 0:
+		m.Modes = append(m.Modes, "train")
+	case c.Unfamiliar != "":
+		m.Notes = append(m.Notes, "Train mode was not compared with eval mode: the class is random there in a way that is no dropout ("+c.Unfamiliar+").")
+	}
+	if c.WritesInput {
+		m.Notes = append(m.Notes, "The class writes into its input, so a caller that uses that tensor again gets other values.")
+	}
+}
+
+func (c checks) addCache(m *conformance.Module) {
+	var equal []string
+	for _, p := range c.Pieces {
+		switch {
+		case p.Raised == nil && p.differs():
+			m.Findings = append(m.Findings, finding("cache-mismatch", "self_attn", p.size(),
+				"fed through its cache in pieces of %s tokens, the class differs from its own full pass", p))
+		case p.Raised == nil:
+			equal = append(equal, p.String())
+		case p.Raised.Sign == conformance.Stated || p.limit() != "" || len(c.Unfilled) > 0:
+			m.Limits = append(m.Limits, cmp.Or(p.limit(), "cache"))
+			m.Notes = append(m.Notes, fmt.Sprintf("Its cache does not take pieces of %s tokens: %s", p, p.Raised.Text))
+		default:
+			m.Findings = append(m.Findings, p.Raised.finding("fed through its cache in pieces of "+p.String()+" tokens"))
+		}
+	}
+	if slices.ContainsFunc(c.Pieces, func(p pieces) bool { return p.Raised == nil }) {
+		m.Modes = append(m.Modes, "cache")
+	}
+	if equal != nil && !slices.ContainsFunc(c.Pieces, pieces.differs) {
+		slices.Sort(equal)
+		m.Notes = append(m.Notes, "Through its cache, the class equals its own full pass in pieces of "+strings.Join(slices.Compact(equal), ", ")+" tokens.")
+	}
+}
+
+func (r *raised) finding(when string) conformance.Finding {
+	f := finding("raises", "forward", math.NaN(), "%s, the class raises %s", when, r.Text)
+	f.Source = r.Source
+	return f
+}
+
+// inTraining judges train mode against eval mode.
+func (c checks) inTraining() (findings []conformance.Finding) {
+	add := func(id, stage string, size float64, format string, values ...any) {
+		findings = append(findings, finding(id, stage, size, format, values...))
+	}
+	if c.TrainRaised != nil && c.TrainRaised.Sign != conformance.Stated {
+		findings = append(findings, c.TrainRaised.finding("in train mode"))
+	}
+	for _, call := range c.Calls {
+		switch {
+		case !call.SeesFuture[0] && call.SeesFuture[1]:
+			add("mask-ignored", "self_attn", call.Averaged.size(), "the future is hidden in eval mode, and not in train mode")
+		case !call.Averaged.differs():
+		case !call.Undropped.differs():
+			add("dropout-unscaled", "dropout", call.Averaged.size(), "kept values are not divided by 1 - p")
+		case !slices.ContainsFunc(c.Calls, func(t trainCall) bool { return t.SeesFuture[0] != t.SeesFuture[1] }):
+			add("train-mode-differs", "train mode", call.Averaged.size(),
+				"with %s, and dropout replaced by its average, train mode differs from eval mode", call.Given)
+		}
+	}
+	return findings
+}

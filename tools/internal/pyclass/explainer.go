@@ -1,0 +1,94 @@
+package pyclass
+
+import (
+	"context"
+	"path/filepath"
+	"strings"
+
+	"github.com/torchparity/torchparity/conformance"
+	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
+)
+
+// Explain implements conformance.Explainer.
+func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*conformance.Explanation, error) {
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return nil, err
+	}
+	defer remove()
+	answers := tensorfile.Tensors{}
+	listed := func(outcomes []conformance.Outcome) (list []request) {
+		for _, o := range outcomes {
+			answers[o.Case.ID()], answers[o.Case.ID()+".recorded"] = tensorfile.From(o.Output), tensorfile.From(o.Case.Expected[0].Value)
+			list = append(list, request{"id": o.Case.ID(), "name": o.Case.Name, "dtype": o.Case.Config.DType, "threshold": o.Threshold})
+		}
+		return list
+	}
+	in, out := filepath.Join(dir, "answers.safetensors"), filepath.Join(dir, "edited.safetensors")
+	asked := request{"do": "explain", "wrong": listed(q.Wrong), "right": listed(q.Right), "suspects": q.Suspects, "answers": in, "out": out}
+	if err := tensorfile.Save(in, answers); err != nil {
+		return nil, err
+	}
+	var reply struct {
+		Causes []conformance.Cause `json:"causes"`
+		Layers []string            `json:"layers"`
+	}
+	// Only the class's process can give its lines. It refuses if the class has changed the reference there.
+	var notes []string
+	if c.pairing.Built != "" {
+		if err = c.class.ask(c.class.timeout, "editing "+c.name, asked, &reply); err != nil {
+			gist, _, _ := strings.Cut(err.Error(), "\n")
+			notes = []string{"The class's own lines were not followed: " + gist + "."}
+		}
+	}
+	if c.pairing.Built == "" || err != nil {
+		if err := c.reference.ask(patience*c.reference.timeout, "editing "+c.name, asked, &reply); err != nil {
+			return nil, err
+		}
+	}
+
+	read, err := readAll(out)
+	said := &conformance.Explanation{
+		Causes: reply.Causes, Layers: reply.Layers, Notes: notes, Got: read["got"], Want: read["want"], Edited: map[string]conformance.Edited{},
+	}
+	for _, o := range q.Wrong {
+		if truth, found := read[o.Case.ID()+".truth"]; found {
+			said.Edited[o.Case.ID()] = conformance.Edited{Truth: truth, Rough: read[o.Case.ID()+".rough"]}
+		}
+	}
+	return said, err
+}
+
+// Zeroed implements conformance.Explainer.
+func (c *Comparison) Zeroed(_ context.Context, asked *suite.Case, weights []string) (conformance.Edited, error) {
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return conformance.Edited{}, err
+	}
+	defer remove()
+	out := filepath.Join(dir, "zeroed.safetensors")
+	zeroing := request{"do": "run_zeroed", "zeroed": weights, "name": asked.Name, "out": out}
+	if err := c.reference.ask(patience*c.reference.timeout, "running "+c.name, zeroing, &struct{}{}); err != nil {
+		return conformance.Edited{}, err
+	}
+	read, err := readAll(out)
+	return conformance.Edited{Truth: read["truth"], Rough: read["rough"]}, err
+}
+
+func readAll(path string) (map[string]tensor.Tensor[float64], error) {
+	file, err := tensorfile.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	read := map[string]tensor.Tensor[float64]{}
+	for name, stored := range file.Tensors {
+		if read[name], err = tensorfile.Values[float64](stored); err != nil {
+			return nil, err
+		}
+	}
+	return read, nil
+}
