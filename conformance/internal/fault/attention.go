@@ -70,21 +70,15 @@ var attention = []*Family{
 		Explanation: "A head is a slice of each token's features. Reshaping straight to (batch, heads, length, width) deals out tokens to the heads instead.",
 		Fix:         "Reshape to (batch, length, heads, width), and then exchange the length and heads axes.",
 		Forms: []*Form{
-			{
-				What: "heads are split by a reshape with no transpose", At: spec.AtProjection,
-				Change: func(s *spec.Steps, _ float64) { s.Split = splitByReshape },
-			},
-			{
-				What: "heads are split by a reshape, from the input's layout, with no transpose", At: spec.AtProjection,
-				Change: func(s *spec.Steps, _ float64) {
-					s.Split = func(p *spec.Pass, x *spec.Array, heads int) *spec.Array {
-						if !p.Model.BatchFirst {
-							x = p.Reshape(p.Permute(x, 1, 0, 2), x.Shape...)
-						}
-						return splitByReshape(p, x, heads)
+			fixed("heads are split by a reshape with no transpose", spec.AtProjection, 0, func(s *spec.Steps) { s.Split = splitByReshape }),
+			fixed("heads are split by a reshape, from the input's layout, with no transpose", spec.AtProjection, 0, func(s *spec.Steps) {
+				s.Split = func(p *spec.Pass, x *spec.Array, heads int) *spec.Array {
+					if !p.Model.BatchFirst {
+						x = p.Reshape(p.Permute(x, 1, 0, 2), x.Shape...)
 					}
-				},
-			},
+					return splitByReshape(p, x, heads)
+				}
+			}),
 		},
 	},
 	{
@@ -92,21 +86,15 @@ var attention = []*Family{
 		Explanation: "Each token's heads are laid side by side before out_proj. Reshaping (batch, heads, length, width) as it is mixes different tokens.",
 		Fix:         "Exchange the heads and length axes, and then reshape to (batch, length, d_model).",
 		Forms: []*Form{
-			{
-				What: "heads are merged by a reshape with no transpose", At: spec.AtAttention,
-				Change: func(s *spec.Steps, _ float64) { s.Merge = mergeByReshape },
-			},
-			{
-				What: "heads are merged by a reshape, to the input's layout, with no transpose", At: spec.AtAttention,
-				Change: func(s *spec.Steps, _ float64) {
-					s.Merge = func(p *spec.Pass, x *spec.Array) *spec.Array {
-						if p.Model.BatchFirst {
-							return mergeByReshape(p, x)
-						}
-						return p.Permute(p.Reshape(x, x.Shape[2], x.Shape[0], x.Shape[1]*x.Shape[3]), 1, 0, 2)
+			fixed("heads are merged by a reshape with no transpose", spec.AtAttention, 0, func(s *spec.Steps) { s.Merge = mergeByReshape }),
+			fixed("heads are merged by a reshape, to the input's layout, with no transpose", spec.AtAttention, 0, func(s *spec.Steps) {
+				s.Merge = func(p *spec.Pass, x *spec.Array) *spec.Array {
+					if p.Model.BatchFirst {
+						return mergeByReshape(p, x)
 					}
-				},
-			},
+					return p.Permute(p.Reshape(x, x.Shape[2], x.Shape[0], x.Shape[1]*x.Shape[3]), 1, 0, 2)
+				}
+			}),
 		},
 	},
 }
@@ -159,32 +147,32 @@ var crossAttention = []*Family{
 func power(n int, exponent float64) float64 { return math.Pow(float64(n), exponent) }
 
 func scale(what string, by func(spec.Dims) float64) *Form {
-	return &Form{What: what, At: spec.AtAttention, Change: func(s *spec.Steps, _ float64) { s.Scale = by }}
+	return fixed(what, spec.AtAttention, 0, func(s *spec.Steps) { s.Scale = by })
 }
 
 func fittedScale(what string, guesses []float64, by func(spec.Dims, float64) float64) *Form {
-	return &Form{What: what, At: spec.AtAttention, Guesses: guesses, Change: func(s *spec.Steps, value float64) {
+	return fitted(what, spec.AtAttention, 0, guesses, func(s *spec.Steps, value float64) {
 		s.Scale = func(d spec.Dims) float64 { return by(d, value) }
-	}}
+	})
 }
 
 func softmaxOver(axis string, order ...int) *Form {
-	return &Form{What: "the softmax runs over the " + axis, At: spec.AtAttention, Change: func(s *spec.Steps, _ float64) {
+	return fixed("the softmax runs over the "+axis, spec.AtAttention, 0, func(s *spec.Steps) {
 		s.AllQueries = order[3] == 2
 		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
 			return p.Permute(normalise(p, p.Permute(scores, order...)), order...)
 		}
-	}}
+	})
 }
 
 // shiftedBy gives up on each row whose shifted exponentials could overflow, or underflow and lose digits.
 func shiftedBy(what string, shift func(scores []float64) float64) *Form {
-	return &Form{What: what, At: spec.AtAttention, Sign: ByNaN, Change: func(s *spec.Steps, _ float64) {
+	return fixed(what, spec.AtAttention, 0, func(s *spec.Steps) {
 		s.Normalise = func(p *spec.Pass, scores *spec.Array) *spec.Array {
 			middle := shift(scores.Data)
 			return p.SoftmaxWithin(scores, max(middle-safeExponent(p), -math.MaxFloat64), middle+safeExponent(p))
 		}
-	}}
+	}).shownBy(ByNaN)
 }
 
 // flooredAt gives up on each row whose exponentials could underflow. The probes' scores are a factor of ten apart,
@@ -199,7 +187,7 @@ func flooredAt(words string, floor float64) *Form {
 
 // tilePadding is a form in which the spare keys of the last tile take part, as weigh says.
 func tilePadding(what string, causalHides bool, weigh func(p *spec.Pass, scores *spec.Array, spare float64, softmax spec.Transform) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtAttention, Guesses: doublings(8, 256), Whole: true, Change: func(s *spec.Steps, tile float64) {
+	return fitted(what, spec.AtAttention, 0, doublings(8, 256), func(s *spec.Steps, tile float64) {
 		usual := s.Softmax
 		s.Softmax = func(p *spec.Pass, scores *spec.Array, normalise spec.Transform) *spec.Array {
 			softmax := func(p *spec.Pass, scores *spec.Array) *spec.Array { return usual(p, scores, normalise) }
@@ -209,16 +197,13 @@ func tilePadding(what string, causalHides bool, weigh func(p *spec.Pass, scores 
 			}
 			return weigh(p, scores, float64(spare), softmax)
 		}
-	}}
+	}).whole()
 }
 
 // zeroKeys adds one key that scores log(spare), and so takes as much as all the spare ones.
 func zeroKeys(p *spec.Pass, scores *spec.Array, spare float64, softmax spec.Transform) *spec.Array {
 	keys := p.Scores.Keys
-	columns := make([]int, keys+1)
-	for key := range keys {
-		columns[key] = key
-	}
+	columns := append(spec.Count(0, keys), 0)
 	filled := p.Replace(p.Take(scores, 3, columns), math.Log(spare), func(i int) bool { return i%(keys+1) == keys })
 	return p.Take(softmax(p, filled), 3, columns[:keys])
 }
@@ -243,11 +228,11 @@ func mergeByReshape(p *spec.Pass, x *spec.Array) *spec.Array {
 }
 
 func sources(what string, choose func(x, memory *spec.Array) [3]*spec.Array) *Form {
-	return &Form{What: what, At: spec.AtAttention, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.Sources = choose }}
+	return fixed(what, spec.AtAttention, spec.Cross, func(s *spec.Steps) { s.Sources = choose })
 }
 
 func normedMemory(what string, norm spec.Transform) *Form {
-	return &Form{What: what, At: spec.AtAttention, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.Read = norm }}
+	return fixed(what, spec.AtAttention, spec.Cross, func(s *spec.Steps) { s.Read = norm })
 }
 
 func memoryThrough(norm int) *Form {
@@ -255,7 +240,7 @@ func memoryThrough(norm int) *Form {
 }
 
 func crossMask(what string, mask func(*spec.Pass, spec.Dims) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtOwnMask, Needs: spec.Cross, Change: func(s *spec.Steps, _ float64) { s.OwnMask = mask }}
+	return fixed(what, spec.AtOwnMask, spec.Cross, func(s *spec.Steps) { s.OwnMask = mask })
 }
 
 func hideFuture(p *spec.Pass, _ spec.Dims) *spec.Array {

@@ -13,21 +13,18 @@ var feedForward = []*Family{
 		Fix:         "Use 0.5·x·(1 + erf(x/√2)), unless the weights were trained with the approximation.",
 		Forms: []*Form{
 			activation("GELU is the tanh approximation", spec.Smooth, spec.TanhGELU).faint(0),
-			{
-				What: "GELU is the tanh approximation, with {} for sqrt(2/π)", At: spec.AtActivation, Needs: spec.Smooth,
-				Guesses: []float64{0.797, 0.7979, 0.8},
-				Change:  func(s *spec.Steps, factor float64) { s.Activation = spec.TanhGate(factor) },
-			},
+			fitted("GELU is the tanh approximation, with {} for sqrt(2/π)", spec.AtActivation, spec.Smooth, []float64{0.797, 0.7979, 0.8}, func(s *spec.Steps, factor float64) {
+				s.Activation = spec.TanhGate(factor)
+			}),
 		},
 	},
 	{
 		ID: "gelu-sigmoid", Area: "Feed-forward", Choice: true,
 		Explanation: "x·sigmoid(1.702x), the QuickGELU of CLIP, is off from GELU by up to 0.02.",
 		Fix:         "Use 0.5·x·(1 + erf(x/√2)), unless the weights were trained with the approximation.",
-		Forms: []*Form{{
-			What: "GELU is x·sigmoid({}x)", At: spec.AtActivation, Needs: spec.Smooth, Guesses: []float64{1.5, 1.702, 1.9}, Faint: true, Typical: 1.702,
-			Change: func(s *spec.Steps, steepness float64) { s.Activation = spec.Gated(spec.Sigmoid(steepness)) },
-		}},
+		Forms: []*Form{fitted("GELU is x·sigmoid({}x)", spec.AtActivation, spec.Smooth, []float64{1.5, 1.702, 1.9}, func(s *spec.Steps, steepness float64) {
+			s.Activation = spec.Gated(spec.Sigmoid(steepness))
+		}).faint(1.702)},
 	},
 	{
 		ID: "activation-swapped", Area: "Feed-forward",
@@ -53,7 +50,7 @@ var (
 		Forms: []*Form{
 			scale("the attention scale is a float32", func(d spec.Dims) float64 { return float64(float32(power(d.Width, -0.5))) }),
 			scale("the attention scale is 1 over a float32", func(d spec.Dims) float64 { return 1 / float64(float32(math.Sqrt(float64(d.Width)))) }),
-			{What: "eps is a float32", At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Eps = float64(float32(s.Eps)) }},
+			fixed("eps is a float32", spec.AtNorm, 0, func(s *spec.Steps) { s.Eps = float64(float32(s.Eps)) }),
 		},
 	}
 	StateLeak = &Family{
@@ -71,15 +68,11 @@ var wholeBlock = []*Family{
 		Fix:         "Follow batch_first, for the output too.",
 		Probe:       "Where batch and length are equal the mix-up is reproduced, and that explains the errors where they are not.",
 		Forms: []*Form{
-			{
-				What: "the batch and time axes are exchanged", At: spec.AtLayout,
-				Change: func(s *spec.Steps, _ float64) { s.BatchFirst = !s.BatchFirst },
-			},
-			{What: "the output is left batch first", At: spec.AtLayout, Change: func(s *spec.Steps, _ float64) { s.Leave = spec.Identity }},
-			{
-				What: "the layout is changed by a reshape with no transpose", At: spec.AtLayout,
-				Change: func(s *spec.Steps, _ float64) { s.Enter, s.Leave = exchangeByReshape, exchangeByReshape },
-			},
+			fixed("the batch and time axes are exchanged", spec.AtLayout, 0, func(s *spec.Steps) { s.BatchFirst = !s.BatchFirst }),
+			fixed("the output is left batch first", spec.AtLayout, 0, func(s *spec.Steps) { s.Leave = spec.Identity }),
+			fixed("the layout is changed by a reshape with no transpose", spec.AtLayout, 0, func(s *spec.Steps) {
+				s.Enter, s.Leave = exchangeByReshape, exchangeByReshape
+			}),
 		},
 	},
 	ReducedPrecision,

@@ -55,15 +55,12 @@ var distance = []*Family{
 				r.Causal = !r.Causal
 				return spec.Bucket(r, offset)
 			}),
-			&Form{
-				What: "the buckets reach to a distance of {}", At: spec.AtAttention, Needs: spec.Relative, Guesses: doublings(8, 2048), Whole: true, Fades: true,
-				Change: func(s *spec.Steps, reach float64) {
-					s.Bucket = func(r arch.Relative, offset int) int {
-						r.Distance = int(reach)
-						return spec.Bucket(r, offset)
-					}
-				},
-			},
+			fitted("the buckets reach to a distance of {}", spec.AtAttention, spec.Relative, doublings(8, 2048), func(s *spec.Steps, reach float64) {
+				s.Bucket = func(r arch.Relative, offset int) int {
+					r.Distance = int(reach)
+					return spec.Bucket(r, offset)
+				}
+			}).whole().fades(),
 		),
 	},
 	{
@@ -71,10 +68,9 @@ var distance = []*Family{
 		Explanation: "The first token takes row position_offset of the positions: 0 in GPT-2 and BERT, and 2 in RoBERTa, BART and OPT. RoBERTa does not count padding.",
 		Fix:         "Start at position_offset, and follow skip_padding.",
 		Forms: []*Form{
-			{
-				What: "the first token has position {}", At: spec.AtEmbedding, Guesses: []float64{0, 1, 2, 3, 4}, Whole: true,
-				Change: func(s *spec.Steps, first float64) { s.FirstPosition = int(first) },
-			},
+			fitted("the first token has position {}", spec.AtEmbedding, 0, []float64{0, 1, 2, 3, 4}, func(s *spec.Steps, first float64) {
+				s.FirstPosition = int(first)
+			}).whole(),
 			fixed("padding is counted", spec.AtEmbedding, spec.Offset, func(s *spec.Steps) { s.SkipPadding = false }),
 			fixed("positions start at 0, and padding is counted", spec.AtEmbedding, spec.Offset, func(s *spec.Steps) { s.FirstPosition, s.SkipPadding = 0, false }),
 		},
@@ -90,10 +86,9 @@ func windowIn(what string, applies func(spec.Chunk) bool) *Form {
 }
 
 func window(what string, onPast bool) *Form {
-	return &Form{
-		What: what, At: spec.AtAttention, Never: spec.Cross, Guesses: doublings(2, 4096), Whole: true, Fades: true,
-		Change: func(s *spec.Steps, size float64) { s.Window, s.WindowOnPast = int(size), onPast },
-	}
+	return fitted(what, spec.AtAttention, 0, doublings(2, 4096), func(s *spec.Steps, size float64) {
+		s.Window, s.WindowOnPast = int(size), onPast
+	}).unless(spec.Cross).whole().fades()
 }
 
 func geometric(n int, d spec.Dims) float64 {
@@ -105,9 +100,9 @@ func slopes(what string, slope func(head int, d spec.Dims) float64) *Form {
 }
 
 func fittedSlopes(what string, guesses []float64, slope func(value float64, head int, d spec.Dims) float64) *Form {
-	return &Form{What: what, At: spec.AtAttention, Needs: spec.ALiBi, Guesses: guesses, Change: func(s *spec.Steps, value float64) {
+	return fitted(what, spec.AtAttention, spec.ALiBi, guesses, func(s *spec.Steps, value float64) {
 		s.Slope = func(head int, d spec.Dims) float64 { return slope(value, head, d) }
-	}}
+	})
 }
 
 func bucket(what string, of func(r arch.Relative, offset int) int) *Form {

@@ -54,7 +54,7 @@ var (
 var dropout = []*Family{DropoutInEval, DropoutUnscaled, DropoutOnResidual, DropoutBeforeSoftmax, DropoutMissing}
 
 func dropping(what string, needs, never spec.Trait, drop func(p *spec.Pass, x, keep *spec.Array) *spec.Array) *Form {
-	return &Form{What: what, At: spec.AtDropout, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Drop = drop }}
+	return fixed(what, spec.AtDropout, needs, func(s *spec.Steps) { s.Drop = drop }).unless(never)
 }
 
 func joining(what string, join func(p *spec.Pass, skip, branch *spec.Array, drop spec.Transform) *spec.Array) *Form {

@@ -22,12 +22,9 @@ var (
 		Explanation: "A fill of -1e9 is minus infinity in float16. Multiplied by the 0 of a visible key it gives NaN, and masked_fill refuses it.",
 		Fix:         "Select with masked_fill or where, and fill with minus infinity or torch.finfo(dtype).min.",
 		Probe:       "With a mask, the block gives nothing but NaN, or stops because a number overflows its dtype.",
-		Forms: []*Form{{
-			What: "the mask is multiplied by a fill that is infinite in float16", At: spec.AtMask, Needs: spec.Float16, Sign: ByAllNaN,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Read = s.Read.Then(eachValue(func(v float64) float64 { return (1 - shown(v)) * spec.Hidden }))
-			},
-		}},
+		Forms: []*Form{fixed("the mask is multiplied by a fill that is infinite in float16", spec.AtMask, spec.Float16, func(s *spec.Steps) {
+			s.Read = s.Read.Then(eachValue(func(v float64) float64 { return (1 - shown(v)) * spec.Hidden }))
+		}).shownBy(ByAllNaN)},
 	}
 )
 
@@ -128,7 +125,5 @@ func allInHalf(what string, inverted bool) *Form {
 }
 
 func halfSums(what string, at spec.Kind) *Form {
-	form := fixed(what, at, spec.Half, func(s *spec.Steps) { s.HalfSums = true })
-	form.Sign = ByRounding
-	return form
+	return fixed(what, at, spec.Half, func(s *spec.Steps) { s.HalfSums = true }).shownBy(ByRounding)
 }

@@ -17,10 +17,9 @@ var masks = []*Family{
 			reread("the mask hides where it is 0", spec.Finite, func(v float64) float64 { return hideIf(v == 0) }),
 			reread("0 and minus infinity are exchanged in the mask", spec.Finite, func(v float64) float64 { return finitePart(v) + hideIf(v == 0) }),
 			reread("the mask is subtracted", spec.Finite, func(v float64) float64 { return -v }),
-			{
-				What: "the two masks are merged, and then hide what they should show", At: spec.AtOwnMask, Needs: spec.Combined,
-				Change: func(s *spec.Steps, _ float64) { s.Merged = eachValue(inverted) },
-			},
+			fixed("the two masks are merged, and then hide what they should show", spec.AtOwnMask, spec.Combined, func(s *spec.Steps) {
+				s.Merged = eachValue(inverted)
+			}),
 		},
 	},
 	maskIgnored,
@@ -31,9 +30,9 @@ var masks = []*Family{
 		Forms: []*Form{
 			afterSoftmax("hidden keys get weight 0 only after the softmax", 0, finitePart, shown),
 			afterSoftmax("weights are multiplied by exp(mask) after the softmax", spec.Finite, nothing, math.Exp),
-			{What: "the mask is added after the softmax", At: spec.AtMask, Change: func(s *spec.Steps, _ float64) {
+			fixed("the mask is added after the softmax", spec.AtMask, 0, func(s *spec.Steps) {
 				s.Hide, s.After = unmasked, (*spec.Pass).Add
-			}},
+			}),
 			filledAfterSoftmax("hidden weights are set to {} after the softmax", 0),
 			filledAfterSoftmax("{} is added to hidden weights after the softmax", 1),
 			{What: "weights are masked after the softmax and renormalised, which fails when hidden scores dominate", At: spec.AtMask, Sign: ByNaN,
@@ -61,13 +60,11 @@ var masks = []*Family{
 		Fix:         "Use minus infinity, or a fill far beyond any score, such as -1e9.",
 		Forms: []*Form{
 			setFill,
-			{What: "hidden scores are set to {}, unless the other mask hides them", At: spec.AtMask, Needs: spec.Combined, Guesses: fillsOr0, Change: replaceHidden(true)},
+			fitted("hidden scores are set to {}, unless the other mask hides them", spec.AtMask, spec.Combined, fillsOr0, replaceHidden(true)),
 			addFill,
-			{
-				What: "the two masks are merged, and {} is added to hidden scores", At: spec.AtOwnMask, Needs: spec.Combined,
-				Guesses: fills,
-				Change:  func(s *spec.Steps, fill float64) { s.Merged = eachValue(filled(fill)) },
-			},
+			fitted("the two masks are merged, and {} is added to hidden scores", spec.AtOwnMask, spec.Combined, fills, func(s *spec.Steps, fill float64) {
+				s.Merged = eachValue(filled(fill))
+			}),
 		},
 	},
 	{
@@ -138,11 +135,10 @@ var (
 		Forms:       []*Form{ignored(spec.Padding|spec.Cross, 0)},
 	}
 
-	setFill = &Form{What: "hidden scores are set to {}", At: spec.AtMask, Guesses: fillsOr0, Change: replaceHidden(false)}
-	addFill = &Form{
-		What: "{} is added to hidden scores", At: spec.AtMask, Guesses: fills,
-		Change: func(s *spec.Steps, fill float64) { s.Read = s.Read.Then(eachValue(filled(fill))) },
-	}
+	setFill = fitted("hidden scores are set to {}", spec.AtMask, 0, fillsOr0, replaceHidden(false))
+	addFill = fitted("{} is added to hidden scores", spec.AtMask, 0, fills, func(s *spec.Steps, fill float64) {
+		s.Read = s.Read.Then(eachValue(filled(fill)))
+	})
 
 	// HarmlessFills are the usual stand-ins for minus infinity. They matter only in a row with no visible key,
 	// where each gives values of its own. The last swallows the scores, as -1e9 does in float32.
@@ -187,11 +183,11 @@ func eachValue(read func(float64) float64) spec.Transform {
 }
 
 func reread(what string, needs spec.Trait, read func(float64) float64) *Form {
-	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) { s.Read = s.Read.Then(eachValue(read)) }}
+	return fixed(what, spec.AtMask, needs, func(s *spec.Steps) { s.Read = s.Read.Then(eachValue(read)) })
 }
 
 func ignored(needs, never spec.Trait) *Form {
-	return &Form{What: "the mask is ignored", At: spec.AtMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Hide = unmasked }}
+	return fixed("the mask is ignored", spec.AtMask, needs, func(s *spec.Steps) { s.Hide = unmasked }).unless(never)
 }
 
 func unmasked(_ *spec.Pass, scores, _ *spec.Array) *spec.Array { return scores }
@@ -208,15 +204,13 @@ func hideOrUnderflow(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
 
 // filledAfterSoftmax gives a hidden key the fill, plus a share of its own weight.
 func filledAfterSoftmax(what string, share float64) *Form {
-	return &Form{What: what, At: spec.AtMask, Guesses: []float64{-1e12, -1e9, -1e4, -1}, Change: func(s *spec.Steps, fill float64) {
-		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
-			return p.Add(scores, eachValue(finitePart)(p, mask))
-		}
+	return fitted(what, spec.AtMask, 0, []float64{-1e12, -1e9, -1e4, -1}, func(s *spec.Steps, fill float64) {
+		s.Hide = joined((*spec.Pass).Add, finitePart)
 		s.After = func(p *spec.Pass, weights, mask *spec.Array) *spec.Array {
 			kept := eachValue(func(v float64) float64 { return max(shown(v), share) })(p, mask)
 			return p.Add(p.Mul(weights, kept), eachValue(func(v float64) float64 { return fill * (1 - shown(v)) })(p, mask))
 		}
-	}}
+	})
 }
 
 func replaceHidden(keepInfinity bool) func(*spec.Steps, float64) {
@@ -229,23 +223,19 @@ func replaceHidden(keepInfinity bool) func(*spec.Steps, float64) {
 	}
 }
 
+// joined returns the step that reads each value of a mask, and then joins the result to the scores or weights.
+func joined(join func(p *spec.Pass, a, b *spec.Array) *spec.Array, read func(float64) float64) func(p *spec.Pass, x, mask *spec.Array) *spec.Array {
+	return func(p *spec.Pass, x, mask *spec.Array) *spec.Array { return join(p, x, eachValue(read)(p, mask)) }
+}
+
 func multiplied(what string, needs spec.Trait, factor func(float64) float64) *Form {
-	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) {
-		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
-			return p.Mul(scores, eachValue(factor)(p, mask))
-		}
-	}}
+	return fixed(what, spec.AtMask, needs, func(s *spec.Steps) { s.Hide = joined((*spec.Pass).Mul, factor) })
 }
 
 func afterSoftmax(what string, needs spec.Trait, before, after func(float64) float64) *Form {
-	return &Form{What: what, At: spec.AtMask, Needs: needs, Change: func(s *spec.Steps, _ float64) {
-		s.Hide = func(p *spec.Pass, scores, mask *spec.Array) *spec.Array {
-			return p.Add(scores, eachValue(before)(p, mask))
-		}
-		s.After = func(p *spec.Pass, weights, mask *spec.Array) *spec.Array {
-			return p.Mul(weights, eachValue(after)(p, mask))
-		}
-	}}
+	return fixed(what, spec.AtMask, needs, func(s *spec.Steps) {
+		s.Hide, s.After = joined((*spec.Pass).Add, before), joined((*spec.Pass).Mul, after)
+	})
 }
 
 // rearranged moves a mask's values about, and acts before any form that rereads them.
@@ -253,7 +243,7 @@ func rearranged(what string, needs, never spec.Trait, value func(p *spec.Pass, m
 	var rearrange spec.Transform = func(p *spec.Pass, m *spec.Array) *spec.Array {
 		return p.Mask(func(example, head, query, key int) float64 { return value(p, m, example, head, query, key) })
 	}
-	return &Form{What: what, At: spec.AtMask, Needs: needs, Never: never, Change: func(s *spec.Steps, _ float64) { s.Read = rearrange.Then(s.Read) }}
+	return fixed(what, spec.AtMask, needs, func(s *spec.Steps) { s.Read = rearrange.Then(s.Read) }).unless(never)
 }
 
 func diagonal(what string, value float64, on func(query, key int) bool) *Form {
@@ -275,5 +265,5 @@ func onQueries(what string, sign Sign, combine func(ofKey, ofQuery float64) floa
 			return combine(p.At(m, example, head, query, key), p.At(m, example, head, query, query))
 		})
 	}
-	return &Form{What: what, At: spec.AtMask, Needs: spec.Padding, Sign: sign, Change: func(s *spec.Steps, _ float64) { s.Read = s.Read.Then(turn) }}
+	return fixed(what, spec.AtMask, spec.Padding, func(s *spec.Steps) { s.Read = s.Read.Then(turn) }).shownBy(sign)
 }

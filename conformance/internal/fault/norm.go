@@ -26,62 +26,44 @@ var norms = []*Family{
 		Explanation: "The norm adds layer_norm_eps to the variance. Another value matters most where the variance is small.",
 		Fix:         "Use layer_norm_eps from the configuration (PyTorch's default is 1e-5).",
 		Forms: []*Form{
-			{
-				What: "eps is {}", At: spec.AtNorm, Guesses: slices.Concat([]float64{0}, decades(1, -12, 0)),
-				Change: func(s *spec.Steps, eps float64) { s.Eps = eps },
-			},
-			{
-				What: "eps is {} times layer_norm_eps", At: spec.AtNorm, Guesses: decades(1, -7, 4),
-				Change: func(s *spec.Steps, factor float64) { s.Eps *= factor },
-			},
+			fitted("eps is {}", spec.AtNorm, 0, slices.Concat([]float64{0}, decades(1, -12, 0)), func(s *spec.Steps, eps float64) { s.Eps = eps }),
+			fitted("eps is {} times layer_norm_eps", spec.AtNorm, 0, decades(1, -7, 4), func(s *spec.Steps, factor float64) { s.Eps *= factor }),
 		},
 	},
 	{
 		ID: "norm-eps-outside-sqrt", Area: "Norm",
 		Explanation: "PyTorch divides by sqrt(var + eps). Dividing by sqrt(var) + eps differs slightly on usual inputs, and widely on small ones.",
 		Fix:         "Divide by sqrt(var + eps).",
-		Forms: []*Form{{
-			What: "the norm divides by sqrt(var) + eps", At: spec.AtNorm,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Spread = func(p *spec.Pass, variance *spec.Array, eps float64) *spec.Array {
-					return p.Shift(p.Apply(spec.Sqrt, variance), eps)
-				}
-			},
-		}},
+		Forms: []*Form{fixed("the norm divides by sqrt(var) + eps", spec.AtNorm, 0, func(s *spec.Steps) {
+			s.Spread = func(p *spec.Pass, variance *spec.Array, eps float64) *spec.Array {
+				return p.Shift(p.Apply(spec.Sqrt, variance), eps)
+			}
+		})},
 	},
 	{
 		ID: "norm-unbiased-variance", Area: "Norm",
 		Explanation: "LayerNorm divides the squared deviations by n. Tensor.var and Tensor.std divide by n - 1 unless told otherwise.",
 		Fix:         "Divide by n: in PyTorch, x.var(-1, unbiased=False).",
-		Forms: []*Form{{
-			What: "the variance is divided by n - 1", At: spec.AtNorm, Faint: true,
-			Change: func(s *spec.Steps, _ float64) { s.Degrees = 1 },
-		}},
+		Forms:       []*Form{fixed("the variance is divided by n - 1", spec.AtNorm, 0, func(s *spec.Steps) { s.Degrees = 1 }).faint(0)},
 	},
 	{
 		ID: "norm-mean-kept", Area: "Norm", Choice: true,
 		Explanation: "LayerNorm subtracts each token's mean, both in the result and in the variance. RMSNorm does not.",
 		Fix:         "Compute (x - mean) / sqrt(mean((x - mean)^2) + eps) * weight + bias.",
 		Forms: []*Form{
-			{What: "the mean is not subtracted", Never: spec.Uncentred, At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Centre = spec.Identity }},
-			{
-				What: "the norm is RMSNorm, with no mean and no bias", At: spec.AtNorm, Never: spec.Uncentred,
-				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Offset = spec.Identity, false },
-			},
-			{
-				What: "the mean is subtracted for the variance only", At: spec.AtNorm, Never: spec.Uncentred,
-				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Variance = spec.Identity, trueVariance },
-			},
-			{
-				What: "the mean is subtracted for the variance only, and there is no bias", At: spec.AtNorm, Never: spec.Uncentred,
-				Change: func(s *spec.Steps, _ float64) { s.Centre, s.Variance, s.Offset = spec.Identity, trueVariance, false },
-			},
-			{
-				What: "the mean is not subtracted for the variance", At: spec.AtNorm, Never: spec.Uncentred,
-				Change: func(s *spec.Steps, _ float64) {
-					s.Variance = func(p *spec.Pass, x, _ *spec.Array) *spec.Array { return p.MeanSquare(x) }
-				},
-			},
+			fixed("the mean is not subtracted", spec.AtNorm, 0, func(s *spec.Steps) { s.Centre = spec.Identity }).unless(spec.Uncentred),
+			fixed("the norm is RMSNorm, with no mean and no bias", spec.AtNorm, 0, func(s *spec.Steps) {
+				s.Centre, s.Offset = spec.Identity, false
+			}).unless(spec.Uncentred),
+			fixed("the mean is subtracted for the variance only", spec.AtNorm, 0, func(s *spec.Steps) {
+				s.Centre, s.Variance = spec.Identity, trueVariance
+			}).unless(spec.Uncentred),
+			fixed("the mean is subtracted for the variance only, and there is no bias", spec.AtNorm, 0, func(s *spec.Steps) {
+				s.Centre, s.Variance, s.Offset = spec.Identity, trueVariance, false
+			}).unless(spec.Uncentred),
+			fixed("the mean is not subtracted for the variance", spec.AtNorm, 0, func(s *spec.Steps) {
+				s.Variance = func(p *spec.Pass, x, _ *spec.Array) *spec.Array { return p.MeanSquare(x) }
+			}).unless(spec.Uncentred),
 		},
 	},
 	{
@@ -98,17 +80,14 @@ var norms = []*Family{
 		Explanation: "A norm divides by the square root of the mean square, so that its result has size 1 whatever its input's.",
 		Fix:         "Divide by sqrt(var + eps), or multiply by rsqrt(var + eps).",
 		Forms: []*Form{
-			{
-				What: "the norm divides by (var + eps) to the power {}", At: spec.AtNorm, Guesses: []float64{-1, -0.5, 0.25, 1, 2, 3},
-				Change: func(s *spec.Steps, exponent float64) {
-					s.Spread = func(p *spec.Pass, variance *spec.Array, eps float64) *spec.Array {
-						return p.Apply(spec.Function{
-							Value: func(x float64) float64 { return math.Pow(x, exponent) },
-							Slope: func(x float64) float64 { return exponent * math.Pow(x, exponent-1) },
-						}, p.Shift(variance, eps))
-					}
-				},
-			},
+			fitted("the norm divides by (var + eps) to the power {}", spec.AtNorm, 0, []float64{-1, -0.5, 0.25, 1, 2, 3}, func(s *spec.Steps, exponent float64) {
+				s.Spread = func(p *spec.Pass, variance *spec.Array, eps float64) *spec.Array {
+					return p.Apply(spec.Function{
+						Value: func(x float64) float64 { return math.Pow(x, exponent) },
+						Slope: func(x float64) float64 { return exponent * math.Pow(x, exponent-1) },
+					}, p.Shift(variance, eps))
+				}
+			}),
 			fixed("the squares are summed, and not averaged", spec.AtNorm, 0, func(s *spec.Steps) {
 				s.Variance = func(p *spec.Pass, _, centred *spec.Array) *spec.Array { return p.Sum(p.Mul(centred, centred)) }
 			}),
@@ -129,8 +108,8 @@ var norms = []*Family{
 		Explanation: "A norm ends by multiplying by its weight and adding its bias. They start as 1 and 0, so a test on fresh weights cannot see them missing.",
 		Fix:         "Multiply the normalised value by the norm's weight, and add its bias.",
 		Forms: []*Form{
-			{What: "the norm's weight and bias are not applied", At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Gain, s.Offset = false, false }},
-			{What: "the norm's weight is not applied", At: spec.AtNorm, Change: func(s *spec.Steps, _ float64) { s.Gain = false }},
+			fixed("the norm's weight and bias are not applied", spec.AtNorm, 0, func(s *spec.Steps) { s.Gain, s.Offset = false, false }),
+			fixed("the norm's weight is not applied", spec.AtNorm, 0, func(s *spec.Steps) { s.Gain = false }),
 		},
 	},
 	{
@@ -138,17 +117,14 @@ var norms = []*Family{
 		Explanation: "mean(x^2) - mean(x)^2 subtracts two nearly equal numbers when the mean is large, and loses the variance to rounding.",
 		Fix:         "Subtract the mean first and then average the squares, or use Welford's method.",
 		Probe:       "The block is right until every norm's input has a large mean, and is then off by no more than this formula's own rounding.",
-		Forms: []*Form{{
-			What: "the variance cancels at a large mean, as mean(x^2) - mean(x)^2 does", At: spec.AtNorm, Sign: ByNoise,
-			Change: func(s *spec.Steps, _ float64) {
-				variance := s.Variance
-				s.Variance = func(p *spec.Pass, x, centred *spec.Array) *spec.Array {
-					// Only the formula's rounding error is added, so that this goes with any other change.
-					onePass := p.Sub(p.MeanSquare(x), p.MeanSquare(p.Mean(x)))
-					return p.Add(variance(p, x, centred), p.Sub(onePass, trueVariance(p, x, nil)))
-				}
-			},
-		}},
+		Forms: []*Form{fixed("the variance cancels at a large mean, as mean(x^2) - mean(x)^2 does", spec.AtNorm, 0, func(s *spec.Steps) {
+			variance := s.Variance
+			s.Variance = func(p *spec.Pass, x, centred *spec.Array) *spec.Array {
+				// Only the formula's rounding error is added, so that this goes with any other change.
+				onePass := p.Sub(p.MeanSquare(x), p.MeanSquare(p.Mean(x)))
+				return p.Add(variance(p, x, centred), p.Sub(onePass, trueVariance(p, x, nil)))
+			}
+		}).shownBy(ByNoise)},
 	},
 	{
 		ID: "norms-swapped", Area: "Norm",
@@ -171,10 +147,7 @@ var norms = []*Family{
 		ID: "final-norm-missing", Area: "Norm",
 		Explanation: "A pre-norm stack never normalises its residual stream, so it needs one more norm after the last layer.",
 		Fix:         "Apply the stack's norm (norm.weight, norm.bias) after the last layer.",
-		Forms: []*Form{{
-			What: "the stack does not end in its norm", At: spec.AtFinalNorm, Needs: spec.Present,
-			Change: func(s *spec.Steps, _ float64) { s.Finish = spec.Identity },
-		}},
+		Forms:       []*Form{fixed("the stack does not end in its norm", spec.AtFinalNorm, spec.Present, func(s *spec.Steps) { s.Finish = spec.Identity })},
 	},
 	{
 		ID: "final-norm-extra", Area: "Norm",
@@ -185,10 +158,9 @@ var norms = []*Family{
 				What: "the output is normalised once more", At: spec.AtFinalNorm, AddsSite: true,
 				Change: func(s *spec.Steps, _ float64) { s.Finish = s.Finish.Then((*spec.Pass).PlainNorm) },
 			},
-			{
-				What: "the last norm is applied again to the output", At: spec.AtFinalNorm,
-				Change: func(s *spec.Steps, _ float64) { s.Finish = s.Finish.Then((*spec.Pass).NormAgain) },
-			},
+			fixed("the last norm is applied again to the output", spec.AtFinalNorm, 0, func(s *spec.Steps) {
+				s.Finish = s.Finish.Then((*spec.Pass).NormAgain)
+			}),
 		},
 	},
 	{
@@ -213,12 +185,9 @@ var residuals = []*Family{
 		ID: "residual-dropped", Area: "Residual",
 		Explanation: "Every sublayer adds its result to its input. Without the skip, a deep stack does not train.",
 		Fix:         "Add the sublayer's input to its output.",
-		Forms: []*Form{{
-			What: "the sublayer's input is not added back", At: spec.AtSublayer,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Skip = func(x, _ *spec.Array) *spec.Array { return spec.Zeros(x.Shape...) }
-			},
-		}},
+		Forms: []*Form{fixed("the sublayer's input is not added back", spec.AtSublayer, 0, func(s *spec.Steps) {
+			s.Skip = func(x, _ *spec.Array) *spec.Array { return spec.Zeros(x.Shape...) }
+		})},
 	},
 	{
 		ID: "parallel-branches", Area: "Residual", Choice: true,

@@ -36,11 +36,7 @@ var rope = []*Family{
 		Fix:         "Split the heads first, and line the angles up with the length axis. Do not turn the values.",
 		Forms: []*Form{
 			rotating("RoPE turns by the head's index", func(p *spec.Pass, x *spec.Array, s *spec.Steps, _ []int) *spec.Array {
-				heads := make([]int, x.Shape[1])
-				for head := range heads {
-					heads[head] = head
-				}
-				return p.Permute(p.Rotate(p.Permute(x, 0, 2, 1, 3), s, heads), 0, 2, 1, 3)
+				return p.Permute(p.Rotate(p.Permute(x, 0, 2, 1, 3), s, spec.Count(0, x.Shape[1])), 0, 2, 1, 3)
 			}),
 			rotating("RoPE turns the whole projection, as if it were one head", func(p *spec.Pass, x *spec.Array, s *spec.Steps, positions []int) *spec.Array {
 				wide, tokens := *s, p.Permute(x, 0, 2, 1, 3)
@@ -83,10 +79,9 @@ var rope = []*Family{
 			reshaped("RoPE turns half as many features as it should", func(r *arch.Rotary, _, _ int) { r.Width = r.Width / 4 * 2 }),
 			reshaped("RoPE turns a quarter as many features as it should", func(r *arch.Rotary, _, _ int) { r.Width = r.Width / 8 * 2 }),
 			reshaped("RoPE turns twice as many features as it should", func(r *arch.Rotary, _, _ int) { r.Width *= 2 }).only(spec.Partial),
-			{
-				What: "RoPE turns the first {} features of a head", At: spec.AtProjection, Needs: spec.Rotary, Guesses: doublings(2, 128), Whole: true,
-				Change: func(s *spec.Steps, width float64) { s.Rotary.Width = int(width) / 2 * 2 },
-			},
+			fitted("RoPE turns the first {} features of a head", spec.AtProjection, spec.Rotary, doublings(2, 128), func(s *spec.Steps, width float64) {
+				s.Rotary.Width = int(width) / 2 * 2
+			}).whole(),
 		},
 	},
 	{
@@ -123,10 +118,9 @@ var rope = []*Family{
 			fittedTurn("the positions are divided by {}", 0, doublings(0.25, 128), func(r *arch.Rotary, factor float64) {
 				r.Scaling = arch.Scaling{Kind: "linear", Factor: factor}
 			}).unless(spec.Scaled),
-			&Form{
-				What: "the scaling's context is {}", At: spec.AtProjection, Needs: spec.Rotary | spec.Scaled, Guesses: doublings(8, 1<<20), Whole: true,
-				Change: func(s *spec.Steps, context float64) { s.Rotary.Scaling.Context = int(context) },
-			},
+			fitted("the scaling's context is {}", spec.AtProjection, spec.Rotary|spec.Scaled, doublings(8, 1<<20), func(s *spec.Steps, context float64) {
+				s.Rotary.Scaling.Context = int(context)
+			}).whole(),
 		),
 	},
 }
@@ -165,7 +159,7 @@ func scaling(what string, change func(*arch.Scaling)) *Form {
 }
 
 func fittedTurn(what string, needs spec.Trait, guesses []float64, change func(*arch.Rotary, float64)) *Form {
-	return &Form{What: what, At: spec.AtProjection, Needs: spec.Rotary | needs, Guesses: guesses, Change: func(s *spec.Steps, value float64) {
+	return fitted(what, spec.AtProjection, spec.Rotary|needs, guesses, func(s *spec.Steps, value float64) {
 		change(&s.Rotary, value)
-	}}
+	})
 }

@@ -13,30 +13,23 @@ var variants = []*Family{
 		ID: "gqa-head-order", Area: "Variants",
 		Explanation: "Neighbouring query heads share a key and value head. Tiling the key heads, as Tensor.repeat does, pairs them up differently.",
 		Fix:         "Give query head h the key and value head h / (nhead / num_kv_heads): repeat_interleave.",
-		Forms: []*Form{{
-			What: "query head h uses key head h mod num_kv_heads", At: spec.AtAttention, Needs: spec.Grouped,
-			Change: func(s *spec.Steps, _ float64) { s.KeyHead = func(head, _, keyHeads int) int { return head % keyHeads } },
-		}},
+		Forms: []*Form{fixed("query head h uses key head h mod num_kv_heads", spec.AtAttention, spec.Grouped, func(s *spec.Steps) {
+			s.KeyHead = func(head, _, keyHeads int) int { return head % keyHeads }
+		})},
 	},
 	{
 		ID: "swiglu-swapped", Area: "Variants",
 		Explanation: "The activation acts on linear_gate (gate_proj, w1), and linear1 (up_proj, w3) is left linear. The two have the same shape.",
 		Fix:         "Compute linear2(activation(linear_gate(x)) * linear1(x)).",
-		Forms: []*Form{{
-			What: "the activation is applied to linear1, and not to linear_gate", At: spec.AtActivation,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Gate = func(gate, hidden *spec.Array) (*spec.Array, *spec.Array) { return hidden, gate }
-			},
-		}},
+		Forms: []*Form{fixed("the activation is applied to linear1, and not to linear_gate", spec.AtActivation, 0, func(s *spec.Steps) {
+			s.Gate = func(gate, hidden *spec.Array) (*spec.Array, *spec.Array) { return hidden, gate }
+		})},
 	},
 	{
 		ID: "moe-not-renormalised", Area: "Variants", Choice: true,
 		Explanation: "The chosen experts' softmax shares are divided by their sum, as in Mixtral, so that they add up to 1.",
 		Fix:         "Divide the top-k shares by their sum.",
-		Forms: []*Form{{
-			What: "the chosen experts' shares do not add up to 1", At: spec.AtRouter, Never: spec.Plain,
-			Change: func(s *spec.Steps, _ float64) { s.Renormalise = false },
-		}},
+		Forms:       []*Form{fixed("the chosen experts' shares do not add up to 1", spec.AtRouter, 0, func(s *spec.Steps) { s.Renormalise = false }).unless(spec.Plain)},
 	},
 	{
 		ID: "routing", Area: "Variants",
@@ -48,10 +41,9 @@ var variants = []*Family{
 			shares("the shares are the logits, with no softmax", spec.Identity),
 			shares("the chosen experts have equal shares", func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Softmax(p.Scale(x, 0)) }),
 			shares("the softmax is taken twice", func(p *spec.Pass, x *spec.Array) *spec.Array { return p.Softmax(p.Softmax(x)) }),
-			{
-				What: "a token goes to {} of the experts", At: spec.AtRouter, Guesses: doublings(1, 64), Whole: true,
-				Change: func(s *spec.Steps, count float64) { s.PerToken = int(count) },
-			},
+			fitted("a token goes to {} of the experts", spec.AtRouter, 0, doublings(1, 64), func(s *spec.Steps, count float64) {
+				s.PerToken = int(count)
+			}).whole(),
 		},
 	},
 	{
@@ -156,10 +148,7 @@ func capForms(values string, at spec.Kind) []*Form {
 				Slope: func(x float64) float64 { return spec.ReLU.Slope(limit - math.Abs(x)) },
 			}
 		}),
-		{
-			What: "the " + values + " are capped at {}", At: at, Guesses: decades(1, 0, 3), Fades: true,
-			Change: func(s *spec.Steps, limit float64) { s.Cap = limit },
-		},
+		fitted("the "+values+" are capped at {}", at, 0, decades(1, 0, 3), func(s *spec.Steps, limit float64) { s.Cap = limit }).fades(),
 	}
 }
 
@@ -169,9 +158,9 @@ func factor(what string, at spec.Kind, needs spec.Trait, exponent float64) *Form
 }
 
 func fittedFactor(what string, at spec.Kind) *Form {
-	return &Form{What: what, At: at, Guesses: decades(1, -3, 2), Change: func(s *spec.Steps, value float64) {
+	return fitted(what, at, 0, decades(1, -3, 2), func(s *spec.Steps, value float64) {
 		s.Factor = func(int) float64 { return value }
-	}}
+	})
 }
 
 type chunkStep = func(index int, c spec.Chunk) int
@@ -186,9 +175,9 @@ func afterFirst(step chunkStep) chunkStep {
 }
 
 func lastVisible(what string, step chunkStep) *Form {
-	return &Form{What: what, At: spec.AtCacheMask, Change: func(s *spec.Steps, _ float64) { s.LastVisible = step }}
+	return fixed(what, spec.AtCacheMask, 0, func(s *spec.Steps) { s.LastVisible = step })
 }
 
 func position(what string, step chunkStep) *Form {
-	return &Form{What: what, At: spec.AtCachePosition, Change: func(s *spec.Steps, _ float64) { s.Position = step }}
+	return fixed(what, spec.AtCachePosition, 0, func(s *spec.Steps) { s.Position = step })
 }

@@ -18,16 +18,10 @@ var weights = []*Family{
 		Explanation: "in_proj holds all of Q, then all of K, then all of V. Reshaping its output to (heads, 3, width), as GPT-NeoX does, reads it head by head.",
 		Fix:         "Split in_proj's output into three first, and only then into heads.",
 		Forms: []*Form{
-			{
-				What: "in_proj is read head by head", At: spec.AtAttention,
-				Change: func(s *spec.Steps, _ float64) {
-					s.UnpackWeight, s.UnpackBias = headByHead(s.UnpackWeight), headByHead(s.UnpackBias)
-				},
-			},
-			{
-				What: "in_proj_weight is read head by head", At: spec.AtAttention,
-				Change: func(s *spec.Steps, _ float64) { s.UnpackWeight = headByHead(s.UnpackWeight) },
-			},
+			fixed("in_proj is read head by head", spec.AtAttention, 0, func(s *spec.Steps) {
+				s.UnpackWeight, s.UnpackBias = headByHead(s.UnpackWeight), headByHead(s.UnpackBias)
+			}),
+			fixed("in_proj_weight is read head by head", spec.AtAttention, 0, func(s *spec.Steps) { s.UnpackWeight = headByHead(s.UnpackWeight) }),
 		},
 	},
 	{
@@ -49,10 +43,7 @@ var weights = []*Family{
 		ID: "bias-dropped", Area: "Weights", Choice: true,
 		Explanation: "With bias=True every projection and norm has a bias. Many start at 0, so a test on fresh weights cannot see them missing. (The keys' bias cancels in the softmax, so it is never missed.)",
 		Fix:         "Load and add each bias named.",
-		Forms: []*Form{{
-			What: "the bias is not added", At: spec.AtBias,
-			Change: func(s *spec.Steps, _ float64) { s.Read = func(*spec.Pass, *spec.Array) *spec.Array { return nil } },
-		}},
+		Forms:       []*Form{fixed("the bias is not added", spec.AtBias, 0, func(s *spec.Steps) { s.Read = func(*spec.Pass, *spec.Array) *spec.Array { return nil } })},
 	},
 	Untied,
 }
@@ -64,19 +55,12 @@ var Untied = &Family{
 	Fix:         "Compute the logits with embed_tokens.weight itself, not with a matrix of the head's own or a copy.",
 	Probe:       "With embed_tokens.weight at zero, tied logits are zero and the block's are not. A class is told by its parameter count.",
 	Forms: []*Form{
-		{
-			What: "the head does not use the token embeddings", At: spec.AtTiedWeight,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Zeros(w.Shape...) }
-			},
-			Needs: spec.Head,
-		},
-		{
-			What: "one use of the tied matrix is a copy, and adds nothing to its gradient", At: spec.AtTiedWeight, Sign: ByGradients,
-			Change: func(s *spec.Steps, _ float64) {
-				s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
-			},
-		},
+		fixed("the head does not use the token embeddings", spec.AtTiedWeight, spec.Head, func(s *spec.Steps) {
+			s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Zeros(w.Shape...) }
+		}),
+		fixed("one use of the tied matrix is a copy, and adds nothing to its gradient", spec.AtTiedWeight, 0, func(s *spec.Steps) {
+			s.Read = func(_ *spec.Pass, w *spec.Array) *spec.Array { return spec.Detach(w) }
+		}).shownBy(ByGradients),
 	},
 }
 
@@ -85,14 +69,8 @@ func qkvOrders() []*Form {
 	for _, order := range [][3]int{{1, 0, 2}, {0, 2, 1}, {2, 1, 0}, {1, 2, 0}, {2, 0, 1}} {
 		unpack := spec.Unpack(order)
 		letters := fmt.Sprintf("is read as %c, %c, %c", "QKV"[order[0]], "QKV"[order[1]], "QKV"[order[2]])
-		both = append(both, &Form{
-			What: "in_proj " + letters, At: spec.AtAttention,
-			Change: func(s *spec.Steps, _ float64) { s.UnpackWeight, s.UnpackBias = unpack, unpack },
-		})
-		weightOnly = append(weightOnly, &Form{
-			What: "in_proj_weight " + letters, At: spec.AtAttention,
-			Change: func(s *spec.Steps, _ float64) { s.UnpackWeight = unpack },
-		})
+		both = append(both, fixed("in_proj "+letters, spec.AtAttention, 0, func(s *spec.Steps) { s.UnpackWeight, s.UnpackBias = unpack, unpack }))
+		weightOnly = append(weightOnly, fixed("in_proj_weight "+letters, spec.AtAttention, 0, func(s *spec.Steps) { s.UnpackWeight = unpack }))
 	}
 	return append(both, weightOnly...)
 }
@@ -115,7 +93,7 @@ func headByHead(unpack func(*spec.Pass, *spec.Array, int) *spec.Array) func(*spe
 }
 
 func transposed(what string, needs spec.Trait, to func(row, column, out, in int) (int, int)) *Form {
-	return &Form{What: what, At: spec.AtWeight, Needs: needs, Change: func(s *spec.Steps, _ float64) {
+	return fixed(what, spec.AtWeight, needs, func(s *spec.Steps) {
 		s.Read = func(p *spec.Pass, w *spec.Array) *spec.Array {
 			out, in := w.Shape[0], w.Shape[1]
 			if out != in {
@@ -123,5 +101,5 @@ func transposed(what string, needs spec.Trait, to func(row, column, out, in int)
 			}
 			return p.Move(w, out, func(row, column int) (int, int) { return to(row, column, out, in) })
 		}
-	}}
+	})
 }

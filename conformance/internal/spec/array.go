@@ -51,10 +51,7 @@ func (a *Array) reader(truth float64) func(to []float64, offset int) {
 }
 
 // Detach returns the same values, through which no gradient flows.
-func Detach(x *Array) *Array {
-	detached := *x
-	return &detached
-}
+func Detach(x *Array) *Array { return new(*x) }
 
 // Reshape gives the same values another shape.
 func (p *Pass) Reshape(x *Array, shape ...int) *Array {

@@ -39,7 +39,7 @@ func (p *Pass) mixture(m *arch.Mixture, x *Array) *Array {
 	s := p.steps(Site{Kind: AtRouter, Stage: router, Name: router, Traits: traitIf(m.Plain, Plain)})
 	shares, chosen := s.Shares(p, logits), p.Zeros(logits.Shape...)
 	for start := 0; start < len(chosen.Data); start += experts {
-		ranked := count(start, experts)
+		ranked := Count(start, experts)
 		slices.SortStableFunc(ranked, func(a, b int) int { return cmp.Compare(logits.Data[b], logits.Data[a]) })
 		tie := 2 * p.tie(logits.Data[start:][:experts]) // both logits move
 		if last := s.PerToken - 1; last+1 < experts && logits.Data[ranked[last]]-logits.Data[ranked[last+1]] < tie {

@@ -130,8 +130,8 @@ func (p *Pass) attentionDropout(name string, d Dims) Transform {
 	})
 }
 
-// count returns n integers from first up.
-func count(first, n int) []int {
+// Count returns n integers from first up.
+func Count(first, n int) []int {
 	numbers := make([]int, n)
 	for i := range numbers {
 		numbers[i] = first + i

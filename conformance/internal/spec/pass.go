@@ -4,6 +4,7 @@
 package spec
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -273,11 +274,7 @@ func (p *Pass) backward(loss *Array) {
 	}
 	p.unwind()
 	for _, name := range slices.Backward(p.leaves) {
-		leaf := p.c.Weights[name]
-		if leaf == nil {
-			leaf = p.c.Inputs[name]
-		}
-		if leaf != nil {
+		if leaf := cmp.Or(p.c.Weights[name], p.c.Inputs[name]); leaf != nil {
 			p.result.Names = append(p.result.Names, "grad."+name) // a gradient is not in the pass's memory, so it needs no copy
 			p.result.Tensors["grad."+name] = tensor.Tensor[float64]{Shape: slices.Clone(leaf.Shape), Data: p.roundAll(p.gradient(leaf))}
 		}

@@ -10,7 +10,7 @@ import (
 // Rotate applies RoPE: each pair of features turns by the position times the pair's frequency.
 func (p *Pass) Rotate(x *Array, s *Steps, positions []int) *Array {
 	r, width := s.Rotary, x.width()
-	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), count(0, width)
+	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), Count(0, width)
 	for i := range cos.Data {
 		cos.Data[i] = 1
 	}
@@ -163,7 +163,7 @@ func (p *Pass) angle(position int, frequency float64) float64 {
 
 // positions returns the position of each token, as a site of the cache sees it.
 func (p *Pass) positions(stage, name string, length int) []int {
-	positions := count(0, length)
+	positions := Count(0, length)
 	if chunks := p.chunks(length); chunks != nil {
 		position := p.steps(Site{Kind: AtCachePosition, Stage: stage, Name: name}).Position
 		for index, chunk := range chunks {

@@ -20,7 +20,7 @@ func (p *Pass) byQueries(d Dims, all bool, read []*Array, attend func(q *Array) 
 		for d.First = 0; d.First < d.Queries; d.First += rows {
 			d.Rows = min(rows, d.Queries-d.First)
 			p.Scores = d
-			visit(attend(p.Take(read[0], 2, count(d.First, d.Rows))), func(i int) int {
+			visit(attend(p.Take(read[0], 2, Count(d.First, d.Rows))), func(i int) int {
 				return (i/(d.Rows*d.Width)*d.Queries+d.First)*d.Width + i%(d.Rows*d.Width)
 			})
 			p.memory.reset()
