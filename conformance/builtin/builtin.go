@@ -4,6 +4,7 @@ package builtin
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -48,10 +49,8 @@ func (g Goblock) Run(ctx context.Context, cases []*suite.Case) ([]conformance.An
 // workers is 1 if any model is large, so that one at a time is in memory. Its operations use all cores.
 func workers(cases []*suite.Case) int {
 	const largeWidth = 256
-	for _, c := range cases {
-		if c.Config.DModel >= largeWidth {
-			return 1
-		}
+	if slices.ContainsFunc(cases, func(c *suite.Case) bool { return c.Config.DModel >= largeWidth }) {
+		return 1
 	}
 	return runtime.GOMAXPROCS(0)
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 func (t *trial[T]) generate() error {
@@ -14,12 +15,8 @@ func (t *trial[T]) generate() error {
 	if err != nil {
 		return err
 	}
-	output := tensor.New[float64](tokens.Shape...)
-	for i, token := range tokens.Data {
-		output.Data[i] = float64(token)
-	}
-	t.tensors[suite.Output] = output
-	return nil
+	t.tensors[suite.Output], err = tensorfile.Values[float64](tensorfile.From(tokens))
+	return err
 }
 
 // inChunks feeds the sequence through a cache, piece by piece.
