@@ -1,6 +1,7 @@
 package goblock
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -48,9 +49,7 @@ func (s *stored[T]) joined(names []string, r request) (parts []*op.Param[T], fir
 		one := r
 		one.Shape, one.rows = append(tensor.Shape{r.rows[i]}, r.Shape[1:]...), r.rows[i:i+1]
 		part, err := s.read(name, one)
-		if parts = append(parts, part...); firstErr == nil {
-			firstErr = err
-		}
+		parts, firstErr = append(parts, part...), cmp.Or(firstErr, err)
 	}
 	return parts, firstErr
 }

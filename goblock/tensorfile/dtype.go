@@ -34,6 +34,7 @@ type dtypeFacts struct {
 	safetensors string
 	storage     string // the class torch.<storage>Storage
 	numpy       string
+	integer     bool
 
 	// For floats: the bits of precision, and the exponent of the smallest positive value.
 	precision, tiniest int
@@ -41,14 +42,14 @@ type dtypeFacts struct {
 
 var dtypes = map[DType]dtypeFacts{
 	Bool:     {bits: 8, safetensors: "BOOL", storage: "Bool", numpy: "b1"},
-	Int8:     {bits: 8, safetensors: "I8", storage: "Char", numpy: "i1"},
-	Int16:    {bits: 16, safetensors: "I16", storage: "Short", numpy: "i2"},
-	Int32:    {bits: 32, safetensors: "I32", storage: "Int", numpy: "i4"},
-	Int64:    {bits: 64, safetensors: "I64", storage: "Long", numpy: "i8"},
-	Uint8:    {bits: 8, safetensors: "U8", storage: "Byte", numpy: "u1"},
-	Uint16:   {bits: 16, safetensors: "U16", numpy: "u2"},
-	Uint32:   {bits: 32, safetensors: "U32", numpy: "u4"},
-	Uint64:   {bits: 64, safetensors: "U64", numpy: "u8"},
+	Int8:     {bits: 8, safetensors: "I8", storage: "Char", numpy: "i1", integer: true},
+	Int16:    {bits: 16, safetensors: "I16", storage: "Short", numpy: "i2", integer: true},
+	Int32:    {bits: 32, safetensors: "I32", storage: "Int", numpy: "i4", integer: true},
+	Int64:    {bits: 64, safetensors: "I64", storage: "Long", numpy: "i8", integer: true},
+	Uint8:    {bits: 8, safetensors: "U8", storage: "Byte", numpy: "u1", integer: true},
+	Uint16:   {bits: 16, safetensors: "U16", numpy: "u2", integer: true},
+	Uint32:   {bits: 32, safetensors: "U32", numpy: "u4", integer: true},
+	Uint64:   {bits: 64, safetensors: "U64", numpy: "u8", integer: true},
 	Float16:  {bits: 16, safetensors: "F16", storage: "Half", numpy: "f2", precision: 11, tiniest: -24},
 	BFloat16: {bits: 16, safetensors: "BF16", storage: "BFloat16", precision: 8, tiniest: -133},
 	Float32:  {bits: 32, safetensors: "F32", storage: "Float", numpy: "f4", precision: 24, tiniest: -149},
@@ -93,13 +94,7 @@ func (d DType) Bits() int { return dtypes[d].bits }
 func (d DType) IsFloat() bool { return dtypes[d].precision > 0 }
 
 // IsInteger reports whether d is a signed or unsigned integer type.
-func (d DType) IsInteger() bool {
-	switch d {
-	case Int8, Int16, Int32, Int64, Uint8, Uint16, Uint32, Uint64:
-		return true
-	}
-	return false
-}
+func (d DType) IsInteger() bool { return dtypes[d].integer }
 
 // IsReal reports whether [Values] can decode d: it is a float type, an integer type or bool.
 func (d DType) IsReal() bool { return d == Bool || d.IsFloat() || d.IsInteger() }

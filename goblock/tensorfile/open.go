@@ -40,19 +40,16 @@ type File struct {
 }
 
 // Open opens a tensor file, an index of shards, or a folder that holds a model's weights.
-func Open(path string) (*File, error) {
-	file, err := open(diskFS{}, filepath.ToSlash(path))
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return file, nil
-}
+func Open(path string) (*File, error) { return openAs(path, diskFS{}, filepath.ToSlash(path)) }
 
 // OpenFS is [Open] within a file system, such as an embedded one.
-func OpenFS(fsys fs.FS, name string) (*File, error) {
+func OpenFS(fsys fs.FS, name string) (*File, error) { return openAs(name, fsys, name) }
+
+// openAs is open, with the name that its errors give the file.
+func openAs(shown string, fsys fs.FS, name string) (*File, error) {
 	file, err := open(fsys, name)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return nil, fmt.Errorf("%s: %w", shown, err)
 	}
 	return file, nil
 }

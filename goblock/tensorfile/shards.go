@@ -151,7 +151,7 @@ func openFolder(fsys fs.FS, name string) (*File, error) {
 		if info, err := fs.Stat(fsys, folder+chosen); err != nil || info.IsDir() {
 			return nil, fmt.Errorf("transformers_weights in config.json names %s, and there is no such file", chosen)
 		}
-		return openCandidate(fsys, folder, chosen)
+		return openAs(chosen, fsys, folder+chosen)
 	}
 	entries, err := fs.ReadDir(fsys, name)
 	if err != nil {
@@ -195,15 +195,7 @@ func openCandidates(fsys fs.FS, folder string, files []string) (*File, error) {
 	case len(files) > 1:
 		return nil, fmt.Errorf("the folder holds several tensor files; name one of: %s", strings.Join(files, ", "))
 	}
-	return openCandidate(fsys, folder, files[0])
-}
-
-func openCandidate(fsys fs.FS, folder, name string) (*File, error) {
-	file, err := open(fsys, folder+name)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	return file, nil
+	return openAs(files[0], fsys, folder+files[0])
 }
 
 // missingShard looks for a gap in a series such as model-00001-of-00003.safetensors. files are sorted.

@@ -85,9 +85,7 @@ func From[T tensor.Element](t tensor.Tensor[T]) *Tensor {
 
 // Computed returns a tensor whose values are made each time that they are read, and so take no memory in between.
 func Computed[T tensor.Element](shape tensor.Shape, values func() tensor.Tensor[T]) *Tensor {
-	return &Tensor{DType: dtypeOf[T](), Shape: slices.Clone(shape), compute: func() ([]byte, error) {
-		return bytesOf(values().Data), nil
-	}}
+	return Encoded(dtypeOf[T](), shape, func() ([]byte, error) { return bytesOf(values().Data), nil })
 }
 
 // Encoded is Computed for values of any dtype, as the bytes that [Tensor.Reader] would give.

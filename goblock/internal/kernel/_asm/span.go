@@ -130,12 +130,19 @@ func (e *emitter) eachSpanOf(sizes []int, body func(span)) {
 
 // eachVector walks the parameter cols one vector at a time, and masks only the last.
 func (e *emitter) eachVector(body func(span)) {
-	column, again := e.GP64(), e.label("vector")
-	e.XORQ(column, column)
+	e.eachStart("vector", "cols", func(column reg.Register) {
+		e.withLanes(e.remaining("cols", column), func(mask reg.Register) { body(span{e, column, 1, mask}) })
+	})
+}
+
+// eachStart walks the parameter limit in steps of one vector.
+func (e *emitter) eachStart(label, limit string, body func(index reg.Register)) {
+	index, again := e.GP64(), e.label(label)
+	e.XORQ(index, index)
 	e.place(again)
-	e.withLanes(e.remaining("cols", column), func(mask reg.Register) { body(span{e, column, 1, mask}) })
-	e.ADDQ(operand.U8(e.lanes), column)
-	e.CMPQ(column, e.argument("cols"))
+	body(index)
+	e.ADDQ(operand.U8(e.lanes), index)
+	e.CMPQ(index, e.argument(limit))
 	e.JL(again)
 }
 

@@ -14,8 +14,8 @@ func (e *emitter) transpose() {
 			e.VMOVUPS(e.tableAt(0), indices[0])
 			e.VMOVUPS(e.tableAt(e.lanes), indices[1])
 		}
-		e.eachBlock("rows", func(row reg.Register) {
-			e.eachBlock("cols", func(column reg.Register) {
+		e.eachStart("block", "rows", func(row reg.Register) {
+			e.eachStart("block", "cols", func(column reg.Register) {
 				rows, cols := e.remaining("rows", row), e.remaining("cols", column)
 				block := e.widen(e.constant(0), e.lanes)
 				e.eachLine("src", row, column, rows, cols, func(i int, at operand.Mem, mask reg.Register) {
@@ -35,16 +35,6 @@ func (e *emitter) transpose() {
 			})
 		})
 	})
-}
-
-func (e *emitter) eachBlock(limit string, body func(index reg.Register)) {
-	index, again := e.GP64(), e.label("block")
-	e.XORQ(index, index)
-	e.place(again)
-	body(index)
-	e.ADDQ(operand.U8(e.lanes), index)
-	e.CMPQ(index, e.argument(limit))
-	e.JL(again)
 }
 
 // eachLine visits the rows of the block at (row, column), as far as the matrix has them.
