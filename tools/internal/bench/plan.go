@@ -166,14 +166,12 @@ func (j Job) flops() float64 {
 // beyondWindow counts the pairs that a window hides and a causal mask does not, as an average over the attentions.
 func (j Job) beyondWindow(keys float64) float64 {
 	var pairs, attentions float64
-	for _, stack := range j.Config.Model().Stacks() {
-		for i := range stack.Blocks {
-			for _, branch := range stack.Blocks[i].Branches() {
-				if a := branch.Attention; a != nil {
-					attentions++
-					if far := keys - float64(a.Window); a.Window > 0 && far > 0 {
-						pairs += far * (far + 1) * (1 - math.Ceil(j.causalShare())/2)
-					}
+	for _, block := range j.Config.Model().Blocks() {
+		for _, branch := range block.Branches() {
+			if a := branch.Attention; a != nil {
+				attentions++
+				if far := keys - float64(a.Window); a.Window > 0 && far > 0 {
+					pairs += far * (far + 1) * (1 - math.Ceil(j.causalShare())/2)
 				}
 			}
 		}

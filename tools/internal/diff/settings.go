@@ -15,23 +15,17 @@ func changedSettings(a, b suite.Config) (string, error) {
 	inB, errB := settingsOf(b)
 	var changes []string
 	for _, key := range namesIn(inA, inB) {
-		if inA[key] != inB[key] {
-			changes = append(changes, fmt.Sprintf("%s %s against %s", key, cmp.Or(inA[key], "unset"), cmp.Or(inB[key], "unset")))
+		if was, is := cmp.Or(string(inA[key]), "unset"), cmp.Or(string(inB[key]), "unset"); was != is {
+			changes = append(changes, fmt.Sprintf("%s %s against %s", key, was, is))
 		}
 	}
 	return strings.Join(changes, ", "), cmp.Or(errA, errB)
 }
 
-func settingsOf(config suite.Config) (map[string]string, error) {
+func settingsOf(config suite.Config) (settings map[string]json.RawMessage, err error) {
 	text, err := json.Marshal(config)
-	if err != nil {
-		return nil, err
-	}
-	var values map[string]json.RawMessage
-	err = json.Unmarshal(text, &values)
-	settings := map[string]string{}
-	for key, value := range values {
-		settings[key] = string(value)
+	if err == nil {
+		err = json.Unmarshal(text, &settings)
 	}
 	return settings, err
 }

@@ -170,12 +170,9 @@ func (b *bisection) run(ctx context.Context, version int, cases []int, why purpo
 	case ctx.Err() != nil:
 	case err != nil:
 		b.logf("Cannot use %s", side.name())
-	case why == tracing:
-		b.logf("Traced %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
-	case why == repeating:
-		b.logf("Repeated %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
 	default:
-		b.logf("Ran %s under %s in %.1fs", what, side.name(), time.Since(started).Seconds())
+		did := map[purpose]string{measuring: "Ran", repeating: "Repeated", tracing: "Traced"}[why]
+		b.logf("%s %s under %s in %.1fs", did, what, side.name(), time.Since(started).Seconds())
 	}
 	return outcomes, err
 }

@@ -1,6 +1,7 @@
 package drift
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -61,12 +62,9 @@ func (c *column) cell(cases []int, changed []level, sought level) conformance.Dr
 		}
 	}
 	slices.Sort(words)
-	cell := conformance.DriftCell{Status: largest.String(), Text: strings.Join(words, ", ")}
+	cell := conformance.DriftCell{Status: largest.String(), Text: cmp.Or(strings.Join(words, ", "), "ok")}
 	if unstable && largest == same {
 		cell.Status = conformance.DriftUnstable
-	}
-	if len(words) == 0 {
-		cell.Text = "ok"
 	}
 	return cell
 }

@@ -67,11 +67,7 @@ func (m *Model) Linears() map[string]string {
 			claims[name]++
 		}
 	}
-	for own, name := range names {
-		if claims[name] > 1 {
-			delete(names, own)
-		}
-	}
+	maps.DeleteFunc(names, func(_, name string) bool { return claims[name] > 1 })
 	return names
 }
 

@@ -1,6 +1,7 @@
 package onnxfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -41,11 +42,7 @@ type wire struct {
 	text   int64 // how much has been read as names
 }
 
-func (w *wire) fail(err error) {
-	if w.err == nil {
-		w.err = err
-	}
-}
+func (w *wire) fail(err error) { w.err = cmp.Or(w.err, err) }
 
 // peek returns the bytes of a short span, which hold until the next call.
 func (w *wire) peek(s span) []byte {
