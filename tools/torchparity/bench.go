@@ -2,8 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -89,13 +87,10 @@ func (f *benchFlags) run(cmd *cobra.Command, out *output) error {
 	report, err := bench.Run(cmd.Context(), jobs, f.Options)
 	bar.Close()
 	if mismatch, differs := errors.AsType[*bench.Mismatch](err); differs {
-		return errors.Join(errDiffers, out.result(map[string]string{"verdict": "fail", "error": mismatch.Error()}, func(w io.Writer) error {
-			_, err := fmt.Fprintln(w, "Not timed:", mismatch)
-			return err
-		}))
+		return errors.Join(errDiffers, out.sayf(map[string]string{"verdict": "fail", "error": mismatch.Error()}, "Not timed: %v\n", mismatch))
 	}
 	if err != nil {
 		return err
 	}
-	return out.result(report, report.Print)
+	return out.show(report, report.Print)
 }

@@ -63,7 +63,7 @@ func newConvertCommand(out *output) *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("converting %s: %w", args[0], err)
 			}
-			return out.result(result, result.print)
+			return out.show(result, result.print)
 		},
 	}
 	cmd.Flags().StringVar(&prefix, "prefix", "", "convert only the tensors under this `path`, and drop it from their names")
@@ -124,13 +124,12 @@ func planConversion(tensors tensorfile.Tensors, output string, skipUnsupported b
 	return result, nil
 }
 
-func (c *conversion) print(w io.Writer) error {
+func (c *conversion) print(w io.Writer) {
 	for _, name := range slices.Sorted(maps.Keys(c.LeftOut)) {
 		fmt.Fprintf(w, "Left out %q: %s.\n", name, c.LeftOut[name])
 	}
 	if c.Replaced {
 		fmt.Fprintf(w, "Replaced the existing %s.\n", c.Output)
 	}
-	_, err := fmt.Fprintf(w, "Wrote %s (%s) to %s.\n", counted(c.Tensors, "tensor"), byteSize(c.Bytes), c.Output)
-	return err
+	fmt.Fprintf(w, "Wrote %s (%s) to %s.\n", counted(c.Tensors, "tensor"), byteSize(c.Bytes), c.Output)
 }

@@ -38,7 +38,7 @@ MACs and memory are for batch 1 and the model's context, or else 512 tokens, unl
 			if err != nil {
 				return err
 			}
-			return out.result(counts, counts.Print)
+			return out.show(counts, counts.Print)
 		},
 	}
 	settingsFlag(cmd, &set, "`key=value,...` of config.json, and batch and seq")

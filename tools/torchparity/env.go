@@ -50,10 +50,10 @@ func listEnvironments(out *output) error {
 	if err != nil {
 		return err
 	}
-	return out.result(map[string]any{"folder": root, "environments": environments}, func(w io.Writer) error {
+	return out.show(map[string]any{"folder": root, "environments": environments}, func(w io.Writer) {
 		if len(environments) == 0 {
-			_, err := fmt.Fprintf(w, "No environment is cached in %s.\n", root)
-			return err
+			fmt.Fprintf(w, "No environment is cached in %s.\n", root)
+			return
 		}
 		table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 		fmt.Fprintf(table, "%s\n\nname\tPyTorch\tinstaller\tfurther packages\n", root)
@@ -63,7 +63,7 @@ func listEnvironments(out *output) error {
 			}
 			fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", env.Name, env.Torch, env.Installer, strings.Join(env.Packages, ", "))
 		}
-		return table.Flush()
+		table.Flush()
 	})
 }
 
@@ -83,10 +83,7 @@ func newEnvReleasesCommand(out *output) *cobra.Command {
 			for i, release := range releases {
 				names[i] = release.String()
 			}
-			return out.result(map[string]any{"releases": names}, func(w io.Writer) error {
-				_, err := fmt.Fprintln(w, strings.Join(names, "\n"))
-				return err
-			})
+			return out.sayf(map[string]any{"releases": names}, "%s\n", strings.Join(names, "\n"))
 		},
 	}
 	installerFlag(cmd, &cache.Installer)
@@ -111,10 +108,7 @@ func newEnvInstallCommand(out *output) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return out.result(env, func(w io.Writer) error {
-				_, err := fmt.Fprintln(w, env.Python)
-				return err
-			})
+			return out.sayf(env, "%s\n", env.Python)
 		},
 	}
 	installFlags(cmd, &cache.Installer, &spec.Packages)
@@ -153,10 +147,7 @@ func newEnvClearCommand(out *output) *cobra.Command {
 				}
 				removed = append(removed, env.Name)
 			}
-			return out.result(map[string]any{"removed": removed}, func(w io.Writer) error {
-				_, err := fmt.Fprintf(w, "Environments removed: %d.\n", len(removed))
-				return err
-			})
+			return out.sayf(map[string]any{"removed": removed}, "Environments removed: %d.\n", len(removed))
 		},
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"embed"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -71,11 +70,9 @@ func writeAdapter(out *output, language, dir string) error {
 		return err
 	}
 	review := adapter.build + "torchparity review -- " + adapter.command
-	return out.result(map[string]any{"dir": dir, "files": written, "command": review}, func(w io.Writer) error {
-		_, err := fmt.Fprintf(w, "Wrote %s.\nIt passes as it is. In %s, run:\n\n    %s\n\nThen call your own block from forward, in %s.\n",
-			strings.Join(written, ", "), dir, review, adapter.edit)
-		return err
-	})
+	return out.sayf(map[string]any{"dir": dir, "files": written, "command": review},
+		"Wrote %s.\nIt passes as it is. In %s, run:\n\n    %s\n\nThen call your own block from forward, in %s.\n",
+		strings.Join(written, ", "), dir, review, adapter.edit)
 }
 
 func insideGoModule(dir string) bool {

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/tools/internal/inspect"
+	"github.com/torchparity/torchparity/tools/internal/table"
 )
 
 // quickReadBytes of data take no noticeable time to read, so inspect checks them for damage unasked.
@@ -46,7 +47,7 @@ func newInspectCommand(out *output) *cobra.Command {
 					return fmt.Errorf("%s: %w", args[0], err)
 				}
 			}
-			return out.result(summary, func(w io.Writer) error { return printSummary(w, summary, stats) })
+			return out.show(summary, func(w io.Writer) { printSummary(w, summary, stats) })
 		},
 	}
 	cmd.Flags().StringVar(&prefix, "prefix", "", "look only at the tensors under this `path`")
@@ -55,87 +56,82 @@ func newInspectCommand(out *output) *cobra.Command {
 }
 
 // printSummary puts the totals last, where they are still on the screen after a long list.
-func printSummary(w io.Writer, summary *inspect.Summary, stats bool) error {
-	if err := printTensors(w, summary.Tensors, stats); err != nil {
-		return err
-	}
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "\nFormat\t%s", summary.Format)
+func printSummary(w io.Writer, summary *inspect.Summary, stats bool) {
+	fmt.Fprint(w, tensorTable(summary.Tensors, stats))
+	columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(columns, "\nFormat\t%s", summary.Format)
 	if len(summary.Shards) > 0 {
-		fmt.Fprintf(table, ", in %s", counted(len(summary.Shards), "shard"))
+		fmt.Fprintf(columns, ", in %s", counted(len(summary.Shards), "shard"))
 	}
-	fmt.Fprintf(table, "\nTensors\t%s, holding %s", humanize.Comma(int64(len(summary.Tensors))), byteSize(summary.Bytes))
+	fmt.Fprintf(columns, "\nTensors\t%s, holding %s", humanize.Comma(int64(len(summary.Tensors))), byteSize(summary.Bytes))
 	if !summary.DataRead {
-		fmt.Fprint(table, " (not read; --stats reads it)")
+		fmt.Fprint(columns, " (not read; --stats reads it)")
 	}
-	fmt.Fprintf(table, "\nParameters\t%s", humanize.Comma(summary.Parameters))
+	fmt.Fprintf(columns, "\nParameters\t%s", humanize.Comma(summary.Parameters))
 	if summary.SharedParameters > 0 {
-		fmt.Fprintf(table, ", with %s shared ones counted once", humanize.Comma(summary.SharedParameters))
+		fmt.Fprintf(columns, ", with %s shared ones counted once", humanize.Comma(summary.SharedParameters))
 	}
 	if summary.OtherElements > 0 {
-		fmt.Fprintf(table, "\nNot counted\t%s values in buffers and training state", humanize.Comma(summary.OtherElements))
+		fmt.Fprintf(columns, "\nNot counted\t%s values in buffers and training state", humanize.Comma(summary.OtherElements))
 	}
 	if graph := summary.Graph; graph != nil {
-		fmt.Fprintf(table, "\nGraph\t%s, and %s that only --json lists", counted(graph.Nodes, "node"), counted(graph.Constants, "constant"))
+		fmt.Fprintf(columns, "\nGraph\t%s, and %s that only --json lists", counted(graph.Nodes, "node"), counted(graph.Constants, "constant"))
 		for _, input := range graph.Inputs {
-			fmt.Fprint(table, "\n  input\t", oneCell(input))
+			fmt.Fprint(columns, "\n  input\t", oneCell(input))
 		}
 		for _, output := range graph.Outputs {
-			fmt.Fprint(table, "\n  output\t", oneCell(output))
+			fmt.Fprint(columns, "\n  output\t", oneCell(output))
 		}
 		for _, path := range graph.ExternalData {
-			fmt.Fprint(table, "\n  data in\t", oneCell(path))
+			fmt.Fprint(columns, "\n  data in\t", oneCell(path))
 		}
 	}
 	if len(summary.Architectures) == 0 {
-		fmt.Fprint(table, "\nArchitecture\tnot recognised")
+		fmt.Fprint(columns, "\nArchitecture\tnot recognised")
 	}
 	for _, found := range summary.Architectures {
-		fmt.Fprintf(table, "\nArchitecture\t%s", found.Name)
+		fmt.Fprintf(columns, "\nArchitecture\t%s", found.Name)
 		if found.Prefix != "" {
-			fmt.Fprintf(table, ", under %q", found.Prefix)
+			fmt.Fprintf(columns, ", under %q", found.Prefix)
 		}
-		fmt.Fprintf(table, "\n  weights say\t%s\n  cannot tell\t%s", found.Settings, strings.Join(found.Unknown, ", "))
+		fmt.Fprintf(columns, "\n  weights say\t%s\n  cannot tell\t%s", found.Settings, strings.Join(found.Unknown, ", "))
 	}
-	fmt.Fprintln(table)
-	return table.Flush()
+	fmt.Fprintln(columns)
+	columns.Flush()
 }
 
-func printTensors(w io.Writer, tensors []inspect.Tensor, stats bool) error {
+func tensorTable(tensors []inspect.Tensor, stats bool) string {
 	var text strings.Builder
-	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	fmt.Fprint(table, "name\tdtype\tshape\t")
+	columns := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	fmt.Fprint(columns, "name\tdtype\tshape\t")
 	if stats {
-		fmt.Fprint(table, "min\tmax\tmean\tNaN\tinf\t")
+		fmt.Fprint(columns, "min\tmax\tmean\tNaN\tinf\t")
 	}
-	fmt.Fprintln(table)
+	fmt.Fprintln(columns)
 	for _, t := range tensors {
 		if t.Role == inspect.Constant {
 			continue
 		}
-		fmt.Fprintf(table, "%s\t%s\t%v\t", oneCell(t.Name), oneCell(string(t.DType)), t.Shape)
+		fmt.Fprintf(columns, "%s\t%s\t%v\t", oneCell(t.Name), oneCell(string(t.DType)), t.Shape)
 		if s := t.Stats; s != nil {
-			fmt.Fprintf(table, "%.4g\t%.4g\t%.4g\t%d\t%d\t", s.Min, s.Max, s.Mean, s.NaN, s.Inf)
+			fmt.Fprintf(columns, "%.4g\t%.4g\t%.4g\t%d\t%d\t", s.Min, s.Max, s.Mean, s.NaN, s.Inf)
 		} else if stats {
-			fmt.Fprint(table, "-\t-\t-\t-\t-\t")
+			fmt.Fprint(columns, "-\t-\t-\t-\t-\t")
 		}
 		switch {
 		case t.Unreadable != "":
-			fmt.Fprint(table, "not readable: ", oneCell(t.Unreadable))
+			fmt.Fprint(columns, "not readable: ", oneCell(t.Unreadable))
 		case t.Transposes != "":
-			fmt.Fprint(table, oneCell(t.Transposes), ", transposed")
+			fmt.Fprint(columns, oneCell(t.Transposes), ", transposed")
 		case t.Tied:
-			fmt.Fprint(table, "tied to ", oneCell(t.SharesWith))
+			fmt.Fprint(columns, "tied to ", oneCell(t.SharesWith))
 		case t.SharesWith != "":
-			fmt.Fprint(table, "shares storage with ", oneCell(t.SharesWith))
+			fmt.Fprint(columns, "shares storage with ", oneCell(t.SharesWith))
 		}
-		fmt.Fprintln(table)
+		fmt.Fprintln(columns)
 	}
-	err := table.Flush()
-	for line := range strings.Lines(text.String()) {
-		fmt.Fprintln(w, strings.TrimRight(line, " \n"))
-	}
-	return err
+	columns.Flush()
+	return table.Trimmed(text.String())
 }
 
 // oneCell quotes a name that would otherwise break out of its place in a table.

@@ -43,7 +43,7 @@ func newShapesCommand(out *output) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return out.result(shapes, shapes.Print)
+			return out.show(shapes, shapes.Print)
 		},
 	}
 	settingsFlag(cmd, &set, "`key=value,...` of config.json, and batch, seq and memory_seq")
@@ -104,7 +104,7 @@ post-norm, each with no warmup and with 200 steps of it, and each with 3 seeds.`
 }
 
 type experimentResult interface {
-	Print(io.Writer) error
+	Print(io.Writer)
 	Figure() lab.Figure
 }
 
@@ -126,7 +126,7 @@ func runExperiment[R experimentResult](
 	if err != nil {
 		return err
 	}
-	if err := out.result(result, result.Print); err != nil || plot == "" {
+	if err := out.show(result, result.Print); err != nil || plot == "" {
 		return err
 	}
 	picture, err := result.Figure().Draw(format)
@@ -147,7 +147,7 @@ func racePyTorch(ctx context.Context, out *output, experiment lab.PrePost, pytho
 	if err != nil {
 		return err
 	}
-	if err := out.result(race, race.Print); err != nil || race.Agree {
+	if err := out.show(race, race.Print); err != nil || race.Agree {
 		return err
 	}
 	return errDiffers

@@ -39,12 +39,17 @@ func (o *output) result(value any, text func(io.Writer) error) error {
 	return err
 }
 
-// field prints a result that is one string.
-func (o *output) field(name, value, text string) error {
-	return o.result(map[string]string{name: value}, func(w io.Writer) error {
-		_, err := io.WriteString(w, text)
-		return err
+// show is result for a text that cannot fail.
+func (o *output) show(value any, text func(io.Writer)) error {
+	return o.result(value, func(w io.Writer) error {
+		text(w)
+		return nil
 	})
+}
+
+// sayf is result for a text of one format.
+func (o *output) sayf(value any, format string, args ...any) error {
+	return o.show(value, func(w io.Writer) { fmt.Fprintf(w, format, args...) })
 }
 
 // couldNotRun says why a command stopped, in every form that was asked for: a report file left by an

@@ -46,7 +46,7 @@ Exit status: 0 conforms or done, 1 differs, 2 could not run.`,
 		var help strings.Builder
 		cmd.SetOut(&help)
 		plainHelp(cmd, args)
-		_ = out.field("help", help.String(), help.String())
+		_ = out.sayf(map[string]string{"help": help.String()}, "%s", &help)
 	})
 
 	for _, command := range commands {
@@ -61,7 +61,7 @@ func printVersion(out *output) error {
 	if info, ok := debug.ReadBuildInfo(); ok && name == "" {
 		name = info.Main.Version
 	}
-	return out.field("version", name, "torchparity "+name+"\n")
+	return out.sayf(map[string]string{"version": name}, "torchparity %s\n", name)
 }
 
 // newCompletionCommand stands in for cobra's own, which knows nothing of --json.
@@ -86,7 +86,7 @@ func newCompletionCommand(out *output) *cobra.Command {
 			if err := generate(&script); err != nil {
 				return err
 			}
-			return out.field("script", script.String(), script.String())
+			return out.sayf(map[string]string{"script": script.String()}, "%s", &script)
 		},
 	}
 }

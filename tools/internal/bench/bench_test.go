@@ -192,7 +192,7 @@ func TestReport(t *testing.T) {
 	report.summarise()
 
 	var text strings.Builder
-	require.NoError(t, report.Print(&text))
+	report.Print(&text)
 	assert.Regexp(t, `1, 16, 64, 4, 256 +2.00 .* 16.0 +fused +8.00×`, text.String())
 	assert.Regexp(t, `geometric mean +4.00 .* 16.0 +4.00×\nlowest +2.00×`, text.String())
 	assert.Contains(t, text.String(), "unsteady")

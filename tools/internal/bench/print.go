@@ -15,7 +15,7 @@ import (
 )
 
 // Print writes the report as a table, with one row for each shape.
-func (r *Report) Print(w io.Writer) error {
+func (r *Report) Print(w io.Writer) {
 	fmt.Fprintln(w, r.title())
 	fmt.Fprintf(w, "%s, %s, %s kernels", r.CPU, english.Plural(r.Threads, "thread", ""), r.Kernels)
 	if r.PeakGFLOPS > 0 {
@@ -28,11 +28,7 @@ func (r *Report) Print(w io.Writer) error {
 	for _, mean := range r.Means[1:] {
 		fmt.Fprintln(w, mean.Engine, r.Versions[mean.Engine])
 	}
-	fmt.Fprintln(w)
-	if err := table.Write(w, r.rows()); err != nil {
-		return err
-	}
-
+	fmt.Fprint(w, "\n", table.Text(r.rows()))
 	fmt.Fprintf(w, "\nTimes are medians of %s.", english.Plural(r.Rounds, "round", ""))
 	if len(r.Means) > 1 {
 		fmt.Fprint(w, " A ratio is the peer's time, on its fastest path, over goblock's.")
@@ -49,7 +45,6 @@ func (r *Report) Print(w io.Writer) error {
 	for _, u := range r.Unavailable {
 		fmt.Fprintf(w, "%s cannot run this: %s\n", u.Engine, u.Reason)
 	}
-	return nil
 }
 
 func (r *Report) title() string {

@@ -198,7 +198,7 @@ func TestAStateDict(t *testing.T) {
 	assert.Equal(t, counted(t, "d_model=16,dim_feedforward=24").MACParts, counts.MACParts)
 	assert.True(t, math.IsNaN(counts.Memory.AttentionWeights))
 	var text strings.Builder
-	require.NoError(t, counts.Print(&text))
+	counts.Print(&text)
 	assert.Regexp(t, `attention weights +unknown`, text.String())
 
 	_, err = count.OfCheckpoint(path, "", parse(t, "d_model=8"))

@@ -11,7 +11,7 @@ import (
 )
 
 // Print writes the parameters, the MACs and the memory, one below the other.
-func (c *Counts) Print(w io.Writer) error {
+func (c *Counts) Print(w io.Writer) {
 	rows := section("Parameters", c.Parameters, c.ParameterParts)
 	if c.ActiveParameters != c.Parameters {
 		rows = append(rows, []string{"  one token meets", humanize.Comma(c.ActiveParameters), share(float64(c.ActiveParameters) / float64(c.Parameters))})
@@ -28,13 +28,10 @@ func (c *Counts) Print(w io.Writer) error {
 		memory("KV cache", c.Memory.KVCache),
 		memory("gradients", c.Memory.Gradients),
 		memory("Adam's moments", c.Memory.Adam))
-	if err := table.Write(w, rows); err != nil {
-		return err
-	}
+	fmt.Fprint(w, table.Text(rows))
 	for _, note := range c.Notes {
 		fmt.Fprintf(w, "\n%s\n", note)
 	}
-	return nil
 }
 
 func section(title string, total int64, parts []Part) [][]string {

@@ -150,7 +150,7 @@ func (g Gradients) measure(p *op.Pass[float64], keep Ablation, w goblock.Weights
 }
 
 // Print writes a table for each standard deviation, at up to nine depths.
-func (r *GradientsResult) Print(w io.Writer) error {
+func (r *GradientsResult) Print(w io.Writer) {
 	g := r.Settings
 	fmt.Fprintf(w, "Gradient norm by depth: %s, %s, no biases\n", g.describe(), english.Plural(g.Seq, "token", ""))
 	fmt.Fprintf(w, "Medians of %s. Depth 0 is the input.\n", english.Plural(g.Seeds, "seed", ""))
@@ -170,12 +170,8 @@ func (r *GradientsResult) Print(w io.Writer) error {
 		rows = append(rows,
 			row("  lowest seed", func(f Flow) string { return magnitude(f.Norms[0].Min) }),
 			row("  highest seed", func(f Flow) string { return magnitude(f.Norms[0].Max) }))
-		fmt.Fprintln(w)
-		if err := table.Write(w, rows); err != nil {
-			return err
-		}
+		fmt.Fprint(w, "\n", table.Text(rows))
 	}
-	return nil
 }
 
 func magnitude(x float64) string {

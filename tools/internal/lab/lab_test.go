@@ -53,7 +53,7 @@ func TestShapesOfAModelTooLargeToRun(t *testing.T) {
 	shapes, err := NewShapes("d_model=65536,nhead=64,seq=1000000,num_layers=96")
 	require.NoError(t, err)
 	var text strings.Builder
-	require.NoError(t, shapes.Print(&text))
+	shapes.Print(&text)
 	assert.Regexp(t, `layers.0.self_attn.weights +\[2, 64, 1000000, 1000000\] +batch, nhead, seq, seq`, text.String())
 }
 

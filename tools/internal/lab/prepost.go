@@ -191,19 +191,16 @@ func (e PrePost) title() string {
 }
 
 // Print writes a row for each arm.
-func (r *PrePostResult) Print(w io.Writer) error {
+func (r *PrePostResult) Print(w io.Writer) {
 	e := r.Settings
 	fmt.Fprintf(w, "%s, warmup of %d, %s\n\n", e.title(), e.Warmup, english.Plural(e.Seeds, "seed", ""))
 	rows := [][]string{{"final loss", "median", "lowest", "highest"}}
 	for _, s := range r.Summary {
 		rows = append(rows, []string{s.String(), lossText(s.FinalLoss.Median), lossText(s.FinalLoss.Min), lossText(s.FinalLoss.Max)})
 	}
-	if err := table.Write(w, rows); err != nil {
-		return err
-	}
-	_, err := fmt.Fprintf(w, "\nThe final loss is the mean over the last %s. Guessing gives %.2f.\n",
+	fmt.Fprint(w, table.Text(rows))
+	fmt.Fprintf(w, "\nThe final loss is the mean over the last %s. Guessing gives %.2f.\n",
 		english.Plural(e.finalSteps(), "step", ""), math.Log(float64(e.Digits)))
-	return err
 }
 
 func lossText(loss float64) string {

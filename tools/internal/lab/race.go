@@ -129,20 +129,17 @@ func (e PrePost) export(dir string, run Run) error {
 }
 
 // Print writes both times.
-func (r *Race) Print(w io.Writer) error {
+func (r *Race) Print(w io.Writer) {
 	fmt.Fprintf(w, "%s, pre-norm, no warmup\n%s, PyTorch %s, medians of %d rounds\n\n",
 		r.Settings.title(), english.Plural(r.Threads, "thread", ""), r.PyTorch, r.Rounds)
 	rows := [][]string{{"engine", "seconds", "final loss"}}
 	for _, t := range r.Results {
 		rows = append(rows, []string{t.Engine, fmt.Sprintf("%.2f", t.MedianMS/1e3), lossText(t.FinalLoss)})
 	}
-	if err := table.Write(w, rows); err != nil {
-		return err
-	}
+	fmt.Fprint(w, table.Text(rows))
 	verdict := fmt.Sprintf("PyTorch takes %.2f times as long.", r.Ratio)
 	if !r.Agree {
 		verdict = "The first losses differ by more than rounding, so the times are not of the same work."
 	}
-	_, err := fmt.Fprintf(w, "\n%s\n", verdict)
-	return err
+	fmt.Fprintf(w, "\n%s\n", verdict)
 }

@@ -123,7 +123,7 @@ func traceStandIn(c goblock.Config) ([]Stage, error) {
 }
 
 // Print writes a row for each stage.
-func (s *Shapes) Print(w io.Writer) error {
+func (s *Shapes) Print(w io.Writer) {
 	columns := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(columns, "stage\tshape\taxes")
 	for _, stage := range s.Stages {
@@ -132,5 +132,5 @@ func (s *Shapes) Print(w io.Writer) error {
 	if max(s.Config.NumLayers, s.Config.NumDecoderLayers) > 1 {
 		fmt.Fprintln(columns, "\nThe other layers have the shapes of layers.0.")
 	}
-	return columns.Flush()
+	columns.Flush()
 }

@@ -3,14 +3,13 @@ package table
 
 import (
 	"fmt"
-	"io"
 	"strings"
 	"text/tabwriter"
 	"unicode/utf8"
 )
 
-// Write aligns the first column, of labels, to the left, and all others to the right.
-func Write(w io.Writer, rows [][]string) error {
+// Text aligns the first column, of labels, to the left, and all others to the right.
+func Text(rows [][]string) string {
 	width := 0
 	for _, row := range rows {
 		width = max(width, utf8.RuneCountInString(row[0]))
@@ -24,9 +23,15 @@ func Write(w io.Writer, rows [][]string) error {
 		}
 		fmt.Fprintln(columns)
 	}
-	err := columns.Flush()
-	for line := range strings.Lines(text.String()) {
-		fmt.Fprintln(w, strings.TrimRight(line, " \n"))
+	_ = columns.Flush() // into memory
+	return Trimmed(text.String())
+}
+
+// Trimmed drops the spaces that empty cells leave at the ends of lines.
+func Trimmed(text string) string {
+	var trimmed strings.Builder
+	for line := range strings.Lines(text) {
+		fmt.Fprintln(&trimmed, strings.TrimRight(line, " \n"))
 	}
-	return err
+	return trimmed.String()
 }
