@@ -112,7 +112,7 @@ func TestHalfPrecisionInAFloat32CaseIsToldTheFlag(t *testing.T) {
 			}}
 			report := review(t, block, pinned, "reduced-precision")
 			require.Equal(t, []string{"reduced-precision"}, ids(report))
-			assert.Contains(t, report.Findings[0].Summary, "the setting dtype="+dtype)
+			assert.Contains(t, report.Findings[0].Fix, "the setting dtype="+dtype)
 			assert.Equal(t, conformance.VerdictFail, report.Verdict, "it hides other faults, so it cannot be allowed")
 		}
 	}

@@ -339,7 +339,7 @@ func TestSkips(t *testing.T) {
 		return c.Config.DModel == 64 && c.Inputs["src"].Shape.Equal(tensor.Shape{8, 12, 64}) && c.Config.DType == suite.Float32
 	})}, narrow)
 	assert.Equal(t, []string{"head-split", "gelu-tanh"}, ids(report))
-	assert.Equal(t, []conformance.Skip{{Reason: "not my size", Cases: report.Skipped}}, report.Skips)
+	assert.Equal(t, []conformance.Skip{{Ending: conformance.Declined, Reason: "not my size", Cases: report.Skipped}}, report.Skips)
 }
 
 func TestFullyMaskedRowsAreANote(t *testing.T) {

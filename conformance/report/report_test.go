@@ -46,7 +46,7 @@ decoder  float32      3                 -          -  3 failed
 masks    float32      1                 -          -  skipped
 
 Skipped
-  1 case  no masks
+  1 case  declined  no masks
 
 Note: noted
 `, draw(t, report.Text, sampleRun("")))
@@ -76,7 +76,7 @@ Failing cases
         two
 
 Skipped
-  1 case  no masks
+  1 case  declined  no masks
 
 the reference's weight  yours
 norm1.*                 ln.*
