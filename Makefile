@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-corpus test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -37,6 +37,11 @@ test-half:
 	go test -timeout 60m ./conformance/internal/buggy -run NoBugIsMisnamed -sweep 1
 	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
 		go test -timeout 60m ./tools/internal/subprocess -run CorrectHalfPrecision -half-runs 1000
+
+# Prints the figures of docs/against.md.
+test-corpus:
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
+		go test -v -timeout 20m ./tools/internal/pyclass -run TestCorpus -whole-corpus
 
 test-race:
 	go test -race ./goblock/...

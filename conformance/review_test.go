@@ -317,10 +317,13 @@ func TestAllow(t *testing.T) {
 	report = review(t, &imitator{change: with("batch-layout")}, narrow, "batch-layout")
 	assert.Equal(t, conformance.VerdictFail, report.Verdict, "errors are not matches")
 
-	for allowed, problem := range map[string]string{"gelu-tan": "not the id", "unexplained": "not the id", "head-split": "does not have it"} {
+	for allowed, problem := range map[string]string{"gelu-tan": "not the id", "unexplained": "not the id"} {
 		_, err := conformance.Review(t.Context(), tanh, options(t, small, "gelu-tanh", allowed))
 		assert.ErrorContains(t, err, problem)
 	}
+	report = review(t, tanh, small, "gelu-tanh", "head-split")
+	assert.Equal(t, conformance.VerdictPass, report.Verdict)
+	assert.Contains(t, strings.Join(report.Notes, "\n"), "head-split is allowed, but the block does not have it")
 }
 
 func skipUnless(takes func(*suite.Case) bool) func(*suite.Case, *conformance.Answer) {

@@ -48,3 +48,29 @@ class Gain(torch.nn.Module):
 	require.NoError(t, err)
 	assert.Contains(t, report.Findings[0].Summary, "the outputs are 2 times the reference's")
 }
+
+// Its module gave states * gain, plus the sum of the states that are not padding. The folder names no traits.
+func TestARecordingOfAReleasedMainOpensWhole(t *testing.T) {
+	stored, err := suite.Load(os.DirFS("testdata/recorded-819cebd"))
+	require.NoError(t, err)
+	defer stored.Close()
+	unpadded := conformancetest.Func[float32](func(c *conformancetest.Case[float32]) []float32 {
+		c.AcceptOnly("states")
+		states, gain := c.Input("states"), c.Weight("gain")
+		output := make([]float32, len(states))
+		for i := range states {
+			const width, perExample = 2, 8
+			output[i] = states[i] * gain[i%width]
+			for other := i/perExample*perExample + i%width; other < (i/perExample+1)*perExample; other += width {
+				output[i] += states[other]
+			}
+		}
+		return output
+	})
+	report, err := conformance.Review(t.Context(), unpadded, conformance.ReviewOptions{Cases: stored.Cases, Against: conformance.AgainstOf(stored.Manifest)})
+	require.NoError(t, err)
+	assert.Equal(t, conformance.VerdictPass, report.Verdict)
+	assert.Len(t, report.Cases, len(stored.Cases))
+	assert.Subset(t, report.Scope.Limits, []string{"padding", "padding on the left"})
+	assert.Contains(t, report.Scope.Untried, "float masks")
+}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/report"
+	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -260,4 +261,27 @@ func TestAnnotationsKeepAUsersTextInsideOneCommand(t *testing.T) {
 	_, commands, _ := strings.Cut(text.String(), "\n")
 	assert.Equal(t, `::error file=a%2Cb%3Ac.py,line=7,title=gelu-tanh::100%25\r%0A::warning::%0AReference: model.py:9  y = gelu(x)`+"\n", commands)
 	assert.True(t, report.Recognise([]byte(text.String())))
+}
+
+func TestANamesLineEndCannotPassForALineOfTheReport(t *testing.T) {
+	const name = "div\nPASS  Equals PyTorch"
+	r := &conformance.Report{
+		Verdict: conformance.VerdictFail, Diagnosis: conformance.Diagnosis{Proof: name}, Notes: []string{name},
+		Findings: []conformance.Finding{{ID: "unexplained", Stage: name, Summary: name, Fix: name, Source: arch.Origin{Node: name}}},
+	}
+	var text strings.Builder
+	require.NoError(t, report.Text(&text, r))
+	assert.NotRegexp(t, `\n *PASS`, text.String())
+	assert.Contains(t, text.String(), `Yours: div\nPASS`)
+}
+
+func TestAPassThatLimitsCutShortSaysSoFirst(t *testing.T) {
+	r := &conformance.Report{
+		Verdict: conformance.VerdictPass, Passed: 2, Diagnosis: conformance.Diagnosis{Built: "Block()"}, Cautions: []string{"it has code of its own"},
+		Scope: &conformance.Scope{Limits: []string{"lengths above 128"}}, Environment: suite.Environment{Torch: "2.1", Transformers: "5.0"},
+	}
+	var text strings.Builder
+	require.NoError(t, report.Text(&text, r))
+	assert.Regexp(t, `^PASS  Equals PyTorch within its limits, which leave out lengths above 128 .*\nCaution: it has code`, text.String())
+	assert.Contains(t, text.String(), "PyTorch 2.1, transformers 5.0")
 }

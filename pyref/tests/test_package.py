@@ -2,16 +2,19 @@
 
 import abc
 import base64
+import contextlib
 import csv
 import dataclasses
 import enum
 import functools
 import hashlib
 import importlib
+import os
 import random
 import subprocess
 import sys
 import threading
+import time
 import typing
 import zipfile
 
@@ -156,9 +159,87 @@ def test_no_dtype_is_finer_than_a_table(table, dtype, expected):
     assert [settings.get("dtype") for settings in _precision.settings([module.to(dtype)])] == expected
 
 
-def test_a_patched_model_differs_from_its_original_and_nothing_changes(tmp_path, monkeypatch):
-    subprocess.run(["go", "build", "-o", tmp_path, "./tools/torchparity"], cwd=wheels.ROOT, check=True)
-    monkeypatch.setattr(_review, "BINARY", tmp_path / _review.BINARY.name)
+@pytest.fixture(scope="module")
+def binary(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bin")
+    subprocess.run(["go", "build", "-o", folder, "./tools/torchparity"], cwd=wheels.ROOT, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_review, "BINARY", folder / _review.BINARY.name)
+        yield _review.BINARY
+
+
+class Fused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.back = nn.Linear(8, 16), nn.Linear(8, 8)
+
+    def forward(self, x):
+        bent, straight = self.both(x).chunk(2, -1)
+        return self.back(F.silu(bent) * straight)
+
+
+class Split(nn.Module):
+    def __init__(self, original=None):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
+        for name in ("weight", "bias") if original else ():
+            parts = *getattr(original.both, name).chunk(2), getattr(original.back, name)
+            for linear, part in zip((self.a, self.b, self.c), parts):
+                getattr(linear, name).data = part.detach().clone()
+
+    def forward(self, x):
+        return self.c(F.silu(self.a(x)) * self.b(x))
+
+
+def test_a_module_that_was_loaded_is_judged_as_loaded(binary):
+    original, short = Fused(), {"seq": 5}
+    port = Split(original)
+    for module, note in ((port, "judged as loaded"), (Split(), "only its code")):
+        report = torchparity.review(module, against=original, settings=short)
+        assert report.verdict == "pass" and note in str(report), report
+    port.c.weight.data = port.c.weight.data.T.contiguous()
+    with pytest.raises(
+        AssertionError, match=r"(?s)weight-differs.*c\.weight has the right values in another order"
+    ):
+        torchparity.assert_parity(port, against=original, settings=short)
+
+
+CALLER = """
+import os, pathlib, sys, time, torch, torchparity
+torchparity._review.BINARY = pathlib.Path(sys.argv[1])
+class Stalls(torch.nn.Module):
+    path = sys.argv[2]
+    def forward(self, x):
+        pathlib.Path(self.path + ".new").write_text(str(os.getpid()))
+        os.rename(self.path + ".new", self.path)
+        time.sleep(600)
+torchparity.review(Stalls())
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it sends signals")
+def test_a_caller_that_is_terminated_leaves_nothing_behind(binary, tmp_path):
+    def wait_for(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    def has_ended(process):
+        with contextlib.suppress(ProcessLookupError):
+            return os.kill(process, 0)
+        return True
+
+    (temporary := tmp_path / "temporary").mkdir()
+    started = tmp_path / "started"
+    environment = {**os.environ, "TMPDIR": str(temporary), "PYTHONPATH": str(wheels.PACKAGE.parent)}
+    with subprocess.Popen([sys.executable, "-c", CALLER, binary, started], env=environment) as caller:
+        wait_for(lambda: started.exists() or caller.poll())
+        caller.terminate()
+    wait_for(lambda: has_ended(int(started.read_text())) and not list(temporary.glob("torchparity*")))
+
+
+def test_a_patched_model_differs_from_its_original_and_nothing_changes(binary):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 40, "vocab_size": 50}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2)
     original, patched = (transformers.LlamaForCausalLM(config) for _ in range(2))

@@ -272,7 +272,7 @@ class Build:
         if self.name == "usual":
             inputs = list(self.inputs.usual())
             inputs += plan.repeats(
-                inputs, 4 if self._is_for_class else 1, "batch" not in self._request.settings
+                self.inputs, inputs, 4 if self._is_for_class else 1, "batch" not in self._request.settings
             )
             own = (
                 {i.name: i for i in map(self._own_input, self.inputs.small("own-inputs"))}

@@ -142,8 +142,10 @@ class Sequences:
             own = name if is_causal is self.causalities[-1] else f"plain-{name}"
             yield self.one(own, *sizes, is_causal=is_causal, **fields)
 
-    def unpinned(self, batch: int, length: int) -> Input:
-        return dataclasses.replace(self, lengths=(self.lengths[0], 0), pinned={}).one("trial", batch, length)
+    def unpinned(self, batch: int, length: int, side: str) -> Input:
+        return dataclasses.replace(self, lengths=(self.lengths[0], 0), pinned={}).one(
+            "trial", batch, length, side=side
+        )
 
     def longest(self, length: int, shortest_step: int = 1) -> Iterator[Input]:
         """The longest input, and one below each usual limit, so that a block is tried near its own."""

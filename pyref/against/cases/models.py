@@ -191,8 +191,8 @@ class Inputs:
     def small(self, name: str) -> list[Input]:
         return [self._fill(self._sequences.one(name, 2, 9, is_extreme=True))]
 
-    def sized(self, batch: int, length: int) -> Input:
-        return self._fill(self._sequences.unpinned(batch, length))
+    def sized(self, batch: int, length: int, side: str = "") -> Input:
+        return self._fill(self._sequences.unpinned(batch, max(length, 1), side))
 
     def longest(self) -> Iterable[Input]:
         if not any(name.endswith("input_ids") for name in self.needed):

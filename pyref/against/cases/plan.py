@@ -38,8 +38,8 @@ class Inputs(Protocol):
     def small(self, name: str) -> list[Input]:
         """A small input of each kind, the plainest first."""
 
-    def sized(self, batch: int, length: int) -> Input:
-        """The plainest input at those sizes, whatever is pinned."""
+    def sized(self, batch: int, length: int, side: str = "") -> Input:
+        """The plainest input at those sizes, whatever is pinned, with any padding on that side."""
 
     def longest(self) -> Iterable[Input]: ...
 
@@ -65,11 +65,13 @@ def of(
     return _OfTensors(example(reference, seed) or given, seed)
 
 
-def repeats(inputs: list[Input], count: int, may_shrink: bool) -> Iterator[Input]:
+def repeats(source: Inputs, inputs: list[Input], count: int, may_shrink: bool) -> Iterator[Input]:
     """The first inputs again, each after the others on one instance, and one example of the first."""
     firsts = inputs[:count]
     for index, first in enumerate(firsts):
-        after = *firsts[index + 1 :], *firsts[: index + 1]
+        # What leaks is often kept by shape, so the last calls have this one's, with and without a mask.
+        alike = (source.sized(*first.sizes(), side) for side in ("left", ""))
+        after = *firsts[index + 1 :], *firsts[:index], *alike
         yield dataclasses.replace(first, name=f"{first.name}-again", repeats=first.name, after=after)
     first, (batch, _) = inputs[0], inputs[0].sizes()
     if batch > 1 and may_shrink:
@@ -135,8 +137,8 @@ class _OfSequences:
     def small(self, name: str) -> list[Input]:
         return list(self._make.each(name, 2, 9, is_extreme=True))
 
-    def sized(self, batch: int, length: int) -> Input:
-        return self._make.unpinned(batch, length)
+    def sized(self, batch: int, length: int, side: str = "") -> Input:
+        return self._make.unpinned(batch, length, side)
 
     def longest(self) -> Iterable[Input]:
         size = sum(parameter.numel() for parameter in self._reference.module.parameters())
@@ -176,8 +178,8 @@ class _OfTensors:
     def small(self, name: str) -> list[Input]:
         return [self._drawn(name, is_extreme=True)]
 
-    def sized(self, batch: int, length: int) -> Input:
-        return self._drawn("plain")
+    def sized(self, batch: int, length: int, side: str = "") -> Input:
+        return self._drawn("trial")
 
     def longest(self) -> Iterable[Input]:
         return ()

@@ -75,20 +75,20 @@ type pairing struct {
 	Sizes  json.RawMessage `json:"sizes"`
 	Loaded string          `json:"loaded"`
 
-	Built       string                   `json:"built"`
-	Sources     map[string]arch.Origin   `json:"sources"`
-	WeightMap   []conformance.WeightRole `json:"weight_map"`
-	Missing     []unpaired               `json:"missing"`
-	Extra       []unpaired               `json:"extra"`
+	Built     string                   `json:"built"`
+	Sources   map[string]arch.Origin   `json:"sources"`
+	WeightMap []conformance.WeightRole `json:"weight_map"`
+	Missing   []unpaired               `json:"missing"`
+	Extra     []unpaired               `json:"extra"`
 	// Unbuilt says why the class is not tried at each of some sizes.
-	Unbuilt map[string]string `json:"unbuilt"`
-	Idle        []string                 `json:"idle"`
-	IsLive      bool                     `json:"is_live"`
-	Misloaded   []misloaded              `json:"misloaded"`
-	Told        []string                 `json:"told"`
-	Masks       []string                 `json:"masks"`
-	GivenTables bool                     `json:"given_tables"`
-	Notes       []string                 `json:"notes"`
+	Unbuilt     map[string]string `json:"unbuilt"`
+	Idle        []string          `json:"idle"`
+	IsLive      bool              `json:"is_live"`
+	Misloaded   []misloaded       `json:"misloaded"`
+	Told        []string          `json:"told"`
+	Masks       []string          `json:"masks"`
+	GivenTables bool              `json:"given_tables"`
+	Notes       []string          `json:"notes"`
 }
 
 // misloaded is a weight of a live module that is not what the reference's would give it.

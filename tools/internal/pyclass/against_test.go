@@ -22,7 +22,11 @@ const pinned = "d_model=32,nhead=4,num_kv_heads=2,dim_feedforward=24,seq=9"
 
 // comparison is a review against a class of testdata/against/reference.py. The candidate is a class, or else
 // program.py with a fault.
-type comparison struct{ reference, class, fault, set, allow string }
+type comparison struct {
+	reference, class, fault, set, allow string
+	// isApart gives it an interpreter of its own, for a class that changes that.
+	isApart bool
+}
 
 func (c comparison) review(t *testing.T) *conformance.Report {
 	t.Helper()
@@ -40,7 +44,12 @@ func (c comparison) review(t *testing.T) *conformance.Report {
 	settings, err := suite.ParseSettings(strings.TrimPrefix(cmp.Or(c.set, pinned), "none"))
 	require.NoError(t, err)
 	dir := filepath.Join(t.TempDir(), "cases")
-	compared, err := sharedPython(t).Compare(reference, class, settings, dir)
+	python := sharedPython(t)
+	if c.isApart {
+		python = pyclass.Start(t.Context(), testenv.Python(t), 0, nil, nil)
+		defer python.Close()
+	}
+	compared, err := python.Compare(reference, class, settings, dir)
 	require.NoError(t, err)
 	recorded, err := suite.Load(os.DirFS(dir))
 	require.NoError(t, err)
@@ -104,14 +113,14 @@ func TestABugInAPortIsPutAtItsLine(t *testing.T) {
 	}
 }
 
-func TestThreeSlipsAreNamedAtOnce(t *testing.T) {
+func TestThreeFaultsAreNamedAtOnce(t *testing.T) {
 	file := planted(t, "port.py", "a * cos - b * sin, a * sin + b * cos", "a * cos + b * sin, b * cos - a * sin",
 		"/ math.sqrt(self.size)", "/ self.size", "F.gelu(bent)", "F.silu(bent)")
 	r := comparison{reference: "Layer", class: file + ":Port"}.review(t)
 	assert.Equal(t, []string{"rope-direction", "attention-scale", "activation-swapped"}, findingIDs(r))
 }
 
-func TestAWeightWithNoPartnerIsAFinding(t *testing.T) {
+func TestAWeightWithNoPairIsAFinding(t *testing.T) {
 	r := comparison{reference: "Layer", class: planted(t, "port.py", "(dim, dim, bias=False", "(dim, dim") + ":Port"}.review(t)
 	require.Contains(t, findingIDs(r), conformance.WeightUnmatched)
 	assert.Contains(t, r.Findings[0].Summary, "out.bias")

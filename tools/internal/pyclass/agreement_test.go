@@ -1,8 +1,6 @@
 package pyclass_test
 
 import (
-	"flag"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -12,8 +10,6 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 )
-
-var pendingAgreement = flag.Bool("pending-agreement", false, "also run the candidates on which the two engines still disagree")
 
 // agreement is corpus/cached.py with some texts replaced, and what both engines must say of it.
 type agreement struct {
@@ -25,8 +21,6 @@ type agreement struct {
 	also string
 	// far lets both reviews go on to long sequences.
 	far bool
-	// pending says how the engines still disagree. The row is skipped while it is set.
-	pending string
 }
 
 const shapeLine = "batch, length, d_model = x.shape"
@@ -48,12 +42,18 @@ var agreements = []agreement{
 			"normed = self.norm1(x)", "normed = self.norm1(x) * (1 + self.calls / 1000)\n        self.calls += 1",
 			"self.width, self.rate =", "self.calls, self.width, self.rate = 0,",
 		},
-		pending: "against a twin, only cache-mismatch is found",
 	},
 	{
 		name: "cache raises on every step", id: "raises",
 		oldAndNew: []string{"torch.cat([past_key_value[0], k], 2)", "torch.cat([past_key_value[0], k.squeeze(2)], 2)"},
-		pending:   "both engines pass it",
+	},
+	{
+		name: "mask kept from an earlier call", id: "state-leak",
+		oldAndNew: []string{
+			"normed = self.norm1(x)", "normed = self.norm1(x)\n        kept = self.masks.get(x.shape)\n" +
+				"        key_padding_mask = self.masks[x.shape] = kept if key_padding_mask is None else key_padding_mask",
+			"self.width, self.rate =", "self.masks, self.width, self.rate = {},",
+		},
 	},
 	{name: "mask ignores the cached length", id: "cache-mismatch", oldAndNew: []string{"k.shape[2] - length", "0"}},
 	{
@@ -63,7 +63,6 @@ var agreements = []agreement{
 	{
 		name: "second mask argument ignored", id: "mask-ignored",
 		oldAndNew: []string{"past_key_value=None)", "past_key_value=None, attention_mask=None)"},
-		pending:   "against a twin, it passes",
 	},
 	{
 		name: "raises on a partial chunk", id: "raises", far: true,
@@ -71,23 +70,16 @@ var agreements = []agreement{
 			"context = self.drop(shares) @ v",
 			"chunks = self.drop(shares).unflatten(2, (-1, min(length, 64)))\n        context = (chunks @ v[:, :, None]).flatten(2, 3)",
 		},
-		pending: "both engines pass it",
 	},
 	{
 		name: "dropout not rescaled", id: "dropout-unscaled",
 		oldAndNew: []string{"F.dropout(x, self.rate, self.training)", "x * (torch.rand_like(x) >= self.rate) if self.training else x"},
-		pending:   "against a twin, train mode is not run",
 	},
 	{name: "correct with its own limit", far: true, oldAndNew: []string{shapeLine, shapeLine + "\n        assert length <= 128"}},
 }
 
 func (a agreement) alone(t *testing.T, file string) *conformance.Report {
 	t.Helper()
-	// A subject's path starts at testdata.
-	testdata, err := filepath.Abs("testdata")
-	require.NoError(t, err)
-	file, err = filepath.Rel(testdata, file)
-	require.NoError(t, err)
 	r, err := subject{class: file + ":Layer", far: a.far}.review(t)
 	require.NoError(t, err)
 	return r
@@ -105,11 +97,7 @@ func (a agreement) againstTwin(t *testing.T, file string) *conformance.Report {
 func TestBothEnginesAgree(t *testing.T) {
 	for _, a := range agreements {
 		t.Run(a.name, func(t *testing.T) {
-			// A row that is skipped must still fit the file.
 			file := planted(t, "corpus/cached.py", a.oldAndNew...)
-			if a.pending != "" && !*pendingAgreement {
-				t.Skip("pending: " + a.pending)
-			}
 			verdict := conformance.VerdictFail
 			if a.id == "" {
 				verdict = conformance.VerdictPass

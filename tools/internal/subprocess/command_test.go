@@ -18,7 +18,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
@@ -123,14 +122,14 @@ func TestAHangNamesTheCaseAndEndsTheWholeGroup(t *testing.T) {
 	requireEnded(t, pidFile)
 }
 
-func TestAHangOnAnExtremeCaseKeepsTheOtherAnswers(t *testing.T) {
+func TestAHangKeepsTheAnswersBeforeIt(t *testing.T) {
 	t.Parallel()
-	program, cases := forEachCase(`case $c in *stuck*) sleep 600;; esac; `+echoing), makeCases("a", "stuck")
-	program.Timeout, cases[1].Tags = 2*time.Second, []string{suite.Extreme}
-	answers, err := program.Run(t.Context(), cases)
-	require.NoError(t, err)
-	assert.NoError(t, answers[0].Err)
-	assert.ErrorContains(t, answers[1].Err, "no answer within 2s")
+	program := forEachCase(`case $c in *stuck*) sleep 600;; esac; ` + echoing)
+	program.Timeout = 2 * time.Second
+	answers, err := program.Run(t.Context(), makeCases("a", "stuck"))
+	require.ErrorContains(t, err, "timed out")
+	assert.NotEmpty(t, answers[0].Tensors)
+	assert.False(t, answers[1].IsGiven())
 }
 
 func TestEachAnswerRenewsTheDeadline(t *testing.T) {
