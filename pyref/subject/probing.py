@@ -151,6 +151,12 @@ class _Probe:
             _same(output, self.trial.attempt({self.name: given})) for given in (flat, flat.view(mask.shape))
         )
 
+    def _scrambles(self, form: Form, usual: Form) -> bool:
+        """Rules out a rare shape that adds an axis to the scores, and so changes what it does not hide."""
+        own, expected = (self.output(f.shape, f.encoding, fill=0) for f in (form, usual))
+        is_same = own is not None and expected is not None and torch.allclose(own, expected, atol=1e-4)
+        return form.shape in masks.RARE_SHAPES and not is_same
+
     def forms(self) -> tuple[list[Form], str]:
         """Every form taken, and the argument's state: "works", "faulty" or "ignored"."""
         if self.name in (argument.name for argument in self.trial.call.named("lengths")):
@@ -158,6 +164,8 @@ class _Probe:
         shapes = (*masks.PADDING_SHAPES, *masks.ATTENTION_SHAPES, *masks.RARE_SHAPES)
         found = [result for shape in shapes if (result := self.form(shape))]
         found = [result for result in found if self._runs_at_other_sizes(result[0])] or found
+        usual = [form for form, works in found if works and form.shape not in masks.RARE_SHAPES]
+        found = [result for result in found if not usual or not self._scrambles(result[0], usual[0])]
         if any(form.shape == "BS" and works for form, works in found):
             found = [result for result in found if not self._is_read_as_padding(result[0])]
         working = [form for form, works in found if works]

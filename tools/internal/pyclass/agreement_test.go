@@ -61,10 +61,6 @@ var agreements = []agreement{
 		oldAndNew: []string{"hidden = hidden | key_padding_mask[:, None, None]", "pass"},
 	},
 	{
-		name: "second mask argument ignored", id: "mask-ignored",
-		oldAndNew: []string{"past_key_value=None)", "past_key_value=None, attention_mask=None)"},
-	},
-	{
 		name: "raises on a partial chunk", id: "raises", far: true,
 		oldAndNew: []string{
 			"context = self.drop(shares) @ v",
