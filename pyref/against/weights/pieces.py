@@ -41,9 +41,11 @@ class Piece:
 
     def flat(self) -> Piece:
         """A whole table as single elements, which is how one that is only sliced and added is seen."""
-        return dataclasses.replace(
-            self, kind=SHIFT, axes=(), rows=torch.arange(len(self.rows) * self.width), width=1
-        )
+        rows = torch.arange(len(self.rows) * self.width)
+        return dataclasses.replace(self, kind=SHIFT, axes=(), rows=rows, width=1)
+
+    def claimed(self, role: str) -> Piece:
+        return dataclasses.replace(self, role=role, is_claimed=True)
 
     def _turned(self, weight: Tensor) -> Tensor:
         return weight.movedim(self.axes, tuple(range(-len(self.axes), 0)))
@@ -75,21 +77,16 @@ def cut(tape: Tape) -> list[Piece]:
     depths: dict[Step, int] = {}
     uses: dict[tuple[str, str], list[Step]] = {}
     for step in tape.steps:
-        depths[step] = max(
-            (depths[parent] + parent.is_weight_product() for parent in step.parents), default=0
-        )
+        depths[step] = max((depths[p] + p.is_weight_product() for p in step.parents), default=0)
         for name in step.used:
             uses.setdefault((name, _kind(name, weights[name], step)), []).append(step)
     pieces = []
     for (name, kind), steps in uses.items():
-        weight = weights[name]
-        axes = (
-            _summed_axes(weight, steps[0]) if kind == MATRIX else (weight.dim() - 1,) if kind == TABLE else ()
-        )
+        weight, first = weights[name], steps[0]
+        axes = _summed_axes(weight, first) if kind == MATRIX else (weight.dim() - 1,) if kind == TABLE else ()
         width = math.prod(weight.shape[axis] for axis in axes)
-        whole = Piece(
-            name, kind, "", axes, torch.arange(weight.numel() // width), width, steps[0], depths[steps[0]]
-        )
+        rows = torch.arange(weight.numel() // width)
+        whole = Piece(name, kind, "", axes, rows, width, first, depths[first])
         found = [whole] if kind == TABLE else list(_by_role(whole, weight, steps, parts, depths))
         pieces += _as_named(found)
     return sorted(_with_claims(pieces), key=lambda piece: piece.step.index)
@@ -120,9 +117,8 @@ def _summed_axes(weight: Tensor, step: Step) -> tuple[int, ...]:
     along[(0,) * along.dim()] = 1
     gradient = _gradient(step.results[0], weight, along)
     places = torch.zeros(0, weight.dim()) if gradient is None else gradient.nonzero()
-    return tuple(axis for axis in range(weight.dim()) if len(torch.unique(places[:, axis])) > 1) or (
-        weight.dim() - 1,
-    )
+    summed = tuple(axis for axis in range(weight.dim()) if len(torch.unique(places[:, axis])) > 1)
+    return summed or (weight.dim() - 1,)
 
 
 def _sinks(start: Step, parts: Parts) -> Iterator[tuple[Tensor, str]]:
@@ -133,17 +129,11 @@ def _sinks(start: Step, parts: Parts) -> Iterator[tuple[Tensor, str]]:
 
     reached = set(reach([start], lambda step: [] if ends(step) else step.children))
     for step in sorted(reached - {start}, key=lambda step: step.index):
-        operands = [t for t in step.call.tensors() if (maker := step.maker(t)) and maker.is_data]
-        for place, operand in enumerate(operands):
-            others = back_to_products(
-                maker for t in operands if t is not operand and (maker := step.maker(t))
-            )
-            if (
-                step.maker(operand) not in reached
-                or ends(step.makers[id(operand)])
-                or not operand.is_floating_point()
-            ):
+        operands = [(t, maker) for t in step.call.tensors() if (maker := step.maker(t)) and maker.is_data]
+        for place, (operand, maker) in enumerate(operands):
+            if maker not in reached or ends(maker) or not operand.is_floating_point():
                 continue
+            others = back_to_products(its_maker for t, its_maker in operands if t is not operand)
             if step.is_data_product():
                 yield operand, VALUE if step in parts.contexts else KEY if place else QUERY
             elif ends(step):
@@ -173,22 +163,16 @@ def _by_role(
         chosen = chosen.view(len(weight), -1).amax(0).repeat(len(weight))
     chosen = chosen.clamp(min=0)
     for index, (role, step) in enumerate(roles.items()):
-        if (chosen == index).any():
-            yield dataclasses.replace(
-                whole, role=role, rows=whole.rows[chosen == index], step=step, depth=depths[step]
-            )
+        if len(rows := whole.rows[chosen == index]):
+            yield dataclasses.replace(whole, role=role, rows=rows, step=step, depth=depths[step])
 
 
 def _as_named(pieces: list[Piece]) -> list[Piece]:
     """A name such as qkv says in which order a weight's pieces lie."""
     ordered = sorted(pieces, key=lambda piece: int(piece.rows[0]))
     for pattern, roles in _FUSED.items():
-        if re.search(pattern, pieces[0].name.lower()) and sorted(piece.role for piece in pieces) == sorted(
-            roles
-        ):
-            return [
-                dataclasses.replace(piece, role=role, is_claimed=True) for piece, role in zip(ordered, roles)
-            ]
+        if re.search(pattern, pieces[0].name.lower()) and sorted(p.role for p in pieces) == sorted(roles):
+            return list(map(Piece.claimed, ordered, roles))
     return pieces
 
 
@@ -203,6 +187,6 @@ def _with_claims(pieces: list[Piece]) -> Iterator[Piece]:
     families = [{QUERY, KEY, VALUE}, *([{ACTIVATED, UP}] if {ACTIVATED, UP} <= set(claims.values()) else [])]
     for piece, role in claims.items():
         if role and any({role, piece.role} <= family for family in families):
-            piece = dataclasses.replace(piece, role=role, is_claimed=True)
+            piece = piece.claimed(role)
         # Shared experts may run before the routed ones or after them.
         yield dataclasses.replace(piece, role=f"shared {piece.role}") if "shared" in piece.name else piece
