@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pyref.against.edits import general, transformer, wiring
-from pyref.against.edits.change import PLAIN, Change
-from pyref.against.trace.parts import TRIGONOMETRY, Parts
+from pyref.against.edits.change import Change
+from pyref.against.trace.parts import TRIGONOMETRY, Parts, layer_of
 from pyref.against.trace.tape import Step, Tape, reach
-from pyref.against.trace.watching import Alterations, Call, Maker, Site, generic
+from pyref.against.trace.watching import Alterations, Make, Site, generic
 from pyref.base.errors import guess
 
 
@@ -26,11 +25,8 @@ class Edit:
     is_everywhere: bool = True
 
     def modules(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [step.site.module for step, _ in self.steps] + [path for path, _, _ in self.attributes]
-            )
-        )
+        paths = [step.site.module for step, _ in self.steps] + [path for path, _, _ in self.attributes]
+        return list(dict.fromkeys(paths))
 
     def start(self) -> int:
         """How early in a run it is first felt."""
@@ -51,27 +47,20 @@ class Edit:
 
 
 def alterations(edits: Sequence[Edit]) -> Alterations:
-    makers: dict[Site, list[Maker]] = {}
+    makers: dict[Site, list[tuple[Make, float]]] = {}
     attributes = []
     for edit in edits:
         for site, change in {step.site: change for step, change in edit.steps}.items():
-            makers.setdefault(site, []).append(functools.partial(_make, change, edit.factor))
-        is_fitted = edit.change.own is not None
-        attributes += [
-            (path, name, value * edit.factor if is_fitted else value) for path, name, value in edit.attributes
-        ]
+            makers.setdefault(site, []).append((change.make, edit.factor))
+        attributes += [(path, name, edit.value() or value) for path, name, value in edit.attributes]
     changes = [change for edit in edits for _, change in edit.steps]
     return Alterations(makers, attributes, {change.looks_back for change in changes if change.looks_back})
-
-
-def _make(change: Change, factor: float, call: Call, result: Any) -> Any:
-    return change.make(call, result, factor)
 
 
 def of(tape: Tape, onset: int) -> list[Edit]:
     """onset is the first position at which the candidate is wrong."""
     parts = Parts(tape)
-    groups: dict[Hashable, list[tuple[Step, Change]]] = {}
+    groups: dict[tuple[str, Hashable], list[tuple[Step, Change]]] = {}
     with torch.no_grad():
         # A step with no line makes an input, which both sides were given. RoPE's tables may be made again.
         for step in (step for step in tape.steps if step.site.stack or step.name in TRIGONOMETRY):
@@ -80,37 +69,28 @@ def of(tape: Tape, onset: int) -> list[Edit]:
                     groups.setdefault((change.what, scope), []).append((step, change))
     # The widest scope of each change comes first, and so names any others that hold the same steps.
     edits: dict[Hashable, Edit] = {}
-    for (what, scope), steps in groups.items():  # type: ignore[misc]
-        key = what, tuple(step.index for step, _ in steps)  # type: ignore[has-type]
+    for (what, scope), steps in groups.items():
+        key = what, tuple(step.index for step, _ in steps)
         edits.setdefault(key, Edit(steps[0][1], steps, is_everywhere=scope == "everywhere"))
     return [*edits.values(), *_of_attributes(parts)]
 
 
 def _changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
-    for source in (
-        general.changes(step, parts),
-        wiring.changes(step, parts),
-        transformer.changes(step, parts, onset),
-    ):
+    particular = transformer.changes(step, parts, onset)
+    for source in (general.changes(step, parts), wiring.changes(step, parts), particular):
         while change := guess(next, source):  # code can call anything in stranger ways than a rule expects
             yield change
 
 
 def _scopes(site: Site, change: Change, parts: Parts) -> list[Hashable]:
-    layer = parts.layer(site.module)
+    layer = layer_of(site.module, parts.layers)
     wide: list[Hashable] = ["everywhere", ("stack", generic(layer)), ("layer", layer)]
     if change.is_joint:
         return wide
     # A line of a helper may be called from several places, and be wrong in one.
     callers = [site.stack[:depth] for depth in range(1, min(len(site.stack), 4) + 1)]
-    return [
-        *wide,
-        *(
-            ("line", path, stack, site.inner)
-            for path in (generic(site.module), site.module)
-            for stack in callers
-        ),
-    ]
+    paths = generic(site.module), site.module
+    return wide + [("line", path, stack, site.inner) for path in paths for stack in callers]
 
 
 def _of_attributes(parts: Parts) -> Iterator[Edit]:
@@ -118,24 +98,16 @@ def _of_attributes(parts: Parts) -> Iterator[Edit]:
     for path, name, value in general.attributes(parts):
         groups.setdefault((generic(path), name, value), []).append(path)
     for (_, name, value), paths in groups.items():
-        others = (
-            [not value]
-            if isinstance(value, bool)
-            else [value]
-            if isinstance(value, float)
-            else [value + 1, value - 1, 2 * value, value // 2]
-        )
-        for other in dict.fromkeys(others):
-            own = value if isinstance(value, float) else None
-            fault = (
-                "sliding-window"
-                if "window" in name and type(value) is int
-                else "soft-cap"
-                if "softcap" in name
-                else ""
-            )
-            change = Change(
-                f"`{name}` were {'{}' if own else other}", lambda *_: None, fault, own, PLAIN, is_smooth=False
-            )
-            if own != 0:
-                yield Edit(change, attributes=[(path, name, other) for path in paths])
+        is_window = "window" in name and type(value) is int
+        fault = "sliding-window" if is_window else "soft-cap" if "softcap" in name else ""
+        own = value if isinstance(value, float) else None
+        for other in dict.fromkeys(_other_values(value)):
+            what = f"`{name}` were {'{}' if own else other}"
+            change = Change(what, lambda *_: None, fault, own, is_smooth=False)
+            yield Edit(change, attributes=[(path, name, other) for path in paths])
+
+
+def _other_values(value: Any) -> list[Any]:
+    if isinstance(value, float):
+        return [value] if value else []  # it is fitted, and no factor moves 0
+    return [not value] if type(value) is bool else [value + 1, value - 1, 2 * value, value // 2]

@@ -17,7 +17,7 @@ from pyref.against.edits.search import Search, Target, size
 from pyref.against.edits.stepping import Stepping
 from pyref.against.trace.parts import is_move, layer_of, layers_of
 from pyref.against.trace.tape import Step, reach
-from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Place, generic
+from pyref.against.trace.watching import CONSTRUCTOR, Place, generic
 from pyref.base.errors import guess
 
 _MOST_FAULTS = 5
@@ -44,7 +44,7 @@ class Explanation:
                 break
             self._found_on.update({edit: left for edit in found if edit not in self.made})
             self.made = found
-            left = next((t for t in _affordable(self._wrong, _PROVING) if not t.is_met(t.error(found))), None)
+            left = next((t for t in _affordable(self._wrong, _PROVING) if not t.is_met_by(found)), None)
         self._drop_needless()
         self.findings = [self._finding(edit) for edit in sorted(self.made, key=Edit.start)]
         if left:
@@ -55,9 +55,7 @@ class Explanation:
     def is_as_recorded(self, answers: Mapping[str, Tensor]) -> bool:
         """Whether this process's reference gives what was recorded, on every case that a proof could use."""
         return all(
-            (recorded := dataclasses.replace(target, answer=answers[f"{target.name}.recorded"])).is_met(
-                recorded.error([])
-            )
+            dataclasses.replace(target, answer=answers[f"{target.name}.recorded"]).is_met_by([])
             for target in _affordable(self._wrong, _PROVING)
         )
 
@@ -77,14 +75,14 @@ class Explanation:
                 return None  # only its rounding is wrong
             if found := Search(target, steps.is_suspect, self._holds).run(made, most=1):
                 return found
-            if not (edit := steps.advance(0 if error is None else target.onset(error))):
+            if not (edit := steps.advance(target.onset(error))):
                 return None
             made = [*made, edit]
         return None
 
     def _spares_the_right(self, made: Sequence[Edit]) -> bool:
         """Edits that spoil a case which passes only resemble the fault."""
-        return all(target.is_met(target.error(made)) for target in _affordable(self._right, _CHECKING))
+        return all(target.is_met_by(made) for target in _affordable(self._right, _CHECKING))
 
     def _is_suspect(self, edit: Edit) -> bool:
         paths = [f"{stage(path)}." for path in edit.modules()]
@@ -93,7 +91,7 @@ class Explanation:
     def _holds(self, made: Sequence[Edit]) -> float:
         by_input = {target.case.input.name: target for target in (*reversed(self._wrong), *self._right[:3])}
         targets = _affordable(list(reversed(by_input.values())), _CHECKING)
-        return sum(target.is_met(target.error(made)) for target in targets) / len(targets) if targets else 1.0
+        return sum(target.is_met_by(made) for target in targets) / len(targets) if targets else 1.0
 
     def _drop_needless(self) -> None:
         for edit in list(self.made) if len(self.made) > 1 else ():
@@ -103,18 +101,10 @@ class Explanation:
                 self.made = rest
 
     def _prove(self, target: Target) -> None:
-        case, alterations = target.case, edits.alterations(self.made)
-        case.build.load(case.input.weights)
         rough = torch.float32 if target.dtype is torch.float64 else target.dtype
-        outputs = {
-            dtype: case.build.reference.altered(case.input, dtype, alterations)
-            for dtype in (rough, torch.float64)
-        }
-        for dtype, output in outputs.items():
-            real = case.real(output)
-            self.tensors[f"{target.name}.{'truth' if dtype is torch.float64 else 'rough'}"] = (
-                output.masked_fill(~real, 0)
-            )
+        outputs = {"rough": target.output(self.made, rough), "truth": target.output(self.made, torch.float64)}
+        for key, output in outputs.items():
+            self.tensors[f"{target.name}.{key}"] = output.masked_fill(~target.case.real(output), 0)
 
     def _finding(self, edit: Edit) -> dict[str, Any]:
         target = self._found_on[edit]
@@ -137,88 +127,66 @@ class Explanation:
         if with_it is not None and without is not None:
             finding["size"] = float((with_it - without).abs().max())
         if self._is_class:
-            if traced := guess(self._lines, target, rest, edit.change.is_wiring):
+            if traced := guess(_lines, target, rest, edit.change.is_wiring):
                 finding["source"] = traced[0]["source"]
                 finding["reference_source"] = finding["reference_source"] or traced[0]["reference_source"]
         elif not finding["reference_source"]:
-            finding["reference_source"] = source(self._first_moved(target, edit, rest))
+            finding["reference_source"] = source(_first_moved(target, edit, rest))
         return finding
-
-    def _first_moved(self, target: Target, edit: Edit, rest: list[Edit]) -> Place | None:
-        """The first line of the reference that an edit changes, for one that is made outside its code."""
-        case = target.case
-        if case.build.reference.is_checkpoint:
-            return None
-        tapes = [
-            case.build.reference.tape(case.input, torch.float32, edits.alterations(made))
-            for made in (rest, [*rest, edit])
-        ]
-        pairs = zip(*(tape.steps for tape in tapes))
-        return next((a.site.stack[0] for a, b in pairs if a.site.stack and not _same(a, b)), None)
-
-    def _lines(
-        self, target: Target, made: Sequence[Edit], is_wiring: bool = False
-    ) -> tuple[dict[str, Any], Stepping]:
-        """Where the two sides part, and the steps that show it."""
-        error = target.error(made)
-        steps = Stepping(stepping.smallest(target.case, error), made)
-        theirs = steps.reference.culprit()
-        return {
-            "source": source(steps.place(0 if error is None else target.onset(error), is_wiring)),
-            "reference_source": source(steps.reference.place(theirs) or _line(steps.reference.frontier())),
-            "stage": stage(
-                (theirs if theirs.site.module != CONSTRUCTOR else steps.reference.frontier()).site.module
-            ),
-        }, steps
 
     def _unexplained(self, target: Target) -> dict[str, Any]:
         finding: dict[str, Any] = {"id": "unexplained", "case": target.name}
-        if not self._is_class or not (traced := guess(self._lines, target, self.made)):
+        if not self._is_class or not (traced := guess(_lines, target, self.made)):
             return finding
         lines, steps = traced
         if steps.agrees() and (lost := guess(stepping.precision_lost, target.case, target.dtype)):
             step, overflows = lost
-            place = {"stage": stage(step.site.module), "source": source(_line(step))}
-            return {
-                **finding,
-                **place,
-                "id": "reduced-precision",
-                "what": "overflows" if overflows else "loses precision",
-            }
+            finding.update(id="reduced-precision", what="overflows" if overflows else "loses precision")
+            return {**finding, "stage": stage(step.site.module), "source": source(_line(step))}
         self.tensors.update(zip(("got", "want"), guess(steps.candidate.counterparts, steps.reference) or ()))
         return {**finding, **lines}
 
 
+def _first_moved(target: Target, edit: Edit, rest: list[Edit]) -> Place | None:
+    """The first line of the reference that an edit changes, for one that is made outside its code."""
+    reference, input = target.case.build.reference, target.case.input
+    if reference.is_checkpoint:
+        return None
+    tapes = [reference.tape(input, torch.float32, edits.alterations(made)) for made in (rest, [*rest, edit])]
+    pairs = zip(*(tape.steps for tape in tapes))
+    return next((a.site.stack[0] for a, b in pairs if a.site.stack and not _same(a, b)), None)
+
+
+def _lines(target: Target, made: Sequence[Edit], is_wiring: bool = False) -> tuple[dict[str, Any], Stepping]:
+    """Where the two sides part, and the steps that show it."""
+    error = target.error(made)
+    steps = Stepping(stepping.smallest(target.case, error), made)
+    culprit, frontier = steps.reference.culprit(), steps.reference.frontier()
+    return {
+        "source": source(steps.place(target.onset(error), is_wiring)),
+        "reference_source": source(steps.reference.place(culprit) or _line(frontier)),
+        "stage": stage((frontier if culprit.site.module == CONSTRUCTOR else culprit).site.module),
+    }, steps
+
+
 def _line(step: Step) -> Place | None:
     """A step's line or, for a step on the inputs, the first line that uses it."""
-    from_here = reach([step], lambda s: s.children)
-    return next(
-        (
-            s.site.stack[0]
-            for s in from_here
-            if s.site.stack and (s is step or (not is_move(s) and s.name != MODULE))
-        ),
-        None,
-    )
+    uses = (s for s in reach([step], lambda s: s.children) if s is step or not is_move(s))
+    return next((s.site.stack[0] for s in uses if s.site.stack), None)
 
 
 def _same(a: Step, b: Step) -> bool:
-    return a.site == b.site and all(
-        x.shape == y.shape and torch.equal(x, y) for x, y in zip(a.values, b.values)
-    )
+    return a.site == b.site and all(map(torch.equal, a.values, b.values))
 
 
 def _affordable(targets: list[Target], budget: float) -> list[Target]:
     """The first of the targets, as far as the multiplications allow."""
     chosen: list[Target] = []
     for target in targets:
-        batch, length = target.case.input.sizes()
-        tokens = max(
-            batch * length, math.prod(target.answer.shape[:-1]), 200 * batch * (target.case.input.x is None)
-        )
-        cost = tokens * (
-            sum(p.numel() for p in target.case.build.reference.module.parameters()) + 1000 * length
-        )
+        input, module = target.case.input, target.case.build.reference.module
+        batch, length = input.sizes()
+        tokens = max(batch * length, math.prod(target.answer.shape[:-1]), 200 * batch * (input.x is None))
+        cost = tokens * (sum(p.numel() for p in module.parameters()) + 1000 * length)
         if cost <= budget or (budget == _PROVING and not chosen):
             chosen.append(target)
             budget -= cost * (cost <= budget)

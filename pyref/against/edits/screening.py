@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,25 +24,16 @@ _RANDOM_DIRECTIONS = 5
 _NUDGE = 1.25
 
 
-def misfits(
-    tape: Tape, edits: Sequence[Edit], error: Tensor, real: Tensor
-) -> dict[Edit, tuple[float, float]]:
+def misfits(tape: Tape, edits: list[Edit], error: Tensor, real: Tensor) -> dict[Edit, tuple[float, float]]:
     """For each edit that can be told: the share of the error that it would leave, and a first factor."""
     changes: dict[Step, dict[int, Change]] = collections.defaultdict(dict)
     for edit in edits:
         for step, change in edit.steps:
-            if (
-                change.is_smooth
-                and len(step.results) == 1
-                and step.results[0].requires_grad
-                and step.results[0].is_floating_point()
-            ):
+            if change.is_smooth and _has_gradient(step):
                 changes[step][id(change)] = change
     random = generator(0, "directions")
-    directions = [error / error.norm() * math.sqrt(_RANDOM_DIRECTIONS)]
-    directions += [
-        torch.randn(error.shape, generator=random).to(error.dtype) * real for _ in range(_RANDOM_DIRECTIONS)
-    ]
+    noise = [torch.randn(error.shape, generator=random).to(error.dtype) for _ in range(_RANDOM_DIRECTIONS)]
+    directions = [error / error.norm() * math.sqrt(_RANDOM_DIRECTIONS), *(each * real for each in noise)]
     wanted = torch.stack([(direction * error).sum() for direction in directions]).double()
     try:
         gradients = [_gradients(tape, list(changes), direction) for direction in directions]
@@ -66,12 +56,13 @@ def misfits(
             total, amount = torch.stack([moved[id(change)] for _, change in edit.steps]).sum(0), 1.0
             if edit.change.own is not None and total.any():
                 amount = float(total @ wanted / (total @ total))
-            factor = min(max(1 + amount * (_NUDGE - 1), 0.2), 1e3)
-            found[edit] = (
-                float((amount * total - wanted).norm() / wanted.norm()) if total.any() else math.inf,
-                factor,
-            )
+            misfit = float((amount * total - wanted).norm() / wanted.norm()) if total.any() else math.inf
+            found[edit] = misfit, min(max(1 + amount * (_NUDGE - 1), 0.2), 1e3)
     return found
+
+
+def _has_gradient(step: Step) -> bool:
+    return len(step.results) == 1 and step.results[0].requires_grad and step.results[0].is_floating_point()
 
 
 def _gradients(tape: Tape, steps: list[Step], direction: Tensor) -> dict[Step, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -54,12 +54,14 @@ class Target:
     answer: Tensor
     threshold: float
 
+    def output(self, made: Sequence[Edit], dtype: torch.dtype) -> Tensor:
+        """That of the edited reference."""
+        self.case.build.load(self.case.input.weights)
+        return self.case.build.reference.altered(self.case.input, dtype, edits.alterations(made))
+
     def error(self, made: Sequence[Edit]) -> Tensor | None:
         """How far the answer is from the edited reference, or None if that does not run."""
-        self.case.build.load(self.case.input.weights)
-        output = guess(
-            self.case.build.reference.altered, self.case.input, self.dtype, edits.alterations(made)
-        )
+        output = guess(self.output, made, self.dtype)
         return None if output is None else self.error_of(output)
 
     def error_of(self, output: Tensor) -> Tensor | None:
@@ -71,67 +73,61 @@ class Target:
     def is_met(self, error: Tensor | None) -> bool:
         return error is not None and float(error.abs().max()) <= self.threshold
 
-    def onset(self, error: Tensor) -> int:
+    def is_met_by(self, made: Sequence[Edit]) -> bool:
+        return self.is_met(self.error(made))
+
+    def onset(self, error: Tensor | None) -> int:
         """The first position that is wrong."""
-        if error.dim() < 3:
+        if error is None or error.dim() < 3:
             return 0
-        wrong = (
-            (error.abs() > self.threshold)
-            .flatten(2)
-            .any(2)
-            .any(0 if self.case.build.reference.batch_first else 1)
-        )
-        return int(wrong.int().argmax())
+        batch_axis = 0 if self.case.build.reference.batch_first else 1
+        return int((error.abs() > self.threshold).flatten(2).any(2).any(batch_axis).int().argmax())
 
 
 def size(error: Tensor | None) -> float:
     return math.inf if error is None else float(error.norm())
 
 
+@dataclasses.dataclass
 class Search:
-    """`is_likely` marks the edits to try first. `holds` says how many other cases some edits reproduce."""
+    """Looks for the edits that reproduce one target."""
 
-    def __init__(
-        self, target: Target, is_likely: Callable[[Edit], bool], holds: Callable[[Sequence[Edit]], float]
-    ) -> None:
-        self._target, self._is_likely, self._holds = target, is_likely, holds
-        self._runs_left = 0
+    target: Target
+    is_likely: Callable[[Edit], bool]  # marks the edits to try first
+    holds: Callable[[Sequence[Edit]], float]  # the share of the other cases that some edits reproduce
+    _runs_left: int = 0
+    _first_size: float = math.inf  # of the error that the search starts from
 
     def run(self, made: Sequence[Edit], most: int = _MOST_EDITS) -> list[Edit] | None:
         """The edits that reproduce the target, with those that are made already, or None."""
-        found, first = list(made), size(self._target.error(made))
-        for _ in range(most if math.isfinite(first) else 0):
-            edit, error = self._best(found, first)
+        found, self._first_size = list(made), size(self.target.error(made))
+        for _ in range(most if math.isfinite(self._first_size) else 0):
+            edit, error = self._best(found)
             if edit is None:
                 return None
             found.append(edit)
-            if self._reproduces(error, first):
+            if self._reproduces(error):
                 return found
             # A number that was fitted beside another fault is fitted again.
-            for index in [
-                i for i, e in enumerate(found[:-1]) if e.change.own is not None and i >= len(made)
-            ] * 2:
+            fitted = [i for i in range(len(made), len(found) - 1) if found[i].change.own is not None]
+            for index in fitted * 2:
                 for again in (index, len(found) - 1):
                     if found[again].change.own is not None:
                         others = found[:again] + found[again + 1 :]
-                        found[again], error = self._fit(
-                            others, found[again], found[again].factor, self._target.error(others), first
-                        )
-                if self._reproduces(error, first):
+                        found[again], error = self._fit(others, found[again], self.target.error(others))
+                if self._reproduces(error):
                     return found
         return None
 
-    def _reproduces(self, error: Tensor | None, first: float) -> bool:
+    def _reproduces(self, error: Tensor | None) -> bool:
         """To lower a faint error to just within the threshold proves nothing."""
-        return self._target.is_met(error) and size(error) < first / 5
+        return self.target.is_met(error) and size(error) < self._first_size / 5
 
-    def _best(self, made: list[Edit], first: float) -> tuple[Edit | None, Tensor | None]:
-        target, case = self._target, self._target.case
+    def _best(self, made: list[Edit]) -> tuple[Edit | None, Tensor | None]:
+        target, case = self.target, self.target.case
         case.build.load(case.input.weights)
         is_long = case.input.sizes()[1] > 1000  # its gradients would take too much memory
-        tape = case.build.reference.tape(
-            case.input, target.dtype, edits.alterations(made), gradients=not is_long
-        )
+        tape = case.build.reference.tape(case.input, target.dtype, edits.alterations(made), not is_long)
         before = target.error_of(tape.output)
         if before is None:
             return None, None
@@ -147,10 +143,10 @@ class Search:
                 break
             if winner and not winner.may_yield_to(edit, misfit):
                 continue
-            edit, error = self._try(made, edit, start, before, first)
-            if self._reproduces(error, first):
+            edit, error = self._try(made, edit, start, before)
+            if self._reproduces(error):
                 first_misfit = winner.first_misfit if winner else max(misfit, 0.0)
-                found = _Winner(edit, error, self._holds([*made, edit]), first_misfit)
+                found = _Winner(edit, error, self.holds([*made, edit]), first_misfit)
                 if not winner:
                     self._runs_left = min(self._runs_left, max(_FEWEST_RUNS // 3, self._runs_left // 3))
                 winner = min(winner or found, found, key=_Winner.rank)
@@ -159,51 +155,41 @@ class Search:
         return (winner.edit, winner.error) if winner else best[1:]
 
     def _ordered(self, tape: Tape, error: Tensor, is_long: bool) -> list[tuple[float, Edit, float]]:
-        listed = edits.of(tape, self._target.onset(error))
-        misfits = {} if is_long else screening.misfits(tape, listed, error, self._target.case.real(error))
+        listed = edits.of(tape, self.target.onset(error))
+        misfits = {} if is_long else screening.misfits(tape, listed, error, self.target.case.real(error))
         guesses = []
         for edit in listed:
+            change = edit.change
             # One that gradients cannot tell goes after the promising, and before the rest.
-            misfit, start = misfits.get(
-                edit, (0.42 + 0.1 * (not edit.is_everywhere) + 0.3 * is_long * edit.change.is_smooth, 0.5)
-            )
-            penalty = (
-                0.03 * edit.change.rank
-                + 0.12 * (edit.change.own is not None)
-                + 0.5 * (not self._is_likely(edit))
-            )
-            guesses.append((min(misfit, 1.2) + penalty, edit, start))
-        order = sorted(
-            (guess for guess in guesses if math.isfinite(misfits.get(guess[1], (0,))[0])),
-            key=lambda guess: guess[0],
-        )
+            untold = 0.42 + 0.1 * (not edit.is_everywhere) + 0.3 * is_long * change.is_smooth
+            misfit, start = misfits.get(edit, (untold, 0.5))
+            penalty = 0.03 * change.rank + 0.12 * (change.own is not None) + 0.5 * (not self.is_likely(edit))
+            if math.isfinite(misfit):
+                guesses.append((min(misfit, 1.2) + penalty, edit, start))
+        order = sorted(guesses, key=lambda guess: guess[0])
         # A gross fault is far from linear and looks poor. A large model's runs would end before its turn.
         best = [place for place, guess in enumerate(order) if guess[1] in misfits][:_BEST_GUESSES]
         late = [order[place] for place in best if place >= self._runs_left // 2]
         self._runs_left += _RUNS_FOR_EACH * len(late)
         return [*late, *(guess for guess in order if guess not in late)]
 
-    def _try(
-        self, made: list[Edit], edit: Edit, start: float, before: Tensor, first: float
-    ) -> tuple[Edit, Tensor | None]:
+    def _try(self, made: list[Edit], edit: Edit, start: float, before: Tensor) -> tuple[Edit, Tensor | None]:
         if edit.change.own is not None:
             if not edit.change.is_smooth:  # angles wrap around, so a fit needs a start that is near
                 starts = (0.01, 0.1, 0.5, 10, 100) if edit.change.own > 99 else (0.125, 0.25, 0.5, 2, 4, 8)
-                start = min(starts, key=lambda factor: size(self._target.error([*made, edit.at(factor)])))
+                start = min(starts, key=lambda factor: size(self.target.error([*made, edit.at(factor)])))
                 self._runs_left -= len(starts)
-            return self._fit(made, edit, start, before, first)
+            return self._fit(made, edit.at(start), before)
         self._runs_left -= 1
-        return edit, self._target.error([*made, edit])
+        return edit, self.target.error([*made, edit])
 
-    def _fit(
-        self, made: list[Edit], edit: Edit, start: float, before: Tensor | None, first: float
-    ) -> tuple[Edit, Tensor | None]:
+    def _fit(self, made: list[Edit], edit: Edit, before: Tensor | None) -> tuple[Edit, Tensor | None]:
         """Follows the secant through the two best values of the factor's logarithm."""
         points: list[tuple[float, Tensor]] = [] if before is None else [(0.0, before)]
-        guess = math.log(start) if abs(start - 1) > 1e-9 else 0.2
+        guess = math.log(edit.factor) if abs(edit.factor - 1) > 1e-9 else 0.2
         for turn in range(14):
             self._runs_left -= 1
-            error = self._target.error([*made, edit.at(math.exp(guess))])
+            error = self.target.error([*made, edit.at(math.exp(guess))])
             if error is None or not points:
                 break
             least = size(points[0][1])
@@ -212,29 +198,21 @@ class Search:
             slope = (at_b - at_a).double() / (b - a or 1)
             step = -float((slope * at_a).sum() / (slope.square().sum() or 1))
             foreseen = size(at_a + step * slope)
-            is_stuck = turn > 0 and size(at_a) > 0.98 * least
-            if (
-                abs(step) < 1e-9
-                or foreseen > 0.98 * size(at_a)
-                or (is_stuck and (turn > 3 or self._target.is_met(at_a)))
-            ):
+            is_stuck = turn > 0 and size(at_a) > 0.98 * least and (turn > 3 or self.target.is_met(at_a))
+            if abs(step) < 1e-9 or foreseen > 0.98 * size(at_a) or is_stuck:
                 break
             guess = a + max(-3.0, min(3.0, step))
         if not points or abs(points[0][0]) < _ROUNDING:
             return edit, None
         fitted, error = edit.at(math.exp(points[0][0])), points[0][1]
-        return self._rounded(made, fitted, error) if self._reproduces(error, first) else (fitted, error)
+        return self._rounded(made, fitted, error) if self._reproduces(error) else (fitted, error)
 
     def _rounded(self, made: list[Edit], edit: Edit, error: Tensor) -> tuple[Edit, Tensor | None]:
         """The number with the fewest digits that does as well."""
-        for value in dict.fromkeys(_roundings(edit.value() or 0)):
+        for value in dict.fromkeys(float(f"{edit.value():.{digits}g}") for digits in (1, 2, 4)):
             rounded = edit.at(value / (edit.change.own or 1))
             if abs(math.log(rounded.factor / edit.factor)) < 0.05 * abs(math.log(edit.factor)):
-                again = self._target.error([*made, rounded])
-                if size(again) <= 1.3 * size(error) or (self._target.is_met(again) and size(again) < 1e-9):
+                again = self.target.error([*made, rounded])
+                if size(again) <= 1.3 * size(error) or (self.target.is_met(again) and size(again) < 1e-9):
                     return rounded, again
         return edit, error
-
-
-def _roundings(value: float) -> Iterator[float]:
-    return (float(f"{value:.{digits}g}") for digits in (1, 2, 4))

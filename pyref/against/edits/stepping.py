@@ -17,9 +17,9 @@ from pyref.against.cases.recorder import Case
 from pyref.against.cases.subject import Subject
 from pyref.against.edits import edits
 from pyref.against.edits.edits import Edit
-from pyref.against.trace.matches import Matches, Pool, is_real, values_of
+from pyref.against.trace.matches import Matches, Pool, is_real, sizes_of
 from pyref.against.trace.parts import is_move
-from pyref.against.trace.tape import Step, is_fill, reach, telling
+from pyref.against.trace.tape import Step, is_fill, reach
 from pyref.against.trace.watching import MODULE, Place, Site
 from pyref.base.errors import guess
 from pyref.subject.masks import ADDED, ENCODINGS, Form
@@ -46,22 +46,19 @@ class Stepping:
         self._dtype = dtype
         self.theirs = self._reference.tape(self.case.input, dtype, edits.alterations(self.made), lines=True)
         self.mine = self._candidate.tape(self.case.input, dtype, lines=True)
-        self.error = self._error(self.theirs.output, self.mine.output)
+        self.error = self._error(self.theirs.output.detach(), self.mine.output.detach())
         # Between what rounding and short constants do, and what the fault does.
         self._tolerance = min(max(self.error / 1e3, 1e-11), 5e-8) if dtype is torch.float64 else 1e-5
         # Correct code differs at padded positions.
-        self._share = (
-            1.0 if self.case.input.padding is None and self.case.input.memory_padding is None else 0.5
-        )
+        is_padded = self.case.input.padding is not None or self.case.input.memory_padding is not None
+        self._share = 0.5 if is_padded else 1.0
         self.candidate = Matches(self.mine, self.theirs, self._tolerance, self._share)
         self.reference = Matches(self.theirs, self.mine, self._tolerance, self._share)
 
     def _error(self, expected: Tensor, got: Tensor) -> float:
         if expected.shape != got.shape:
             return math.inf
-        gap = self.case.gap(expected.detach(), got.detach()) / float(
-            expected.detach().nan_to_num(0, 0, 0).abs().max() or 1
-        )
+        gap = self.case.gap(expected, got) / float(expected.nan_to_num(0, 0, 0).abs().max() or 1)
         return gap if math.isfinite(gap) else math.inf
 
     def agrees(self) -> bool:
@@ -89,10 +86,7 @@ class Stepping:
     def _near(matches: Matches) -> list[Step]:
         """The first wrong steps, and the moves, tables and masks that lead to the very first."""
         first = matches.wrong[:8] or [matches.frontier()]
-        return [
-            *first,
-            *reach([matches.culprit(), first[0]], lambda step: [p for p in step.parents if _is_idle(p)]),
-        ]
+        return [*first, *reach([matches.culprit(), first[0]], lambda step: filter(_is_idle, step.parents))]
 
     def advance(self, onset: int) -> Edit | None:
         """The edit near the frontier that gives matches to the most steps of the candidate."""
@@ -107,7 +101,7 @@ class Stepping:
             return [edit]
         near = [s for s in self.mine.steps if frontier.index - 12 < s.index <= frontier.index]
         near += self.candidate.constants(frontier)
-        numbers = {n for s in near for n in s.call.arguments().values() if type(n) in (int, float) and n > 0}
+        numbers = {n for s in near for n in s.call.numbers() if n > 0}
         factors = [n / own for n in numbers if (n < 1e-2, n > 99) == (own < 1e-2, own > 99) and own != 1]
         factors += [self.candidate.factor(s) for s in frontier.data_parents() if is_real(s)]
         return [edit.at(factor) for factor in dict.fromkeys(factors) if factor and abs(factor - 1) > 1e-4][:4]
@@ -115,11 +109,8 @@ class Stepping:
     def _furthest(
         self, side: Subject, made: Sequence[Edit], tried: list[Edit], wrong: list[Step]
     ) -> Edit | None:
-        samples = [
-            values[:: max(1, len(values) // 64)]
-            for step in wrong
-            if not is_move(step) and len(values := values_of(step)) > 3
-        ]
+        computed = [sizes_of(step.values) for step in wrong if not is_move(step)]
+        samples = [values[:: max(1, len(values) // 64)] for values in computed if len(values) > 3]
         best: tuple[int, Edit | None] = 0, None
         if not samples or self._dtype is not torch.float64:
             return None
@@ -136,31 +127,19 @@ class Stepping:
 
     def _matched(self, side: Subject, made: Sequence[Edit], samples: list[Any]) -> Any:
         values = side.values(self.case.input, self._dtype, edits.alterations(made))
-        pool = Pool(telling(v).abs().numpy() for v in values if v.is_floating_point() or v.is_complex())
+        pool = Pool([sizes_of(values)])
         return np.array([pool.holds(v, self._tolerance * v.max()).mean() >= self._share for v in samples])
 
     def place(self, onset: int, is_wiring: bool) -> Place | None:
         """The candidate's line: the one at which an edit mends it, or else the culprit's."""
         culprit = self.candidate.culprit()
         near = set(self._near(self.candidate))
-        listed = [
-            e
-            for e in edits.of(self.mine, onset)
-            if e.change.own is None and e.steps and e.steps[0][0] in near
-        ]
-        listed = [
-            e for e in listed if not e.change.is_joint and len({s.site.stack[:1] for s, _ in e.steps}) == 1
-        ]
-        # A mask can be mended where it is used, whichever line made it wrong.
-        listed = [e for e in listed if not e.change.is_masking]
-        listed.sort(
-            key=lambda e: (e.steps[0][0].site.stack[:1] != culprit.site.stack[:1], not e.is_everywhere)
-        )
+        listed = [e for e in edits.of(self.mine, onset) if _may_mend(e) and e.steps[0][0] in near]
+        listed.sort(key=lambda e: (culprit.site.stack[:1] not in _lines(e), not e.is_everywhere))
         if mended := self._furthest(self._candidate, (), listed[:_MOST_MENDS], self.reference.wrong):
             step = mended.steps[0][0]
-            return self._changed_line(step) or (
-                step.site.stack[0] if mended.is_everywhere else self.candidate.place(step)
-            )
+            line = step.site.stack[0] if mended.is_everywhere else self.candidate.place(step)
+            return self._changed_line(step) or line
         place = self.candidate.caller(culprit) if is_wiring else self.candidate.place(culprit)
         return self._changed_line(culprit) or place
 
@@ -170,24 +149,27 @@ class Stepping:
         own = [(index, place) for index, place in self.mine.lines if place.text() not in theirs]
         if len({place for _, place in own}) > 0.4 * len({place for _, place in self.mine.lines}):
             return None
-        running = {(place.file, place.line) for place in culprit.site.stack}
-        right = {
-            s.site.stack[0][:2]
-            for s in self.mine.steps
-            if s.site.stack and s.is_data and s not in self.candidate.wrong
-        }
-        near = [
-            p
-            for index, p in own
-            if p[:2] in running or (0 <= culprit.index - index < 16 and p[:2] not in right)
-        ]
+        running = {place[:2] for place in culprit.site.stack}
+        matched = [s for s in self.mine.steps if s.is_data and s not in self.candidate.wrong]
+        right = {place[:2] for s in matched for place in s.site.stack[:1]}
+        near = [p for i, p in own if p[:2] in running or (0 <= culprit.index - i < 16 and p[:2] not in right)]
         return next((p for p in near if p[:2] == culprit.site.stack[0][:2]), near[-1] if near else None)
+
+
+def _lines(edit: Edit) -> set[tuple[Place, ...]]:
+    return {step.site.stack[:1] for step, _ in edit.steps}
+
+
+def _may_mend(edit: Edit) -> bool:
+    """A mask can be mended where it is used, whichever line made it wrong, so that says nothing."""
+    change = edit.change
+    return change.own is None and not change.is_joint and not change.is_masking and len(_lines(edit)) == 1
 
 
 def _caution(edit: Edit) -> tuple[int, int, bool]:
     """The next fault hides what an edit does beyond it. Wiring is seldom wrong on two lines alike."""
-    lines = {step.site.stack[:1] for step, _ in edit.steps} if edit.change.is_wiring else ()
-    return edit.change.rank, len(lines) * (not edit.change.is_joint), not edit.is_everywhere
+    lines = len(_lines(edit)) if edit.change.is_wiring and not edit.change.is_joint else 0
+    return edit.change.rank, lines, not edit.is_everywhere
 
 
 def _is_idle(step: Step) -> bool:
@@ -210,18 +192,16 @@ def smallest(case: Case, error: Tensor | None) -> Case:
         return case
     alone = Case(case.input.example(int(worst.argmax())), case.build)
     outputs = guess(_outputs, alone)
-    return (
-        alone if outputs and alone.gap(*outputs) > 0.5 * float(worst.max()) else case
-    )  # a fault may need neighbours
+    # A fault may need neighbours.
+    return alone if outputs and alone.gap(*outputs) > 0.5 * float(worst.max()) else case
 
 
 def _outputs(case: Case) -> list[Tensor]:
     """The reference's output and the class's, if they have one shape."""
     assert case.build.candidate
     case.build.load(case.input.weights)
-    theirs, mine = (
-        side.run(case.input, torch.float32).detach() for side in (case.build.reference, case.build.candidate)
-    )
+    sides = case.build.reference, case.build.candidate
+    theirs, mine = (side.run(case.input, torch.float32).detach() for side in sides)
     return [theirs, mine] if theirs.shape == mine.shape else []
 
 
@@ -231,9 +211,8 @@ def arrange(build: Build) -> None:
     if not candidate or not (candidate.runnable or build.pairing.links):
         return
     outputs = guess(_outputs, case)
-    if outputs and (
-        case.gap(*outputs) < 1e-4 * float(outputs[0].abs().max()) or build.reference.is_checkpoint
-    ):
+    agrees = outputs and case.gap(*outputs) < 1e-4 * float(outputs[0].abs().max())
+    if agrees or (outputs and build.reference.is_checkpoint):
         return
     now = _progress(case)
     for reading in _readings_of_masks(candidate.runnable) if candidate.runnable else ():
@@ -271,18 +250,14 @@ def _readings_of_masks(found: Runnable) -> Iterator[Runnable]:
                 yield dataclasses.replace(causal, masks=masks)
 
 
-def _open_swaps(build: Build, now: Stepping) -> Iterator[tuple[int, int]]:
+def _open_swaps(build: Build, now: Stepping) -> list[tuple[int, int]]:
     """Those that move a weight which is used at the frontier or shortly before it."""
     first = now.candidate.wrong[:2] or [now.candidate.frontier()]
     near = reach(first, lambda s: [] if s.is_weight_product() and s not in first else s.parents)
     used = {name for step in near if step.index > first[0].index - 40 for name in step.used}
-    links = build.pairing.links
-    pairs = [
-        pair
-        for pair in build.pairing.swaps()
-        if any(i < len(links) and links[i][1].name in used for i in pair)
-    ]
-    return iter(sorted(pairs, key=lambda pair: pair[1] - pair[0])[:24])
+    movable = {i for i, (_, mine) in enumerate(build.pairing.links) if mine.name in used}
+    pairs = [pair for pair in build.pairing.swaps() if movable.intersection(pair)]
+    return sorted(pairs, key=lambda pair: pair[1] - pair[0])[:24]
 
 
 def precision_lost(case: Case, dtype: torch.dtype) -> tuple[Step, bool] | None:
@@ -298,16 +273,10 @@ def precision_lost(case: Case, dtype: torch.dtype) -> tuple[Step, bool] | None:
     for step in rough.steps:
         inherited = errors[step] = max((errors[parent] for parent in step.parents), default=0.0)
         other = others[step.site].pop(0) if others.get(step.site) else None
-        if (
-            not other
-            or not step.values
-            or not other.values
-            or step.values[0].shape != other.values[0].shape
-            or not is_real(step)
-        ):
+        if not other or not step.values or not other.values or not is_real(step):
             continue
         value, exact = step.values[0], other.values[0]
-        if value.is_complex() or not value.numel():
+        if value.shape != exact.shape or value.is_complex() or not value.numel():
             continue
         kept = ~is_fill(exact)
         if not value[kept].isfinite().all() and exact[kept].isfinite().all():

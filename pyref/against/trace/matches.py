@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyref.against.trace.parts import Parts, back_to_products, is_move, origin
+from pyref.against.trace.parts import back_to_products, is_move, layer_of, layers_of, origin
 from pyref.against.trace.tape import Step, Tape, is_fill, moments, reach, telling
 from pyref.against.trace.watching import MODULE, Place
 from pyref.subject.instance import PRODUCTS
@@ -28,16 +28,22 @@ _PROPORTIONAL = PRODUCTS | {"mul", "div", "neg", "masked_fill", "where"}
 _CROWDED = 0.2
 
 
+def _is_float(value: Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()
+
+
 def is_real(step: Step) -> bool:
-    return bool(step.moments) or any(value.is_floating_point() or value.is_complex() for value in step.values)
+    return bool(step.moments) or any(map(_is_float, step.values))
 
 
-def values_of(step: Step) -> Any:
+def sizes_of(values: Iterable[Tensor]) -> Any:
     """Their sizes alone, since one style negates a factor where another subtracts a product."""
-    floats = [
-        telling(value).abs() for value in step.values if value.is_floating_point() or value.is_complex()
-    ]
-    return torch.cat(floats).numpy() if floats else np.zeros(0)
+    return np.concatenate([np.zeros(0), *(telling(v).abs().numpy() for v in values if _is_float(v))])
+
+
+def _activations(tape: Tape) -> list[Step]:
+    """The calls that give floats which depend on the input."""
+    return [step for step in tape.steps if step.is_data and is_real(step) and step.name != MODULE]
 
 
 class Pool:
@@ -55,13 +61,9 @@ class Matches:
 
     def __init__(self, own: Tape, other: Tape, tolerance: float, share: float) -> None:
         self.own, self.other, self._tolerance, self._share = own, other, tolerance, share
-        self._theirs = [
-            step for step in other.steps if step.is_data and is_real(step) and step.name != MODULE
-        ]
+        self._theirs = _activations(other)
         computed = [step for step in self._theirs if not is_move(step) or not step.parents]
-        self._pool = Pool(
-            [*map(values_of, computed), *(telling(v).abs().numpy() for s in computed for v in _inside(s))]
-        )
+        self._pool = Pool(sizes_of([*step.values, *_inside(step)]) for step in computed)
         self._is_crowded = tolerance * len(self._pool.values) > _CROWDED
         self._moments = functools.cache(lambda step: step.moments or moments(step.values[0]))
         self._patterns = {pattern for step in other.steps for pattern in _patterns(step)}
@@ -71,25 +73,24 @@ class Matches:
         for step in reversed(own.steps):
             if step.is_data and is_real(step):
                 is_used = any(child in cleared and _takes_values(child, step) for child in step.children)
-                if is_used or (
-                    step.name != MODULE
-                    and self._moments(step)[0] > 3
-                    and (self.is_exact(step) or self.factor(step))
-                ):
+                if is_used or (step.name != MODULE and self._has_match(step)):
                     cleared.add(step)
-        self.wrong = [
-            step
-            for step in own.steps
-            if step.is_data and is_real(step) and step not in cleared and step.name != MODULE
-            if not (self._moments(step)[0] <= 3 and self.is_exact(step))
-        ]
+        doubted = [step for step in _activations(own) if step not in cleared]
+        self.wrong = [step for step in doubted if not (self._is_tiny(step) and self.is_exact(step))]
+
+    def _is_tiny(self, step: Step) -> bool:
+        return self._moments(step)[0] <= 3
+
+    def _has_match(self, step: Step) -> bool:
+        """A few values may match by chance, so they clear no step before them."""
+        return not self._is_tiny(step) and bool(self.is_exact(step) or self.factor(step))
 
     def _is_exact(self, step: Step) -> bool:
         if step.moments or self._is_crowded:
             return abs(self.factor(step) - 1) < 10 * self._tolerance
         if _is_mask(step) and self._patterns.isdisjoint(_patterns(step)):
             return False  # it hides other keys
-        values = values_of(step)
+        values = sizes_of(step.values)
         if not len(values):
             return not step.values[0].isnan().any()
         return bool(self._pool.holds(values, self._tolerance * values.max()).mean() >= self._share)
@@ -97,21 +98,15 @@ class Matches:
     def _factor(self, step: Step) -> float:
         """How many times as large the step is as a match of its size, or 0. The nearest to 1 counts."""
         count, total, *_ = self._moments(step)
-        alike = [
-            other for other in self._theirs if other.size == step.size and self._moments(other)[0] == count
-        ]
-        ratios = [
-            (total / self._moments(other)[1], other) for other in alike if total and self._moments(other)[1]
-        ]
+        totals = {other: self._moments(other)[:2] for other in self._theirs if other.size == step.size}
+        ratios = [(total / its, other) for other, (n, its) in totals.items() if n == count and total and its]
         factors = [0.0, *(factor for factor, other in ratios if self._is_multiple(step, other, factor))]
         return min(factors, key=lambda factor: abs(math.log(factor)) if factor else math.inf)
 
     def _is_multiple(self, step: Step, other: Step, factor: float) -> bool:
         (_, total, squares, signed), its = self._moments(step), self._moments(other)
-        if (
-            max(abs(squares - its[2] * factor**2) / squares, abs(signed - its[3] * factor) / total)
-            > self._tolerance
-        ):
+        gaps = abs(squares - its[2] * factor**2) / squares, abs(signed - its[3] * factor) / total
+        if max(gaps) > self._tolerance:
             return False
         if step.moments:
             return True
@@ -120,17 +115,13 @@ class Matches:
 
     def frontier(self) -> Step:
         """With every value matched, the fault lies in what is done last."""
-        computed = [
-            step for step in self.own.steps if step.is_data and step.name != MODULE and step.site.stack
-        ]
+        computed = [s for s in self.own.steps if s.is_data and s.name != MODULE and s.site.stack]
         return self.wrong[0] if self.wrong else (computed or self.own.steps)[-1]
 
     def culprit(self) -> Step:
         """The step that made the frontier's operand wrong, if that can be seen, or else the frontier."""
-        frontier = self.frontier()
-        step = (
-            self._misarranged(frontier) or self._misscaled(frontier) or self._mismasked(frontier) or frontier
-        )
+        last = self.frontier()
+        step = self._misarranged(last) or self._misscaled(last) or self._mismasked(last) or last
         return self._wrong_constant(step) or step
 
     def _misarranged(self, frontier: Step) -> Step | None:
@@ -174,36 +165,21 @@ class Matches:
     def _mismasked(self, frontier: Step) -> Step | None:
         """The step that applied a mask which hides nothing, where the other run's hides something."""
         theirs = [p for step in self._theirs if step.name == "softmax" for p in step.data_parents()]
-        if (
-            frontier.name != "softmax"
-            or any(map(_is_mask, frontier.parents))
-            or not any(map(_is_mask, theirs))
-        ):
+        is_missing = any(map(_is_mask, theirs)) and not any(map(_is_mask, frontier.parents))
+        if frontier.name != "softmax" or not is_missing:
             return None
         return next((s for s in back_to_products([frontier]) if s.name in ("masked_fill", "where")), None)
 
     def constants(self, step: Step) -> list[Step]:
         """What went into the tables, masks and indices that a step takes."""
-
-        def constant_parents(step: Step) -> list[Step]:
-            return [
-                p
-                for p in step.parents
-                if not p.weights and (not p.is_data or not (is_real(p) or p.is_computed))
-            ]
-
-        return sorted(reach(constant_parents(step), constant_parents), key=lambda step: step.index)
+        return sorted(reach(_constant_parents(step), _constant_parents), key=lambda step: step.index)
 
     def _wrong_constant(self, step: Step) -> Step | None:
         chain = [s for s in self.constants(step) if len(s.values) == 1 and s.name != MODULE]
         if any(_is_mask(s) for s in step.parents if s in chain):
             chain = [s for s in chain if _is_mask(s)]
-        theirs = [
-            s
-            for s in self.other.steps
-            if not s.weights and len(s.values) == 1 and not (s.is_data and is_real(s))
-        ]
-        pool = Pool(values_of(s) for s in theirs)
+        theirs = [s for s in self.other.steps if _is_constant(s) and len(s.values) == 1]
+        pool = Pool(sizes_of(s.values) for s in theirs)
         integers = {_summary(s) for s in theirs if not is_real(s)}
 
         def has_match(s: Step) -> bool:
@@ -211,36 +187,26 @@ class Matches:
                 return not self._patterns.isdisjoint(_patterns(s))
             if not is_real(s):
                 return _summary(s) in integers
-            values = np.unique(values_of(s))
+            values = np.unique(sizes_of(s.values))
             return bool(pool.holds(values, max(self._tolerance, 1e-12) * values).mean() > 0.9)
 
-        matched = [s for s in chain if not _is_trivial(s) and has_match(s)]
-        cleared = set(reach(matched, lambda s: s.parents))
-        return next(
-            (s for s in chain if s not in cleared and not _is_trivial(s) and not is_move(s) and s.site.stack),
-            None,
-        )
+        chain = [s for s in chain if not _is_trivial(s)]
+        cleared = set(reach(filter(has_match, chain), lambda s: s.parents))
+        return next((s for s in chain if s not in cleared and not is_move(s) and s.site.stack), None)
 
     def place(self, step: Step) -> Place | None:
         """The step's line or, if that line was right when it ran before, the line that called it."""
-        layer = Parts(self.own).layer
+        stack, layers = step.site.stack, layers_of(self.own.root)
         before = [
-            s
+            s.site.stack
             for s in self.own.steps
-            if s.index < step.index
-            and s.site.stack != step.site.stack
-            and layer(s.site.module) == layer(step.site.module)
-            if s.is_data and s.name != MODULE and s not in self.wrong
+            if s.index < step.index and s.name == step.name != MODULE and s.is_data and s not in self.wrong
+            if s.site.stack != stack and layer_of(s.site.module, layers) == layer_of(step.site.module, layers)
         ]
-        for depth, place in enumerate(step.site.stack[:-1]):
-            same = [
-                s
-                for s in before
-                if s.name == step.name and s.site.stack[: depth + 1] == step.site.stack[: depth + 1]
-            ]
-            if not same:
+        for depth, place in enumerate(stack[:-1], 1):
+            if all(other[:depth] != stack[:depth] for other in before):
                 return place
-        return step.site.stack[-1] if step.site.stack else None
+        return stack[-1] if stack else None
 
     def caller(self, step: Step) -> Place | None:
         """The line that hands the step its operand, for a fault in what it is given."""
@@ -254,24 +220,25 @@ class Matches:
 
     def counterparts(self, theirs: Matches) -> tuple[Tensor, Tensor] | None:
         """The first wrong values of the two runs that can be laid side by side."""
-        for step in self.wrong[:3]:
-            others = [s.values[0] for s in theirs.wrong[:6] if s.values and is_real(s)]
-            pairs = [
-                (value, turned)
-                for value in step.values[:1]
-                for other in others
-                for turned in _turned_like(other, value)
-            ]
-            pairs = [
-                (a.masked_fill(is_fill(a), 0), b.masked_fill(is_fill(b), 0))
-                for a, b in pairs
-                if not a.is_complex() and not b.is_complex()
-            ]
-            if pairs:
-                return min(
-                    pairs, key=lambda pair: float((pair[0] - pair[1]).norm() / (pair[1].norm() + 1e-300))
-                )
+        others = [s.values[0] for s in theirs.wrong[:6] if s.values and not s.values[0].is_complex()]
+        for value in (v for step in self.wrong[:3] for v in step.values[:1] if not v.is_complex()):
+            got = _unfilled(value)
+            if wanted := [_unfilled(turned) for other in others for turned in _turned_like(other, value)]:
+                return got, min(wanted, key=lambda want: float((got - want).norm() / (want.norm() + 1e-300)))
         return None
+
+
+def _unfilled(value: Tensor) -> Tensor:
+    return value.masked_fill(is_fill(value), 0)
+
+
+def _is_constant(step: Step) -> bool:
+    """Whether a step is a table, a mask or indices."""
+    return not step.weights and not (step.is_data and is_real(step))
+
+
+def _constant_parents(step: Step) -> list[Step]:
+    return [parent for parent in step.parents if _is_constant(parent) and not parent.is_computed]
 
 
 def _inside(step: Step) -> list[Tensor]:
@@ -281,19 +248,11 @@ def _inside(step: Step) -> list[Tensor]:
         return []
     if step.name in ("layer_norm", "rms_norm"):
         mean = x.mean(-1, keepdim=True) * (step.name == "layer_norm")
-        variance = (x - mean).square().mean(-1, keepdim=True)
-        eps = next((n for n in step.call.arguments().values() if type(n) is float), 0.0)
+        centred = x - mean
+        variance = centred.square().mean(-1, keepdim=True)
+        eps = next((n for n in step.call.numbers() if type(n) is float), 0.0)
         root = (variance + eps).sqrt()
-        return [
-            mean,
-            x - mean,
-            (x - mean).square(),
-            variance,
-            variance + eps,
-            root,
-            1 / root,
-            (x - mean) / root,
-        ]
+        return [mean, centred, centred.square(), variance, variance + eps, root, 1 / root, centred / root]
     if step.name == "softmax":
         top = x.amax(-1, keepdim=True)
         return [top, x - top, (x - top).exp(), (x - top).exp().sum(-1)]
@@ -303,7 +262,7 @@ def _inside(step: Step) -> list[Tensor]:
 def _takes_values(child: Step, parent: Step) -> bool:
     """Indices carry no values, so the tokens that a router picks say nothing of its shares."""
     taken = [t for t in child.call.tensors() if child.maker(t) is parent]
-    return not taken or any(t.is_floating_point() or t.is_complex() for t in taken)
+    return not taken or any(map(_is_float, taken))
 
 
 def _is_mask(step: Step) -> bool:

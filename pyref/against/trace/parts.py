@@ -12,24 +12,10 @@ from pyref.against.trace.tape import MOVES, Step, Tape, reach
 from pyref.against.trace.watching import MODULE
 from pyref.subject.instance import PRODUCTS
 
-NONLINEAR = frozenset(
-    [
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "gelu",
-        "silu",
-        "mish",
-        "hardswish",
-        "sigmoid",
-        "tanh",
-        "erf",
-        "softplus",
-        "softmax",
-        "topk",
-    ]
-)
+_RECTIFIERS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "softplus"}
+NONLINEAR = _RECTIFIERS | {"sigmoid", "tanh", "erf", "softmax", "topk"}
+# Calls that turn scores into attention weights.
+_WEIGHING = ("softmax", "exp", "sigmoid", "relu")
 TRIGONOMETRY = ("cos", "sin", "polar")
 
 
@@ -44,6 +30,10 @@ def is_move(step: Step) -> bool:
 
 def is_norm(step: Step) -> bool:
     return step.name == MODULE and "norm" in type(step.call.module).__name__.lower()
+
+
+def is_leaf(module: nn.Module | None) -> bool:
+    return module is not None and not list(module.children())
 
 
 def origin(step: Step) -> Step:
@@ -67,7 +57,7 @@ def layers_of(root: nn.Module) -> list[str]:
     for path, module in root.named_modules():
         is_inner = any(path.startswith(f"{layer}.") for layer in layers) or re.search("expert|head", path)
         if isinstance(module, (nn.ModuleList, nn.Sequential)) and not is_inner and len(module):
-            is_alike = len({type(child) for child in module}) == 1 and any(True for _ in module[0].children())
+            is_alike = len({type(child) for child in module}) == 1 and not is_leaf(module[0])
             layers += [f"{path}.{index}".lstrip(".") for index in range(len(module))] if is_alike else []
     return layers
 
@@ -83,28 +73,19 @@ class Parts:
         self.layers = layers_of(tape.root)
         products = [step for step in tape.steps if step.is_data_product()]
         before = {step: back_to_products(step.data_parents()) for step in products}
+        earlier = {step: {s for s in before[step] if s.is_data_product()} for step in products}
         # The products of attention weights and values, and those of queries and keys.
-        self.contexts = [
-            p for p in products if any(s.is_data_product() for s in before[p]) and self._weighs(before[p])
-        ]
-        self.scores = {s for p in self.contexts for s in before[p] if s.is_data_product()} - set(
-            self.contexts
-        )
-        self.on_scores = {
-            step
-            for step in reach(
-                self.scores,
-                lambda s: [c for c in s.children if c.name not in PRODUCTS and s.name != "softmax"],
-            )
-            if step not in self.scores
-        }
+        self.contexts = {p for p in products if earlier[p] and any(s.name in _WEIGHING for s in before[p])}
+        self.scores = {step for context in self.contexts for step in earlier[context]} - self.contexts
 
-    @staticmethod
-    def _weighs(steps: list[Step]) -> bool:
-        return any(step.name in ("softmax", "exp", "sigmoid", "relu") for step in steps)
+    @functools.cached_property
+    def on_scores(self) -> set[Step]:
+        """The steps between the scores and the next product, as far as a softmax."""
 
-    def layer(self, path: str) -> str:
-        return layer_of(path, self.layers)
+        def onward(step: Step) -> list[Step]:
+            return [] if step.name == "softmax" else [c for c in step.children if c.name not in PRODUCTS]
+
+        return set(reach(self.scores, onward)) - self.scores
 
     @functools.cached_property
     def head_norms(self) -> dict[Step, list[Step]]:
@@ -124,16 +105,9 @@ class Parts:
     def rotated(self) -> set[Step]:
         """The queries and keys as they go into RoPE."""
         trigonometry = [step for step in self.tape.steps if step.name in TRIGONOMETRY and not step.is_data]
-        tables = set(
-            reach(trigonometry, lambda step: [child for child in step.children if not child.is_data])
-        )
+        tables = set(reach(trigonometry, lambda step: [c for c in step.children if not c.is_data]))
         chains = {
-            step: list(
-                reach(
-                    step.data_parents(),
-                    lambda s: s.data_parents()[:1] if is_move(s) or s.name == "neg" else [],
-                )
-            )
+            step: list(reach(step.data_parents(), _moved_from))
             for step in self.tape.steps
             if step.name == "mul" and step.is_data and step.values and tables.intersection(step.parents)
         }
@@ -142,10 +116,11 @@ class Parts:
         entries = set()
         for step, chain in chains.items():
             shared = {s for other in chains if other is not step for s in chains[other]}
-            whole = [
-                s
-                for s in chain
-                if len(s.values) == 1 and s.values[0].shape[-1] == members * step.values[0].shape[-1]
-            ]
+            width = members * step.values[0].shape[-1]
+            whole = [s for s in chain if len(s.values) == 1 and s.values[0].shape[-1] == width]
             entries.update([s for s in whole if s in shared or step.values[0].is_complex()][:1])
         return entries
+
+
+def _moved_from(step: Step) -> list[Step]:
+    return step.data_parents()[:1] if is_move(step) or step.name == "neg" else []

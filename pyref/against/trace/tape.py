@@ -20,73 +20,21 @@ from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Alterations, Call,
 from pyref.flow.tracing import address, flatten
 from pyref.subject.instance import PRODUCTS
 
+RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"}
+TRANSPOSES = {"transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT"}
+_COPIES = {"contiguous", "clone", "detach", "copy", "cpu"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_COMPLEX = {"view_as_real", "view_as_complex", "real", "imag", "complex"}
+_REPEATS = {"expand", "expand_as", "broadcast_to", "repeat", "tile", "repeat_interleave"}
+_PICKS = {"getitem", "index_select", "gather"}
+_CUTS = {"select", "narrow", "squeeze", "chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "unsqueeze", "pad", "setitem"}
+REORDERINGS = {"flip", "roll"}
 # Calls that only move, copy or convert elements.
-MOVES = frozenset(
-    [
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "swapaxes",
-        "swapdims",
-        "movedim",
-        "moveaxis",
-        "t",
-        "T",
-        "mT",
-        "contiguous",
-        "clone",
-        "detach",
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "expand",
-        "expand_as",
-        "broadcast_to",
-        "repeat",
-        "tile",
-        "repeat_interleave",
-        "getitem",
-        "setitem",
-        "select",
-        "narrow",
-        "index_select",
-        "gather",
-        "chunk",
-        "split",
-        "split_with_sizes",
-        "tensor_split",
-        "unbind",
-        "cat",
-        "concat",
-        "concatenate",
-        "stack",
-        "flip",
-        "roll",
-        "pad",
-        "copy",
-        "view_as_real",
-        "view_as_complex",
-        "real",
-        "imag",
-        "complex",
-        "cpu",
-    ]
-)
+MOVES = RESHAPES.union(TRANSPOSES, REORDERINGS, _COPIES, _CASTS, _COMPLEX, _REPEATS, _PICKS, _CUTS, _JOINS)
 # Calls that read only the shape of their first argument.
 _SHAPED = re.compile(r"new_.*|.*_like")
 _SHAPED_BY_OTHERS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
-_PICKS = ("getitem", "index_select", "gather")
 _QUERIES = frozenset(("size", "dim", "numel", "is_floating_point", "is_contiguous", "len", "item"))
 # A result with more elements is not kept.
 LARGE = 1 << 22
@@ -166,11 +114,8 @@ class Tape(Watcher):
     def see(self, call: Call) -> Any:
         with self.paused():
             before = self._before_write(call) if call.is_in_place else call
-        with (
-            _gradients()
-            if self.needs_gradients and call.site.module != CONSTRUCTOR
-            else contextlib.nullcontext()
-        ):
+        is_followed = self.needs_gradients and call.site.module != CONSTRUCTOR
+        with _gradients() if is_followed else contextlib.nullcontext():
             result = super().see(call)
             if self.visits_every_expert and call.site.name == "topk":
                 result = _in_turn(call.args[0], result)
@@ -197,20 +142,16 @@ class Tape(Watcher):
         weights = tuple(dict.fromkeys(name for t in read for name in self._made_of(t)))
         is_data = any(id(t) in self._inputs for t in read) or any(parent.is_data for parent in parents)
         is_data |= name == "embedding"  # a table of positions is looked up by a constant
+        is_late = any(parent.is_computed for parent in parents)
         # A weight that a router picks is still a weight, but a row that a token picks is data.
-        is_picked = (
-            name in _PICKS and bool(self._made_of(operands[0])) and any(p.is_computed for p in parents)
-        )
-        is_data &= not is_picked
-        size = sum(result.numel() for result in results)
+        if name in _PICKS and self._made_of(operands[0]) and is_late:
+            is_data = False
+        size, values = sum(result.numel() for result in results), [result.detach() for result in results]
         own, used = ((), weights) if is_data else (weights, ())
-        step = Step(
-            len(self.steps), before, parents, is_data, own, used, results, [t.detach() for t in results], size
-        )
-        step.is_computed = is_data and (name in PRODUCTS or any(parent.is_computed for parent in parents))
-        step.makers = {
-            id(kept): self._makers[t] for t, kept in zip(operands, before.tensors()) if t in self._makers
-        }
+        step = Step(len(self.steps), before, parents, is_data, own, used, results, values, size)
+        step.is_computed = is_data and (name in PRODUCTS or is_late)
+        copies = zip(operands, before.tensors())
+        step.makers = {id(copy): self._makers[t] for t, copy in copies if t in self._makers}
         self.steps.append(step)
         for result in results:
             if id(result) not in self._weights:
@@ -219,13 +160,8 @@ class Tape(Watcher):
             self._writers[address(results[0])] = step
         if size > LARGE and not own:
             step.moments, step.results, step.values = moments(results[0]), [], []
-        if (
-            any(t.numel() > LARGE and id(t) not in self._weights for t in operands)
-            and not self.needs_gradients
-        ):
-            small = [
-                t if not isinstance(t, Tensor) or t.numel() <= LARGE else t.to("meta") for t in before.args
-            ]
+        if not self.needs_gradients and any(_is_large(t) and id(t) not in self._weights for t in operands):
+            small = [t.to("meta") if _is_large(t) else t for t in before.args]
             step.call = dataclasses.replace(before, args=tuple(small), passed={})
         for value in step.values:
             self._sharers.setdefault(address(value), []).append(step)
@@ -264,20 +200,21 @@ class Keeper(Watcher):
 
     def see(self, call: Call) -> Any:
         result = super().see(call)
-        if isinstance(result, Tensor) and call.site.module != CONSTRUCTOR and result.numel() <= LARGE:
+        if isinstance(result, Tensor) and call.site.module != CONSTRUCTOR and not _is_large(result):
             with self.paused():
                 self.values.append(result.detach().clone())
         return result
 
 
+def _is_large(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() > LARGE
+
+
 def _in_turn(ranked: Tensor, best: Any) -> Any:
     """In place of a router's choice, sends the tokens to the experts in turn."""
     chosen = torch.arange(best.indices.numel()).view(best.indices.shape) % ranked.shape[-1]
-    return (
-        type(best)((ranked.gather(-1, chosen), chosen))
-        if best.indices.shape[:-1] == ranked.shape[:-1]
-        else best
-    )
+    is_by_token = best.indices.shape[:-1] == ranked.shape[:-1]
+    return type(best)((ranked.gather(-1, chosen), chosen)) if is_by_token else best
 
 
 @contextlib.contextmanager

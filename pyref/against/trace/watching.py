@@ -34,7 +34,7 @@ _TORCHS_LAYERS = str(_TORCH / "nn" / "modules" / "transformer.py")
 _PLUMBING = re.compile(r".*[/\\](einops[/\\].*|transformers[/\\](utils[/\\].*|modeling_layers\.py))")
 _WATCHING = ("see", "again", "_forward", "__torch_function__")
 _OPERATORS = {"radd": "add", "rmul": "mul", "truediv": "div", "true_divide": "div", "multiply": "mul"}
-_IN_PLACE = re.compile(r"[^_].*[^_]_|__i(add|sub|mul|div|truediv|pow|and|or)__|__setitem__")
+_IN_PLACE = re.compile(r"(?!requires_grad_)[^_].*[^_]_|__i(add|sub|mul|div|truediv|pow|and|or)__|__setitem__")
 
 
 class Place(NamedTuple):
@@ -66,6 +66,16 @@ class Site(NamedTuple):
     name: str
 
 
+class Boundary(NamedTuple):
+    """Where a value goes into a submodule, or comes out of it."""
+
+    module: str  # with its layer left open
+    is_output: bool
+
+    def words(self) -> str:
+        return f"the {'output' if self.is_output else 'input'} of `{self.module or 'forward'}`"
+
+
 @dataclasses.dataclass
 class Call:
     site: Site
@@ -75,8 +85,7 @@ class Call:
     is_in_place: bool
     module: nn.Module | None  # the one that is called, or else the one that is running
     root: nn.Module
-    # What went into each submodule and came out of it, when it last ran.
-    passed: Mapping[str, Tensor]
+    passed: Mapping[Boundary, Tensor]  # the latest value at each, the oldest first
     earlier: Mapping[Site, Call]  # the latest call at each site that an edit looks back to
 
     def tensors(self) -> list[Tensor]:
@@ -84,6 +93,9 @@ class Call:
 
     def arguments(self) -> dict[int | str, Any]:
         return dict([*enumerate(self.args), *self.kwargs.items()])
+
+    def numbers(self) -> list[float]:
+        return [value for value in self.arguments().values() if type(value) in (int, float)]
 
     def again(self, changes: Mapping[Any, Any] | None = None) -> Any:
         """The result with some arguments changed, by place or by name. No argument is written to."""
@@ -95,15 +107,15 @@ class Call:
         return given[0] if self.is_in_place else result
 
 
-# Makes another result from a call and its own result.
-Maker = Callable[[Call, Any], Any]
+# Makes another result from a call, its own result, and a fitted number over the reference's.
+Make = Callable[[Call, Any, float], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Alterations:
     """What a run does differently. It lasts for that run alone."""
 
-    makers: Mapping[Site, Sequence[Maker]] = dataclasses.field(default_factory=dict)
+    makers: Mapping[Site, Sequence[tuple[Make, float]]] = dataclasses.field(default_factory=dict)
     # A module's path, the dotted name of one of its attributes, and a value.
     attributes: Sequence[tuple[str, str, Any]] = ()
     remembered: Collection[Site] = ()
@@ -122,7 +134,7 @@ class Watcher(TorchFunctionMode):
         self._altered_names = {site.name for site in (*alterations.makers, *alterations.remembered)}
         self._earlier: dict[Site, Call] = {}
         self._running: list[tuple[str, nn.Module | None]] = [("", None)]
-        self._passed: dict[str, Tensor] = {}
+        self._passed: dict[Boundary, Tensor] = {}
         self._is_paused = False
 
     def wants(self, name: str) -> bool:
@@ -139,8 +151,8 @@ class Watcher(TorchFunctionMode):
         with self.paused():
             is_wrapped = call.site.name == MODULE and isinstance(whole, (tuple, list))
             result = whole[0] if is_wrapped else whole
-            for make in makers:
-                result = make(call, result)
+            for make, factor in makers:
+                result = make(call, result, factor)
             if call.is_in_place:
                 return call.args[0].copy_(result)
         return (result, *whole[1:]) if is_wrapped else result
@@ -179,26 +191,19 @@ class Watcher(TorchFunctionMode):
     def _forward(self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_paused:
             return forward(*args, **kwargs)
-        call = Call(
-            self._site(path, MODULE),
-            forward,
-            args,
-            kwargs,
-            False,
-            module,
-            self.root,
-            self._passed,
-            self._earlier,
-        )
-        self._note(f"the input of `{generic(path) or 'forward'}`", call.tensors())
+        call = self._call(self._site(path, MODULE), module, forward, args, kwargs, False)
+        self._note(Boundary(generic(path), is_output=False), call.tensors())
         with self.inside(path, module):
             result = self.see(call)
-        self._note(f"the output of `{generic(path)}`", flatten(result))
+        self._note(Boundary(generic(path), is_output=True), flatten(result))
         return result
 
-    def _note(self, what: str, tensors: list[Tensor]) -> None:
+    def _call(self, site: Site, module: Any, func: Any, args: Any, kwargs: Any, is_in_place: bool) -> Call:
+        return Call(site, func, args, kwargs, is_in_place, module, self.root, self._passed, self._earlier)
+
+    def _note(self, at: Boundary, tensors: list[Tensor]) -> None:
         if tensors:  # a new dict, since earlier calls keep theirs
-            self._passed = {**{k: v for k, v in self._passed.items() if k != what}, what: tensors[0]}
+            self._passed = {**{k: v for k, v in self._passed.items() if k != at}, at: tensors[0]}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -210,9 +215,7 @@ class Watcher(TorchFunctionMode):
         if spelled == "scaled_dot_product_attention":
             with self:
                 return _attention(*args, **kwargs)
-        is_in_place = (
-            bool(_IN_PLACE.fullmatch(spelled) or kwargs.get("inplace")) and spelled != "requires_grad_"
-        )
+        is_in_place = bool(_IN_PLACE.fullmatch(spelled) or kwargs.get("inplace"))
         if is_in_place and not (args and isinstance(args[0], Tensor)):  # as an initialiser is called
             return func(*args, **kwargs)
         name = spelled.strip("_")
@@ -221,19 +224,7 @@ class Watcher(TorchFunctionMode):
         if not self.wants(name):
             return func(*args, **kwargs)
         path, module = self._running[-1]
-        return self.see(
-            Call(
-                self._site(path, name),
-                func,
-                args,
-                kwargs,
-                is_in_place,
-                module,
-                self.root,
-                self._passed,
-                self._earlier,
-            )
-        )
+        return self.see(self._call(self._site(path, name), module, func, args, kwargs, is_in_place))
 
     def _site(self, path: str, name: str) -> Site:
         stack: list[Place] = []
@@ -265,9 +256,8 @@ def generic(path: str) -> str:
 @functools.cache
 def is_own(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return file == _TORCHS_LAYERS or not (
-        file.startswith(LIBRARIES) or _PLUMBING.fullmatch(file) or is_standard
-    )
+    is_library = file.startswith(LIBRARIES) or _PLUMBING.fullmatch(file) or is_standard
+    return file == _TORCHS_LAYERS or not is_library
 
 
 @functools.cache
