@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyref.against.trace.parts import NONLINEAR, Parts, back_to_products
 from pyref.against.trace.tape import Step, Tape, reach, weights_of
+from pyref.base.errors import guess
 from pyref.subject.instance import PRODUCTS
 
 QUERY, KEY, VALUE, ACTIVATED, UP, ONWARD = "query", "key", "value", "activated", "up", "onward"
@@ -102,7 +103,7 @@ def _kind(name: str, weight: Tensor, step: Step) -> str:
     return {"mul": GAIN, "add": SHIFT}.get(step.name, OTHER)
 
 
-def _gradient(value: Tensor, weight: Tensor, along: Tensor) -> Tensor | None:
+def _gradient(value: Tensor, weight: Tensor, along: Tensor | None = None) -> Tensor | None:
     try:
         return torch.autograd.grad(value, weight, along, retain_graph=True, allow_unused=True)[0]
     except RuntimeError:  # the code wrote over something that the backward pass needs
@@ -113,9 +114,11 @@ def _summed_axes(weight: Tensor, step: Step) -> tuple[int, ...]:
     """One element of a product depends on one row of its matrix."""
     if any(operand is weight for operand in step.call.tensors()) and re.match("linear|conv", step.name):
         return tuple(range(1, weight.dim()))
-    along = torch.zeros_like(step.results[0])
-    along[(0,) * along.dim()] = 1
-    gradient = _gradient(step.results[0], weight, along)
+    # A tied matrix has made the data too, and that path would bring in every row.
+    data = {key: t.detach() for key, t in step.call.arguments().items() if (m := step.maker(t)) and m.is_data}
+    with torch.enable_grad():
+        product = guess(step.call.again, data)
+        gradient = None if product is None else _gradient(product.flatten()[0], weight)
     places = torch.zeros(0, weight.dim()) if gradient is None else gradient.nonzero()
     summed = tuple(axis for axis in range(weight.dim()) if len(torch.unique(places[:, axis])) > 1)
     return summed or (weight.dim() - 1,)
