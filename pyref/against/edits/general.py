@@ -203,7 +203,7 @@ def _layouts(step: Step, parts: Parts) -> Iterator[Change]:
     before, after = tuple(step.call.tensors()[0].shape), tuple(step.values[0].shape)
     is_context = origin(step) in parts.contexts
     if step.name in TRANSPOSES:
-        yield of_step(step, "were only a reshape", change.instead(lambda x: x))
+        yield of_step(step, "were only a reshape", change.instead(lambda x: x), "head-merge" * is_context)
     if step.name == "repeat_interleave":
         axis = next((i for i, (a, b) in enumerate(zip(before, after)) if a != b), 0)
         make = _tiled(axis)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyref.against.cases.recorder import Case
 from pyref.against.edits import edits, screening
+from pyref.against.edits.change import NAMED, ROUNDABOUT
 from pyref.against.edits.edits import Edit
 from pyref.against.trace.tape import Tape
 from pyref.base.errors import guess
@@ -41,7 +42,9 @@ class _Winner:
     def may_yield_to(self, edit: Edit, misfit: float) -> bool:
         """Only an edit's likes are tried, for one that says more or holds on more cases."""
         says_no_more = self.holds == 1 and edit.simplicity() >= self.edit.simplicity()
-        return not (misfit > self.first_misfit + 0.2 or says_no_more)
+        # Gradients misjudge a gross fault before a norm, so a named edit may look unlike a roundabout one.
+        is_plainer = self.edit.change.rank == ROUNDABOUT and edit.change.rank <= NAMED
+        return (misfit <= self.first_misfit + 0.2 or is_plainer) and not says_no_more
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyref.against.edits import change
-from pyref.against.edits.change import PLAIN, ROUNDABOUT, Change, named
+from pyref.against.edits.change import NAMED, PLAIN, ROUNDABOUT, Change, named
 from pyref.against.trace.parts import TRIGONOMETRY, Parts, origin
 from pyref.against.trace.tape import Step, is_fill
 from pyref.against.trace.watching import MODULE, Call, Make
@@ -210,17 +210,18 @@ def _masks(step: Step) -> Iterator[Change]:
             continue
         for fault, what, alter in _other_masks(seen):
             make = change.on_argument(key, _remasked, step.name, alter)
-            yield named(fault, what, make, is_masking=True, is_smooth=False)
+            rank = PLAIN if fault == "mask-ignored" and _is_padding(seen) else NAMED
+            yield Change(what, make, fault, rank=rank, is_masking=True, is_smooth=False)
 
 
 def _other_masks(seen: Tensor) -> Iterator[tuple[str, str, Callable[[Tensor, Tensor], Tensor]]]:
     """Each makes the keys that are seen from those that were, and from how far back they lie."""
     yield "mask-ignored", "the mask were ignored", lambda s, b: s | True
+    yield "padding-mask-ignored", "padded keys were seen", _unpadded
     if seen.shape[-2] == 1:
         return
     window = int(_furthest(seen, _distances(seen))) + 1
     wider, narrower = (f"the window held {window + more} keys" for more in (1, -1))
-    yield "padding-mask-ignored", "padded keys were seen", _unpadded
     yield "mask-ignored", "the future were seen", lambda s, b: s | (_keys(s) & (b < 0))
     yield "causal-off-by-one", "each query saw the next key too", lambda s, b: s | (_keys(s) & (b == -1))
     yield "causal-off-by-one", "a query did not see its own key", lambda s, b: s & (b != 0)
@@ -237,7 +238,14 @@ def _keys(seen: Tensor) -> Tensor:
     return seen.any(-2, keepdim=True)
 
 
+def _is_padding(seen: Tensor) -> bool:
+    """Whether every query sees the same keys."""
+    return bool((seen == _keys(seen)).all())
+
+
 def _unpadded(seen: Tensor, back: Tensor) -> Tensor:
+    if _is_padding(seen):
+        return seen | True
     return (back >= back.expand_as(seen)[seen].min()) & (back <= _furthest(seen, back))
 
 
