@@ -84,9 +84,9 @@ class Stepping:
 
     @staticmethod
     def _near(matches: Matches) -> list[Step]:
-        """The first wrong steps, and the moves, tables and masks that lead to the very first."""
+        """The first wrong steps, and the moves, tables and masks that lead to the first two."""
         first = matches.wrong[:8] or [matches.frontier()]
-        return [*first, *reach([matches.culprit(), first[0]], lambda step: filter(_is_idle, step.parents))]
+        return [*first, *reach([matches.culprit(), *first[:2]], lambda step: filter(_is_idle, step.parents))]
 
     def advance(self, onset: int) -> Edit | None:
         """The edit near the frontier that gives matches to the most steps of the candidate."""

@@ -46,7 +46,7 @@ def _neighbours(step: Step, parts: Parts) -> Iterator[Change]:
             for inner, value in maker.call.arguments().items():
                 if maker.maker(value) and value.shape == operand.shape:
                     make = from_call(_exchanged, key, maker, inner)
-                    yield Change(what, make, fault, looks_back=maker.site, rank=ROUNDABOUT)
+                    yield Change(what, make, fault, looks_back=maker.site, rank=ROUNDABOUT, is_wiring=True)
         for other in maker.children:
             if other.index < step.index and _is_simple(other, operand) and other not in step.parents:
                 what, make = f"{quoted(step)} took {quoted(other)}", from_call(_borrowed, key, other)

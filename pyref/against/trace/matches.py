@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyref.against.trace.parts import back_to_products, is_move, layer_of, layers_of, origin
+from pyref.against.trace.parts import back_to_products, is_in_norm, is_move, layer_of, layers_of, origin
 from pyref.against.trace.tape import Step, Tape, is_fill, moments, reach, telling
 from pyref.against.trace.watching import MODULE, Place
 from pyref.subject.instance import PRODUCTS
@@ -210,7 +210,9 @@ class Matches:
 
     def caller(self, step: Step) -> Place | None:
         """The line that hands the step its operand, for a fault in what it is given."""
-        makers = [origin(parent).site.stack for parent in step.data_parents()]
+        # A norm has one operand, so its own earlier steps do not count.
+        own = step.site.module if is_in_norm(step) else None
+        makers = [origin(p).site.stack for p in step.data_parents() if p.site.module != own]
         depth = 0
         for mine, theirs in zip(reversed(step.site.stack[1:]), reversed(max(makers, key=len, default=()))):
             if mine != theirs:

@@ -29,7 +29,11 @@ def is_move(step: Step) -> bool:
 
 
 def is_norm(step: Step) -> bool:
-    return step.name == MODULE and "norm" in type(step.call.module).__name__.lower()
+    return step.name == MODULE and is_in_norm(step)
+
+
+def is_in_norm(step: Step) -> bool:
+    return "norm" in type(step.call.module).__name__.lower()
 
 
 def is_leaf(module: nn.Module | None) -> bool:
