@@ -27,17 +27,17 @@ var wholeCorpus = flag.Bool("whole-corpus", false, "also review the rows whose v
 type corpusPort struct {
 	reference, set string
 	bugs           []corpusBug
-	twins          []corpusTwin
+	spellings      []corpusSpelling
 }
 
-// corpusTwin is another correct spelling of a port. With no texts it is the port itself.
-type corpusTwin struct {
+// corpusSpelling is another correct spelling of a port. With no texts it is the port itself.
+type corpusSpelling struct {
 	old, new string
 	// pending is set if reviews still fail it.
 	pending bool
 }
 
-func (w corpusTwin) texts() []string {
+func (w corpusSpelling) texts() []string {
 	if w.old == "" {
 		return nil
 	}
@@ -89,30 +89,26 @@ var corpus = []corpusPort{
 			{id: "norm-eps-outside-sqrt", old: "torch.sqrt(variance + 1e-5)", new: "(torch.sqrt(variance) + 1e-5)"},
 			{id: "norm-eps-value", old: "variance + 1e-5", new: "variance + 1e-12"},
 			{id: "norm-affine-dropped", old: "return unit * self.gamma + self.beta", new: "return unit", firstUse: "wide = ", also: conformance.WeightUnmatched},
-			// It is put inside the norm's class, and not at the call.
-			{id: "norm-placement", old: "self.ln1(x + attended)", new: "x + self.ln1(attended)", pending: misplaced},
+			{id: "norm-placement", old: "self.ln1(x + attended)", new: "x + self.ln1(attended)"},
 			{id: "norm-missing", old: "self.ln1(x + attended)", new: "x + attended", firstUse: "wide = ", also: conformance.WeightUnmatched},
 			{id: "head-split", old: "length, self.heads, self.size).transpose(1, 2)", new: "length, self.size, self.heads).permute(0, 3, 1, 2)", firstUse: "scores = q @"},
 			{id: "head-merge", old: "context.transpose(1, 2)", new: "context.permute(0, 2, 3, 1)", firstUse: "attended = "},
-			// It is called reference-edit.
-			{id: "head-merge", old: "context.transpose(1, 2).reshape", new: "context.reshape", firstUse: "attended = ", pending: misnamed},
-			// The NaN at padded keys is reported as a second, unexplained fault.
+			{id: "head-merge", old: "context.transpose(1, 2).reshape", new: "context.reshape", firstUse: "attended = "},
+			// The NaN at padded keys is reported too, and first.
 			{id: "softmax-axis", old: "dim=-1", new: "dim=1", pending: misnamed},
 			{id: "gelu-tanh", old: "F.gelu(wide)", new: `F.gelu(wide, approximate="tanh")`},
 			{id: "gelu-sigmoid", old: "F.gelu(wide)", new: "wide * torch.sigmoid(1.702 * wide)"},
 			{id: "activation-swapped", old: "F.gelu(wide)", new: "F.relu(wide)", firstUse: "fed = "},
 			{id: "bias-dropped", old: "self.fc2(bent)", new: "F.linear(bent, self.fc2.weight)", also: conformance.WeightUnmatched},
-			// It is called reference-edit.
-			{id: "residual-dropped", old: "self.ln2(y + fed)", new: "self.ln2(fed)", pending: misnamed},
-			// It is called mask-ignored.
-			{id: "padding-mask-ignored", old: "scores = scores.masked_fill(", new: "scores.masked_fill(", firstUse: "shares = ", pending: misnamed},
+			{id: "residual-dropped", old: "self.ln2(y + fed)", new: "self.ln2(fed)"},
+			{id: "padding-mask-ignored", old: "scores = scores.masked_fill(", new: "scores.masked_fill(", firstUse: "shares = "},
 			// It is left unexplained.
 			{id: "reduced-precision", old: "torch.softmax(scores, dim=-1)", new: "torch.softmax(scores.half(), dim=-1).to(x.dtype)", pending: misnamed},
 			// The shift cancels in the softmax, and costs float32 four digits.
 			{id: "reduced-precision", old: "torch.softmax(scores, dim=-1)", new: "torch.softmax(scores - 1e4, dim=-1)"},
 			{id: conformance.Unexplained, old: "F.gelu(wide)", new: "F.gelu(wide).clamp(max=1.5)"},
 		},
-		twins: []corpusTwin{
+		spellings: []corpusSpelling{
 			{old: "F.gelu(wide)", new: "0.5 * wide * (1 + torch.erf(wide / math.sqrt(2)))"},
 			{old: "q @ k.transpose(-1, -2) / math.sqrt(self.size)", new: "(q * self.size**-0.25) @ (k * self.size**-0.25).mT"},
 			{old: "centred.square().sum(-1, keepdim=True) / x.shape[-1]", new: "x.var(-1, correction=0, keepdim=True)"},
@@ -143,8 +139,7 @@ var corpus = []corpusPort{
 				renamed: []string{"keep=None", "padding_mask=None", "if keep", "if padding_mask"},
 			},
 			{id: "norm-mean-subtracted", old: "x / torch.sqrt(x.square().mean(-1, keepdim=True) + 1e-6)", new: "F.layer_norm(x, x.shape[-1:], eps=1e-6)"},
-			// It is put a line early.
-			{id: "norm-gain-offset", old: "unit * self.gain", new: "unit * (1 + self.gain)", pending: misplaced},
+			{id: "norm-gain-offset", old: "unit * self.gain", new: "unit * (1 + self.gain)"},
 			{id: "residual-from-normed", old: "h = x + self.o_proj", new: "h = y + self.o_proj"},
 			{id: "residual-dropped", old: "return h + self.down", new: "return self.down"},
 			// It has the reference's name and shape, so it is filled as it is.
@@ -152,11 +147,10 @@ var corpus = []corpusPort{
 			{id: "softmax-axis", old: "softmax(-1)", new: "softmax(-2)"},
 			{id: "reduced-precision", set: pinned + ",dtype=bfloat16", old: "x.square().mean(-1, keepdim=True)", new: "(1 + x.square().mean(-1, keepdim=True) - 1)"},
 			{id: "norms-swapped", old: "self.ln_q(q), angles), turn(self.ln_k(k)", new: "self.ln_k(q), angles), turn(self.ln_q(k)"},
-			// It is put inside the norm's class, and not at the call.
-			{id: conformance.ReferenceEdit, old: "self.ln2(h)", new: "self.ln2(x)", pending: misplaced},
+			{id: conformance.ReferenceEdit, old: "self.ln2(h)", new: "self.ln2(x)"},
 			{id: conformance.WeightUnmatched, old: "nn.Linear(ffn_dim, dim, bias=False)", new: "nn.Linear(ffn_dim, dim)", firstUse: "self.down(inner)", also: conformance.Unexplained},
 		},
-		twins: []corpusTwin{
+		spellings: []corpusSpelling{
 			{old: "t.repeat_interleave(self.copies, 1)", new: "t[:, :, None].expand(-1, -1, self.copies, -1, -1).flatten(1, 2)"},
 			// The review gives it a mask of queries by keys, which adds an axis and raises no error.
 			{old: "keep.view(batch, 1, 1, length)", new: "keep[:, None, None]", pending: true},
@@ -172,7 +166,7 @@ var corpus = []corpusPort{
 			{id: "attention-scale", old: "is_causal=True", new: "is_causal=True, scale=1.0"},
 			{id: "mask-ignored", old: "q, k, v, is_causal=True", new: "q, k, v"},
 		},
-		twins: []corpusTwin{{old: "best / best.sum(-1, keepdim=True)", new: "self.router(y).gather(-1, chosen).softmax(-1)"}},
+		spellings: []corpusSpelling{{old: "best / best.sum(-1, keepdim=True)", new: "self.router(y).gather(-1, chosen).softmax(-1)"}},
 	},
 	{
 		reference: "Model", set: ungrouped,
@@ -180,8 +174,7 @@ var corpus = []corpusPort{
 			{id: "position-offset", old: "torch.arange(input_ids.shape[1])", new: "torch.arange(input_ids.shape[1]) + 2"},
 			{id: "embedding-scale", old: "self.wte(input_ids) * math.sqrt(self.wte.embedding_dim)", new: "self.wte(input_ids)", firstUse: "words + places"},
 			{id: "activation-swapped", old: "F.relu(", new: "(F.gelu if self.index else F.relu)("},
-			// The tied matrix, used with @, is also reported as unmatched on both sides.
-			{id: conformance.ReferenceEdit, old: "F.linear(self.ln_f(x), self.wte.weight)", new: "self.ln_f(x) @ self.wte.weight.T / 2", pending: misnamed},
+			{id: conformance.ReferenceEdit, old: "F.linear(self.ln_f(x), self.wte.weight)", new: "self.ln_f(x) @ self.wte.weight.T / 2"},
 		},
 	},
 }
@@ -213,17 +206,17 @@ func (b corpusBug) lines(t *testing.T, p corpusPort) (plantedAt, usedAt int) {
 }
 
 // corpusScore counts the reviews of one port, or of all.
-type corpusScore struct{ planted, caught, named, atLine, atUse, pending, twins, passed int }
+type corpusScore struct{ planted, caught, named, atLine, atUse, pending, spellings, passed int }
 
 func (s *corpusScore) add(other corpusScore) {
 	*s = corpusScore{
 		s.planted + other.planted, s.caught + other.caught, s.named + other.named, s.atLine + other.atLine,
-		s.atUse + other.atUse, s.pending + other.pending, s.twins + other.twins, s.passed + other.passed,
+		s.atUse + other.atUse, s.pending + other.pending, s.spellings + other.spellings, s.passed + other.passed,
 	}
 }
 
 func (s corpusScore) row(name string) string {
-	return fmt.Sprintf("%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d of %d\n", name, s.planted, s.caught, s.named, s.atLine, s.atUse, s.pending, s.passed, s.twins)
+	return fmt.Sprintf("%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d of %d\n", name, s.planted, s.caught, s.named, s.atLine, s.atUse, s.pending, s.passed, s.spellings)
 }
 
 func oneIf(is bool) int {
@@ -253,12 +246,12 @@ func (s *corpusScore) reviewBug(t *testing.T, p corpusPort, bug corpusBug) {
 	expect(t, isAtLine || isAtUse, bug.pending&misplaced != 0, fmt.Sprint("line ", plantedAt), r)
 }
 
-func (s *corpusScore) reviewTwin(t *testing.T, p corpusPort, twin corpusTwin) {
-	s.add(corpusScore{twins: 1, pending: oneIf(twin.pending)})
-	r, _ := p.review(t, twin.texts()...)
+func (s *corpusScore) reviewSpelling(t *testing.T, p corpusPort, spelling corpusSpelling) {
+	s.add(corpusScore{spellings: 1, pending: oneIf(spelling.pending)})
+	r, _ := p.review(t, spelling.texts()...)
 	passes := r.Verdict == conformance.VerdictPass
 	s.passed += oneIf(passes)
-	expect(t, passes, twin.pending, "a pass", r)
+	expect(t, passes, spelling.pending, "a pass", r)
 }
 
 // expect fails the test if something does not hold of a report, unless that is pending.
@@ -283,14 +276,14 @@ func TestCorpusOfPorts(t *testing.T) {
 	var total corpusScore
 	var summary strings.Builder
 	table := tabwriter.NewWriter(&summary, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "reference\tplanted\tcaught\trightly named\tat its line\tat its first use\tpending\ttwins passed")
+	fmt.Fprintln(table, "reference\tplanted\tcaught\trightly named\tat its line\tat its first use\tpending\tspellings passed")
 	for _, port := range corpus {
 		var score corpusScore
 		t.Run(port.reference, func(t *testing.T) {
-			t.Run("correct", func(t *testing.T) { score.reviewTwin(t, port, corpusTwin{}) })
-			for i, twin := range port.twins {
-				if *wholeCorpus || !twin.pending {
-					t.Run(fmt.Sprint("twin ", i+1), func(t *testing.T) { score.reviewTwin(t, port, twin) })
+			t.Run("correct", func(t *testing.T) { score.reviewSpelling(t, port, corpusSpelling{}) })
+			for i, spelling := range port.spellings {
+				if *wholeCorpus || !spelling.pending {
+					t.Run(fmt.Sprint("spelling ", i+1), func(t *testing.T) { score.reviewSpelling(t, port, spelling) })
 				}
 			}
 			for _, bug := range port.bugs {
@@ -300,7 +293,7 @@ func TestCorpusOfPorts(t *testing.T) {
 			}
 			if *wholeCorpus {
 				port.set = "none"
-				t.Run("correct at real sizes", func(t *testing.T) { score.reviewTwin(t, port, corpusTwin{}) })
+				t.Run("correct at real sizes", func(t *testing.T) { score.reviewSpelling(t, port, corpusSpelling{}) })
 			}
 		})
 		fmt.Fprint(table, score.row(port.reference))
@@ -318,8 +311,8 @@ func TestCorpusRowsFitTheirPorts(t *testing.T) {
 			bug.lines(t, port)
 			planted(t, port.file(), bug.texts()...)
 		}
-		for _, twin := range port.twins {
-			planted(t, port.file(), twin.texts()...)
+		for _, spelling := range port.spellings {
+			planted(t, port.file(), spelling.texts()...)
 		}
 	}
 }
