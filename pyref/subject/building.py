@@ -108,6 +108,7 @@ class Recipe:
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
     left_alone: list[str] = dataclasses.field(init=False, default_factory=list)
     arguments: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)  # the class's own
+    is_lent: bool = dataclasses.field(init=False, default=False)  # it took the reference's config
     _overruled: dict[str, tuple[str, str]] = dataclasses.field(init=False, default_factory=dict)
     _made: list[tuple[Any, str, dict[str, Any]]] = dataclasses.field(init=False, default_factory=list)
 
@@ -312,7 +313,7 @@ class Recipe:
             return self._resized(default)
         named = getattr(outer[-1], "config_class", None)
         if type(self.lent_config) in (declared, named) and self.lent_config is not None:
-            return copy.deepcopy(self.lent_config)
+            return self._lent()
         for cls in (declared, named):
             if isinstance(cls, type) and is_config_class(cls):
                 return self._resized(self.construct(cls, outer))
@@ -326,9 +327,17 @@ class Recipe:
             return self._resized(self.construct(min(classes, key=foreignness(outer[-1])), outer))
         return self._resized(own[0]) if own else self._any_config()
 
+    def _lent(self) -> Any:
+        self.is_lent = True
+        return copy.deepcopy(self.lent_config)
+
+    def takes(self, setting: str) -> bool:
+        """Whether the class would be built with another value of a setting."""
+        return self.is_lent or any(not claim.is_fixed for claim in self.claims.get(setting, ()))
+
     def _any_config(self) -> Any:
         if self.lent_config is not None and not indexes_config(self.namespace[self.name]):
-            return copy.deepcopy(self.lent_config)
+            return self._lent()
         read: dict[str, Any] = {}
         config = _AnyConfig(self, read)
         self._made.append((config, "config", read))

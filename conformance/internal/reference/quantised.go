@@ -65,7 +65,7 @@ func (g *graphReview) explainQuantised(ctx context.Context) error {
 		findings = append(findings, beyondRounding(worst, suite.Output, "",
 			fmt.Sprintf("the error is %s in the case %s, and %s in %s", percent(worst.relativeError()), worst.Name, percent(t.relativeError()), t.Name)))
 	}
-	g.account.Findings, g.account.Unproved = append(findings, g.account.Findings...), []string{f.ID}
+	g.account.Findings, g.account.Unproved = append(g.account.Findings, findings...), []string{f.ID}
 	return nil
 }
 

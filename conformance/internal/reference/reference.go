@@ -87,11 +87,14 @@ func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Acco
 		a.count(e)
 	}
 	a.check()
+	checked := len(a.account.Findings)
 	if graph, isGraph := a.Block.(Graph); isGraph {
 		err = a.explainGraph(ctx, graph)
 	} else {
 		err = a.explain(ctx)
 	}
+	// An edit may well be why a check fails, so it comes first.
+	a.account.Findings = slices.Concat(a.account.Findings[checked:], a.account.Findings[:checked])
 	a.noteRounding()
 	return a.account, err
 }

@@ -129,7 +129,7 @@ class Build:
         is_free = (
             self.name == "usual" and "window" not in self._request.settings and self._request.own is None
         )
-        is_claimed = all(recipe and not recipe.new and "window" in recipe.claims for recipe in recipes)
+        is_claimed = all(recipe and not recipe.new and recipe.takes("window") for recipe in recipes)
         return is_free and is_claimed and sides.stated(self.reference).get("window", 0) > _SHORT_WINDOW
 
     def _build_reference(self, sizes: Mapping[str, Any]) -> None:
@@ -302,8 +302,7 @@ def stretched(request: Request, usual: Build) -> Iterator[tuple[str, Mapping[str
 
 
 def takes_sizes(subject: Subject) -> bool:
-    claims = subject.recipe.claims if subject.recipe else {}
-    return all(any(not claim.is_fixed for claim in claims.get(key, ())) for key in ("d_model", "nhead"))
+    return bool(subject.recipe and subject.recipe.takes("d_model") and subject.recipe.takes("nhead"))
 
 
 def fit(build: Build, usual: Build) -> None:

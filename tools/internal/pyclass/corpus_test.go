@@ -94,8 +94,7 @@ var corpus = []corpusPort{
 			{id: "head-split", old: "length, self.heads, self.size).transpose(1, 2)", new: "length, self.size, self.heads).permute(0, 3, 1, 2)", firstUse: "scores = q @"},
 			{id: "head-merge", old: "context.transpose(1, 2)", new: "context.permute(0, 2, 3, 1)", firstUse: "attended = "},
 			{id: "head-merge", old: "context.transpose(1, 2).reshape", new: "context.reshape", firstUse: "attended = "},
-			// The NaN at padded keys is reported too, and first.
-			{id: "softmax-axis", old: "dim=-1", new: "dim=1", pending: misnamed},
+			{id: "softmax-axis", old: "dim=-1", new: "dim=1", also: "nan-at-padding"},
 			{id: "gelu-tanh", old: "F.gelu(wide)", new: `F.gelu(wide, approximate="tanh")`},
 			{id: "gelu-sigmoid", old: "F.gelu(wide)", new: "wide * torch.sigmoid(1.702 * wide)"},
 			{id: "activation-swapped", old: "F.gelu(wide)", new: "F.relu(wide)", firstUse: "fed = "},
@@ -132,8 +131,7 @@ var corpus = []corpusPort{
 			{id: "causal-off-by-one", old: ".tril()", new: ".tril(1)"},
 			{id: "mask-ignored", old: ".tril().triu(-5)", new: ".triu(-5)", firstUse: "shares = "},
 			{id: "swiglu-swapped", old: "F.silu(self.gate(z)) * self.up(z)", new: "F.silu(self.up(z)) * self.gate(z)"},
-			// An idle argument with an unusual name is not taken for a mask, so no padded case is sent.
-			{id: "padding-mask-ignored", old: "seen = seen & keep", new: "seen = seen | seen & keep", firstUse: "shares = ", pending: missed | misnamed | misplaced},
+			{id: "padding-mask-ignored", old: "seen = seen & keep", new: "seen = seen | seen & keep", firstUse: "shares = "},
 			{
 				id: "padding-mask-ignored", old: "seen = seen & keep.view(batch, 1, 1, length)", new: "pass", firstUse: "shares = ",
 				renamed: []string{"keep=None", "padding_mask=None", "if keep", "if padding_mask"},
@@ -152,8 +150,8 @@ var corpus = []corpusPort{
 		},
 		spellings: []corpusSpelling{
 			{old: "t.repeat_interleave(self.copies, 1)", new: "t[:, :, None].expand(-1, -1, self.copies, -1, -1).flatten(1, 2)"},
-			// The review gives it a mask of queries by keys, which adds an axis and raises no error.
-			{old: "keep.view(batch, 1, 1, length)", new: "keep[:, None, None]", pending: true},
+			// A mask of queries by keys would add an axis here, and raise no error.
+			{old: "keep.view(batch, 1, 1, length)", new: "keep[:, None, None]"},
 			// Queries and keys that are reordered alike give the same scores.
 			{old: "torch.cat([a * cos - b * sin, a * sin + b * cos], -1)", new: "torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)"},
 		},
