@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> int:
         if not dump.records:
             reasons = "".join(f"\n{reason}" for reason in dict.fromkeys(dump.skipped.values()))
             raise Refusal(f"no case that can be recorded matches {arguments.case!r}{reasons}")
-        store.write(dump, arguments.out, arguments.seed)
+        folder.write(arguments.out, lambda staging: store.write(dump, staging), arguments.seed)
     except (Refusal, OSError, SafetensorError) as error:
         print(f"dump: error: {error}", file=sys.stderr)
         return 2

@@ -23,11 +23,8 @@ def record(seed: int, pattern: str, recipes: list[Recipe]) -> Dump:
 
     torch.set_num_threads(1)  # faster at these sizes, and the same sums on any number of cores
     planner = Planner(seed)
-    dump = Dump(
-        "the built-in cases",
-        planner.weights,
-        pickled={"weights", "stacks", *(plan.group for plan in layer_cases.plans())},
-    )
+    pickled = {"weights", "stacks", *(plan.group for plan in layer_cases.plans())}
+    dump = Dump("the built-in cases", planner.weights, pickled=pickled)
     for plan in (*layer_cases.plans(), *model_cases.plans()):
         if chosen(plan.name, plan.group):
             with _skipping(dump, plan.name):

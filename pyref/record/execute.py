@@ -63,8 +63,7 @@ def answer(module: nn.Module, config: Config, inputs: Tensors, with_stages: bool
         # From the output back, so that the first gradient to differ is near the fault.
         leaves = {**dict(reversed(_in_order_of_use(module, config))), **sources}
 
-    with contextlib.ExitStack() as hooks:
-        seen = hooks.enter_context(stages.recorded(module)) if with_stages else {}
+    with stages.recorded(module) if with_stages else contextlib.nullcontext(Tensors()) as seen:
         output = forward(module, config, inputs)
     results = {**seen, "output": output}
     if "loss" in config:
@@ -88,12 +87,11 @@ def _in_order_of_use(module: nn.Module, config: Config) -> list[tuple[str, nn.Pa
     """Sorts each layer's parameters as the forward pass meets them. Layers are already in order."""
     branches = [["self_attn"], ["multihead_attn"], ["router", "experts", "linear_gate", "linear1", "linear2"]]
     parameters = dict(module.named_parameters())
-    owners = [path for path, layer in module.named_modules() if hasattr(layer, "self_attn")]
+    layers = {path: layer for path, layer in module.named_modules() if hasattr(layer, "self_attn")}
     ranks: dict[str, tuple[int, int]] = {name: (index, 0) for index, name in enumerate(parameters)}
-    for path in owners:
+    for path, layer in layers.items():
         parts = ["relative_bias"]
-        crossing = hasattr(module.get_submodule(path), "multihead_attn")
-        for site, branch in enumerate(branches if crossing else branches[::2], 1):
+        for site, branch in enumerate(branches if hasattr(layer, "multihead_attn") else branches[::2], 1):
             scaled = [*branch, f"post_norm{site}", f"scale{site}"]
             parts += [f"norm{site}", *scaled] if config["norm_first"] else [*scaled, f"norm{site}"]
         prefix = f"{path}." if path else ""

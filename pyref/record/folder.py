@@ -48,10 +48,8 @@ def files_owned(folder: Path) -> set[str]:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if manifest["generator"] == _GENERATOR:
             inside = folder.resolve()
-            return {
-                MANIFEST,
-                *(name for name in manifest["files"] if inside in (inside / name).resolve().parents),
-            }
+            names = [name for name in manifest["files"] if inside in (inside / name).resolve().parents]
+            return {MANIFEST, *names}
     raise Refusal(f"{folder} is not empty and was not made by dump: name a new or an empty folder")
 
 
@@ -120,13 +118,11 @@ def _checksum(path: Path) -> str:
 def environment() -> dict[str, str]:
     """What made the numbers. The BLAS and the CPU's instruction set move them as much as a version does."""
     build = torch.__config__.show()
-    blas = re.search(r"Math Kernel Library Version \S+|BLAS_INFO=\w+", build)
+    blas = re.search(r"Math Kernel Library Version \S+|(?<=BLAS_INFO=)\w+", build)
     capability = re.search(r"CPU capability usage: (.+)", build)
     return {
         **versions(),
-        "blas": blas[0].replace("Math Kernel Library Version", "MKL").removeprefix("BLAS_INFO=")
-        if blas
-        else "",
+        "blas": blas[0].replace("Math Kernel Library Version", "MKL") if blas else "",
         "cpu": _cpu_name(),
         "cpu_capability": capability[1] if capability else "",
         "python": platform.python_version(),

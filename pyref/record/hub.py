@@ -15,7 +15,7 @@ from torch import Tensor
 from pyref.base.errors import Refusal, refusing
 
 from . import Config, Recipe, Tensors, borrowed, masks, under
-from .measure import Measurement, Random, Record, measure
+from .measure import Measurement, Random, Record, Run, measure
 from .modules import causal_mask
 from .plan import CLEARANCE, MAX_DRAWS, lead
 from .stages import Recorder
@@ -25,34 +25,34 @@ _GREEDY_TOKENS = 50
 _PROMPT_TOKENS = 12
 # A layer is recorded past its window if that takes at most these multiplications and attention scores.
 _MAX_PRODUCTS, _MAX_SCORES = 2**35, 2**27
+_Calls = dict[Any, Any]  # see Model._layer_calls
 
 
 def record(name: str, seed: int, sizes: Config, recipe: Recipe) -> Dump:
-    model = Model(name, recipe)
+    model = Model(name, recipe, "model", "model", "layers")
     length = sizes.get("seq", min(10, model.config["context"]))
     if length > model.config["context"]:
         raise Refusal(f"--set: seq={length} is longer than the model's context, {model.config['context']}")
     dump = Dump(Path(name).resolve().name if Path(name).is_dir() else name)
-    dump.weights = {f"model.{key}": _narrowest(value) for key, value in model.weights.items()}
+    # The library draws a head that is missing at random.
+    stored = (key for key in model.weights if not (model.narrow.lacks_head and key.startswith("head.")))
+    dump.weights = {f"model.{key}": _narrowest(model.weights[key]) for key in stored}
     random = Random(seed, "inputs")
     inputs = model.draw_inputs(random, sizes.get("batch", 2), length)
-    dump.records += model.record_layers("layers", "layers", "model", inputs)
+    dump.records += model.record_layers("layers", inputs)
     if length <= model.config.get("window", 0) < model.config["context"]:
         try:
-            dump.records.append(model.record_window("window", "layers", "model", Random(seed, "window")))
+            dump.records.append(model.record_window("window", Random(seed, "window")))
         except Refusal as error:
             dump.notes.append(f"No case is longer than the window of {model.config['window']}: {error}.")
-    if model.narrow.lacks_head:  # the library drew it at random
-        dump.weights = {
-            key: value for key, value in dump.weights.items() if not key.startswith("model.head.")
-        }
+    if model.narrow.lacks_head:
         dump.notes.append("The model has no head, so only its layers are recorded.")
         return dump
-    dump.records.append(model.record_whole("model", "model", "model", inputs))
+    dump.records.append(model.record_whole("model", inputs))
     if model.config["layer"] == "seq2seq":
-        dump.records.append(model.record_cached("cached", "model", "model", inputs))
+        dump.records.append(model.record_cached("cached", inputs))
     elif model.decodes and model.config["context"] > 1:
-        dump.records.append(model.record_greedy("greedy", "model", "model", random))
+        dump.records.append(model.record_greedy("greedy", random))
     return dump
 
 
@@ -111,9 +111,10 @@ class _Reached(Exception):
 
 
 class Model:
-    """A transformers model in both dtypes."""
+    """A transformers model in both dtypes. Its cases name their weights by prefix."""
 
-    def __init__(self, name: str, recipe: Recipe) -> None:
+    def __init__(self, name: str, recipe: Recipe, prefix: str, group: str, layer_group: str) -> None:
+        self.prefix, self.group, self.layer_group = prefix, group, layer_group
         self.narrow, self.wide = (load(name, recipe, dtype) for dtype in (torch.float32, torch.float64))
         self.wide.load_state_dict(self.narrow.state_dict())
         self.whole, self.layers, self.places = recipe["whole"], recipe["layers"], recipe["weights"]
@@ -121,19 +122,15 @@ class Model:
             del part["config"]["dtype"]
         self.config = self.whole["config"]
         self.decodes = self.config["layer"] != "bert"
-        if (
-            self.decodes
-            and self.narrow.get_output_embeddings().weight is self.narrow.get_input_embeddings().weight
-        ):
+        head = self.narrow.get_output_embeddings() if self.decodes else None
+        if head is not None and head.weight is self.narrow.get_input_embeddings().weight:
             self.config["tie_weights"] = True
             self.places = [w for w in self.places if w["path"] != "head.weight"]
         self.weights = self._under_our_names(_state(self.narrow))
 
     def _under_our_names(self, state: Tensors) -> Tensors:
         found = {w["path"]: pieces(state, w["shape"], w["places"]) for w in self.places}
-        return {
-            path: (rows[0] if len(rows) == 1 else torch.cat(rows)).detach() for path, rows in found.items()
-        }
+        return {path: (torch.cat(rows) if rows[1:] else rows[0]).detach() for path, rows in found.items()}
 
     def call(self, model: Any, inputs: Tensors, **options: Any) -> Any:
         """Runs the whole model on inputs under our names."""
@@ -161,49 +158,44 @@ class Model:
                 return inputs
         raise Refusal("every input drawn puts a router on a tie: try a smaller --set seq")
 
-    def record_whole(self, name: str, group: str, weights: str, inputs: Tensors) -> Record:
+    def _record(self, name: str, run: Run, inputs: Tensors, **settings: Any) -> Record:
+        measured = measure(self.narrow, self.wide, run, inputs)
+        return Record(name, self.group, {**self.config, **settings}, self.prefix, inputs, measured)
+
+    def record_whole(self, name: str, inputs: Tensors) -> Record:
         def run(model: Any, arguments: Tensors) -> Tensors:
             with _watching(model, self.whole) as recorder:
                 output = self.call(model, arguments)[0]
             return {**recorder.stages, "output": output}
 
-        return Record(name, group, self.config, weights, inputs, measure(self.narrow, self.wide, run, inputs))
+        return self._record(name, run, inputs)
 
-    def record_cached(self, name: str, group: str, weights: str, inputs: Tensors) -> Record:
+    def record_cached(self, name: str, inputs: Tensors) -> Record:
         """One pass, for a block that takes the first and the last third at once, and the rest singly."""
         length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
         third = length // 3
-        config = {
-            **self.config,
-            "chunks": [size for size in (third, *[1] * (length - 2 * third), third) if size],
-        }
-        measured = measure(self.narrow, self.wide, lambda m, x: {"output": self.call(m, x)[0]}, inputs)
-        return Record(name, group, config, weights, inputs, measured)
+        chunks = [size for size in (third, *[1] * (length - 2 * third), third) if size]
+        return self._record(name, lambda model, x: {"output": self.call(model, x)[0]}, inputs, chunks=chunks)
 
-    def record_gradients(
-        self, name: str, group: str, weights: str, inputs: Tensors, random: Random
-    ) -> Record:
+    def record_gradients(self, name: str, inputs: Tensors, random: Random) -> Record:
         def run(model: Any, arguments: Tensors) -> Tensors:
             output = self.call(model.requires_grad_(), arguments)[0]
             with borrowed.ExactConstants():  # type: ignore[no-untyped-call]
                 output.backward(arguments["grad_output"])
-            found = self._under_our_names(
-                {key: p.grad for key, p in _state(model).items() if p.grad is not None}
-            )
+            found = self._under_our_names({k: p.grad for k, p in _state(model).items() if p.grad is not None})
             model.requires_grad_(False).zero_grad()
             return {"output": output.detach(), **{f"grad.{path}": found[path] for path in reversed(found)}}
 
         inputs = {**inputs, "grad_output": random.normal(*self.call(self.narrow, inputs)[0].shape).float()}
-        config = {**self.config, "gradients": True}
-        return Record(name, group, config, weights, inputs, measure(self.narrow, self.wide, run, inputs))
+        return self._record(name, run, inputs, gradients=True)
 
-    def record_layers(self, name: str, group: str, weights: str, inputs: Tensors) -> Iterator[Record]:
+    def record_layers(self, name: str, inputs: Tensors) -> Iterator[Record]:
         """Records each layer alone, on the input that it has in the float32 model."""
         calls = self._layer_calls(inputs, len(self.layers))
         for index, part in enumerate(self.layers):
-            yield self._record_layer(f"{name}-{index}", group, weights, part, inputs, calls, with_stages=True)
+            yield self._record_layer(f"{name}-{index}", part, inputs, calls, staged=True)
 
-    def record_window(self, name: str, group: str, weights: str, random: Random) -> Record:
+    def record_window(self, name: str, random: Random) -> Record:
         """Records the output of the first layer that has a window, on a sequence that is longer."""
         index, part = next((i, part) for i, part in enumerate(self.layers) if "window" in part["config"])
         length = min(self.config["window"] + 8, self.config["context"])
@@ -214,18 +206,9 @@ class Model:
             raise Refusal("that would be slow, so ask for it with --set batch=1,seq=N")
         inputs = self.draw_inputs(random, 1, length)
         calls = self._layer_calls(inputs, index + 1)
-        return self._record_layer(name, group, weights, part, inputs, calls, with_stages=False)
+        return self._record_layer(name, part, inputs, calls, staged=False)
 
-    def _record_layer(
-        self,
-        name: str,
-        group: str,
-        weights: str,
-        part: Any,
-        inputs: Tensors,
-        calls: dict[Any, Any],
-        with_stages: bool,
-    ) -> Record:
+    def _record_layer(self, name: str, part: Any, inputs: Tensors, calls: _Calls, staged: bool) -> Record:
         models = {m.base_model.get_submodule(part["module"]): m for m in (self.narrow, self.wide)}
         narrow, wide = models
         own = "tgt" if part["config"]["layer"] == "decoder" else "src"
@@ -244,16 +227,14 @@ class Model:
             with _watching(models[layer], part) as recorder, borrowed.precision(given[own].dtype):
                 _spy_on_attention(recorder, layer)
                 output = layer(given[own], *rest, **kwargs)
-            stages = recorder.stages if with_stages else {}
+            stages = recorder.stages if staged else {}
             return {**stages, "output": output[0] if isinstance(output, tuple) else output}
 
-        shared = {key: f"{weights}.{path}" for key, path in part.get("shared", {}).items()}
-        measured = measure(narrow, wide, run, arguments)
-        return Record(
-            name, group, part["config"], f"{weights}.{part['path']}", arguments, measured, shared=shared
-        )
+        shared = {key: f"{self.prefix}.{path}" for key, path in part.get("shared", {}).items()}
+        weights, measured = f"{self.prefix}.{part['path']}", measure(narrow, wide, run, arguments)
+        return Record(name, self.layer_group, part["config"], weights, arguments, measured, shared=shared)
 
-    def record_greedy(self, name: str, group: str, weights: str, random: Random) -> Record:
+    def record_greedy(self, name: str, random: Random) -> Record:
         """Decodes from a prompt that the model itself sampled, which reads as text and needs no tokenizer."""
         length = min(_PROMPT_TOKENS, self.config["context"] // 2)
         count = min(_GREEDY_TOKENS, self.config["context"] - length)
@@ -264,21 +245,18 @@ class Model:
                 wide_tokens = self.decode(self.wide, prompt, count)[0]
                 measurement = Measurement({"output": tokens}, {"output": wide_tokens}, torch.zeros(1, 1))
                 config: Config = {**self.config, "generate": count}
-                return Record(name, group, config, weights, {"input_ids": prompt}, measurement)
+                return Record(name, self.group, config, self.prefix, {"input_ids": prompt}, measurement)
         raise Refusal("every prompt drawn leads to a tie between two tokens")
 
     def decode_clearly(self, prompt: Tensor, count: int) -> Tensor | None:
         """Returns the greedy tokens, unless rounding could have changed one."""
         tokens, logits = self.decode(self.narrow, prompt, count)
         clear = lead(logits).min() >= max(CLEARANCE, 1e-5 * float(logits.abs().max()))
-        return (
-            tokens if clear and self._routes_clearly({"input_ids": torch.cat([prompt, tokens], 1)}) else None
-        )
+        text = {"input_ids": torch.cat([prompt, tokens], 1)}
+        return tokens if clear and self._routes_clearly(text) else None
 
-    def decode(
-        self, model: Any, ids: Tensor, count: int, sampler: Random | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns new tokens and their logits, through the library's cache. With no sampler it is greedy."""
+    def decode(self, model: Any, ids: Tensor, count: int, draws: Random | None = None) -> tuple[Tensor, ...]:
+        """Returns new tokens and their logits, through the library's cache. With no draws it is greedy."""
         cache, tokens, logits = None, [], []
         source, fed = {}, "input_ids"
         if self.config["layer"] == "seq2seq":  # which encodes the prompt, and decodes from token 0
@@ -286,7 +264,7 @@ class Model:
         for _ in range(count):
             result = self.call(model, {**source, fed: ids}, past_key_values=cache, use_cache=True)
             cache, scores = result.past_key_values, result.logits[:, -1]
-            noise = 0 if sampler is None else -(-sampler.uniform(*scores.shape).log()).log()  # Gumbel
+            noise = 0 if draws is None else -(-draws.uniform(*scores.shape).log()).log()  # Gumbel
             ids = (scores + noise).argmax(-1, keepdim=True)
             tokens.append(ids)
             logits.append(scores)
@@ -299,12 +277,12 @@ class Model:
         routers = self.call(self.narrow, inputs, output_router_logits=True).router_logits
         return all(lead(logits, chosen).min() >= CLEARANCE for logits in routers)
 
-    def _layer_calls(self, inputs: Tensors, count: int) -> dict[Any, Any]:
+    def _layer_calls(self, inputs: Tensors, count: int) -> _Calls:
         """Returns what each dtype's model passes to its first layers: states, masks and RoPE's angles.
 
         Under a model itself stands what its encoder returned, if it has one.
         """
-        calls: dict[Any, Any] = {}
+        calls: _Calls = {}
         for model in (self.narrow, self.wide):
             layers = [model.base_model.get_submodule(part["module"]) for part in self.layers[:count]]
 

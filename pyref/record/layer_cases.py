@@ -57,9 +57,7 @@ def case(
     """Plans a case at the small default size. Masks that the layer does not take are left out."""
     crossing = layer in ("decoder", "decoder_stack", "transformer")
     own = "tgt" if crossing else "src"
-    masks = tuple(
-        mask.replace("self:", f"{own}:") for mask in masks if crossing or not mask.startswith("memory:")
-    )
+    masks = tuple(m.replace("self:", f"{own}:") for m in masks if crossing or not m.startswith("memory:"))
     config = {
         "protocol": 1,
         "layer": layer,
@@ -77,9 +75,8 @@ def case(
         **settings,
     }
     stem = layer.replace("_", "-")
-    return Plan(
-        group, f"{stem}-{name}" if group == layer else f"{group}-{stem}-{name}", config, masks, **plan
-    )
+    name = f"{stem}-{name}" if group == layer else f"{group}-{stem}-{name}"
+    return Plan(group, name, config, masks, **plan)
 
 
 def plans() -> Iterator[Plan]:
@@ -125,25 +122,24 @@ def _options(layer: str) -> Iterator[Plan]:
 
 
 def _shapes(layer: str) -> Iterator[Plan]:
-    for index, (name, batch, length, memory, heads, width, hidden, masks) in enumerate(
-        (
-            ("batch-1", 1, 5, 7, 3, 4, 20, CAUSAL),
-            ("length-1", 2, 1, 7, 3, 4, 20, CAUSAL),
-            ("memory-1", 2, 5, 1, 3, 4, 20, ()),
-            ("one-token", 1, 1, 1, 3, 4, 20, ()),
-            ("short-memory", 2, 9, 6, 3, 4, 20, EVERY_MASK),
-            ("one-head", 2, 5, 7, 1, 12, 20, EVERY_MASK),
-            ("head-width-1", 2, 5, 7, 12, 1, 20, CAUSAL),
-            ("hidden-1", 2, 5, 7, 3, 4, 1, ()),
-            ("all-1", 1, 1, 1, 1, 1, 1, ()),
-            ("primes", 3, 17, 19, 5, 7, 67, EVERY_MASK),
-            ("many-heads", 2, 7, 5, 16, 3, 13, ("self:heads", "memory:heads")),
-            ("wide-heads", 1, 13, 9, 2, 33, 131, CAUSAL),
-            ("long", 1, 531, 67, 2, 3, 9, ("self:padding",)),
-            ("long-causal", 1, 259, 3, 2, 3, 9, CAUSAL),
-            ("long-memory", 2, 3, 1031, 2, 3, 9, ("memory:padding",)),
-        )
-    ):
+    shapes = (
+        ("batch-1", 1, 5, 7, 3, 4, 20, CAUSAL),
+        ("length-1", 2, 1, 7, 3, 4, 20, CAUSAL),
+        ("memory-1", 2, 5, 1, 3, 4, 20, ()),
+        ("one-token", 1, 1, 1, 3, 4, 20, ()),
+        ("short-memory", 2, 9, 6, 3, 4, 20, EVERY_MASK),
+        ("one-head", 2, 5, 7, 1, 12, 20, EVERY_MASK),
+        ("head-width-1", 2, 5, 7, 12, 1, 20, CAUSAL),
+        ("hidden-1", 2, 5, 7, 3, 4, 1, ()),
+        ("all-1", 1, 1, 1, 1, 1, 1, ()),
+        ("primes", 3, 17, 19, 5, 7, 67, EVERY_MASK),
+        ("many-heads", 2, 7, 5, 16, 3, 13, ("self:heads", "memory:heads")),
+        ("wide-heads", 1, 13, 9, 2, 33, 131, CAUSAL),
+        ("long", 1, 531, 67, 2, 3, 9, ("self:padding",)),
+        ("long-causal", 1, 259, 3, 2, 3, 9, CAUSAL),
+        ("long-memory", 2, 3, 1031, 2, 3, 9, ("memory:padding",)),
+    )
+    for index, (name, batch, length, memory, heads, width, hidden, masks) in enumerate(shapes):
         if layer == "encoder" and "memory" in name:
             continue
         order = (PRE, POST)[(index + LAYERS.index(layer)) % 2]
@@ -187,15 +183,13 @@ def _fully_masked(layer: str) -> Iterator[Plan]:
 
 def _storage(layer: str) -> Iterator[Plan]:
     """float64 storage holds values that float32 cannot, so rounding them on the way in shows."""
-    subnormal_halves = (("linear1", 1e-4, 0.0), (r"linear2\.weight", 1e4, 0.0))
+    subnormal = (("linear1", 1e-4, 0.0), (r"linear2\.weight", 1e4, 0.0))
     for order, settings in ORDERS.items():
         for dtype in ("float16", "bfloat16", "float64"):
             yield case("storage", f"{order}-{dtype}-weights", layer, settings, storage=getattr(torch, dtype))
         masks = ("self:finite", "memory:finite")
         yield case("storage", f"{order}-float64-masks", layer, settings, masks, storage=torch.float64)
-    yield case(
-        "storage", "subnormal-weights", layer, POST, storage=torch.float16, weight_changes=subnormal_halves
-    )
+    yield case("storage", "subnormal-weights", layer, POST, storage=torch.float16, weight_changes=subnormal)
 
 
 def _textbook(layer: str) -> Iterator[Plan]:

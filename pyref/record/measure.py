@@ -24,6 +24,8 @@ NEARBY_POINTS = 3
 _NEARBY_DISTANCE = 2.0**-21
 _LONG_SUM = 1024
 
+Run = Callable[[nn.Module, Tensors], Tensors]
+
 
 class Random:
     """Draws that depend on the seed and a label alone, and so stay the same under every PyTorch."""
@@ -64,9 +66,7 @@ class Record:
     shared: dict[str, str] | None = None  # the stored names of weights outside the prefix
 
 
-def measure(
-    narrow: nn.Module, wide: nn.Module, run: Callable[[nn.Module, Tensors], Tensors], inputs: Tensors
-) -> Measurement:
+def measure(narrow: nn.Module, wide: nn.Module, run: Run, inputs: Tensors) -> Measurement:
     """Calls run on a float32 module and on its float64 copy.
 
     If the inputs are float64, the copy's weights may be too, and it is left with them rounded to float32.
@@ -102,9 +102,8 @@ def _nearby(narrow: nn.Module, wide: nn.Module, inputs: Tensors, random: Random)
     def moved(value: Tensor) -> Tensor:
         return (value * (1 + _NEARBY_DISTANCE * random.normal(*value.shape))).float()
 
-    vectors = [
-        (a, b, a.detach().clone()) for a, b in zip(narrow.parameters(), wide.parameters()) if a.dim() == 1
-    ]
+    pairs = zip(narrow.parameters(), wide.parameters())
+    vectors = [(a, b, a.detach().clone()) for a, b in pairs if a.dim() == 1]
 
     def assign(change: Callable[[Tensor], Tensor]) -> None:
         for a, b, original in vectors:

@@ -13,28 +13,14 @@ from .plan import Plan
 
 _STACK = {"num_layers": 2, "final_norm": True}
 _GPT = {**_STACK, "vocab_size": 23, "context": 16}
-_BERT = {
-    **_GPT,
-    **POST,
-    "activation": "gelu",
-    "final_norm": False,
-    "type_vocab_size": 3,
-    "layer_norm_eps": 1e-12,
-}
+_BERT = dict(_GPT | POST, activation="gelu", final_norm=False, type_vocab_size=3, layer_norm_eps=1e-12)
 _TRANSFORMER = {**_STACK, "num_decoder_layers": 3}
 _SIX_MASKS = ("src:random", "src:padding", *EVERY_MASK)
 
-_GQA = {"nhead": 6, "num_kv_heads": 2, "d_model": 24}
+_GQA = {"nhead": 6, "num_kv_heads": 2}
 _MOE = {"num_experts": 4, "experts_per_token": 2, "dim_feedforward": 9}
-_LLAMA = {
-    "norm": "rms",
-    "activation": "swiglu",
-    "rope": "halves",
-    "bias": False,
-    **_GQA,
-    "d_model": 12,
-    "head_dim": 4,
-}
+_LLAMA_PARTS = {"norm": "rms", "activation": "swiglu", "rope": "halves", "bias": False}
+_LLAMA = {**_LLAMA_PARTS, **_GQA, "head_dim": 4}
 _VARIANTS: dict[str, Config] = {
     "gelu-tanh": {"activation": "gelu_tanh"},
     "rms": {"norm": "rms"},
@@ -42,7 +28,7 @@ _VARIANTS: dict[str, Config] = {
     "rope-halves": {"rope": "halves"},
     "rope-neighbours": {"rope": "neighbours"},
     "rope-base": {"rope": "halves", "rope_base": 100.0, "nhead": 2},
-    "gqa": {**_GQA, "d_model": 12},
+    "gqa": _GQA,
     "mqa": {"num_kv_heads": 1},
     "head-dim": {"head_dim": 6},
     "moe": {**_MOE, "activation": "gelu"},
@@ -54,40 +40,20 @@ _VARIANTS: dict[str, Config] = {
 }
 _SMALL = {"dim_feedforward": 10}
 _WIDE_HEADS = {"rope": "halves", "nhead": 1, "rope_base": 50.0, "rope_factor": 4.0}
+_YARN = {"rope_scaling": "yarn", "rope_context": 40, "rope_fraction": 0.7}
+_HEAD_NORM = {"qk_norm": "head", "qk_norm_kind": "layer", "qk_norm_gain": "weight", "qk_norm_eps": 0.01}
+_WHOLE_NORM = {"qk_norm": "whole", "qk_norm_kind": "rms", "qk_norm_gain": "none"}
 _RELATIVE = {"relative_buckets": 8, "relative_distance": 10}
 # What no family's tiny model has, or not in this mix. Each is a layer's own, and keeps its weights small.
 _NEWER_VARIANTS: dict[str, Config] = {
     "silu": {"activation": "silu", "biases": "out+up+norm"},
     "relu-squared": {"activation": "relu_squared", "norm_gain": "offset"},
     "geglu": {"activation": "geglu", "norm_gain": "none"},
-    "reglu": {
-        "activation": "reglu",
-        "norm": "rms",
-        "norm_gain": "none",
-        "qk_norm": "head",
-        "qk_norm_kind": "layer",
-        "qk_norm_gain": "weight",
-        "qk_norm_eps": 0.01,
-    },
-    "sandwich": {
-        "branch_norm": "sandwich",
-        "qk_norm": "whole",
-        "qk_norm_kind": "rms",
-        "qk_norm_gain": "none",
-        "rope": "neighbours",
-        "rope_fraction": 0.5,
-    },
+    "reglu": {"activation": "reglu", "norm": "rms", "norm_gain": "none", **_HEAD_NORM},
+    "sandwich": {"branch_norm": "sandwich", **_WHOLE_NORM, "rope": "neighbours", "rope_fraction": 0.5},
     "rope-linear": {**_WIDE_HEADS, "rope_scaling": "linear"},
     "rope-llama3": {**_WIDE_HEADS, "rope_scaling": "llama3", "rope_context": 40, "rope": "neighbours"},
-    "rope-yarn": {
-        **_WIDE_HEADS,
-        "rope_scaling": "yarn",
-        "rope_context": 40,
-        "rope_fraction": 0.7,
-        "rope_low": 2.0,
-        "rope_high": 5.0,
-        "rope_magnitude": 1.3,
-    },
+    "rope-yarn": {**_WIDE_HEADS, **_YARN, "rope_low": 2.0, "rope_high": 5.0, "rope_magnitude": 1.3},
     "alibi": {"score_bias": "alibi", "nhead": 6},
     "relative": {"score_bias": "relative", **_RELATIVE},
     "relative-causal": {"score_bias": "relative_causal", **_RELATIVE},
@@ -97,16 +63,8 @@ _NEWER_VARIANTS: dict[str, Config] = {
 
 
 def plans() -> Iterator[Plan]:
-    for family in (
-        _stacks,
-        _models,
-        _variants,
-        _caches,
-        _layer_gradients,
-        _model_gradients,
-        _training,
-        _designs,
-    ):
+    forward = _stacks, _models, _variants, _caches
+    for family in (*forward, _layer_gradients, _model_gradients, _training, _designs):
         yield from family()
 
 
@@ -152,9 +110,7 @@ def _variants() -> Iterator[Plan]:
     yield case("variants", "moe-all-experts", "encoder", {**_MOE, "experts_per_token": 4})
     yield case("variants", "rms-tiny-variance", "encoder", {"norm": "rms"}, input_scale=1e-3)
     yield case("variants", "rope-long", "encoder", {"rope": "halves", "nhead": 1}, batch=1, length=150)
-    yield case(
-        "variants", "gqa-head-masks", "decoder", _VARIANTS["gqa"], ("self:heads-float", "memory:heads")
-    )
+    yield case("variants", "gqa-head-masks", "decoder", _GQA, ("self:heads-float", "memory:heads"))
     yield case("variants", "llama-float64-weights", "encoder", _LLAMA, CAUSAL, storage=torch.float64)
     yield case("variants", "everything", "transformer", {**_STACK, **_VARIANTS["everything"]}, _SIX_MASKS)
 
@@ -184,27 +140,13 @@ def _designs() -> Iterator[Plan]:
     chunks = {**narrow, **long["window"], "chunks": [70, 1, 79]}
     yield case("designs", "window-long-chunks", "encoder", chunks, CAUSAL, batch=1, length=150)
 
-    dropping = {
-        **_SMALL,
-        **DROPOUT,
-        **grad,
-        "parallel": "separate",
-        "branch_norm": "sandwich",
-        "score_cap": 2.0,
-    }
-    yield case("designs", "parallel-train", "encoder", dropping, CAUSAL)
+    parallel = {"parallel": "separate", "branch_norm": "sandwich", "score_cap": 2.0}
+    yield case("designs", "parallel-train", "encoder", {**_SMALL, **DROPOUT, **grad, **parallel}, CAUSAL)
     alone = {"rope": "halves", "qk_norm": "head", "num_kv_heads": 1, "window": 4}
     yield case("designs", "rope", "attention", {**alone, **grad}, CAUSAL, stages=True)
     yield case("designs", "rope-chunks", "attention", {**alone, "chunks": [3, 1, 4]}, CAUSAL, length=8)
-    offset = {
-        **_GPT,
-        **_SMALL,
-        "num_layers": 1,
-        "position_offset": 2,
-        "tie_weights": True,
-        "biases": "down+head",
-        "head_scale": 0.7,
-    }
+    head = {"tie_weights": True, "biases": "down+head", "head_scale": 0.7}
+    offset = {**_GPT, **_SMALL, "num_layers": 1, "position_offset": 2, **head}
     yield case("designs", "position-offset-chunks", "gpt", {**offset, "chunks": [3, 1, 12]}, length=16)
     yield case("designs", "position-offset-gradients", "gpt", {**offset, **grad})
 
@@ -231,19 +173,14 @@ def _caches() -> Iterator[Plan]:
 
 def _layer_gradients() -> Iterator[Plan]:
     grad = {"gradients": True}
+    calls = {"nomask": ({}, ()), "allmasks": ({}, EVERY_MASK), "train": (DROPOUT, CAUSAL)}
     for layer in LAYERS:
-        for order, base in ORDERS.items():
-            for name, settings, masks in (
-                ("nomask", {}, ()),
-                ("allmasks", {}, EVERY_MASK),
-                ("train", DROPOUT, CAUSAL),
-            ):
-                yield case("gradients", f"{order}-{name}", layer, {**base, **settings, **grad}, masks)
+        for (order, base), (name, (settings, masks)) in itertools.product(ORDERS.items(), calls.items()):
+            yield case("gradients", f"{order}-{name}", layer, {**base, **settings, **grad}, masks)
         floats = ("self:heads-float", "self:padding-float", "memory:finite")
         yield case("gradients", "float-masks", layer, {**PRE, "activation": "relu", **grad}, floats)
-        yield case(
-            "gradients", "seq-first-nobias", layer, {"batch_first": False, "bias": False, **grad}, EVERY_MASK
-        )
+        bare = {"batch_first": False, "bias": False, **grad}
+        yield case("gradients", "seq-first-nobias", layer, bare, EVERY_MASK)
         yield case("gradients", "empty-row", layer, grad, FULLY_MASKED["empty-row"])
         yield case("gradients", "left-padding", layer, {**POST, **grad}, FULLY_MASKED["left-padding"])
     odd = {"d_model": 21, "dim_feedforward": 35, **grad}
@@ -276,25 +213,15 @@ def _training() -> Iterator[Plan]:
     So a case either has no biases, or an eps far above that noise, which also shows where eps is added.
     """
     base = {**_GPT, "num_layers": 1, "training": True, "loss": "cross_entropy", "steps": 20, "lr": 0.003}
+    adam, adamw = {"optimizer": "adam"}, {"optimizer": "adamw"}
     nobias, damped = {"bias": False}, {"adam_eps": 1e-3}
     inverse_sqrt = {"warmup": 4, "schedule": "inverse_sqrt", "beta1": 0.8, "beta2": 0.98}
-    for name, settings in {
-        "adam": {"optimizer": "adam", **nobias},
-        "adam-warmup-l2": {"optimizer": "adam", **damped, "warmup": 6, "weight_decay": 0.05},
-        "adam-inverse-sqrt": {"optimizer": "adam", **damped, **inverse_sqrt, "label_smoothing": 0.1},
-        "adamw-warmup": {
-            "optimizer": "adamw",
-            **nobias,
-            "warmup": 6,
-            "weight_decay": 0.1,
-            "tie_weights": True,
-        },
-        "adamw-inverse-sqrt": {
-            "optimizer": "adamw",
-            **damped,
-            **inverse_sqrt,
-            "weight_decay": 0.1,
-            "num_layers": 2,
-        },
-    }.items():
+    optimizers: dict[str, Config] = {
+        "adam": {**adam, **nobias},
+        "adam-warmup-l2": {**adam, **damped, "warmup": 6, "weight_decay": 0.05},
+        "adam-inverse-sqrt": {**adam, **damped, **inverse_sqrt, "label_smoothing": 0.1},
+        "adamw-warmup": {**adamw, **nobias, "warmup": 6, "weight_decay": 0.1, "tie_weights": True},
+        "adamw-inverse-sqrt": {**adamw, **damped, **inverse_sqrt, "weight_decay": 0.1, "num_layers": 2},
+    }
+    for name, settings in optimizers.items():
         yield case("training", name, "gpt", {**base, **settings}, batch=4, length=9)

@@ -22,6 +22,8 @@ def build(config: Config, weights: Tensors | None = None) -> nn.Module:
 
 
 def _layer(config: Config, decoder: bool) -> Any:
+    if config["layer"] == "attention":
+        return variants.AttentionOnly(config)
     if variants.needed(config):
         return (variants.DecoderLayer if decoder else variants.EncoderLayer)(config)
     activation = config["activation"]
@@ -41,10 +43,7 @@ def _final_norm(config: Config) -> nn.Module | None:
 
 
 def _alone(config: Config) -> nn.Module:
-    kind = config["layer"]
-    layer: nn.Module = (
-        variants.AttentionOnly(config) if kind == "attention" else _layer(config, kind == "decoder")
-    )
+    layer: nn.Module = _layer(config, config["layer"] == "decoder")
     variants.arrange(layer, [layer], config)
     return layer
 
@@ -63,13 +62,9 @@ def _decoder_stack(config: Config) -> nn.Module:
 
 
 def _transformer(config: Config) -> nn.Module:
-    return nn.Transformer(
-        config["d_model"],
-        config["nhead"],
-        batch_first=config["batch_first"],
-        custom_encoder=_encoder_stack(config),
-        custom_decoder=_decoder_stack(config),
-    )
+    sizes: Config = {key: config[key] for key in ("d_model", "nhead", "batch_first")}
+    encoder, decoder = _encoder_stack(config), _decoder_stack(config)
+    return nn.Transformer(custom_encoder=encoder, custom_decoder=decoder, **sizes)
 
 
 class _Embedded(nn.Module):
@@ -89,11 +84,9 @@ class _Embedded(nn.Module):
         if config["layer"] == "bert" or config.get("embed_norm"):
             self.embed_norm = variants.norm(config)
 
-    def add_head(self) -> None:
-        self.head = nn.Linear(
-            self.config["d_model"], self.config["vocab_size"], variants.has_bias(self.config, "head")
-        )
-        if self.config.get("tie_weights"):
+    def add_head(self, config: Config) -> None:
+        self.head = nn.Linear(config["d_model"], config["vocab_size"], variants.has_bias(config, "head"))
+        if config.get("tie_weights"):
             del self.head.weight
 
     def embedded(self, ids: Tensor, types: Tensor | None = None) -> Tensor:
@@ -127,19 +120,14 @@ class TokenModel(_Embedded):
         variants.arrange(self, self.layers, config)
         self.norm = _final_norm(config)
         if config["layer"] == "gpt":
-            self.add_head()
+            self.add_head(config)
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        token_type_ids: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-    ) -> Tensor:
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None = None, **masks: Tensor) -> Tensor:
         is_gpt = self.config["layer"] == "gpt"
         x: Tensor = self.embed(self.embedded(input_ids, token_type_ids))
         future = causal_mask(input_ids.shape[1]).to(x.device) if is_gpt else None
         for layer in self.layers:
-            x = layer(x, src_mask=future, src_key_padding_mask=src_key_padding_mask)
+            x = layer(x, src_mask=future, **masks)
         if self.norm is not None:
             x = self.norm(x)
         return self.through_head(x) if is_gpt else x
@@ -151,16 +139,11 @@ class Seq2Seq(_Embedded):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.encoder, self.decoder = _encoder_stack(config), _decoder_stack(config)
-        self.add_head()
+        self.add_head(config)
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        decoder_input_ids: Tensor,
-        src_key_padding_mask: Tensor | None = None,
-        **masks: Tensor,
-    ) -> Tensor:
-        memory = self.encoder(self.embedded(input_ids), src_key_padding_mask=src_key_padding_mask)
+    def forward(self, input_ids: Tensor, decoder_input_ids: Tensor, **masks: Tensor) -> Tensor:
+        padding = masks.pop("src_key_padding_mask", None)
+        memory = self.encoder(self.embedded(input_ids), src_key_padding_mask=padding)
         future = causal_mask(decoder_input_ids.shape[1]).to(memory.device)
         return self.through_head(self.decoder(self.embedded(decoder_input_ids), memory, future, **masks))
 

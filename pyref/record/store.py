@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from pyref.base.errors import Refusal
 
 from . import Tensors
-from . import folder as folders
+from .folder import Contents
 from .measure import Record
 
 
@@ -29,18 +29,12 @@ class Dump:
     pickled: set[str] = dataclasses.field(default_factory=set)  # the files that torch.save writes too
 
 
-def write(dump: Dump, out: Path, seed: int) -> None:
-    folders.write(out, lambda staging: _write_files(dump, staging), seed)
-
-
-def _write_files(dump: Dump, folder: Path) -> folders.Contents:
+def write(dump: Dump, folder: Path) -> Contents:
     _save(dump.weights, folder / "weights", "weights" in dump.pickled)
     groups = list(dict.fromkeys(record.group for record in dump.records))
     for group in groups:
-        tensors = {
-            k: v for record in dump.records if record.group == group for k, v in _tensors(record).items()
-        }
-        _save(tensors, folder / group, group in dump.pickled)
+        records = [record for record in dump.records if record.group == group]
+        _save(_tensors(records), folder / group, group in dump.pickled)
     for name, content in dump.extra_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -48,7 +42,7 @@ def _write_files(dump: Dump, folder: Path) -> folders.Contents:
     # Cases with stages lead their group, so that the first failure reported says where the fault is.
     listed = sorted(dump.records, key=lambda r: (groups.index(r.group), len(r.measurement.float64) == 1))
     skipped = [{"name": name, "reason": reason} for name, reason in dump.skipped.items()]
-    return folders.Contents(dump.source, [_entry(record) for record in listed], skipped, dump.notes)
+    return Contents(dump.source, [_entry(record) for record in listed], skipped, dump.notes)
 
 
 def _entry(record: Record) -> dict[str, Any]:
@@ -63,13 +57,15 @@ def _entry(record: Record) -> dict[str, Any]:
     }
 
 
-def _tensors(record: Record) -> Tensors:
-    measured = record.measurement
-    parts = {"inputs": record.inputs, "float32": measured.float32, "float64": measured.float64}
-    tensors = {
-        f"{record.name}.{part}.{name}": t for part, named in parts.items() for name, t in named.items()
-    }
-    return {**tensors, f"{record.name}.gaps": measured.gaps}
+def _tensors(records: list[Record]) -> Tensors:
+    tensors: Tensors = {}
+    for record in records:
+        measured = record.measurement
+        parts = {"inputs": record.inputs, "float32": measured.float32, "float64": measured.float64}
+        for part, named in parts.items():
+            tensors.update((f"{record.name}.{part}.{name}", t) for name, t in named.items())
+        tensors[f"{record.name}.gaps"] = measured.gaps
+    return tensors
 
 
 def _save(tensors: Tensors, stem: Path, both_formats: bool) -> None:

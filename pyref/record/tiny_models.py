@@ -25,9 +25,8 @@ def save_random(recipe: Recipe, seed: int, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     family = recipe["name"]
     model = hub.auto_class(recipe).from_config(transformers.AutoConfig.for_model(**recipe["settings"]))
-    if (
-        recipe["settings"].get("tie_word_embeddings") is False
-    ):  # some classes tie until they have loaded a head
+    # Some classes tie until they have loaded a head.
+    if recipe["settings"].get("tie_word_embeddings") is False:
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.clone())
     for name, parameter in model.named_parameters():
@@ -41,7 +40,7 @@ def record(dump: Dump, recipe: Recipe, seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_random(recipe, seed, Path(folder))
         files = {name: (Path(folder) / name).read_bytes() for name in ("config.json", "model.safetensors")}
-        model = hub.Model(folder, recipe)
+        model = hub.Model(folder, recipe, family, GROUP, GROUP)
 
     random = Random(seed, family)
     for _ in range(MAX_DRAWS):
@@ -53,8 +52,8 @@ def record(dump: Dump, recipe: Recipe, seed: int) -> None:
         raise Refusal("every prompt drawn leads to a tie between two tokens")
 
     name = f"{GROUP}-{family}"
-    whole = model.record_whole(name, GROUP, family, inputs)
-    layers = model.record_layers(f"{name}-layer", GROUP, family, inputs)
+    whole = model.record_whole(name, inputs)
+    layers = model.record_layers(f"{name}-layer", inputs)
     # One layer stands for all of its kind. The whole model has each one's output.
     dump.records += [*{repr(layer.config): layer for layer in reversed([*layers])}.values()][::-1]
     dump.records.append(whole)
@@ -63,13 +62,11 @@ def record(dump: Dump, recipe: Recipe, seed: int) -> None:
     if greedy is not None:
         recorded["greedy"] = greedy
     if model.config["layer"] == "gpt":
-        dump.records.append(model.record_greedy(f"{name}-greedy", GROUP, family, random))
+        dump.records.append(model.record_greedy(f"{name}-greedy", random))
     if model.decodes:
-        dump.records.append(
-            model.record_cached(f"{name}-cached", GROUP, family, model.draw_inputs(random, 2, 9))
-        )
+        dump.records.append(model.record_cached(f"{name}-cached", model.draw_inputs(random, 2, 9)))
     inputs = model.draw_inputs(random, 2, 5)
-    dump.records.append(model.record_gradients(f"{name}-gradients", GROUP, family, inputs, random))
+    dump.records.append(model.record_gradients(f"{name}-gradients", inputs, random))
     files["recorded.safetensors"] = save(recorded)
     dump.weights.update((f"{family}.{key}", value) for key, value in model.weights.items())
     dump.extra_files.update((f"checkpoints/{family}/{file}", content) for file, content in files.items())

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import Config, borrowed
+from . import Config, Tensors, borrowed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -78,24 +78,13 @@ class Options:
 
     def rope_parameters(self) -> dict[str, Any]:
         """RoPE's settings, under the transformers library's names."""
-        scaled = {"factor": float(self.rope_factor), "original_max_position_embeddings": self.rope_context}
-        low, high = float(self.rope_low), float(self.rope_high)
-        by_kind: dict[str, dict[str, Any]] = {
-            "default": {},
-            "linear": {"factor": float(self.rope_factor)},
-            "llama3": {**scaled, "low_freq_factor": low, "high_freq_factor": high or 4.0},
-            "yarn": {
-                **scaled,
-                "beta_slow": low,
-                "beta_fast": high or 32.0,
-                "attention_factor": float(self.rope_magnitude) or None,
-            },
-        }
-        return {
-            "rope_type": self.rope_scaling,
-            "rope_theta": float(self.rope_base),
-            **by_kind[self.rope_scaling],
-        }
+        plain = {"rope_type": self.rope_scaling, "rope_theta": float(self.rope_base)}
+        linear = {**plain, "factor": float(self.rope_factor)}
+        blended = {**linear, "original_max_position_embeddings": self.rope_context}
+        low, high, magnitude = float(self.rope_low), float(self.rope_high), float(self.rope_magnitude) or None
+        llama3 = {**blended, "low_freq_factor": low, "high_freq_factor": high or 4.0}
+        yarn = {**blended, "beta_slow": low, "beta_fast": high or 32.0, "attention_factor": magnitude}
+        return {"default": plain, "linear": linear, "llama3": llama3, "yarn": yarn}[self.rope_scaling]
 
 
 def needed(config: Config) -> bool:
@@ -112,12 +101,11 @@ def has_bias(config: Config, part: str) -> bool:
 def norm(config: Config, width: int = 0) -> nn.Module:
     """LayerNorm or RMSNorm, by default over the model's width."""
     options, width, eps = Options.of(config), width or config["d_model"], config["layer_norm_eps"]
+    bias = has_bias(config, "norm")
     if options.norm == "rms" or options.norm_gain == "offset":
-        module: nn.Module = borrowed.norm(
-            options.norm, options.norm_gain, width, eps, has_bias(config, "norm")
-        )
+        module: nn.Module = borrowed.norm(options.norm, options.norm_gain, width, eps, bias)
         return module
-    rest: dict[str, Any] = {} if has_bias(config, "norm") else {"bias": False}
+    rest: dict[str, Any] = {} if bias else {"bias": False}
     return nn.LayerNorm(width, eps, options.norm_gain != "none", **rest)
 
 
@@ -165,9 +153,9 @@ class Stage(nn.Identity):
 class Attention(nn.Module):
     """nn.MultiheadAttention with grouped heads of any width, and what acts on queries, keys and scores."""
 
-    def __init__(self, config: Config, cross: bool) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, self.cross, self.batch_first = config, cross, config["batch_first"]
+        self.config, self.batch_first = config, config["batch_first"]
         self.heads, self.options = config["nhead"], Options.of(config)
         self.owner: list[Any] = []  # of the relative bias; in a list it is no submodule
         self.width = self.options.head_dim or config["d_model"] // self.heads
@@ -187,10 +175,11 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(self.rows[0], config["d_model"], bias=has_bias(config, "out"))
         self.q, self.k, self.v, self.weights, self.context = (Stage() for _ in range(5))
 
-    def forward(self, x: Tensor, source: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, source: Tensor, site: str, masks: Tensors) -> Tensor:
+        """masks has torch.nn's arguments, of which this takes those for src, tgt or memory."""
         q, k, v = self._project(x, 0), self._project(source, 1), self._project(source, 2)
-        offsets = score_offsets(q, mask, padding)
-        if not self.cross:
+        offsets = score_offsets(q, masks.get(f"{site}_mask"), masks.get(f"{site}_key_padding_mask"))
+        if site != "memory":
             (q, k), offsets = self._rotate(q, k), self._by_distance(q, offsets)
         q, k, v = self.q(q), self.k(k), self.v(v)
         k, v = borrowed.share_heads(k, self.heads), borrowed.share_heads(v, self.heads)
@@ -217,12 +206,11 @@ class Attention(nn.Module):
         return y.reshape(*y.shape[:2], -1, self.width).transpose(1, 2)
 
     def _rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.options.rope:
+        options = self.options
+        if not options.rope:
             return q, k
-        width = int(self.options.rope_fraction * self.width)
-        turned = borrowed.rotate(
-            self.options.rope, self.options.rope_parameters(), q[..., :width], k[..., :width]
-        )
+        width = int(options.rope_fraction * self.width)
+        turned = borrowed.rotate(options.rope, options.rope_parameters(), q[..., :width], k[..., :width])
         if width == self.width:
             return turned
         return torch.cat([turned[0], q[..., width:]], -1), torch.cat([turned[1], k[..., width:]], -1)
@@ -234,10 +222,8 @@ class Attention(nn.Module):
         if options.score_bias == "alibi":
             offsets = offsets - borrowed.alibi_slopes(self.heads, q)[:, None, None] * ahead.abs()
         elif options.score_bias:
-            causal = options.score_bias == "relative_causal"
-            buckets = borrowed.relative_buckets(
-                ahead, causal, options.relative_buckets, options.relative_distance
-            )
+            sizes = options.relative_buckets, options.relative_distance
+            buckets = borrowed.relative_buckets(ahead, options.score_bias == "relative_causal", *sizes)
             offsets = offsets + self.owner[0].relative_bias(buckets).permute(2, 0, 1)
         return offsets + score_offsets(q, ahead.abs() >= options.window, None) if options.window else offsets
 
@@ -298,7 +284,7 @@ class Layer(FeedForward):
         else:
             super().__init__(config)
         self.config, self.norm_first, self.parallel = config, config["norm_first"], options.parallel
-        self.self_attn = Attention(config, cross=False)
+        self.self_attn = Attention(config)
         for site in range(1, branches + 1):
             if options.branch_norm != "after" and (site == 1 or options.parallel != "shared"):
                 self.add_module(f"norm{site}", norm(config))
@@ -339,57 +325,34 @@ class AttentionOnly(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.self_attn = Attention(config, cross=False)
+        self.self_attn = Attention(config)
 
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        **_: bool,
-    ) -> Tensor:
-        out: Tensor = self.self_attn(src, src, src_mask, src_key_padding_mask)
+    def forward(self, src: Tensor, **masks: Tensor) -> Tensor:
+        out: Tensor = self.self_attn(src, src, "src", masks)
         return out
 
 
 class EncoderLayer(Layer):
-    """Called as nn.TransformerEncoderLayer is."""
+    """Called as nn.TransformerEncoderLayer is, with its masks by name."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, branches=2)
 
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        **_: bool,
-    ) -> Tensor:
-        return self.residuals(
-            src, lambda x: self.self_attn(x, x, src_mask, src_key_padding_mask), self.feed_forward
-        )
+    def forward(self, src: Tensor, **masks: Tensor) -> Tensor:
+        return self.residuals(src, lambda x: self.self_attn(x, x, "src", masks), self.feed_forward)
 
 
 class DecoderLayer(Layer):
-    """Called as nn.TransformerDecoderLayer is."""
+    """Called as nn.TransformerDecoderLayer is, with its masks by name."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, branches=3)
-        self.multihead_attn = Attention(config, cross=True)
+        self.multihead_attn = Attention(config)
 
-    def forward(
-        self,
-        tgt: Tensor,
-        memory: Tensor,
-        tgt_mask: Tensor | None = None,
-        memory_mask: Tensor | None = None,
-        tgt_key_padding_mask: Tensor | None = None,
-        memory_key_padding_mask: Tensor | None = None,
-        **_: bool,
-    ) -> Tensor:
+    def forward(self, tgt: Tensor, memory: Tensor, **masks: Tensor) -> Tensor:
         return self.residuals(
             tgt,
-            lambda x: self.self_attn(x, x, tgt_mask, tgt_key_padding_mask),
-            lambda x: self.multihead_attn(x, memory, memory_mask, memory_key_padding_mask),
+            lambda x: self.self_attn(x, x, "tgt", masks),
+            lambda x: self.multihead_attn(x, memory, "memory", masks),
             self.feed_forward,
         )
