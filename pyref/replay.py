@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from pyref.base.errors import Refusal, one_line
 from pyref.replaying.case import Case, Request
@@ -43,13 +43,7 @@ def answer(folder: Path, request: Request, against: str | None) -> None:
             module = replay.module
             tensors = replay.answer(folder, request.fused, request.stages is not None, request.measure)
         else:
-            config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-            case = Case(
-                config,
-                load_file(folder / "weights.safetensors"),
-                load_file(folder / "inputs.safetensors"),
-                request,
-            )
+            case = Case(folder, request)
             module = case.build()
             tensors = case.answer(module)
     except Exception as error:  # what a version raises is that version's result
@@ -75,11 +69,8 @@ def _replay(against: str) -> Replay:
 def _raising_submodule(error: BaseException, model: torch.nn.Module) -> str:
     """Returns the dotted path of the innermost submodule that was running, or "forward" for the model."""
     names = {id(module): name for name, module in model.named_modules()}
-    running = (
-        names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    path = [name for name in running if name]
-    return path[-1] if path else "forward"
+    running = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next(filter(None, map(names.get, reversed(running))), "forward")
 
 
 def main() -> None:

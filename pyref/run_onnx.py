@@ -26,6 +26,7 @@ from pyref.base.errors import attempt
 onnxruntime: Any = importlib.import_module("onnxruntime")
 
 _DTYPES = {"float": "float32", "double": "float64"}
+_FLOATS = ("tensor(float)", "tensor(float16)", "tensor(double)")
 
 
 def _field(number: int, data: bytes) -> bytes:
@@ -40,11 +41,10 @@ def _field(number: int, data: bytes) -> bytes:
 class Runner:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
-        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # an error is raised too
-        options.graph_optimization_level = (
-            levels.ORT_ENABLE_ALL if request["optimise"] else levels.ORT_DISABLE_ALL
-        )
+        level = "ORT_ENABLE_ALL" if request["optimise"] else "ORT_DISABLE_ALL"
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
         model = request["model"]
         if request["exposed"]:
             # A message appended to a protocol buffer is merged into it: here, a graph with more outputs.
@@ -52,10 +52,8 @@ class Runner:
             model = Path(model).read_bytes() + _field(7, outputs)
             self._data = [np.memmap(path, mode="r") for path in request["external"].values()]
             if self._data:
-                sizes = [len(data) for data in self._data]
-                options.add_external_initializers_from_files_in_memory(
-                    list(request["external"]), self._data, sizes
-                )
+                files, sizes = list(request["external"]), [len(data) for data in self._data]
+                options.add_external_initializers_from_files_in_memory(files, self._data, sizes)
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def answer(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +62,7 @@ class Runner:
             kind = wanted.type.removeprefix("tensor(").removesuffix(")")
             feed[wanted.name] = given[wanted.name].astype(_DTYPES.get(kind, kind))
         outputs = self._request["outputs"]
-        floats = {
-            value.name
-            for value in self._session.get_outputs()
-            if value.type in ("tensor(float)", "tensor(float16)", "tensor(double)")
-        }
+        floats = {value.name for value in self._session.get_outputs() if value.type in _FLOATS}
         measured = [name for name in self._request["measure"] or () if name in floats]
         names = list(dict.fromkeys([*outputs, *measured]))
         values = dict(zip(names, self._session.run(names, feed)))

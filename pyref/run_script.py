@@ -70,10 +70,8 @@ def main() -> None:
         if options.variable:
             safetensors.torch.save_file({options.variable: variables[options.variable].contiguous()}, saved)
     except Exception as error:  # what a script raises under one version is that version's result
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script
-        ]
-        place = f"line {lines[-1]}" if lines else "script"
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]
+        place = f"line {frames[-1].lineno}" if frames else "script"
         (options.folder / "error.txt").write_text(f"{one_line(error)}\nat {place}", encoding="utf-8")
 
 

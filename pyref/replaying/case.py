@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
+import json
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from pyref.base.errors import Refusal, guess
@@ -25,11 +27,7 @@ IS_CAUSAL = "is_causal"
 ACTIVATION_MODULE = "activation_module"
 
 # The last weights of each branch of a layer. Zeros there take the branch out.
-BRANCH_ENDS = {
-    "self_attn": r"self_attn\.out_proj",
-    "multihead_attn": r"multihead_attn\.out_proj",
-    "linear2": "linear2",
-}
+BRANCH_ENDS = ("self_attn.out_proj", "multihead_attn.out_proj", "linear2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,25 +39,21 @@ class Request:
 
 
 class Case:
-    def __init__(self, config: Config, weights: Tensors, inputs: Tensors, request: Request) -> None:
-        self.config, self.weights, self.request = config, weights, request
+    def __init__(self, folder: Path, request: Request) -> None:
+        self.request = request
+        self.config: Config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+        self.weights = load_file(folder / "weights.safetensors")
         # Cloned so that they are aligned as any tensor is, since MKL's sums depend on alignment.
-        self.inputs = {
-            name: t.clone() for name, t in inputs.items() if name not in (IS_CAUSAL, ACTIVATION_MODULE)
-        }
-        self.hints = {IS_CAUSAL: bool(inputs[IS_CAUSAL])} if IS_CAUSAL in inputs else {}
-        self.activation_is_module = ACTIVATION_MODULE in inputs
-        self.differentiates = bool(config.get("gradients") or "optimizer" in config)
+        self.inputs = {name: t.clone() for name, t in load_file(folder / "inputs.safetensors").items()}
+        self.hints = {IS_CAUSAL: bool(self.inputs.pop(IS_CAUSAL))} if IS_CAUSAL in self.inputs else {}
+        self.activation_is_module = self.inputs.pop(ACTIVATION_MODULE, None) is not None
 
     def build(self) -> nn.Module:
-        if self.request.fused and self.differentiates:
+        config = dict(self.config)
+        if self.request.fused and (config.get("gradients") or "optimizer" in config):
             raise Refusal("the fused path has no gradients")
-        config = self.config
         if self.activation_is_module:
-            config = {
-                **config,
-                "activation": nn.GELU("tanh" if config["activation"] == "gelu_tanh" else "none"),
-            }
+            config["activation"] = nn.GELU("tanh" if config["activation"] == "gelu_tanh" else "none")
         return build(config, self.weights).to(self.request.device)
 
     def answer(self, module: nn.Module) -> Tensors:
@@ -96,14 +90,10 @@ class Case:
     def isolated_stages(self, module: nn.Module, inputs: Tensors) -> Tensors:
         """The fused kernel lets no hook in. So it is run with no branch, and then with each one alone."""
         state = {name: t.clone() for name, t in module.state_dict().items()}
-        ends = {
-            stage: {n for n in state if re.search(rf"{end}\.\w+$", n)} for stage, end in BRANCH_ENDS.items()
-        }
+        ends = {end: {n for n in state if n.rpartition(".")[0].endswith(end)} for end in BRANCH_ENDS}
+        branches = {end.partition(".")[0]: names for end, names in ends.items() if names}
         stages = {}
-        for stage, kept in {
-            "norm1": set(),
-            **{stage: names for stage, names in ends.items() if names},
-        }.items():
+        for stage, kept in {"norm1": set(), **branches}.items():
             removed = set().union(*ends.values()) - kept
             module.load_state_dict({n: torch.zeros_like(t) if n in removed else t for n, t in state.items()})
             # Zeros do not take out the NaN of an emptied row, so without attention there are no masks.

@@ -10,8 +10,8 @@ import numpy
 import torch
 
 
-def describe() -> dict[str, str]:
-    """Returns versions and settings by the names that reports show."""
+def write_description(file: Path) -> None:
+    """Writes versions and settings by the names that reports show."""
     build = torch.__config__.show()
     facts = {
         "PyTorch": str(torch.__version__),
@@ -32,8 +32,4 @@ def describe() -> dict[str, str]:
     if torch.cuda.is_available():
         facts["CUDA"] = str(torch.version.cuda)
         facts["GPU"] = torch.cuda.get_device_name()
-    return facts
-
-
-def write_description(file: Path) -> None:
-    file.write_text(json.dumps(describe()), encoding="utf-8")
+    file.write_text(json.dumps(facts), encoding="utf-8")

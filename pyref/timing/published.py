@@ -23,21 +23,19 @@ class Published(nn.Module):
         with borrowed.precision(dtype):
             self.model = hub.auto_class(recipe).from_config(settings, dtype=dtype)
         self.model.pooler = None  # BERT's, which is no part of the case
-        state = self._by_name([parameter.data for parameter in self.model.parameters()])
+        state = self._by_recipe({name: parameter.data for name, parameter in self.named_parameters()})
         for weight in self.weights:
             pieces = hub.pieces(state, weight["shape"], weight["places"])
             for piece, rows in zip(pieces, torch.split(weights[weight["path"]], [len(p) for p in pieces])):
                 piece.copy_(rows)
 
-    def _by_name(self, values: list[Tensor]) -> Tensors:
-        """Names a value for each parameter as a recipe does: from the base model."""
-        names = (
-            name.removeprefix(f"{self.model.base_model_prefix}.") for name, _ in self.model.named_parameters()
-        )
-        return dict(zip(names, values))
+    def _by_recipe(self, values: Tensors) -> Tensors:
+        """Renames a value for each parameter as a recipe does: from the base model."""
+        base = f"{self.model.base_model_prefix}."
+        return {name.removeprefix("model.").removeprefix(base): value for name, value in values.items()}
 
-    def under_our_names(self, gradients: list[Tensor]) -> Tensors:
-        state = self._by_name(gradients)
+    def under_our_names(self, gradients: Tensors) -> Tensors:
+        state = self._by_recipe(gradients)
         return {w["path"]: torch.cat(hub.pieces(state, w["shape"], w["places"])) for w in self.weights}
 
     def forward(self, input_ids: Tensor, src_key_padding_mask: Tensor | None = None) -> Any:

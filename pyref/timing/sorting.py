@@ -20,9 +20,8 @@ from . import Config
 class Sorter(modules.TokenModel):
     def __init__(self, settings: Config) -> None:
         fixed = {"norm_first": True, "final_norm": True, "batch_first": True, "bias": True, "dropout": 0.0}
-        super().__init__(
-            {**settings, **fixed, "layer": "gpt", "layer_norm_eps": 1e-5, "context": settings["seq"]}
-        )
+        model = {"layer": "gpt", "layer_norm_eps": 1e-5, "context": settings["seq"]}
+        super().__init__({**settings, **fixed, **model})
         self.head = nn.Linear(settings["d_model"], settings["vocab_size"])
 
     def logits(self, digits: Tensor) -> Tensor:

@@ -116,9 +116,8 @@ def _modules(case: Path, config: Config, weights: Arrays) -> Iterator[tuple[str,
 def _causal_arguments(config: Config, inputs: Arrays) -> dict[str, Any]:
     if not config["causal"] or "input_ids" in inputs:
         return {}
-    mask, hint = {"encoder": ("src_mask", "is_causal"), "encoder_stack": ("mask", "is_causal")}.get(
-        config["layer"], ("tgt_mask", "tgt_is_causal")
-    )
+    encoders = {"encoder": ("src_mask", "is_causal"), "encoder_stack": ("mask", "is_causal")}
+    mask, hint = encoders.get(config["layer"], ("tgt_mask", "tgt_is_causal"))
     return {mask: modules.causal_mask(_batch_and_length(config, inputs)[1]), hint: True}
 
 
@@ -144,9 +143,8 @@ def _runner(module: nn.Module, config: Config, inputs: Tensors, fused: bool = Fa
     grad_output = arguments.pop("grad_output", None)
     if not fused and "input_ids" not in inputs:  # PyTorch would otherwise make float masks on every call
         zero = torch.zeros((), dtype=getattr(torch, config["dtype"]))
-        arguments.update(
-            {name: zero.masked_fill(m, -math.inf) for name, m in arguments.items() if name.endswith("mask")}
-        )
+        for name in [name for name in arguments if name.endswith("mask")]:
+            arguments[name] = zero.masked_fill(arguments[name], -math.inf)
 
     @contextlib.contextmanager
     def mode(dropout: bool) -> Iterator[None]:
@@ -167,14 +165,9 @@ def _runner(module: nn.Module, config: Config, inputs: Tensors, fused: bool = Fa
 
     def named(results: tuple[Tensor, ...]) -> Arrays:
         output, *found = results
-        gradients = (
-            module.under_our_names(found)
-            if isinstance(module, published.Published)
-            else dict(zip(leaves, found))
-        )
-        return {
-            "output": output.detach().numpy(),
-            **{f"grad.{name}": g.numpy() for name, g in gradients.items()},
-        }
+        gradients = dict(zip(leaves, found))
+        if isinstance(module, published.Published):
+            gradients = module.under_our_names(gradients)
+        return {"output": output.detach().numpy(), **{f"grad.{k}": g.numpy() for k, g in gradients.items()}}
 
     return Runner(forward_and_backward, named, mode)
