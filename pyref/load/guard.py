@@ -23,11 +23,14 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 
 # The audit events that lose what a file held, with the positions of the arguments that name such files.
 _DESTROYS = {"open": [0], "os.remove": [0], "os.truncate": [0], "os.rename": [0, 1], "shutil.rmtree": [0]}
+_WRITES = os.O_WRONLY | os.O_RDWR
 _STARTS = ("os.system", "subprocess.Popen", "os.exec", "os.spawn")
 
-# The files made during the import, which it may change as it likes. None when no import is under way.
-_made: set[str] | None = None
-_may_create = True
+
+class _Import:
+    # The files made during the import, which it may change as it likes. None when no import is under way.
+    made: set[str] | None = None
+    may_create = True
 
 
 class Stopped(Exception):
@@ -35,7 +38,7 @@ class Stopped(Exception):
 
 
 def is_on() -> bool:
-    return _made is not None
+    return _Import.made is not None
 
 
 def is_installed(file: str) -> bool:
@@ -45,24 +48,13 @@ def is_installed(file: str) -> bool:
 
 @contextlib.contextmanager
 def files() -> Iterator[None]:
-    global _made
-    _made = set()
-    try:
-        with patch.object(torch.autograd, "backward", _refuse_training):
-            yield
-    finally:
-        _made = None
-
-
-@contextlib.contextmanager
-def creating(is_allowed: bool) -> Iterator[None]:
-    """Says whether the code inside may make a new file or add to one, which loses nothing."""
-    global _may_create
-    before, _may_create = _may_create, is_allowed
-    try:
+    with patch.object(_Import, "made", set()), patch.object(torch.autograd, "backward", _refuse_training):
         yield
-    finally:
-        _may_create = before
+
+
+def creating(is_allowed: bool) -> contextlib.AbstractContextManager[bool]:
+    """Says whether the code inside may make a new file or add to one, which loses nothing."""
+    return patch.object(_Import, "may_create", is_allowed)
 
 
 def _refuse_training(*args: Any, **kwargs: Any) -> None:
@@ -70,23 +62,22 @@ def _refuse_training(*args: Any, **kwargs: Any) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if _made is None:
+    if _Import.made is None:
         return
     if event in _STARTS and not is_installed(_caller()):
         raise Stopped("a review does not let the file start a program")
-    if event == "open" and (
-        not args[2] & (os.O_WRONLY | os.O_RDWR) or (args[2] & os.O_APPEND and _may_create)
-    ):
+    if event == "open" and (not args[2] & _WRITES or (args[2] & os.O_APPEND and _Import.may_create)):
         return
     if event in ("os.mkdir", *_DESTROYS):
         for position in _DESTROYS.get(event, [0]):
             if not isinstance(args[position], int):
-                _check(Path(os.fsdecode(args[position])).absolute(), event != "os.mkdir", _made)
+                _check(Path(os.fsdecode(args[position])).absolute(), event != "os.mkdir", _Import.made)
 
 
 def _check(path: Path, writes: bool, made: set[str]) -> None:
     is_new = not os.path.lexists(path)
-    is_barred = not _may_create if is_new else str(path) not in made and (path.is_file() or path.is_dir())
+    is_theirs = not is_new and str(path) not in made and (path.is_file() or path.is_dir())
+    is_barred = is_theirs or (is_new and not _Import.may_create)
     if writes and is_barred and not _is_library_at_work(path):
         raise Stopped(f"a review does not let the file change {path}")
     if is_new:
@@ -105,10 +96,8 @@ def _caller() -> str:
     """The file of the innermost code that is neither ours nor the standard library's."""
     for frame, _ in traceback.walk_stack(None):
         file = frame.f_code.co_filename
-        is_standard = file.startswith("<frozen") or (
-            Path(file).is_relative_to(_STANDARD) and "site-packages" not in file
-        )
-        if file != __file__ and not is_standard:
+        is_standard = Path(file).is_relative_to(_STANDARD) and "site-packages" not in file
+        if file != __file__ and not file.startswith("<frozen") and not is_standard:
             return file
     return ""
 

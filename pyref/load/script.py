@@ -61,9 +61,8 @@ class Script:
     def _execute(self, statement: Statement) -> None:
         node = statement.node
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-            module = importlib.import_module(
-                "." * node.level + (node.module or ""), self.namespace["__package__"]
-            )
+            source = "." * node.level + (node.module or "")
+            module = importlib.import_module(source, self.namespace["__package__"])
             if isinstance(module, _Unfinished):  # Python would ask it for every name, and so require them all
                 held = vars(module)
                 names = held.get("__all__", [name for name in {*held, *module.__names__} if name[0] != "_"])
@@ -107,9 +106,8 @@ def _has_effect(statement: Statement) -> bool:
 
 def _lines(some: Iterable[Statement]) -> str:
     first, *rest = (str(statement.node.lineno) for statement in some)
-    return (
-        f"lines {', '.join([first, *rest[:9]])}{' and more' * (len(rest) > 9)}" if rest else f"line {first}"
-    )
+    more = " and more" if rest[9:] else ""
+    return f"lines {', '.join([first, *rest[:9]])}{more}" if rest else f"line {first}"
 
 
 class ScriptFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

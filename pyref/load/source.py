@@ -43,11 +43,8 @@ def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str
         # Beside a package the file's own folder comes last, since its modules could shadow installed ones.
         sys.path.insert(0, str(base))
         sys.path.extend(str(folder) for folder in finder.roots[1:])
-        with (
-            patch.object(argparse.ArgumentParser, "parse_known_args", _parse_defaults),
-            finder,
-            guard.files(),
-        ):
+        defaults = patch.object(argparse.ArgumentParser, "parse_known_args", _parse_defaults)
+        with defaults, finder, guard.files():
             module = _import(path, base, names, finder)
     except (Exception, SystemExit) as error:  # a file can raise anything, and the message says where
         if isinstance(error, ImportError) and (missing := _missing(finder.scripts)):
@@ -58,10 +55,8 @@ def load(path: Path, stubs: Sequence[str], wanted: Sequence[str] = (), call: str
             ) from error
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         line = f" at line {frames[-1].lineno}" if frames else ""
-        notes = skipped({_SCRIPTS: finder.scripts})
-        raise Refusal(
-            "\n".join([f"importing {path.name} failed{line}: {one_line(error)}", *notes])
-        ) from error
+        failure = f"importing {path.name} failed{line}: {one_line(error)}"
+        raise Refusal("\n".join([failure, *skipped({_SCRIPTS: finder.scripts})])) from error
     vars(module)[_SCRIPTS] = finder.scripts
     return module
 

@@ -133,26 +133,24 @@ def _separated(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 class _Reader:
     def __init__(self, tree: ast.Module, filename: str) -> None:
         self.filename = filename
-        self.flags = (
-            compile(tree, filename, "exec", dont_inherit=True).co_flags & __future__.annotations.compiler_flag
-        )
+        code = compile(tree, filename, "exec", dont_inherit=True)
+        self.flags = code.co_flags & __future__.annotations.compiler_flag
         self.imported: dict[str, str] = {}  # full names, by the name that the file uses
         self.functions: dict[str, list[ast.AST]] = {}  # what a call of each name may run
         for node in ast.walk(tree):
-            if isinstance(node, _IMPORTS):
+            if isinstance(node, ast.ImportFrom):
+                self.imported.update((a.asname or a.name, f"{node.module}.{a.name}") for a in node.names)
+            elif isinstance(node, ast.Import):
                 for alias in node.names:
-                    if isinstance(node, ast.ImportFrom):
-                        self.imported[alias.asname or alias.name] = f"{node.module}.{alias.name}"
-                    else:
-                        first = alias.name.partition(".")[0]
-                        self.imported[alias.asname or first] = alias.name if alias.asname else first
+                    first = alias.name.partition(".")[0]
+                    self.imported[alias.asname or first] = alias.name if alias.asname else first
             elif isinstance(node, _FUNCTIONS):
                 self.functions.setdefault(node.name, []).extend(node.body)
             elif isinstance(node, ast.ClassDef):
-                self.functions.setdefault(node.name, [])
+                bodies = self.functions.setdefault(node.name, [])
                 for method in node.body:
                     if isinstance(method, _FUNCTIONS) and method.name in ("__init__", "__post_init__"):
-                        self.functions.setdefault(node.name, []).extend(method.body)
+                        bodies.extend(method.body)
         self.functions.pop("__init__", None)  # super().__init__() does not reach every class
 
     def statement(self, node: ast.stmt) -> Statement:
@@ -165,7 +163,7 @@ class _Reader:
             return Statement(node, code, reads, binds, decorators - self.imported.keys(), False, True)
         reached = list(self._reached(node))
         binds.update(name for n in reached if isinstance(n, ast.Global) for name in n.names)
-        calls = [self._dotted(n.func) for n in reached if isinstance(n, ast.Call)]
+        calls = [self._dotted(call.func) for call in _calls(reached)]
         assigned = {_root(target) for n in reached for target in _assigned(n)}
         changes = assigned | set(self._handed_over(node, reached)) - self.imported.keys()
         changes -= {"super"}  # every class reads that name
@@ -173,14 +171,9 @@ class _Reader:
         meanings = {vocabulary.meaning(name, binds) for name in binds} - {None}
         is_plain = all(_GATHERS.fullmatch(call) for call in calls) and bool(calls or meanings or not reads)
         is_setting = isinstance(node, (ast.Assign, ast.AnnAssign)) and (is_plain or "config" in meanings)
-        is_basic = (
-            is_setting
-            or any(isinstance(n, (*_DEFINITIONS, *_IMPORTS)) for n in _executed(node))
-            or bool(assigned & self.imported.keys())
-            or any(
-                _PREPARES.fullmatch(self._dotted(n.func)) for n in _executed(node) if isinstance(n, ast.Call)
-            )
-        )
+        defines = any(isinstance(n, (*_DEFINITIONS, *_IMPORTS)) for n in _executed(node))
+        prepares = any(_PREPARES.fullmatch(self._dotted(call.func)) for call in _calls(_executed(node)))
+        is_basic = is_setting or defines or prepares or bool(assigned & self.imported.keys())
         return Statement(node, code, reads, binds, changes, acts, is_basic and not acts)
 
     def _handed_over(self, node: ast.stmt, reached: list[ast.AST]) -> Iterator[str]:
@@ -188,10 +181,8 @@ class _Reader:
         effects = [n.value for n in reached if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)]
         yield from (_root(call.func) for call in effects if isinstance(call.func, ast.Attribute))
         sets_something = any(_root(target) != "self" for n in reached for target in _assigned(n))
-        for call in _executed(node):
-            if isinstance(call, ast.Call) and (
-                sets_something or (call in effects and not isinstance(node, _LOOPS))
-            ):
+        for call in _calls(_executed(node)):
+            if sets_something or (call in effects and not isinstance(node, _LOOPS)):
                 values = [*call.args, *(keyword.value for keyword in call.keywords)]
                 yield from (value.id for value in values if isinstance(value, ast.Name))
 
@@ -206,7 +197,7 @@ class _Reader:
                     block[index] = ast.copy_location(ast.Pass(), inner)
 
     def _acts(self, node: ast.AST) -> bool:
-        calls = (n for n in self._reached(node) if isinstance(n, ast.Call))
+        calls = _calls(self._reached(node))
         return any(_ACTS.fullmatch(self._dotted(call.func)) or _opens_to_write(call) for call in calls)
 
     def _reached(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -234,6 +225,10 @@ def _executed(node: ast.AST) -> Iterator[ast.AST]:
             yield from _executed(child)
 
 
+def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    return (node for node in nodes if isinstance(node, ast.Call))
+
+
 def _assigned(node: ast.AST) -> Iterator[ast.expr]:
     """The object, if any, that a node sets an attribute or an item of."""
     if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
@@ -251,20 +246,15 @@ def _root(node: ast.expr) -> str:
 
 def _opens_to_write(call: ast.Call) -> bool:
     modes = [*call.args[:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
-    return ast.unparse(call.func).rpartition(".")[2] in ("open", "File") and any(
-        isinstance(mode, ast.Constant) and re.fullmatch(r"[wax][bt+]*|rb?\+b?", str(mode.value))
-        for mode in modes
-    )
+    constants = [str(mode.value) for mode in modes if isinstance(mode, ast.Constant)]
+    writes = any(re.fullmatch(r"[wax][bt+]*|rb?\+b?", mode) for mode in constants)
+    return writes and ast.unparse(call.func).rpartition(".")[2] in ("open", "File")
 
 
 def _globals(code: CodeType, action: str | tuple[str, ...], into_functions: bool = True) -> set[str]:
     """The global names that code loads, stores or deletes. The compiler has already told them from locals."""
-    names = {
-        instruction.argval
-        for instruction in dis.get_instructions(code)
-        if instruction.opname.startswith(action)
-        and instruction.opname.endswith(("_NAME", "_GLOBAL", "_GLOBALS"))
-    }
+    acting = (step for step in dis.get_instructions(code) if step.opname.startswith(action))
+    names = {step.argval for step in acting if step.opname.endswith(("_NAME", "_GLOBAL", "_GLOBALS"))}
     for inner in code.co_consts:
         is_class_body = isinstance(inner, CodeType) and not inner.co_flags & inspect.CO_OPTIMIZED
         if isinstance(inner, CodeType) and action == "LOAD" and (into_functions or is_class_body):
