@@ -86,8 +86,7 @@ class Elementwise:
         parameters = [o for o in labelled if isinstance(o.node, Parameter)]
         statistics = [o for o in labelled if isinstance(o.node, Statistic)]
         features = [o for o in labelled if not isinstance(o.node, (Parameter, Statistic))]
-        statistic = statistics[0].node if statistics else None
-        norm = statistic.norm if isinstance(statistic, Statistic) else None
+        norm = next((o.node.norm for o in labelled if isinstance(o.node, Statistic)), None)
         if not features:
             if norm and parameters:
                 self.give_gain(norm, parameters[0])
@@ -110,7 +109,8 @@ class Elementwise:
             node.scale *= scalar if name == "mul" and scalar else 1
         elif output.is_complex() and name == "mul":
             self._rotate(labels, labels.flip(-1))
-        if isinstance(node, (Projection, Scores)) or self._is_normed_projection(node):
+        is_normed_projection = isinstance(node, Normed) and isinstance(node.norm.source, Projection)
+        if isinstance(node, (Projection, Scores)) or is_normed_projection:
             step = Step(name, here(), self._graph.before(labels, [Normed]), _real(output).clone(), scalar)
             step.parameter = parameters[0].labels.expand(shape) if parameters else None
             self._record(step, [table for table in constants if table.dim()])
@@ -121,9 +121,6 @@ class Elementwise:
             tables = [part[..., None] for part in (tables[0].real, tables[0].imag)]
         steps = [dataclasses.replace(step, constant=table.expand(step.labels.shape)) for table in tables]
         self._graph.steps += steps or [step]
-
-    def _is_normed_projection(self, node: Node | None) -> bool:
-        return isinstance(node, Normed) and isinstance(node.norm.source, Projection)
 
     def _rotate(self, own: Tensor, partners: Tensor) -> bool:
         """Notes that features of one projection, normed or not, are mixed in pairs, if they are."""

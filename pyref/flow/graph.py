@@ -190,11 +190,9 @@ class Graph:
             ordered, order = step.labels.flatten().sort()
             places = torch.searchsorted(ordered, labels.contiguous()).clamp(max=len(ordered) - 1)
             index, met = order[places], ordered[places] == labels
-            result, constant = (
-                None if t is None else t.flatten()[index].float().where(met, torch.nan)
-                for t in (step.result, step.constant)
-            )
-            assert result is not None
+            result = step.result.flatten()[index].float().where(met, torch.nan)
+            table = step.constant
+            constant = None if table is None else table.flatten()[index].float().where(met, torch.nan)
             parameter = None if step.parameter is None else step.parameter.flatten()[index] * met
             yield Step(step.name, step.origin, labels, result, step.scalar, constant, parameter)
 

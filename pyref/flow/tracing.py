@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,18 +35,7 @@ _MOVES = {
     *("cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "copy", "slice_scatter", "select_scatter"),
     *("embedding", "index", "index_select", "gather", "index_put", "index_copy"),
 }
-_REDUCTIONS = {
-    "mean",
-    "sum",
-    "var",
-    "std",
-    "var_mean",
-    "std_mean",
-    "norm",
-    "linalg_vector_norm",
-    "amax",
-    "max",
-}
+_REDUCTIONS = re.compile(r"mean|sum|a?max|(var|std)(_mean)?|(linalg_vector_)?norm")
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
@@ -146,7 +136,7 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         elif name == "topk" and isinstance(operands[0].node, Projection):
             self._route(operands[0], *outputs)
         elif name in _MOVES:
-            self._move(func, name, named, operands, outputs[0])
+            self._move(func, named, operands, outputs[0])
         elif name in PRODUCTS:
             self._multiply(operands, outputs[0])
             if named.get("alpha", 1) != 1:
@@ -156,7 +146,7 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
             self._convolve(operands, outputs[0])
         elif "norm" in name and "eps" in named:
             self._normalise(name, named, outputs[0])
-        elif name in _REDUCTIONS:
+        elif _REDUCTIONS.fullmatch(name):
             self._reduce(name, named, operands[0], outputs)
         elif func._schema.is_mutable or address(outputs[0]) not in map(address, flatten(args)):
             self._write(outputs[0], self._elementwise.apply(name, named, operands, outputs[0]))
@@ -184,9 +174,7 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         chosen.copy_(torch.arange(chosen.numel()).view(chosen.shape) % ranked.values.shape[-1])
         shares.copy_(ranked.values.gather(-1, chosen))
 
-    def _move(
-        self, func: Any, name: str, named: dict[str, Any], operands: list[Operand], output: Tensor
-    ) -> None:
+    def _move(self, func: Any, named: dict[str, Any], operands: list[Operand], output: Tensor) -> None:
         source, index = operands[0], operands[-1]
         if isinstance(source.node, Parameter) and isinstance(index.node, Input):
             if named.get("padding_idx", -1) >= 0:
@@ -235,17 +223,16 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
             turned = [side.changed(lambda t: t.mT) for side in (right, left)]
             return self._product(turned[0], turned[1], values.mT).mT
         node: Node
+        sides = left.labels, right.labels
         if isinstance(b, Parameter):
             depth += isinstance(a, (Projection, Gate))
             none = torch.zeros(values.numel(), dtype=torch.int64)
             flat = values.flatten().clone()
-            node = Projection(
-                shape, depth, left.labels, right.labels, a, left.values, flat, none, none.clone()
-            )
+            node = Projection(shape, depth, *sides, a, left.values, flat, none, none.clone())
         elif isinstance(a, Scores):
-            node = Context(shape, depth + 1, left.labels, right.labels)
+            node = Context(shape, depth + 1, *sides)
         else:
-            node = Scores(shape, depth, left.labels, right.labels)
+            node = Scores(shape, depth, *sides)
         return self.graph.add(node).labels()
 
     def _normalise(self, name: str, named: dict[str, Any], output: Tensor) -> None:
@@ -266,7 +253,8 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         node = source.node
         if node is None or isinstance(node, (Scores, Parameter)):
             return  # a softmax's maximum and total leave the scores what they are
-        axes = [axis % source.values.dim() for axis in _as_list(named.get("dim"))]
+        dim = named.get("dim")
+        axes = [axis % source.values.dim() for axis in ([dim] if isinstance(dim, int) else dim or [])]
         if name == "sum" and isinstance(node, Projection) and axes and source.values.dim() - 1 not in axes:
             latest = source.labels.amax(axes).view(outputs[0].shape)  # the heads' shares of a projection
             self._write(outputs[0], self.graph.add(Sum(tuple(latest.shape), node.depth, latest)).labels())
@@ -275,7 +263,3 @@ class _Tracer(Watcher):  # type: ignore[no-untyped-call]
         norm.width = norm.width or source.values.numel() // outputs[0].numel()
         for output in outputs:
             self._write(output, self.graph.add(Statistic(tuple(output.shape), node.depth, norm)).labels())
-
-
-def _as_list(axes: int | list[int] | None) -> list[int]:
-    return [axes] if isinstance(axes, int) else list(axes or [])

@@ -27,6 +27,7 @@ _BIASED.update(norm=r"norm\d?.", head="head.")
 
 @dataclasses.dataclass
 class Anatomy:
+    graph: Graph
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # under the keys of config.json
     is_another_design: bool = False
     # For each of PyTorch's weights, the labels of the parameters that play its part, or 0.
@@ -47,23 +48,23 @@ class Anatomy:
 
 def dissect(graph: Graph, settings: Mapping[str, Any], is_another_design: bool | None = None) -> Anatomy:
     """Another build of a class that is already known is told whether that is another design."""
-    wiring, anatomy = Wiring(graph), Anatomy()
+    wiring, anatomy = Wiring(graph), Anatomy(graph)
     sublayers = _sublayers(graph, wiring)
     pattern = "".join("A" if isinstance(sublayer, Attention) else "F" for sublayer in sublayers)
     if not re.fullmatch("A|(AF)+|(AF)*(AAF)+", pattern):
         raise Refusal(_describe_pattern(pattern, sublayers))
     anatomy.attentions = [sublayer for sublayer in sublayers if isinstance(sublayer, Attention)]
-    _add_attention_settings(anatomy, graph, anatomy.attentions[0])
+    _add_attention_settings(anatomy, anatomy.attentions[0])
     stream, stray = norms.of_the_stream(graph), []
     if pattern == "A":
-        _add_attention_alone(anatomy, graph, stream)
+        _add_attention_alone(anatomy, stream)
     elif (encoded := pattern.find("AA")) > 0:
-        stray = _add_halves(anatomy, graph, sublayers[:encoded], sublayers[encoded:], stream)
+        stray = _add_halves(anatomy, sublayers, encoded, stream)
     else:
         stream = [norm for norm in stream if not norms.is_memory(norm.source)]
-        stray = _add_layers(anatomy, graph, sublayers, stream, settings)
+        stray = _add_layers(anatomy, sublayers, stream, settings, "")
     if embeddings := graph.of_kind(Embedding):
-        _add_model(anatomy, graph, wiring, embeddings[0])
+        _add_model(anatomy, wiring, embeddings[0])
     _add_norm_settings(anatomy)
 
     config = anatomy.config
@@ -111,9 +112,9 @@ def _describe_pattern(pattern: str, sublayers: Sequence[Sublayer]) -> str:
     )
 
 
-def _add_attention_alone(anatomy: Anatomy, graph: Graph, stream: Sequence[Norm]) -> None:
+def _add_attention_alone(anatomy: Anatomy, stream: Sequence[Norm]) -> None:
     (attention,), config = anatomy.attentions, anatomy.config
-    skips = [total for total in graph.of_kind(Sum) if attention.entry in total.terms]
+    skips = [total for total in anatomy.graph.of_kind(Sum) if attention.entry in total.terms]
     if stream or skips:
         what = f"the norm{at(stream[0].output)}" if stream else f"the skip{at(skips[0])}"
         raise Refusal(f"it has {what}, but no feed-forward network of two linear layers was found")
@@ -123,21 +124,15 @@ def _add_attention_alone(anatomy: Anatomy, graph: Graph, stream: Sequence[Norm])
     _add_attention(anatomy, "self_attn", attention)
 
 
-def _add_halves(
-    anatomy: Anatomy,
-    graph: Graph,
-    encoder: Sequence[Sublayer],
-    decoder: Sequence[Sublayer],
-    stream: list[Norm],
-) -> list[Norm]:
+def _add_halves(anatomy: Anatomy, sublayers: list[Sublayer], encoded: int, stream: list[Norm]) -> list[Norm]:
     """An encoder, and a decoder that attends to it. Returns the norms that have no place."""
-    config = anatomy.config
+    config, encoder, decoder = anatomy.config, sublayers[:encoded], sublayers[encoded:]
     # Between the two lie the encoder's last norm, and the decoder's first, which nothing comes before.
     ends = {norm: decoder[0].start if norm.source.depth else encoder[-1].end for norm in stream}
     early = [norm for norm in stream if norm.output and norm.output.start < ends[norm]]
-    stray = _add_layers(anatomy, graph, encoder, early, {}, "encoder.")
+    stray = _add_layers(anatomy, encoder, early, {}, "encoder.")
     depth = config["num_layers"]
-    stray += _add_layers(anatomy, graph, decoder, [n for n in stream if n not in early], {}, "decoder.")
+    stray += _add_layers(anatomy, decoder, [n for n in stream if n not in early], {}, "decoder.")
     config.update({} if config["num_layers"] == depth else {"num_decoder_layers": config["num_layers"]})
     config.update(layer="transformer", num_layers=depth)
     anatomy.attentions.sort(key=lambda attention: attention.start < decoder[0].start)
@@ -145,15 +140,10 @@ def _add_halves(
 
 
 def _add_layers(
-    anatomy: Anatomy,
-    graph: Graph,
-    sublayers: Sequence[Sublayer],
-    stream: list[Norm],
-    settings: Mapping[str, Any],
-    scope: str = "",
+    anatomy: Anatomy, sublayers: list[Sublayer], stream: list[Norm], settings: Mapping[str, Any], scope: str
 ) -> list[Norm]:
     """Returns the norms that have no place."""
-    config, embeddings = anatomy.config, graph.of_kind(Embedding)
+    config, graph = anatomy.config, anatomy.graph
     size, network = next((i + 1, s) for i, s in enumerate(sublayers) if isinstance(s, FeedForward))
     has_head = isinstance(graph.output, Projection)
     if first := norms.of_embeddings(graph, stream, sublayers[0], has_head):
@@ -171,14 +161,14 @@ def _add_layers(
     _add_network_settings(anatomy, network)
 
     is_stack = bool({"num_layers", "final_norm"} & settings.keys()) or "stack" in settings.get("layer", "")
-    is_stack |= len(sublayers) > size or bool(embeddings or scope)
+    is_stack |= len(sublayers) > size or bool(graph.of_kind(Embedding) or scope)
     is_stack |= bool(placed.final) and _is_listed(graph, sublayers)
     for index, (sublayer, norm) in enumerate(zip(sublayers, placed.main)):
         prefix, place = f"{scope}layers.{index // size}." if is_stack else "", index % size + 1
         if isinstance(sublayer, Attention):
             _add_attention(anatomy, prefix + ("self_attn" if place == 1 else "multihead_attn"), sublayer)
         else:
-            _add_network(anatomy, graph, prefix, sublayer)
+            _add_network(anatomy, prefix, sublayer)
         if placed.after:
             anatomy.norms[f"{prefix}post_norm{place}"] = placed.after[index]
         if norm and not (place == 2 and config.get("parallel") == "shared"):
@@ -186,7 +176,7 @@ def _add_layers(
         elif not norm and config.get("branch_norm") != "after":
             anatomy.lacks_a_norm = True
             anatomy.notes.append(f"No norm runs where PyTorch has {prefix}norm{place}.")
-        _add_branch_factor(anatomy, graph, f"{prefix}scale{place}.weight", sublayer, stream)
+        _add_branch_factor(anatomy, f"{prefix}scale{place}.weight", sublayer, stream)
     if is_stack:
         config["layer"] += "_stack"
         config.update(num_layers=len(sublayers) // size, final_norm=placed.final is not None)
@@ -204,16 +194,17 @@ def _is_listed(graph: Graph, sublayers: Sequence[Sublayer]) -> bool:
     return len(lists) == 1 and lists.pop().endswith(".0.")
 
 
-def _add_attention_settings(anatomy: Anatomy, graph: Graph, attention: Attention) -> None:
+def _add_attention_settings(anatomy: Anatomy, attention: Attention) -> None:
     (inner, width), head_dim, config = attention.q.weight.shape, attention.head_dim, anatomy.config
-    config.update(d_model=width, nhead=max(inner // head_dim, 1), **positions.rotary(graph, attention))
+    config.update(d_model=width, nhead=max(inner // head_dim, 1))
+    config.update(positions.rotary(anatomy.graph, attention))
     if inner != width:
         config["head_dim"] = head_dim
     if len(attention.k.weight) != inner:
         config["num_kv_heads"] = len(attention.k.weight) // head_dim
     if norm := attention.q_norm or attention.k_norm:
         config["qk_norm"] = "head" if norm.width == head_dim else "whole"
-    bias, table = positions.score_bias(graph, attention)
+    bias, table = positions.score_bias(anatomy.graph, attention)
     config.update(bias)
     if table:
         anatomy.roles["relative_bias.weight"] = table.labels()
@@ -312,9 +303,8 @@ def _add_attention(anatomy: Anatomy, name: str, attention: Attention) -> None:
         raise Refusal(f"its attention{at(attention.last)} has keys and values of different widths")
     anatomy.roles[f"{name}.in_proj_weight"] = torch.cat([part.weight for part in parts])
     anatomy.roles[f"{name}.in_proj_bias"] = torch.cat([part.bias for part in parts])
-    anatomy.origins.update(
-        {f"{name}.{part}".rstrip("."): origin for part, origin in attention.origins.items()}
-    )
+    for part, origin in attention.origins.items():
+        anatomy.origins[f"{name}.{part}".rstrip(".")] = origin
     _add_linear(anatomy, f"{name}.out_proj", attention.out)
     for part, norm in (("q_norm", attention.q_norm), ("k_norm", attention.k_norm)):
         anatomy.norms.update({f"{name}.{part}": norm} if norm else {})
@@ -322,15 +312,15 @@ def _add_attention(anatomy: Anatomy, name: str, attention: Attention) -> None:
         anatomy.notes.append(f"{name} has no output projection.")
 
 
-def _add_network(anatomy: Anatomy, graph: Graph, prefix: str, network: FeedForward) -> None:
+def _add_network(anatomy: Anatomy, prefix: str, network: FeedForward) -> None:
     if network.mixture:
         anatomy.roles[f"{prefix}router.weight"] = network.mixture.router.weight
         anatomy.origins[f"{prefix}router"] = network.mixture.router.origin
         for number, expert in enumerate(network.mixture.experts):
-            _add_network(anatomy, graph, f"{prefix}experts.{number}.", expert)
+            _add_network(anatomy, f"{prefix}experts.{number}.", expert)
         return
     up, gate = network.up, network.gate
-    owner = graph.latest(up.weight)
+    owner = anatomy.graph.latest(up.weight)
     if gate and isinstance(owner, Parameter) and re.search(r"\b(gate_proj|linear_gate)\b", owner.name):
         up, gate = gate, up  # these names are claims: checkpoints put the activated half there
     _add_linear(anatomy, f"{prefix}linear_gate", gate)
@@ -339,10 +329,8 @@ def _add_network(anatomy: Anatomy, graph: Graph, prefix: str, network: FeedForwa
     anatomy.origins[f"{prefix}activation"] = network.activated_at
 
 
-def _add_branch_factor(
-    anatomy: Anatomy, graph: Graph, name: str, sublayer: Sublayer, stream: list[Norm]
-) -> None:
-    for node, labels in graph.gains:
+def _add_branch_factor(anatomy: Anatomy, name: str, sublayer: Sublayer, stream: list[Norm]) -> None:
+    for node, labels in anatomy.graph.gains:
         is_of_norm = any(norm.gain is not None and torch.equal(norm.gain, labels) for norm in stream)
         source = node.norm.source if isinstance(node, Normed) else node
         if source.start == sublayer.end and not is_of_norm:
@@ -350,8 +338,9 @@ def _add_branch_factor(
             anatomy.config["layer_scale"] = "scalar" if len(labels) == 1 else "channel"
 
 
-def _add_model(anatomy: Anatomy, graph: Graph, wiring: Wiring, embedding: Embedding) -> None:
-    (vocabulary, width), config, head = embedding.table.shape, anatomy.config, graph.output
+def _add_model(anatomy: Anatomy, wiring: Wiring, embedding: Embedding) -> None:
+    config, graph = anatomy.config, anatomy.graph
+    (vocabulary, width), head = embedding.table.shape, graph.output
     is_headed = isinstance(head, Projection) and head.shape[-1] == vocabulary
     is_bert = not isinstance(head, Projection) and "embed_norm" in anatomy.norms
     if not (is_headed or is_bert) or config["layer"] != "encoder_stack":
@@ -370,9 +359,7 @@ def _add_model(anatomy: Anatomy, graph: Graph, wiring: Wiring, embedding: Embedd
             del anatomy.roles["head.weight"]
     elif head:
         later = [node for node in graph.of_kind(Projection) if node.start > head.start]
-        owners = [
-            owner for node in later for part in (node.right, node.biases) for owner in graph.owners(part)
-        ]
+        owners = [o for node in later for part in (node.right, node.biases) for o in graph.owners(part)]
         anatomy.beside = [owner.name for owner in owners if isinstance(owner, Parameter)]
     if is_bert and embedding.types is not None and (table := graph.latest(embedding.types)):
         anatomy.roles["embed_types.weight"], config["type_vocab_size"] = table.labels(), table.shape[0]

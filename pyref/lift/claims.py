@@ -44,7 +44,7 @@ class Claims:
 
 
 def read(found: Inference) -> Claims:
-    seen = found.anatomy.config
+    seen = found.config
     claims = Claims(dict(seen) if found.anatomy.is_another_design else designs.plain(seen))
     _read_tables(found, claims.config)
     for key in GIVEN:
@@ -91,6 +91,10 @@ def _agreed(made: list[Claim]) -> Any:
     return values.pop() if len(values) == 1 else None
 
 
+def _are_fields(made: list[Claim]) -> bool:
+    return all(claim.is_field for claim in made)
+
+
 def _another(key: str, value: Any) -> Any:
     return not value if isinstance(value, bool) else 0.25 if key == "layer_norm_eps" else 2.0 * value
 
@@ -98,14 +102,9 @@ def _another(key: str, value: Any) -> Any:
 def _try(found: Inference, changes: dict[str, Any]) -> Inference | None:
     """The class rebuilt, if its constructor can be given these settings and takes them."""
     other = guess(rebuild, found, changes)
-    if other is None:
-        return None
-    made = other.recipe.claims
-    return (
-        other
-        if all(value in [c.value for c in made.get(key, [])] for key, value in changes.items())
-        else None
-    )
+    made = other.recipe.claims if other else {}
+    is_taken = all(value in [claim.value for claim in made.get(key, [])] for key, value in changes.items())
+    return other if is_taken else None
 
 
 def _acts(found: Inference, other: Inference) -> bool:
@@ -136,16 +135,10 @@ def _read_given(found: Inference, claims: Claims, key: str) -> None:
         return
     if made[0].name == "scale" and not math.isclose(value, found.anatomy.attentions[0].scale):
         return  # so short a name may be about anything
-    is_fixed = any(claim.is_fixed for claim in made)
-    other = (
-        None
-        if is_fixed
-        else guess(
-            rebuild, found, {key: GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1}
-        )
-    )
+    another = GIVEN[key] if value != GIVEN[key] else "" if key == "routing" else 1
+    other = None if any(claim.is_fixed for claim in made) else guess(rebuild, found, {key: another})
     is_idle = other is None or not _acts(found, other)
-    if is_idle and all(claim.is_field for claim in made) and not _is_taken(found, key, value):
+    if is_idle and _are_fields(made) and not _is_taken(found, key, value):
         return
     if key == "logit_cap" and config["layer"] != "gpt":
         config["score_cap"] = value  # in a layer, the only logits are the scores
@@ -172,9 +165,8 @@ def _read_held(found: Inference, claims: Claims, key: str) -> None:
 
     if key == "attention_scale":
         seen = found.anatomy.attentions[0]
-        given = [n for *_, n in numbers(configs, key)] + [
-            n**-0.5 for *_, n in numbers(configs, "attention_scalar")
-        ]
+        given = [n for *_, n in numbers(configs, key)]
+        given += [n**-0.5 for *_, n in numbers(configs, "attention_scalar")]
         if scale := next((n for n in given if math.isclose(n, seen.scale, rel_tol=1e-6)), None):
             claims.config.update({} if math.isclose(scale, seen.head_dim**-0.5) else {key: scale})
         return
@@ -191,9 +183,8 @@ def _read_held(found: Inference, claims: Claims, key: str) -> None:
         if key == "window":
             for holder, name in places:
                 holder[name] = GIVEN[key]
-            narrow = inferring.match(
-                found.recipe, found.trial, found.settings, found.anatomy.is_another_design
-            )
+            is_another = found.anatomy.is_another_design
+            narrow = inferring.match(found.recipe, found.trial, found.settings, is_another)
     finally:
         for holder, name in places:
             holder[name] = value
@@ -232,11 +223,11 @@ def _read_activation(found: Inference, claims: Claims, key: str) -> None:
     if not found.anatomy.is_another_design and value == "gelu_tanh":
         value = "gelu"
     other = _try(found, {key: "gelu" if value in ("relu", "silu") else "silu" if is_gated else "relu"})
-    if all(claim.is_field for claim in made) and not (other and _acts(found, other)):
+    if _are_fields(made) and not (other and _acts(found, other)):
         return
     config[key] = GATED.get(value, config[key]) if is_gated else value
-    if other and (other.anatomy.config[key] in functions) == is_gated:
-        is_approximate = found.anatomy.is_another_design and "tanh" in other.anatomy.config[key]
+    if other and (other.config[key] in functions) == is_gated:
+        is_approximate = found.anatomy.is_another_design and "tanh" in other.config[key]
         claims.varies += [] if is_approximate else [key]
 
 
@@ -250,24 +241,20 @@ def _read_option(found: Inference, claims: Claims, key: str) -> None:
     other = _try(found, {key: _another(key, value)})
     # Layers that are built from a config leave causality to the mask that they are given.
     is_hint = key == "causal" and any(c.is_field for group in found.recipe.claims.values() for c in group)
-    if (is_hint or all(claim.is_field for claim in made)) and not (other and _acts(found, other)):
+    if (is_hint or _are_fields(made)) and not (other and _acts(found, other)):
         return
     if other and key == "norm_first" and _only_adds_a_norm(found, other):
         claims.untried.append(f"{made[0].name}, which adds a norm")
         return
     if key not in ("bias", "tie_weights") or value:  # some biases and not all are compared with all
         config[key] = value
-    if other is None or (
-        key == "bias" and found.anatomy.is_another_design and "biases" in other.anatomy.config
-    ):
+    if other is None or (key == "bias" and found.anatomy.is_another_design and "biases" in other.config):
         return
-    if all(claim.is_field for claim in made) and other.anatomy.config.get("norm") != found.anatomy.config.get(
-        "norm"
-    ):
+    if _are_fields(made) and other.config.get("norm") != found.config.get("norm"):
         return  # a config may tell the kind of norm by which eps it has
     claims.varies.append(key)
-    if key == "layer_norm_eps" and "qk_norm_eps" in other.anatomy.config:
-        config["qk_norm_eps"] = other.anatomy.config["qk_norm_eps"]  # it does not follow the argument
+    if key == "layer_norm_eps" and "qk_norm_eps" in other.config:
+        config["qk_norm_eps"] = other.config["qk_norm_eps"]  # it does not follow the argument
     if key in ("bias", "tie_weights"):
         more, fewer = (found, other) if value == (key == "bias") else (other, found)
         _count(claims, made, more, fewer)
@@ -279,13 +266,13 @@ def _read_option(found: Inference, claims: Claims, key: str) -> None:
         claims.others[key] = other
     elif key == "norm_first":
         claims.others[key] = other
-        if other.anatomy.config.get("final_norm") != found.anatomy.config.get("final_norm"):
+        if other.config.get("final_norm") != found.config.get("final_norm"):
             claims.varies.append("final_norm")
 
 
 def _only_adds_a_norm(found: Inference, other: Inference) -> bool:
     """In a stack, a name such as post_norm may be about the last norm, and not about the order."""
-    same_order = other.anatomy.config["norm_first"] == found.anatomy.config["norm_first"]
+    same_order = other.config["norm_first"] == found.config["norm_first"]
     return same_order and other.trial.instance.size() != found.trial.instance.size()
 
 
@@ -295,7 +282,7 @@ def _count(claims: Claims, made: list[Claim], more: Inference, fewer: Inference)
 
 
 def _read_heads(found: Inference, claims: Claims) -> None:
-    config, made = found.anatomy.config, found.recipe.claims.get("nhead", [])
+    config, made = found.config, found.recipe.claims.get("nhead", [])
     width, heads, given = config["d_model"], config["nhead"], _agreed(made)
     groups = config.get("num_kv_heads", 1)
     counts = [n * groups for n in (4, 2, 3, 8) if n * groups not in (given, heads)]
@@ -307,9 +294,9 @@ def _read_heads(found: Inference, claims: Claims) -> None:
     seen = [(given, heads)]
     for sizes in options:
         other = None if sizes.keys() & found.settings.keys() else guess(rebuild, found, sizes)
-        if other is None or other.anatomy.config["d_model"] != sizes.get("d_model", width):
+        if other is None or other.config["d_model"] != sizes.get("d_model", width):
             continue
-        now = other.anatomy.config
+        now = other.config
         seen.append((_agreed(other.recipe.claims.get("nhead", [])), now["nhead"]))
         follows = now["nhead"] == sizes.get("nhead", heads) and given in (None, heads)
         if now.get("rope_fraction") != config.get("rope_fraction"):
@@ -319,14 +306,14 @@ def _read_heads(found: Inference, claims: Claims) -> None:
             claims.varies += sizes
             claims.fixed_feedforward = now["dim_feedforward"] == config["dim_feedforward"]
             break
-    is_used = not all(claim.is_field for claim in made) or len({count for _, count in seen}) > 1
+    is_used = not _are_fields(made) or len({count for _, count in seen}) > 1
     is_width = given != heads and given in (width, config["dim_feedforward"])  # as a name such as h can be
     if is_used and not is_width:
         claims.heads = [{"given": asked, "found": count} for asked, count in seen if asked]
 
 
 def _read_widths(found: Inference, claims: Claims) -> None:
-    config, made = found.anatomy.config, found.recipe.claims
+    config, made = found.config, found.recipe.claims
     now = {"num_kv_heads": config["nhead"], **config}
     # Far wider, since a class may round its width up to a multiple of some hundreds.
     others = {"dim_feedforward": config["dim_feedforward"] + 1024}
@@ -335,12 +322,9 @@ def _read_widths(found: Inference, claims: Claims) -> None:
         others["ratio"] = ratio + 1 + 1024 // config["d_model"]
     for key, value in others.items():
         given = _agreed(made.get(key, []))
-        other = (
-            _try(found, {key: value}) if given not in (None, value) and key not in found.settings else None
-        )
-        if other is None:
+        if given in (None, value) or key in found.settings or not (other := _try(found, {key: value})):
             continue
-        if given == now.get(key) and other.anatomy.config.get(key, config["nhead"]) == value:
+        if given == now.get(key) and other.config.get(key, config["nhead"]) == value:
             claims.varies.append(key)
-        if not all(claim.is_field for claim in made[key]) and vocabulary.is_plain(made[key][0].name):
+        if not _are_fields(made[key]) and vocabulary.is_plain(made[key][0].name):
             _count(claims, made[key], *((other, found) if value > given else (found, other)))

@@ -20,14 +20,13 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
     only, longest = found.lengths
     builds = [found, *claims.others.values()]
     measured = checks.measure([*builds])
+    has_cache = any("gap" in result for result in measured.get("pieces", ()))
+    steps = {path: line(origin) for path, origin in found.anatomy.origins.items() if origin}
     return {
         "config": claims.config,
         "another_design": found.anatomy.is_another_design,
         "seen": found.anatomy.config,
-        "sources": {
-            **methods(found.trial.instance.module),
-            **{path: line(origin) for path, origin in found.anatomy.origins.items() if origin},
-        },
+        "sources": {**methods(found.trial.instance.module), **steps},
         "offset_gains": found.anatomy.offsets,
         "given_tables": bool(found.trial.tables.packing),
         "varies": claims.varies,
@@ -46,10 +45,7 @@ def describe(found: Inference, claims: Claims) -> dict[str, Any]:
         "checks": measured,
         "environment": versions(),
         "upcasts": bool(guess(lambda: inferring.in_dtype(found, torch.float64).casts.lifted_data)),
-        "untried": [
-            *claims.untried,
-            *_untried(found, has_cache=any("gap" in result for result in measured.get("pieces", ()))),
-        ],
+        "untried": claims.untried + _untried(found, has_cache),
         "notes": [*found.anatomy.notes, *found.weights.notes, *source.skipped(found.recipe.namespace)],
     }
 
@@ -93,9 +89,8 @@ def _untried(found: Inference, has_cache: bool) -> list[str]:
     roles += ["boundaries"] if any(a.required for a in call.named("boundaries")) else []
     roles += ["rotation"] if found.trial.tables.packing else ["alibi"] if found.trial.tables.alibi else []
     roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
-    untried = [
-        f"forward's {a.name}" for a in call.arguments if a.role not in roles and a.name not in exercised
-    ]
+    left = [a.name for a in call.arguments if a.role not in roles and a.name not in exercised]
+    untried = [f"forward's {name}" for name in left]
     if masker.flag and not masker.flag_acts_alone:
         untried.append(f"{masker.flag} with no mask")
     fixed = [name for name in dict.fromkeys(found.recipe.left_alone) if name not in ("device", "dtype")]

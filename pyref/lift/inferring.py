@@ -51,11 +51,7 @@ def _refitted(found: Inference, expression: str | None) -> Inference:
     """Builds the class again wherever the first build shows that another would say more about it."""
     for suggest in (_later_layer, _own_key_heads, _wider_heads, _wider_heads):
         changes = suggest(found)
-        if (
-            changes
-            and not changes.keys() & found.settings.keys()
-            and changes.keys() <= found.recipe.claims.keys()
-        ):
+        if changes and changes.keys() <= found.recipe.claims.keys() - found.settings.keys():
             with contextlib.suppress(Refusal):
                 found = _run_and_dissect(found.recipe.changed(changes), expression, found.settings)
     return found
@@ -120,7 +116,7 @@ def match(
         single = dataclasses.replace(trial, batch=1)
         graph = (trial if single.attempt() is None else single).trace()
         anatomy = dissect(graph, settings, is_another_design)
-        weights = WeightMap(graph, anatomy)
+        weights = WeightMap(anatomy)
         if anatomy.config["layer"].startswith(("decoder", "transformer")) != bool(trial.call.named("memory")):
             raise Refusal("it has two attentions and no memory, or a memory and one attention")
         return Inference(
@@ -145,14 +141,12 @@ def probe(found: Inference) -> None:
         trial = dataclasses.replace(trial, call=trial.call.with_encoder())
     if trial.batch == heads:
         trial = dataclasses.replace(trial, batch=5)
+    queries = [attention.q.weight for attention in found.anatomy.attentions]
     try:
-        found.masks, found.trial = probing.mask_arguments(
-            trial, [attention.q.weight for attention in found.anatomy.attentions]
-        )
+        found.masks, found.trial = probing.mask_arguments(trial, queries)
     except Refusal as failure:
-        raise Refusal(
-            f"cannot call {found.recipe.name}: {failure}.{advice(found.recipe, trial.call)}"
-        ) from failure
+        hint = advice(found.recipe, trial.call)
+        raise Refusal(f"cannot call {found.recipe.name}: {failure}.{hint}") from failure
     found.is_causal = probing.means_to_hide_future(found.trial, found.trial.trace())
     found.lengths = lengths(found.trial, found.settings)
     config = {**found.anatomy.config, "batch_first": trial.batch_first, "causal": found.is_causal}

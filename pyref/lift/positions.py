@@ -87,11 +87,8 @@ def _scaling(rates: Tensor, base: float, held: Sequence[float]) -> dict[str, Any
             continue
         factor = float(f"{1 / (1 - lost / float(shares[-1])):.4g}")
         if torch.allclose(rates, plain.lerp(plain / factor, shares), rtol=_CLOSE, atol=0):
-            return {
-                "rope_scaling": kind,
-                "rope_factor": factor,
-                **({"rope_context": context} if context else {}),
-            }
+            scaling = {"rope_scaling": kind, "rope_factor": factor}
+            return {**scaling, "rope_context": context} if context else scaling
     return {}
 
 

@@ -45,9 +45,8 @@ def measure(found: Inference) -> dict[str, Any]:
 
 def _dropout_rate(module: nn.Module) -> float:
     rates = [m.p for m in module.modules() if isinstance(m, nn.Dropout)]
-    return float(
-        max([0, *rates, *(m.dropout for m in module.modules() if isinstance(m, nn.MultiheadAttention))])
-    )
+    rates += [m.dropout for m in module.modules() if isinstance(m, nn.MultiheadAttention)]
+    return float(max([0, *rates]))
 
 
 def _train_difference(trial: Trial) -> float:
@@ -78,10 +77,8 @@ def _without_gradient(found: Inference, trial: Trial) -> list[str]:
     gradient = instance.flat_gradient()
     for attention in found.anatomy.attentions:
         for role, linear in zip("qkv", (attention.q, attention.k, attention.v)):
-            if (
-                not gradient[linear.weight].any()
-                and (spelled := found.weights.spell(linear.weight)) not in names
-            ):
+            spelled = None if gradient[linear.weight].any() else found.weights.spell(linear.weight)
+            if spelled and spelled not in names:
                 names.append(f"{spelled} ({role})")
     return names + [f"{path} (a plain list, which optimisers do not see)" for path in instance.unregistered]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyref.base import tensorfile
 from pyref.base.errors import Refusal
 from pyref.base.lines import at
-from pyref.flow.graph import Graph, Parameter
+from pyref.flow.graph import Parameter
 from pyref.lift.anatomy import Anatomy
 from pyref.subject.instance import Instance
 from pyref.subject.masks import Unsupported
@@ -22,13 +22,13 @@ from pyref.subject.masks import Unsupported
 class WeightMap:
     is_enlarged = False
 
-    def __init__(self, graph: Graph, anatomy: Anatomy) -> None:
-        self._graph = graph
+    def __init__(self, anatomy: Anatomy) -> None:
+        graph = self._graph = anatomy.graph
         self._offsets = anatomy.offsets
         self.roles = anatomy.roles
-        self.notes: list[str] = []
         parameters = {node.name: node for node in graph.of_kind(Parameter)}
-        if _has_pytorch_names(parameters, self.roles):
+        own_shapes = {name: node.shape for name, node in parameters.items()}
+        if own_shapes == {name: tuple(labels.shape) for name, labels in self.roles.items()}:
             # load_state_dict would fill such a class by name, so a swap or a transpose is a fault in it.
             self.roles = {name: node.labels() for name, node in parameters.items()}
 
@@ -53,12 +53,11 @@ class WeightMap:
             if not (uses[labels].any() or spare[labels].any()):
                 where = at(graph.used[node])
                 raise Refusal(f"its parameter {name} {list(node.shape)}, used{where}, has no counterpart")
-        if shared:
-            self.notes.append(
-                f"Used in several places that have weights of their own in PyTorch: {_some(shared)}."
-            )
-        if self.unused:
-            self.notes.append(f"Never used in forward: {_some(self.unused)}.")
+        remarks = {
+            "Used in several places that have weights of their own in PyTorch": shared,
+            "Never used in forward": self.unused,
+        }
+        self.notes = [f"{remark}: {_some(names)}." for remark, names in remarks.items() if names]
 
     def owner(self, labels: Tensor) -> str:
         """The name of the last parameter that the labels belong to."""
@@ -68,10 +67,8 @@ class WeightMap:
 
     def _check_shapes(self, weights: Mapping[str, Tensor]) -> None:
         for name, shape in self.shapes.items():
-            if name in weights and weights[name].shape != shape:
-                raise Unsupported(
-                    f"{name} is {list(weights[name].shape)} in a case, {list(shape)} in the class"
-                )
+            if name in weights and (given := weights[name].shape) != shape:
+                raise Unsupported(f"{name} is {list(given)} in a case, {list(shape)} in the class")
 
     def flat(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
         """The flat vector for these weights. What has no role does nothing."""
@@ -140,12 +137,5 @@ def _some(names: list[str]) -> str:
 def _place(labels: Tensor) -> Tensor | slice:
     """An index of the flat vector: a slice if it can be, which is far quicker to write to."""
     flat, first = labels.flatten(), int(labels.flatten()[0])
-    return (
-        slice(first, first + len(flat)) if torch.equal(flat, torch.arange(first, first + len(flat))) else flat
-    )
-
-
-def _has_pytorch_names(parameters: Mapping[str, Parameter], roles: Mapping[str, Tensor]) -> bool:
-    return parameters.keys() == roles.keys() and all(
-        node.shape == tuple(roles[name].shape) for name, node in parameters.items()
-    )
+    is_run = torch.equal(flat, torch.arange(first, first + len(flat)))
+    return slice(first, first + len(flat)) if is_run else flat

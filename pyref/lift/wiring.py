@@ -154,9 +154,8 @@ class Wiring:
         values = [context.right for context in contexts]
         q, k, v = (self._stored(self._all(operands)) for operands in (queries, keys, values))
         if not (q and k and v):
-            raise Refusal(
-                f"its attention{at(contexts[0])} does not project each of the queries, keys and values"
-            )
+            where = at(contexts[0])
+            raise Refusal(f"its attention{where} does not project each of the queries, keys and values")
         if isinstance(normed := self.graph.latest(values[0]), Normed):
             raise Refusal(f"the norm of its values{at(normed)} is in no design that is known here")
         entry = self.graph.latest(self.graph.before(queries[0], [Normed]))
@@ -179,10 +178,8 @@ class Wiring:
                     out.weight = out.weight[:, columns]
         turned = self.graph.before(rotated[0, :2], [Normed])[:, self.features(rotated[0, -1], True) > 0]
         scores = contexts[0].left[0]
-        origins = {"": next(iter(sides)).origin, "in_proj": entry.origin}
-        origins["rope"] = next(
-            (s.origin for s in self.graph.steps_on(turned) if s.constant is not None), None
-        )
+        turned_at = next((s.origin for s in self.graph.steps_on(turned) if s.constant is not None), None)
+        origins = {"": next(iter(sides)).origin, "in_proj": entry.origin, "rope": turned_at}
         weights = [step.result for step in self.graph.steps_on(scores[-1]) if "softmax" in step.name]
         q_norm, k_norm = (self.graph.latest(side[0]) for side in (queries, keys))
         return Attention(
@@ -299,9 +296,8 @@ class Wiring:
         steps = self._activating(activated)
         origin = steps[0].origin if steps else up.origin
         activation = self._activation(activated, values)
-        return FeedForward(
-            self._projected(hidden), gate, down, *activation, origin, up.source, up.start, downs[-1]
-        )
+        linears = self._projected(hidden), gate, down
+        return FeedForward(*linears, *activation, origin, up.source, up.start, downs[-1])
 
     def _activating(self, labels: Tensor) -> list[Step]:
         """What was done to projected features, other than adding a bias, copying or scaling them."""
@@ -311,10 +307,8 @@ class Wiring:
     def _projected(self, labels: Tensor) -> Linear:
         features = self.features(labels).tolist()
         if 0 in features:
-            raise Refusal(
-                f"its feed-forward network{at(self.graph.latest(labels))} is not two linear layers with an "
-                "activation between"
-            )
+            network = f"its feed-forward network{at(self.graph.latest(labels))}"
+            raise Refusal(f"{network} is not two linear layers with an activation between")
         return self.linear(features)
 
     def _activation(self, labels: Tensor, after: Tensor) -> tuple[str, bool]:
