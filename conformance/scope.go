@@ -42,6 +42,9 @@ func (s *Scope) String() string {
 	// A reference module may not state them all.
 	sizes = slices.DeleteFunc(sizes, func(size string) bool { return slices.Contains(strings.Fields(size), "0") })
 	line := fmt.Sprintf("up to %s; %s; %s", strings.Join(sizes, ", "), strings.Join(s.DTypes, ", "), strings.Join(s.Modes, ", "))
+	if len(s.DTypes) == 0 {
+		return "no case was answered"
+	}
 	if len(s.Untried) > 0 {
 		line += "; not tried: " + strings.Join(s.Untried, ", ")
 	}

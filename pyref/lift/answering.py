@@ -174,33 +174,34 @@ class Answerer:
         turned = name == "input_ids" and not base.trial.batch_first and base.anatomy.positions_first
         beside = build.found.beside_masks(batch, range(length), inputs.get("token_type_ids"), dtype)
 
-        def call(masks: Mapping[str, Any]) -> Tensor:
+        def answer(masks: Mapping[str, Any]) -> dict[str, Tensor]:
             # Copies, since the class may write into its input.
             arguments = (x.T if turned else x).clone(), None if memory is None else memory.clone()
             output = base.trial.call(instance.module, *arguments, {**beside, **masks})
-            return output.transpose(0, 1) if turned else output
-
-        with instance.running(keeps_gradients=bool(config.get("gradients"))):
-            results = {"output": call(first)}
+            results = {"output": output.transpose(0, 1) if turned else output}
             if config.get("loss"):
                 results["loss"] = _cross_entropy(results["output"], inputs["targets"], config)
-            if config.get("gradients"):
-                instance.module.zero_grad()
-                total = (
-                    results["loss"]
-                    if "loss" in results
-                    else (results["output"] * inputs["grad_output"]).sum()
-                )
-                if error := attempt(total.backward):
-                    raise InBackward from error
-                shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}
-                results.update(build.found.weights.gradients(instance, shapes))
-                for key, leaf in given.items():
-                    if leaf.is_floating_point():
-                        results[f"grad.{key}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            return {**results, **backward(results)} if config.get("gradients") else results
+
+        def backward(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            leaves = {f"grad.{key}": leaf for key, leaf in given.items() if leaf.is_floating_point()}
+            for tensor in (*instance.module.parameters(), *leaves.values()):
+                tensor.grad = None
+            total = (
+                results["loss"] if "loss" in results else (results["output"] * inputs["grad_output"]).sum()
+            )
+            if error := attempt(total.backward):
+                raise InBackward from error
+            shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}
+            of_inputs = {key: torch.zeros_like(t) if t.grad is None else t.grad for key, t in leaves.items()}
+            return {**build.found.weights.gradients(instance, shapes), **of_inputs}
+
+        with instance.running(keeps_gradients=bool(config.get("gradients"))):
+            results = answer(first)
             # The other ways to give the same masks are our guesses, which the class may refuse.
-            ways = {f"way.{number}": guess(call, masks) for number, masks in enumerate(others)}
-        return {**results, **{name: output for name, output in ways.items() if output is not None}}
+            for way, masks in enumerate(others):
+                results.update({f"way{way}/{name}": t for name, t in (guess(answer, masks) or {}).items()})
+        return results
 
     def _check_taken(self, x: Tensor, config: Mapping[str, Any]) -> None:
         if config["training"] and config["dropout"]:

@@ -98,7 +98,7 @@ func (r *review) judged(o *diagnose.Observation) *ledger.Entry {
 	}
 	e.Result, e.Causes = judge.Compare(&c, e.Answer), nil
 	for _, cause := range r.Causes {
-		if o.Has(cause) {
+		if o.Has(cause) || o.Differs && o.Failure != "" && !o.StrayError && !o.Reproduced {
 			e.Causes = append(e.Causes, cause.Family.ID)
 		}
 	}

@@ -248,7 +248,8 @@ func (r *review) checkWeights(dtypes []string) mark {
 		passed, failed := 0, 0
 		for _, e := range r.book.Counted {
 			switch {
-			case e.Ending != judge.Judged || e.Config.DType != dtype:
+			case e.Result.Status == judge.Skipped || e.Config.DType != dtype:
+			case e.Ending == judge.Raised && slices.Contains(r.Allow, fault.Raises.ID):
 			case e.Fails() && !r.book.Accepts(e):
 				failed++
 			default:

@@ -40,7 +40,7 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 		unproved := slices.ContainsFunc(g.cases, func(o *Observation) bool { return o.Differs && !o.Reproduced })
 		for _, o := range g.unexplained {
 			isTelling := o.counts || unproved && !o.Special && !o.Output().Absent() && !slices.ContainsFunc(g.unexplained, counts)
-			if o.Differs && isTelling && o.Failure == "" { // an error is a finding of its own
+			if o.StrayError = o.Failure != ""; o.Differs && isTelling && !o.StrayError {
 				left, owners[o] = append(left, o), g
 			}
 		}

@@ -21,8 +21,8 @@ import (
 // Reply is what the block made of a case. It has no tensors if the block failed.
 type Reply struct {
 	Tensors map[string]tensor.Tensor[float64]
-	// Others are a class's outputs for other ways of giving it the masks.
-	Others  []tensor.Tensor[float64]
+	// Others are a class's tensors for other ways of giving it the masks.
+	Others  map[string]map[string]tensor.Tensor[float64]
 	Skipped bool
 	// Failure is the block's error message, if it stopped with one.
 	Failure string
@@ -43,6 +43,8 @@ type Observation struct {
 	Reproduced bool
 	// MatchedTo is the largest difference that is then left, and MatchedWithin the threshold.
 	MatchedTo, MatchedWithin float64
+	// StrayError is set if the block ended in an error that no cause accounts for. That is a finding of its own.
+	StrayError bool
 	// Excuse says why a case that the block answered is skipped all the same.
 	Excuse string
 
@@ -140,9 +142,9 @@ func (o *Observation) takeWorstWay() {
 		}
 		return math.Inf(1)
 	}
-	for _, other := range o.Others {
-		if first := o.Output().Data; Gap(other.Data, first) > o.Threshold() && distance(other.Data) > distance(first) {
-			o.Tensors[suite.Output] = other
+	for _, way := range slices.Sorted(maps.Keys(o.Others)) {
+		if first, other := o.Output().Data, o.Others[way][suite.Output].Data; Gap(other, first) > o.Threshold() && distance(other) > distance(first) {
+			maps.Copy(o.Tensors, o.Others[way])
 		}
 	}
 	o.Others = nil

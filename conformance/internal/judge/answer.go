@@ -21,8 +21,8 @@ type Implementation interface {
 type Answer struct {
 	// Tensors holds "output" and, by name, any stages and gradients.
 	Tensors map[string]tensor.Tensor[float64]
-	// Others are the outputs that a class gave for the same masks, put to it in other ways. The worst is judged.
-	Others []tensor.Tensor[float64]
+	// Others are the Tensors that a class gave for the same masks, put to it in other ways, by way. The worst is judged.
+	Others map[string]map[string]tensor.Tensor[float64]
 	// DType is the dtype in which "output" was answered.
 	DType string
 	// Skip, if not empty, says why the case does not apply.

@@ -4,14 +4,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
+	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
@@ -113,10 +112,13 @@ func (s *session) answer(cases []*suite.Case, dirs []string) (answers []conforma
 			answer = subprocess.ReadAnswer(dirs[i], c)
 			answer.Raised = reply.NotFinite
 		}
-		for _, name := range slices.Sorted(maps.Keys(answer.Tensors)) {
-			if strings.HasPrefix(name, "way.") {
-				answer.Others = append(answer.Others, answer.Tensors[name])
-				delete(answer.Tensors, name)
+		answer.Others = map[string]map[string]tensor.Tensor[float64]{}
+		for key, value := range answer.Tensors {
+			if way, name, isOther := strings.Cut(key, "/"); isOther && strings.HasPrefix(way, "way") {
+				if delete(answer.Tensors, key); answer.Others[way] == nil {
+					answer.Others[way] = map[string]tensor.Tensor[float64]{}
+				}
+				answer.Others[way][name] = value
 			}
 		}
 		answers = append(answers, answer)
