@@ -44,6 +44,10 @@ func conclude(book *ledger.Ledger, account ledger.Account, options ReviewOptions
 // ofErrors returns one finding for the cases that ended in an error which the engine could not name.
 func ofErrors(book *ledger.Ledger) []Finding {
 	raised := slices.DeleteFunc(slices.Clone(book.Counted), func(e *ledger.Entry) bool { return e.Ending != Raised || e.Causes != nil })
+	// A fault that ends ordinary cases in errors ends extreme ones so too, and cannot be allowed.
+	if slices.ContainsFunc(book.Counted, func(e *ledger.Entry) bool { return e.Ending == Raised && e.Causes != nil }) {
+		raised = slices.DeleteFunc(raised, func(e *ledger.Entry) bool { return e.HasTag(suite.Extreme) })
+	}
 	if len(raised) == 0 {
 		return nil
 	}

@@ -14,6 +14,8 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
+//go:generate go test . -update
+
 var update = flag.Bool("update", false, "rewrite docs/faults.md")
 
 const introduction = `# Faults
