@@ -3,9 +3,9 @@ package diagnose
 import (
 	"math"
 	"slices"
-	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -41,15 +41,9 @@ func (q *Inquiry) diagnose() error {
 			return err
 		}
 	}
-	var failing []*group
-	for _, g := range q.groups {
-		if g.failingDType() == "" {
-			continue
-		}
-		for _, list := range []*[]*Observation{&g.ladder, &g.checks, &g.cases} {
-			*list = slices.DeleteFunc(slices.Clone(*list), explained)
-		}
-		failing = append(failing, g)
+	failing := list.Keep(q.groups, (*group).fails)
+	for _, g := range failing {
+		g.ladder, g.checks, g.cases = list.Drop(g.ladder, explained), list.Drop(g.checks, explained), list.Drop(g.cases, explained)
 		prepare := func(o *Observation) error { return o.prepare(narrow) }
 		if err := inParallel(q.ctx, g.inOrder(tolerance.FinestFirst()...), prepare); err != nil {
 			return err
@@ -69,7 +63,7 @@ func (q *Inquiry) diagnose() error {
 	}
 	q.result.Causes = append(reproducedCauses(failing), q.result.Causes...)
 	// A leak may happen to spoil a case in the same way twice.
-	if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == fault.StateLeak }) {
+	if !q.result.Found(fault.StateLeak) {
 		q.result.Leftover = leftoverOf(failing, q.unsteady)
 	}
 	if left := q.result.Leftover; left != nil && q.result.IgnoresWeights {
@@ -85,18 +79,14 @@ func (q *Inquiry) diagnose() error {
 // thresholds, and which observations those faults explain.
 func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, err error) {
 	name := func(family *fault.Family, stage, sign string, o *Observation, size float64) {
-		if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == family }) {
+		if !q.result.Found(family) {
 			q.result.Causes = append(q.result.Causes, Cause{Cause: fault.Cause{Family: family}, Sign: sign, Stage: stage, Size: size, Case: o})
 		}
 	}
 	spoil := func(family *fault.Family, spoilt func(*Observation) bool) {
-		for _, g := range q.groups {
-			for _, o := range slices.Concat(g.ladder, g.checks, g.cases) {
-				if spoilt(o) {
-					// The ways of failing past float16's range are all alike, so that much can be allowed.
-					o.spoiltBy, o.Reproduced = family, family == fault.ScoresOverflow
-				}
-			}
+		for _, o := range list.Keep(q.observations(), spoilt) {
+			// The ways of failing past float16's range are all alike, so that much can be allowed.
+			o.spoiltBy, o.Reproduced = family, family == fault.ScoresOverflow
 		}
 	}
 	var dropsAlways, dropsAbove0, ownHead bool
@@ -117,10 +107,8 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 	explained = random
 	if o := q.keepsFirstMask(); o != nil {
 		name(fault.StateLeak, probe.SelfAttention, "a mask from an earlier call is used in place of the one given", o, o.error())
-		explained = func(o *Observation) bool {
-			return random(o) || slices.ContainsFunc(o.Inputs.Names(), func(name string) bool { return strings.HasSuffix(name, "_mask") })
-		}
-	} else if r, differs := q.leakingRepeat(random); differs {
+		explained = func(o *Observation) bool { return random(o) || hasMask(o) }
+	} else if r := q.leakingRepeat(random); r.first != nil {
 		steady, leaks, err := q.separateLeak()
 		if err != nil {
 			return false, nil, err
@@ -145,8 +133,8 @@ func (q *Inquiry) readSigns() (narrow bool, explained func(*Observation) bool, e
 			name(fault.ScoresOverflow, g.layers()[0].Scope()+probe.SelfAttention, "q·k overflows float16 before it is scaled", o, math.NaN())
 			spoil(fault.ScoresOverflow, func(o *Observation) bool { return o.productOverflows })
 		}
-		if index := slices.IndexFunc(g.cases, refusesFill); index >= 0 {
-			name(fault.FillOverflow, probe.SelfAttention, "the mask's fill does not fit the dtype, and the block stops", g.cases[index], math.NaN())
+		if o := list.First(g.cases, refusesFill); o != nil {
+			name(fault.FillOverflow, probe.SelfAttention, "the mask's fill does not fit the dtype, and the block stops", o, math.NaN())
 			spoil(fault.FillOverflow, refusesFill)
 		}
 	}
@@ -221,11 +209,7 @@ func (q *Inquiry) dropSpareFamilies(groups []*group) {
 	for _, cause := range allChanges(groups...).Causes() {
 		inFamily := func(c fault.Change) bool { return c.Form.Family == cause.Family }
 		others := search{hints: allChanges(groups...).Without(inFamily)}
-		for _, form := range fault.Forms {
-			if others.knows(form.Family) {
-				others.forms = append(others.forms, form)
-			}
-		}
+		others.forms = list.Keep(fault.Forms, func(form *fault.Form) bool { return others.knows(form.Family) })
 		trials := make([]group, len(groups))
 		spare := len(others.hints) > 0
 		for i, g := range groups {
@@ -247,8 +231,7 @@ func (q *Inquiry) dropSpareFamilies(groups []*group) {
 func (g *group) matchesAsWellAs(other *group) bool {
 	for dtype, set := range other.sets {
 		for _, o := range g.inOrder(dtype) {
-			with, _ := o.try(g.sets[dtype], true)
-			if before, _ := o.try(set, true); with.quality(o.leeway()) < before.quality(o.leeway()) {
+			if o.thorough(g.sets[dtype]).quality(o.leeway()) < o.thorough(set).quality(o.leeway()) {
 				return false
 			}
 		}
@@ -313,11 +296,9 @@ func (o *Observation) wrongUnder(set fault.Set) (string, error) {
 		if expected, err = spec.Expect(o.model(), spec.Options{Change: set.Apply, Gradients: true}, false); err != nil {
 			return "", err
 		}
-		expected = slices.DeleteFunc(expected, func(e suite.Expected) bool {
-			return !slices.ContainsFunc(o.Want, func(want suite.Expected) bool { return want.Name == e.Name })
-		})
+		expected = list.Keep(expected, func(e suite.Expected) bool { return o.want(e.Name).Name != "" })
 	}
-	return o.firstWrong(slices.DeleteFunc(slices.Clone(expected), func(e suite.Expected) bool { return e.Name == suite.Output })), nil
+	return o.firstWrong(list.Drop(expected, isOutput)), nil
 }
 
 // reproducedCauses sorts the changes of all groups under their ids.
@@ -346,8 +327,7 @@ func (c *Cause) illustrate(groups []*group) {
 				size := o.effectOf(set)
 				shows := !(size <= o.Threshold())
 				if o.Config.IsHalf() { // one element's threshold says little
-					without, _ := o.try(g.sets[dtype].Without(set.Holds), false)
-					shows = without.excess > 1
+					shows = o.quick(g.sets[dtype].Without(set.Holds)).excess > 1
 				}
 				if c.Case == nil || shows {
 					c.Case, c.Size, c.Stage = o, size, firstStage(o, c.Changes)
@@ -374,13 +354,12 @@ func rankAsExample(o *Observation) int {
 // effectOf returns how far some changes move the output. It is NaN if they end in NaN or a misfit.
 func (o *Observation) effectOf(set fault.Set) float64 {
 	if sign := set[0].Form.Sign; sign != fault.ByNumbers && sign != fault.ByRows {
-		if t, _ := o.try(o.Changes.Without(set.Holds), false); len(o.Changes) == 0 || t.excess > 1 {
+		if t := o.quick(o.Changes.Without(set.Holds)); len(o.Changes) == 0 || t.excess > 1 {
 			return t.worst
 		}
 		return 0
 	}
-	p, _ := o.predict(set)
-	if gap := Gap(p.Data, o.wantOutput().Value.Data); finite(gap) {
+	if gap := o.gapBetween(set, nil); finite(gap) {
 		return gap
 	}
 	return math.NaN()

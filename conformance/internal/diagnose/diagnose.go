@@ -27,6 +27,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -92,6 +93,16 @@ type Result struct {
 	Onsets map[*Observation]Onset
 }
 
+// Found reports whether a family is among the causes.
+func (r *Result) Found(family *fault.Family) bool {
+	return slices.ContainsFunc(r.Causes, func(c Cause) bool { return c.Family == family })
+}
+
+// observations returns the ladder, the checks and the cases of every group.
+func (q *Inquiry) observations() []*Observation {
+	return slices.Concat(list.Map(q.groups, func(g *group) []*Observation { return slices.Concat(g.ladder, g.checks, g.cases) })...)
+}
+
 func (q *Inquiry) differs() bool { return slices.ContainsFunc(q.result.Counted, differs) }
 
 func (q *Inquiry) differsWhenShort() bool {
@@ -111,17 +122,15 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 	checks := q.planChecks()
 	extremes := q.planExtremes()
 	checks = append(checks, q.planSmallest()...)
-	q.result.Counted = slices.DeleteFunc(slices.Concat(first, checks, extremes), func(o *Observation) bool { return !o.counts })
+	q.result.Counted = list.Keep(slices.Concat(first, checks, extremes), counts)
 
 	// The ladder goes with the checks when it is already known to be needed, which saves a run.
 	if err := q.send(slices.Concat(q.planRepeats(), checks, q.planLadders(), extremes)); err != nil {
 		return nil, err
 	}
 	if q.Recorded {
-		for _, o := range checks {
-			if o.Tensors == nil {
-				o.Skipped, o.Differs = true, false
-			}
+		for _, o := range list.Drop(checks, answered) {
+			o.Skipped, o.Differs = true, false
 		}
 	}
 	// Real sizes take most of the time, and could not save a block that has failed. They do show where long cases start to fail.
@@ -166,18 +175,18 @@ func (q *Inquiry) Everything(cases []*suite.Case) []*suite.Case {
 			probes = append(probes, q.planLadder(g, size)...)
 		}
 	}
-	everything := casesOf(slices.Concat(all, probes))
-	addInFloat32 := func(observations []*Observation) { // the block may turn out to skip float64
-		for _, o := range observations {
-			if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
-				everything = append(everything, q.Maker.InFloat32(o.Case))
-			}
+	return slices.Concat(casesOf(all), q.withFloat32(probes), q.withFloat32(extremes), q.everyStretch())
+}
+
+// withFloat32 returns some cases, and then those in float64 again in float32. The block may turn out to skip float64.
+func (q *Inquiry) withFloat32(observations []*Observation) []*suite.Case {
+	cases := casesOf(observations)
+	for _, o := range observations {
+		if o.Config.DType == suite.Float64 && !q.Maker.Settings.Has("dtype") && !probe.IsHard(o.Case) {
+			cases = append(cases, q.Maker.InFloat32(o.Case))
 		}
 	}
-	addInFloat32(probes)
-	everything = append(everything, casesOf(extremes)...)
-	addInFloat32(extremes)
-	return append(everything, q.everyStretch()...)
+	return cases
 }
 
 // organise groups the first replies, and learns from those that were skipped what the block can be sent.
@@ -197,20 +206,11 @@ func (q *Inquiry) organise(first []*Observation) {
 }
 
 func (q *Inquiry) plan(cases []*suite.Case) []*Observation {
-	probes := make([]probe.Probe, len(cases))
-	for i, c := range cases {
-		probes[i].Case = c
-	}
-	return q.planProbes(probes, true)
+	return q.planProbes(list.Map(cases, func(c *suite.Case) probe.Probe { return probe.Probe{Case: c} }), true)
 }
 
 func (q *Inquiry) planProbes(probes []probe.Probe, counts bool) []*Observation {
-	observations := make([]*Observation, len(probes))
-	for i, p := range probes {
-		observations[i] = newObservation(p, &q.loader)
-		observations[i].counts = counts
-	}
-	return observations
+	return list.Map(probes, func(p probe.Probe) *Observation { return newObservation(p, &q.loader, counts) })
 }
 
 // planChecks gives each group the cases that the checklist compares. At large sizes, only one group of each kind of layer gets them.
@@ -233,17 +233,13 @@ func (q *Inquiry) planChecks() []*Observation {
 // planLadders gives a ladder to each failing group that has none yet.
 func (q *Inquiry) planLadders() []*Observation {
 	var all []*Observation
-	given := 0
-	for _, g := range q.groups {
-		if g.failingDType() == "" {
-			continue
-		}
+	for place, g := range list.Keep(q.groups, (*group).fails) {
 		size := q.smallSize(g)
 		// What one large ladder finds usually explains the other groups of that kind of layer.
 		covered := size.Large() && slices.ContainsFunc(q.groups, func(other *group) bool {
 			return other.ladder != nil && other.template.Config.Layer == size.Config.Layer
 		})
-		if given++; g.ladder == nil && given <= mostGroups && !covered {
+		if g.ladder == nil && place < mostGroups && !covered {
 			size.Config.DType = g.failingDType()
 			all = append(all, q.planLadder(g, size)...)
 		}
@@ -286,9 +282,9 @@ func (q *Inquiry) planLadder(g *group, size probe.Size) []*Observation {
 		q.maskOrders = q.planProbes(q.Maker.MaskOrders(size), false)
 		planned = append(planned, q.maskOrders...)
 	}
-	if whole := slices.IndexFunc(g.ladder, isWhole); whole >= 0 && !q.ladderNudged && !size.Large() {
+	if whole := list.First(g.ladder, isWhole); whole != nil && !q.ladderNudged && !size.Large() {
 		q.ladderNudged = true
-		planned = append(planned, q.planNudges(g.ladder[whole])...)
+		planned = append(planned, q.planNudges(whole)...)
 	}
 	return planned
 }
@@ -325,11 +321,7 @@ func (q *Inquiry) send(observations []*Observation) error {
 }
 
 func casesOf(observations []*Observation) []*suite.Case {
-	cases := make([]*suite.Case, len(observations))
-	for i, o := range observations {
-		cases[i] = o.Case
-	}
-	return cases
+	return list.Map(observations, func(o *Observation) *suite.Case { return o.Case })
 }
 
 func inParallel[T any](ctx context.Context, items []T, do func(T) error) error {

@@ -31,10 +31,7 @@ func (s *search) shows(o *Observation, set fault.Set, part func(fault.Change) bo
 		return clean && quality == exact && with.sawNaN && slices.ContainsFunc(s.accounted, allFinite) && !slices.ContainsFunc(slices.Concat(set, s.hints), inMask)
 	}
 	// A threshold near the size of the output would let anything match.
-	share := 0.01
-	if o.Config.IsHalf() {
-		share = 1
-	}
+	share := o.orInHalf(0.01, 1)
 	return quality >= loose && (with.improvesOn(without, o.Config.IsHalf()) || clean && with.nanPattern) && with.threshold <= max(tolerance.Largest(o.Output().Data), tolerance.Largest(o.wantOutput().Value.Data))*share
 }
 
@@ -44,7 +41,7 @@ func (s *search) dropUnproven() {
 	for _, form := range s.set.Forms() {
 		rest := s.set.Without(fault.Of(form))
 		needed := slices.ContainsFunc(s.accounted, func(o *Observation) bool {
-			return s.thorough(o, rest).quality(1) < s.thorough(o, s.set).quality(1)
+			return o.thorough(rest).quality(1) < o.thorough(s.set).quality(1)
 		})
 		if needed && len(s.unexplained) > 0 {
 			needed = slices.ContainsFunc(s.accounted, func(o *Observation) bool {
@@ -60,7 +57,7 @@ func (s *search) dropUnproven() {
 		}
 		s.set = rest
 		s.accounted = slices.DeleteFunc(s.accounted, func(o *Observation) bool {
-			lost := s.thorough(o, rest).quality(o.leeway()) == missed && !o.barelyMisses(rest)
+			lost := o.thorough(rest).quality(o.leeway()) == missed && !o.barelyMisses(rest)
 			if lost {
 				s.unexplained = append(s.unexplained, o)
 			}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 )
 
 // explorer is a beam search. It adds moves to a root set until one observation is accounted for. It goes level by
@@ -115,7 +116,7 @@ func (e *explorer) consider(set fault.Set) bool {
 			}
 		}
 	}
-	if slices.ContainsFunc(e.found, func(other fault.Set) bool { return slices.Equal(set, other) }) {
+	if isAmong(set, e.found) {
 		return true
 	}
 	if !e.keepsAll(set) {
@@ -129,14 +130,13 @@ func (e *explorer) consider(set fault.Set) bool {
 	return proven
 }
 
+func isAmong(set fault.Set, sets []fault.Set) bool {
+	return slices.ContainsFunc(sets, func(other fault.Set) bool { return slices.Equal(set, other) })
+}
+
 // tight is the share of the threshold within which the true cause nearly always matches.
 // In half precision it says too little, and sets are compared with each other.
-func (o *Observation) tight() float64 {
-	if o.Config.IsHalf() {
-		return 0
-	}
-	return 0.3
-}
+func (o *Observation) tight() float64 { return o.orInHalf(0.3, 0) }
 
 // knows reports whether a family has been found already, in this group or another.
 func (s *search) knows(family *fault.Family) bool {
@@ -149,10 +149,8 @@ func (s *search) choose(o *Observation, sets []fault.Set) fault.Set {
 	const mostRivals = 16
 	nearest := s.nearest(o, sets)
 	cost := func(set fault.Set) []int {
-		t, families, fitted, rank := s.try(o, set), map[*fault.Family]bool{}, 0, 0
-		for _, form := range slices.Concat(set, s.hints).Forms() {
-			families[form.Family] = true
-		}
+		t, fitted, rank := s.try(o, set), 0, 0
+		families := list.Groups(slices.Concat(set, s.hints), func(c fault.Change) *fault.Family { return c.Form.Family })
 		for _, form := range set.Forms() {
 			if rank += form.Rank(); form.Fitted() {
 				fitted++
@@ -160,7 +158,7 @@ func (s *search) choose(o *Observation, sets []fault.Set) fault.Set {
 		}
 		far := t.excess >= o.tight()
 		if o.Config.IsHalf() {
-			far = !slices.ContainsFunc(nearest, func(other fault.Set) bool { return slices.Equal(set, other) })
+			far = !isAmong(set, nearest)
 		}
 		return []int{-int(t.quality(1)), int(oneIf(far)), len(families), len(set.Forms()), fitted, rank, -len(set)}
 	}

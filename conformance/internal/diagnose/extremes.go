@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -72,7 +73,7 @@ func (q *Inquiry) planStretches() []*stretching {
 		stretched[g.template.Config.Layer] = true
 		maker, size := q.Maker, g.ownSize(q.Maker)
 		size.Config.DType = g.coarsestDType()
-		replied := slices.DeleteFunc(g.counted(), func(o *Observation) bool { return o.Tensors == nil })
+		replied := list.Keep(g.counted(), answered)
 
 		// Making the weights of a whole recorded model again would take longer than running it.
 		var like *Observation
@@ -110,13 +111,11 @@ func (q *Inquiry) planStretched(s *stretching, probes ...probe.Probe) []*Observa
 // nearer sizes too.
 func (q *Inquiry) stretch() error {
 	stretches, wasRight := q.planStretches(), !q.differsWhenShort()
-	var far, nearer []*Observation
-	for _, s := range stretches {
-		far = append(far, s.far)
-	}
+	far := list.Map(stretches, func(s *stretching) *Observation { return s.far })
 	if err := q.send(byCost(far)); err != nil {
 		return err
 	}
+	var nearer []*Observation
 	searching := wasRight
 	for _, s := range stretches {
 		if s.far.Skipped || s.far.Differs && searching {

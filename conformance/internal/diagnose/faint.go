@@ -7,6 +7,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -28,8 +29,7 @@ func (g *group) magnifiers() []*Observation {
 
 // signature returns how a set moves the output from that under a smaller one, and what the block adds to the latter.
 func (o *Observation) signature(set, base fault.Set) (signature, residual []float64) {
-	with, _ := o.predict(set)
-	without, _ := o.predict(base)
+	with, without := o.predict(set), o.predict(base)
 	if with.misfit || without.misfit {
 		return nil, nil
 	}
@@ -97,9 +97,7 @@ func (q *Inquiry) findFaint(g *group) (causes []Cause) {
 		best := s.choose(probes[0], sets)
 		changes := best.Without(s.set.Holds)
 		o := shownBy[changes[0].Form]
-		with, _ := o.predict(best)
-		without, _ := o.predict(s.set)
-		causes = append(causes, Cause{Cause: changes.Causes()[0], Stage: firstStage(o, changes), Size: Gap(with.Data, without.Data), Case: o})
+		causes = append(causes, Cause{Cause: changes.Causes()[0], Stage: firstStage(o, changes), Size: o.gapBetween(best, s.set), Case: o})
 		s.set = best
 	}
 }
@@ -115,7 +113,7 @@ func (s *search) spoilsNone(probes []*Observation, set fault.Set) bool {
 func (q *Inquiry) addFaint() {
 	for _, g := range q.groups {
 		for _, found := range q.findFaint(g) {
-			if !slices.ContainsFunc(q.result.Causes, func(c Cause) bool { return c.Family == found.Family }) {
+			if !q.result.Found(found.Family) {
 				q.result.Causes = append(q.result.Causes, found)
 			}
 		}
@@ -129,7 +127,7 @@ func (q *Inquiry) unseen() []*fault.Family {
 		if !g.template.Config.IsHalf() {
 			continue
 		}
-		probes := slices.DeleteFunc(g.magnifiers(), func(o *Observation) bool { return !o.counts })
+		probes := list.Keep(g.magnifiers(), counts)
 		if len(probes) == 0 && slices.ContainsFunc(q.groups, func(other *group) bool { return len(other.magnifiers()) > 0 }) {
 			continue
 		}
@@ -141,7 +139,7 @@ func (q *Inquiry) unseen() []*fault.Family {
 			}
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(fault.Catalogue), func(f *fault.Family) bool { return !hidden[f] })
+	return list.Keep(fault.Catalogue, func(f *fault.Family) bool { return hidden[f] })
 }
 
 // mayHide reports whether a form, at some sites, might get past the probes.

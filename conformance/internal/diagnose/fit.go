@@ -9,6 +9,7 @@ import (
 	"gonum.org/v1/gonum/mat"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -106,11 +107,8 @@ func (s *search) refit(o *Observation, set fault.Set, free []fault.Set) fault.Se
 }
 
 func (s *search) fitting(observations []*Observation, set fault.Set, free []fault.Set) *fitting {
-	f := &fitting{search: s, observations: observations, base: set, free: free, loss: math.Inf(1)}
-	for _, group := range free {
-		f.values = append(f.values, set.Only(group.Holds)[0].Value)
-	}
-	return f
+	values := list.Map(free, func(group fault.Set) float64 { return list.First(set, group.Holds).Value })
+	return &fitting{search: s, observations: observations, base: set, free: free, values: values, loss: math.Inf(1)}
 }
 
 func (f *fitting) finish() fault.Set {
@@ -135,8 +133,8 @@ func (f *fitting) measure(values []float64) []float64 {
 	var residuals []float64
 	set := f.set(values)
 	for _, o := range f.observations {
-		p, work := o.predict(set)
-		f.budget -= work
+		p := o.predict(set)
+		f.budget -= p.work
 		got, threshold := o.Output(), max(o.Threshold(), 1e-300)
 		if got.Absent() || !got.Shape.Equal(p.Shape) {
 			return nil
@@ -228,10 +226,7 @@ func (f *fitting) descend() {
 
 // scan tries rising values for free[0], and returns the two on either side of the best ones.
 func (f *fitting) scan(values []float64) (low, high float64) {
-	losses := make([]float64, len(values))
-	for i, value := range values {
-		losses[i] = f.offerFirst(value)
-	}
+	losses := list.Map(values, f.offerFirst)
 	least := slices.Min(losses)
 	first := slices.IndexFunc(losses, func(loss float64) bool { return loss <= least*(1+1e-6) })
 	last := first

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -37,23 +38,13 @@ func groupKey(c suite.Config) string {
 }
 
 func groupsOf(observations []*Observation) []*group {
-	var groups []*group
-	byKey := map[string]*group{}
-	for _, o := range observations {
-		if o.Skipped {
-			continue
-		}
-		key := groupKey(o.Config)
-		if byKey[key] == nil {
-			byKey[key] = &group{}
-			groups = append(groups, byKey[key])
-		}
-		byKey[key].cases = append(byKey[key].cases, o)
-	}
-	for _, g := range groups {
-		g.template = slices.MinFunc(g.cases, func(a, b *Observation) int { return slices.CompareFunc(drawbacks(a), drawbacks(b), falseFirst) })
-	}
-	return groups
+	taken := list.Drop(observations, func(o *Observation) bool { return o.Skipped })
+	return list.Map(list.Groups(taken, func(o *Observation) string { return groupKey(o.Config) }), newGroup)
+}
+
+func newGroup(cases []*Observation) *group {
+	template := slices.MinFunc(cases, func(a, b *Observation) int { return slices.CompareFunc(drawbacks(a), drawbacks(b), falseFirst) })
+	return &group{cases: cases, template: template}
 }
 
 // drawbacks lists what would make a case a poor template, with the worst first.
@@ -70,6 +61,8 @@ func falseFirst(a, b bool) int { return cmp.Compare(oneIf(a), oneIf(b)) }
 
 func (g *group) counted() []*Observation { return slices.Concat(g.checks, g.cases) }
 
+func (g *group) fails() bool { return slices.ContainsFunc(g.counted(), differs) }
+
 // failingDType returns the finest precision in which a case fails, or "".
 func (g *group) failingDType() string {
 	return firstDType(tolerance.FinestFirst(), g.counted(), differs)
@@ -78,22 +71,17 @@ func (g *group) failingDType() string {
 // shortestFailure returns the length of the shortest failing case, or 0 if that is not long.
 func (g *group) shortestFailure() int {
 	shortest := math.MaxInt32
-	for _, o := range g.counted() {
-		if o.Differs {
-			shortest = min(shortest, int(oneIf(isLong(o)))*lengthOf(o))
-		}
+	for _, o := range list.Keep(g.counted(), differs) {
+		shortest = min(shortest, int(oneIf(isLong(o)))*lengthOf(o))
 	}
 	return shortest
 }
 
 // firstDType returns the first of some dtypes in which an observation passes a test, or "".
 func firstDType(dtypes []string, observations []*Observation, test func(*Observation) bool) string {
-	for _, dtype := range dtypes {
-		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Config.DType == dtype && test(o) }) {
-			return dtype
-		}
-	}
-	return ""
+	return list.First(dtypes, func(dtype string) bool {
+		return slices.ContainsFunc(observations, func(o *Observation) bool { return o.Config.DType == dtype && test(o) })
+	})
 }
 
 // inOrder returns the answered observations in some dtypes as the search takes them: the ladder, the checks,

@@ -8,6 +8,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -15,6 +16,14 @@ import (
 )
 
 // This file reads the signs of the faults of half precision, and ranks sets where its wide thresholds let several match.
+
+// orInHalf returns usual, or half for a case in half precision.
+func (o *Observation) orInHalf(usual, half float64) float64 {
+	if o.Config.IsHalf() {
+		return half
+	}
+	return usual
+}
 
 // inSpreads returns a - b for two outputs, in the spec's own errors.
 func (o *Observation) inSpreads(a, b []float64) []float64 {
@@ -77,20 +86,19 @@ func allFinite(o *Observation) bool {
 	return !o.Output().Absent() && !slices.ContainsFunc(o.Output().Data, func(value float64) bool { return !finite(value) })
 }
 
+func hasMask(o *Observation) bool {
+	return slices.ContainsFunc(o.Inputs.Names(), func(name string) bool { return strings.HasSuffix(name, "_mask") })
+}
+
 // refusesFill reports whether the block stopped on a masked case, because a number did not fit a half precision.
 func refusesFill(o *Observation) bool {
-	masked := o.Config.Causal || slices.ContainsFunc(o.Inputs.Names(), func(name string) bool { return strings.HasSuffix(name, "_mask") })
-	return o.Config.IsHalf() && masked && !o.Skipped && strings.Contains(o.Failure, "without overflow")
+	return o.Config.IsHalf() && (o.Config.Causal || hasMask(o)) && !o.Skipped && strings.Contains(o.Failure, "without overflow")
 }
 
 // barelyMisses reports whether a set that acts on a case in half precision comes near to the reply. A fault changes the
 // block's rounding, and a fitted value is inexact, so that is no sign of one more fault.
 func (o *Observation) barelyMisses(set fault.Set) bool {
-	if !o.Config.IsHalf() || o.key(set) == "" {
-		return false
-	}
-	t, _ := o.try(set, true)
-	return t.excess <= o.patience()
+	return o.Config.IsHalf() && o.key(set) != "" && o.thorough(set).excess <= o.patience()
 }
 
 // blameRounding is the last resort. It adds one fault that only changes the rounding, or else all of them, if that accounts
@@ -108,7 +116,7 @@ func (s *search) blameRounding() {
 	}
 	for _, changes := range append(sets, slices.Concat(sets...)) {
 		set := s.set.With(changes...)
-		misses := func(o *Observation) bool { return s.ctx.Err() != nil || s.thorough(o, set).quality(1) != exact }
+		misses := func(o *Observation) bool { return s.ctx.Err() != nil || o.thorough(set).quality(1) != exact }
 		if len(changes) > 0 && !slices.ContainsFunc(left, misses) && slices.ContainsFunc(left, func(o *Observation) bool { return o.roundsLike(set) }) {
 			s.set, s.accounted, s.unexplained = set, append(s.accounted, left...), nil
 			return
@@ -123,7 +131,7 @@ func (o *Observation) roundsLike(set fault.Set) bool {
 	if c := o.Config; max(c.DModel, c.DimFeedforward, probe.SizeOf(o.Case).Memory, lengthOf(o)) < shortestSum {
 		return false
 	}
-	exact, _ := o.predict(set)
+	exact := o.predict(set)
 	rough, err := spec.Run(o.model(), spec.Options{Change: set.Apply, Rounding: 1})
 	if err != nil || exact.misfit || !allFinite(o) {
 		return false
@@ -163,7 +171,7 @@ func (s *search) nearest(o *Observation, sets []fault.Set) []fault.Set {
 // witnesses returns the probes that magnify, and a few failing cases from all over the group.
 func (g *group) witnesses(observations []*Observation) []*Observation {
 	const few = 8
-	failing := slices.DeleteFunc(slices.Clone(observations), func(o *Observation) bool {
+	failing := list.Drop(observations, func(o *Observation) bool {
 		return !o.Differs || o.Output().Absent() || o.cost > 2*g.template.cost
 	})
 	witnesses := g.magnifiers()

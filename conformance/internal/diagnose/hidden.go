@@ -9,6 +9,7 @@ import (
 
 	"gonum.org/v1/gonum/floats"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -28,15 +29,14 @@ func (q *Inquiry) splitModels() error {
 			}
 		}
 	}
-	for _, g := range onlyWholeModels(q.groups) {
-		index := slices.IndexFunc(g.cases, func(o *Observation) bool {
+	for _, g := range list.Keep(q.groups, isWholeModel) {
+		source := list.First(g.cases, func(o *Observation) bool {
 			return len(o.Tensors) > 1 && slices.ContainsFunc(o.Expected, suite.Expected.IsStage)
 		})
-		if index < 0 || g.failingDType() == "" {
+		if source == nil || !g.fails() {
 			continue
 		}
-		source := g.cases[index]
-		own := slices.DeleteFunc(slices.Clone(layers), func(c *suite.Case) bool {
+		own := list.Drop(layers, func(c *suite.Case) bool {
 			return c.ModelPrefix() != source.WeightsPrefix || c.Config.DType != source.Config.DType || !slices.ContainsFunc(c.Expected, suite.Expected.IsStage)
 		})
 		names := matchStages(source, timeline(source.Case, own))
@@ -44,9 +44,8 @@ func (q *Inquiry) splitModels() error {
 			o.rename(names)
 		}
 		for _, layer := range own {
-			if !slices.ContainsFunc(q.groups, func(other *group) bool {
-				return other.template.WeightsPrefix == layer.WeightsPrefix && other.failingDType() != ""
-			}) {
+			isWrongAlone := func(other *group) bool { return other.template.WeightsPrefix == layer.WeightsPrefix && other.fails() }
+			if !slices.ContainsFunc(q.groups, isWrongAlone) {
 				if err := q.addLayer(g, source, layer); err != nil {
 					return err
 				}
@@ -62,7 +61,7 @@ func (q *Inquiry) splitModels() error {
 
 // timeline returns a model's stages, and those inside its layers. Each layer was recorded on its input in that case.
 func timeline(model *suite.Case, layers []*suite.Case) []suite.Expected {
-	stages := slices.DeleteFunc(slices.Clone(model.Expected), func(e suite.Expected) bool { return !e.IsStage() && e.Name != suite.Output })
+	stages := list.Keep(model.Expected, func(e suite.Expected) bool { return e.IsStage() || isOutput(e) })
 	for _, layer := range layers {
 		output, _ := layer.Expect(suite.Output)
 		for _, e := range layer.Expected {
@@ -208,8 +207,8 @@ func layerWithin(o *Observation, recorded, layer *suite.Case) *Observation {
 		inputs[own+"_mask"] = causalMask(probe.SizeOf(c).Length)
 	}
 
-	part := newObservation(probe.Probe{Case: c}, o.loader)
-	part.counts, part.leastShare = true, errorShare(layer, o.Config.DType)
+	part := newObservation(probe.Probe{Case: c}, o.loader, true)
+	part.leastShare = errorShare(layer, o.Config.DType)
 	part.Tensors = map[string]tensor.Tensor[float64]{suite.Output: o.Tensors[path]}
 	for name, t := range o.Tensors {
 		if stage, inside := strings.CutPrefix(name, path+"."); inside {

@@ -4,6 +4,7 @@ import (
 	"runtime/debug"
 	"slices"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -31,7 +32,7 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 
 	// A block that answers in float32 gets one case in float64. It is not the first, whose weights are dense.
 	var later []*Observation
-	if taken := slices.DeleteFunc(slices.Clone(doubles), func(o *Observation) bool { return !answered(inFloat32(o, first)) }); len(taken) > 0 {
+	if taken := list.Keep(doubles, func(o *Observation) bool { return answered(inFloat32(o, first)) }); len(taken) > 0 {
 		later, doubles = []*Observation{taken[min(1, len(taken)-1)]}, nil
 	}
 	if q.excuseNarrow(first) && len(gradients) > 0 && !slices.ContainsFunc(first, differs) {
@@ -43,7 +44,7 @@ func (q *Inquiry) open(planned []*Observation) ([]*Observation, error) {
 	first = append(first, doubles...)
 	q.organise(first) // without the later ones, or the probes would be modelled on them
 	for _, g := range q.groups {
-		g.cases = append(g.cases, slices.DeleteFunc(slices.Clone(later), func(o *Observation) bool {
+		g.cases = append(g.cases, list.Drop(later, func(o *Observation) bool {
 			return o.Skipped || groupKey(o.Config) != groupKey(g.template.Config)
 		})...)
 	}
@@ -59,12 +60,7 @@ func (o *Observation) release() {
 
 // inFloat32 returns the float32 twin of a case, or nil.
 func inFloat32(o *Observation, among []*Observation) *Observation {
-	for _, other := range among {
-		if other.Name == o.Name && other.Config.DType == suite.Float32 {
-			return other
-		}
-	}
-	return nil
+	return list.First(among, func(other *Observation) bool { return other.Name == o.Name && other.Config.DType == suite.Float32 })
 }
 
 // isNarrow reports whether a case is narrower than the settings demand. The block need not be right there.
@@ -104,12 +100,7 @@ func (q *Inquiry) dropNarrowFaults(groups []*group) {
 		isNeeded := func(g *group) bool {
 			return slices.ContainsFunc(g.counted(), func(o *Observation) bool {
 				set := g.sets[o.Config.DType]
-				if !o.Differs || !slices.ContainsFunc(set, ofCause) {
-					return false
-				}
-				with, _ := o.predict(set)
-				without, _ := o.predict(set.Without(ofCause))
-				return !(Gap(with.Data, without.Data) <= o.Threshold())
+				return o.Differs && slices.ContainsFunc(set, ofCause) && !(o.gapBetween(set, set.Without(ofCause)) <= o.Threshold())
 			})
 		}
 		if slices.ContainsFunc(groups, isNeeded) {

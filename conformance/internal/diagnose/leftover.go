@@ -55,12 +55,11 @@ func leftoverOf(groups []*group, unsteady string) *Leftover {
 		return []float64{oneIf(o.wrongGradient != ""), float64(rankAsExample(o)), oneIf(degenerate), o.cost, float64(len(o.Inputs))}
 	}
 	o := slices.MinFunc(left, func(a, b *Observation) int { return slices.Compare(rank(a), rank(b)) })
-	t, _ := o.try(owners[o].sets[o.Config.DType], false)
+	t := o.quick(owners[o].sets[o.Config.DType])
 	l := &Leftover{Case: o, Count: len(left), Size: t.worst, Unsteady: unsteady, Gradient: o.wrongGradient}
 
 	if l.Gradient != "" {
-		want, _ := (&suite.Case{Expected: o.Want}).Expect(l.Gradient)
-		l.Stage, l.Size = strings.TrimPrefix(l.Gradient, "grad."), Gap(o.Tensors[l.Gradient].Data, want.Value.Data)
+		l.Stage, l.Size = strings.TrimPrefix(l.Gradient, "grad."), Gap(o.Tensors[l.Gradient].Data, o.want(l.Gradient).Value.Data)
 		return l
 	}
 	if o.Output().Absent() {

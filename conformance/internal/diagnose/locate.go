@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -57,7 +58,7 @@ func (g *group) givenStages(o *Observation) []suite.Expected {
 	if len(set) > 0 || o.narrow || !slices.ContainsFunc(expected, suite.Expected.IsStage) {
 		expected, _ = spec.Expect(o.model(), spec.Options{Change: set.Apply, Stages: true}, false) // none, if shapes do not fit
 	}
-	return slices.DeleteFunc(slices.Clone(expected), func(want suite.Expected) bool {
+	return list.Drop(expected, func(want suite.Expected) bool {
 		return !want.IsStage() || !o.Tensors[want.Name].Shape.Equal(want.Value.Shape) || o.Tensors[want.Name].Absent()
 	})
 }
@@ -71,7 +72,7 @@ func isolatedPlace(groups []*group) place {
 		sizes, worst := map[*Observation]float64{}, 0.0
 		for _, o := range g.ladder {
 			if slices.Contains(g.unexplained, o) && !o.Output().Absent() {
-				t, _ := o.try(g.sets[o.Config.DType], false)
+				t := o.quick(g.sets[o.Config.DType])
 				sizes[o] = min(1, t.worst/tolerance.Largest(o.wantOutput().Value.Data))
 				worst = max(worst, sizes[o])
 			}
@@ -88,7 +89,7 @@ func isolatedPlace(groups []*group) place {
 // firstPart returns where a fault of the whole block first shows.
 func firstPart(groups []*group) string {
 	for _, g := range groups {
-		if at := g.isolate(func(o *Observation) bool { return o.Differs }); at.Stage != "" {
+		if at := g.isolate(differs); at.Stage != "" {
 			return at.Stage
 		}
 	}
@@ -97,7 +98,7 @@ func firstPart(groups []*group) string {
 
 // isolate returns the first part of the block that is wrong when it acts alone.
 func (g *group) isolate(isWrong func(*Observation) bool) place {
-	wrong := slices.DeleteFunc(slices.Clone(g.ladder), func(o *Observation) bool { return o.Skipped || !isWrong(o) })
+	wrong := list.Drop(g.ladder, func(o *Observation) bool { return o.Skipped || !isWrong(o) })
 	in := func(part string) bool {
 		return slices.ContainsFunc(wrong, func(o *Observation) bool { return o.Part == part && o.Config.Training == g.ladder[0].Config.Training })
 	}

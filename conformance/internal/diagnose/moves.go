@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -110,7 +111,7 @@ func siteGroups(changes fault.Set) []fault.Set {
 	} {
 		for _, c := range changes {
 			group := changes.Only(func(other fault.Change) bool { return label(other.Site) == label(c.Site) })
-			if !slices.ContainsFunc(groups, func(known fault.Set) bool { return slices.Equal(known, group) }) {
+			if !isAmong(group, groups) {
 				groups = append(groups, group)
 			}
 		}
@@ -131,8 +132,7 @@ func sortOf(site spec.Site) string {
 func (s *search) revisions(o *Observation) []fault.Set {
 	var sets []fault.Set
 	offer := func(set fault.Set) {
-		known := func(other fault.Set) bool { return slices.Equal(set, other) }
-		if !known(s.set) && !slices.ContainsFunc(sets, known) && !s.spent() && s.keepsAll(set) {
+		if !slices.Equal(set, s.set) && !isAmong(set, sets) && !s.spent() && s.keepsAll(set) {
 			sets = append(sets, set)
 		}
 	}
@@ -174,11 +174,10 @@ func exchanges(set, from, to fault.Set) []fault.Set {
 
 // recast puts another form, with its value, at every site of a form.
 func recast(set fault.Set, form *fault.Form, as fault.Change) fault.Set {
-	var changes fault.Set
-	for _, c := range set {
-		if as.Site = c.Site; c.Form == form && as.Form.AppliesAt(c.Site) {
-			changes = append(changes, as)
-		}
-	}
-	return set.Without(func(c fault.Change) bool { return c.Form == form && as.Form.AppliesAt(c.Site) }).With(changes...)
+	isRecast := func(c fault.Change) bool { return c.Form == form && as.Form.AppliesAt(c.Site) }
+	changes := list.Map(set.Only(isRecast), func(c fault.Change) fault.Change {
+		as.Site = c.Site
+		return as
+	})
+	return set.Without(isRecast).With(changes...)
 }

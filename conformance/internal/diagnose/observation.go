@@ -11,6 +11,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
@@ -81,16 +82,21 @@ func (o *Observation) Output() tensor.Tensor[float64] {
 	return tensor.Tensor[float64]{}
 }
 
-func (o *Observation) wantOutput() suite.Expected {
-	return o.Want[slices.IndexFunc(o.Want, func(e suite.Expected) bool { return e.Name == suite.Output })]
+// want returns what is expected of a tensor, or the zero value.
+func (o *Observation) want(name string) suite.Expected {
+	return list.First(o.Want, func(e suite.Expected) bool { return e.Name == name })
 }
+
+func (o *Observation) wantOutput() suite.Expected { return o.want(suite.Output) }
+
+func isOutput(e suite.Expected) bool { return e.Name == suite.Output }
 
 // Threshold returns the largest difference in the output that rounding explains.
 func (o *Observation) Threshold() float64 { return o.wantOutput().Limit() }
 
-func newObservation(p probe.Probe, loader *spec.Loader) *Observation {
+func newObservation(p probe.Probe, loader *spec.Loader, counts bool) *Observation {
 	size := probe.SizeOf(p.Case)
-	return &Observation{Probe: p, loader: loader, outcomes: map[string]*outcome{}, cost: size.Work()/4 + 8*size.Scores()}
+	return &Observation{Probe: p, loader: loader, counts: counts, outcomes: map[string]*outcome{}, cost: size.Work()/4 + 8*size.Scores()}
 }
 
 // error returns the output's largest difference from PyTorch's.
@@ -120,7 +126,7 @@ func (o *Observation) judge() error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", o.ID(), err)
 	}
-	if _, recorded := (&suite.Case{Expected: o.Want}).Expect(suite.Output); !recorded {
+	if !slices.ContainsFunc(o.Want, isOutput) {
 		return fmt.Errorf("%s has no expected output", o.ID())
 	}
 	if o.Differs = o.firstWrong(o.Want) != ""; o.Differs && o.HasTag(suite.FullyMaskedRows) {
@@ -192,9 +198,7 @@ func (o *Observation) excuseMaskedRows() error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", o.ID(), err)
 	}
-	for _, value := range reach.Tensors[suite.Output].Data {
-		o.Unjudged = append(o.Unjudged, math.IsNaN(value))
-	}
+	o.Unjudged = list.Map(reach.Tensors[suite.Output].Data, math.IsNaN)
 	o.Want = []suite.Expected{o.wantOutput()}
 	o.Skipped = o.Output().Absent() || !slices.Contains(o.Unjudged, false)
 	o.Differs = !o.Skipped && o.firstWrong(o.Want) != ""
@@ -203,12 +207,7 @@ func (o *Observation) excuseMaskedRows() error {
 
 // firstWrong returns the first of the output and gradients that the reply does not match, or "".
 func (o *Observation) firstWrong(expected []suite.Expected) string {
-	for _, want := range expected {
-		if !want.IsStage() && !o.passes(want) {
-			return want.Name
-		}
-	}
-	return ""
+	return list.First(expected, func(want suite.Expected) bool { return !want.IsStage() && !o.passes(want) }).Name
 }
 
 func (o *Observation) passes(want suite.Expected) bool {

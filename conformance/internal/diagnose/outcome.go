@@ -29,17 +29,12 @@ func (o *Observation) isNear(t *outcome) bool {
 	if !o.Config.IsHalf() {
 		return t.excess < o.nearMiss()
 	}
-	unchanged, _ := o.try(nil, false)
+	unchanged := o.quick(nil)
 	return !o.isSlow() && t.excess < max(min(o.nearMiss(), 0.7*unchanged.excess), min(unchanged.excess/10, 64))
 }
 
 // nearMiss is how many times its threshold a difference can be, and still be only rounding that was misjudged.
-func (o *Observation) nearMiss() float64 {
-	if o.Config.IsHalf() {
-		return 3
-	}
-	return 64
-}
+func (o *Observation) nearMiss() float64 { return o.orInHalf(64, 3) }
 
 // outcome is how the spec, under a set of changes, compares with a reply.
 type outcome struct {
@@ -82,43 +77,60 @@ type prediction struct {
 	// reach is NaN in every element that an emptied row affects.
 	reach  []float64
 	misfit bool
+	work   int // that it took
 }
 
-// predict returns the prediction, and the work that it took.
-func (o *Observation) predict(set fault.Set) (prediction, int) {
+func (o *Observation) predict(set fault.Set) prediction {
 	if o.key(set) == "" {
 		want := o.wantOutput().Value
-		return prediction{Tensor: want, reach: want.Data}, 0
+		return prediction{Tensor: want, reach: want.Data}
 	}
 	result, err := spec.Run(o.model(), spec.Options{Change: set.Apply})
 	if err != nil {
-		return prediction{misfit: true}, o.work / 2
+		return prediction{misfit: true, work: o.work / 2}
 	}
 	return o.predicted(set, result)
 }
 
-func (o *Observation) predicted(set fault.Set, result *spec.Result) (prediction, int) {
+func (o *Observation) predicted(set fault.Set, result *spec.Result) prediction {
 	output := result.Tensors[suite.Output]
 	p := prediction{Tensor: output, reach: output.Data, misfit: result.Misfit || !output.Shape.Equal(o.wantOutput().Value.Shape)}
 	p.misfit = p.misfit || result.MayFail && !o.Output().Shape.Equal(output.Shape)
-	if !result.Emptied {
-		return p, result.Work
+	if p.work = result.Work; !result.Emptied {
+		return p
 	}
 	if spread, err := spec.Run(o.model(), spec.Options{Change: set.Apply, EmptyRow: math.NaN()}); err == nil {
 		p.reach = spread.Tensors[suite.Output].Data
 	}
-	return p, 2 * result.Work
+	p.work *= 2
+	return p
+}
+
+// gapBetween returns how far apart the outputs under two sets are.
+func (o *Observation) gapBetween(set, other fault.Set) float64 {
+	return Gap(o.predict(set).Data, o.predict(other).Data)
+}
+
+// quick is try outside a search's budget.
+func (o *Observation) quick(set fault.Set) *outcome {
+	t, _ := o.try(set, false)
+	return t
+}
+
+// thorough is try for a set that is already believed, so it is outside the budget too.
+func (o *Observation) thorough(set fault.Set) *outcome {
+	t, _ := o.try(set, true)
+	return t
 }
 
 // try compares the reply with the spec under some changes, and returns the work that it took. Changes alter
 // how rounding grows, but measuring that takes five runs, so it is done for a near miss or when thorough.
 func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 	var p prediction
-	var work int
 	if o.sites == nil && len(set) > 0 { // most cases are run only once, so that run also finds their sites
 		if sites, result, err := o.run(set); err == nil {
 			o.sites = sites
-			p, work = o.predicted(set, result)
+			p = o.predicted(set, result)
 		}
 	}
 	key := o.key(set)
@@ -127,7 +139,7 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 		return t, 0
 	}
 	if p.Absent() || key == "" {
-		p, work = o.predict(set)
+		p = o.predict(set)
 	}
 	want := o.asExpected(p)
 	t = o.compare(p, want)
@@ -138,10 +150,10 @@ func (o *Observation) try(set fault.Set, thorough bool) (*outcome, int) {
 		own, drowned := o.ownRounding(set, noisy)
 		t = o.compare(p, widen(want, own))
 		t.remeasured, t.misfit = true, t.misfit || drowned
-		work *= 6
+		p.work *= 6
 	}
 	o.outcomes[key] = t
-	return t, work
+	return t, p.work
 }
 
 // asExpected returns a prediction with PyTorch's rounding error, scaled up if the prediction is the larger.
@@ -173,7 +185,7 @@ func widen(e, other suite.Expected) suite.Expected {
 // prove is stricter than try, because it leaves out no element that differs. In an emptied row the block
 // must have what an empty row gets: zeros, NaN, or what one of the usual finite fills gives.
 func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
-	t, _ = o.try(set, true)
+	t = o.thorough(set)
 	if t.quality(1) < loose || !t.unproved {
 		return t, t.quality(1) >= loose
 	}
@@ -185,7 +197,7 @@ func (o *Observation) prove(set fault.Set) (t *outcome, proved bool) {
 				filled = filled.With(fill)
 			}
 		}
-		if t, _ := o.try(filled, true); t.quality(1) >= loose && !t.unproved {
+		if t := o.thorough(filled); t.quality(1) >= loose && !t.unproved {
 			return t, true
 		}
 	}

@@ -6,9 +6,11 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -47,15 +49,9 @@ func equalTensors(a, b tensorfile.Tensors) bool {
 // of each kind of layer goes to the front.
 func groupsByWeights(observations []*Observation) []*group {
 	var firsts, others []*group
-	seen := map[string]bool{}
-	for _, o := range observations {
-		if seen[o.WeightsPrefix] {
-			continue
-		}
-		seen[o.WeightsPrefix] = true
-		alike := slices.DeleteFunc(slices.Clone(observations), func(other *Observation) bool { return other.WeightsPrefix != o.WeightsPrefix })
+	for _, alike := range list.Groups(observations, func(o *Observation) string { return o.WeightsPrefix }) {
 		for _, g := range groupsOf(alike) {
-			if slices.ContainsFunc(firsts, func(first *group) bool { return first.template.Config.Layer == o.Config.Layer }) {
+			if slices.ContainsFunc(firsts, func(first *group) bool { return first.template.Config.Layer == alike[0].Config.Layer }) {
 				others = append(others, g)
 			} else {
 				firsts = append(firsts, g)
@@ -126,15 +122,13 @@ func (q *Inquiry) searchByLayer(groups []*group) error {
 	if probe.SizeOf(groups[0].template.Case).Large() {
 		share = 8 // a real layer cannot be made narrow, so each run of the spec costs more
 	}
-	for _, g := range slices.Concat(slices.DeleteFunc(slices.Clone(groups), isWholeModel), onlyWholeModels(groups)) {
+	for _, g := range slices.Concat(list.Drop(groups, isWholeModel), list.Keep(groups, isWholeModel)) {
 		s := search{forms: fault.Forms, hints: hints}
 		if isWholeModel(g) {
 			s.set = inLayers[g.template.WeightsPrefix]
 		}
 		if layers := g.layers(); len(layers) > 1 { // no probe says which layer to suspect
-			for _, layer := range layers {
-				s.scopes = append(s.scopes, layer.Scope())
-			}
+			s.scopes = list.Map(layers, (*arch.Block).Scope)
 		}
 		q.search(g, s, share)
 		if share = min(share, laterShare); len(g.unexplained) > 0 {
@@ -146,10 +140,6 @@ func (q *Inquiry) searchByLayer(groups []*group) error {
 		}
 	}
 	return q.ctx.Err()
-}
-
-func onlyWholeModels(groups []*group) []*group {
-	return slices.DeleteFunc(slices.Clone(groups), func(g *group) bool { return !isWholeModel(g) })
 }
 
 // scoped returns the changes of a layer as they act in its model.
@@ -165,17 +155,17 @@ func scoped(set fault.Set, path string) fault.Set {
 
 // placeInLayers makes the result say which layer each cause is in, and where what is left begins.
 func (q *Inquiry) placeInLayers(failing []*group) {
-	layers := slices.DeleteFunc(slices.Clone(failing), isWholeModel)
+	layers := list.Drop(failing, isWholeModel)
 	if left := q.result.Leftover; left != nil {
 		count := left.Count
 		for _, g := range layers {
 			if g.source != nil {
-				count -= len(slices.DeleteFunc(slices.Clone(g.unexplained), func(o *Observation) bool { return !o.Differs }))
+				count -= len(list.Keep(g.unexplained, differs))
 			}
 		}
-		first := slices.IndexFunc(layers, func(g *group) bool { return leftoverOf([]*group{g}, "") != nil })
-		if first >= 0 {
-			left = layers[first].leftoverInModel(q.unsteady)
+		first := list.First(layers, func(g *group) bool { return leftoverOf([]*group{g}, "") != nil })
+		if first != nil {
+			left = first.leftoverInModel(q.unsteady)
 		} else if left.Gradient == "" && !left.Case.Output().Absent() {
 			left.startAfterRightStages(failing)
 		}
@@ -223,7 +213,7 @@ func (g *group) leftoverInModel(unsteady string) *Leftover {
 func (l *Leftover) startAfterRightStages(groups []*group) {
 	for _, g := range groups {
 		for _, o := range g.cases {
-			stages := slices.DeleteFunc(slices.Clone(o.Expected), func(e suite.Expected) bool { return !e.IsStage() })
+			stages := list.Keep(o.Expected, suite.Expected.IsStage)
 			if !slices.Contains(g.unexplained, o) || len(stages) == 0 || len(o.Tensors) < 2 || len(allChanges(g)) > 0 {
 				continue
 			}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -14,21 +15,11 @@ import (
 
 // patience is how many times its threshold a difference may be, and still be passed over at first. Many faults
 // could fit a difference that barely shows, and a later case will show it better.
-func (o *Observation) patience() float64 {
-	if o.Config.IsHalf() {
-		return 2.5
-	}
-	return 4
-}
+func (o *Observation) patience() float64 { return o.orInHalf(4, 2.5) }
 
 // leeway is how many times its threshold a difference may be, and still not count against a set. In half precision
 // the thresholds are wide already.
-func (o *Observation) leeway() float64 {
-	if o.Config.IsHalf() {
-		return 1.3
-	}
-	return o.patience()
-}
+func (o *Observation) leeway() float64 { return o.orInHalf(o.patience(), 1.3) }
 
 // search takes a group's observations in order, and keeps the smallest set that accounts for all those so far.
 // Each brings in little that is new, so few changes are left to try at each.
@@ -72,7 +63,7 @@ func (s *search) run(observations []*Observation) {
 		return
 	}
 	missed := s.firstMiss
-	reordered := slices.DeleteFunc(slices.Clone(observations), func(o *Observation) bool { return o == missed })
+	reordered := list.Drop(observations, func(o *Observation) bool { return o == missed })
 	again.budget, again.giveUp = again.budget/2, true
 	place := slices.Index(reordered, s.lastChoice)
 	if s.lastChoice.Part == probe.Skeleton {
@@ -104,11 +95,11 @@ func (s *search) sweep(observations []*Observation) {
 	passedOver := slices.Clone(s.accounted)
 	if s.first.Config.IsHalf() { // the plainest difference says the most
 		slices.SortStableFunc(passedOver, func(a, b *Observation) int {
-			return cmp.Compare(s.thorough(b, s.set).excess, s.thorough(a, s.set).excess)
+			return cmp.Compare(b.thorough(s.set).excess, a.thorough(s.set).excess)
 		})
 	}
 	for _, o := range passedOver {
-		if o.counts && o.Differs && s.thorough(o, s.set).quality(1) == missed {
+		if o.counts && o.Differs && o.thorough(s.set).quality(1) == missed {
 			s.accounted = slices.DeleteFunc(s.accounted, func(other *Observation) bool { return other == o })
 			clear(s.harmless)
 			s.account(o, 1)
@@ -119,7 +110,7 @@ func (s *search) sweep(observations []*Observation) {
 
 // account extends the set if an observation is more than slack thresholds from it, or else leaves that unexplained.
 func (s *search) account(o *Observation, slack float64) {
-	switch quality := s.thorough(o, s.set).quality(slack); {
+	switch quality := o.thorough(s.set).quality(slack); {
 	case quality == missed:
 		set, found := s.explain(o)
 		if !found && !o.barelyMisses(s.set) {
@@ -161,15 +152,9 @@ func (s *search) try(o *Observation, set fault.Set) *outcome {
 	return t
 }
 
-// thorough is try for a set that is already believed, so it is outside the budget.
-func (s *search) thorough(o *Observation, set fault.Set) *outcome {
-	t, _ := o.try(set, true)
-	return t
-}
-
 // keeps reports whether a set accounts for an observation as well as the current set does.
 func (s *search) keeps(o *Observation, set fault.Set) bool {
-	now, then := s.thorough(o, s.set), *s.try(o, set)
+	now, then := o.thorough(s.set), *s.try(o, set)
 	if then.excess > 1 && now.threshold > then.threshold && !o.Config.IsHalf() { // the current set's threshold was measured more carefully
 		then.excess = then.worst / now.threshold
 	}
@@ -192,7 +177,7 @@ func (s *search) isHarmless(c fault.Change) bool {
 	if from < 0 || from == len(s.accounted) {
 		return from >= 0
 	}
-	telling := slices.DeleteFunc(slices.Clone(s.accounted[from:]), func(o *Observation) bool { return !o.reachedBy(c) })
+	telling := list.Keep(s.accounted[from:], func(o *Observation) bool { return o.reachedBy(c) })
 	slices.SortStableFunc(telling, func(a, b *Observation) int { return b.wouldShow(c) - a.wouldShow(c) })
 	s.harmless[c] = len(s.accounted)
 	if slices.ContainsFunc(telling[:min(len(telling), enough)], func(o *Observation) bool { return !s.spent() && !s.keeps(o, s.set.With(c)) }) {
@@ -221,15 +206,14 @@ func (s *search) isNewSite(c fault.Change) bool {
 // suspectScopes returns the layers of a stack in which a fault might sit alone.
 func suspectScopes(layers []*arch.Block, observations []*Observation) []string {
 	const few = 4
-	var all, scopes []string
+	var scopes []string
 	for _, layer := range layers {
-		all = append(all, layer.Scope())
 		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) }) {
 			scopes = append(scopes, layer.Scope())
 		}
 	}
 	if len(scopes) == 0 && len(layers) > 1 {
-		scopes = all
+		scopes = list.Map(layers, (*arch.Block).Scope)
 	}
 	scopes = scopes[:min(len(scopes), few)]
 	if strings.HasPrefix(layers[0].Scope(), "encoder.") {

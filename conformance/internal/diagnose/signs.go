@@ -10,6 +10,7 @@ import (
 
 	"gonum.org/v1/gonum/floats"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -22,11 +23,11 @@ type repeat struct{ first, second *Observation }
 
 // planRepeats sends a few failing cases again, as they were and with nudged inputs. It does so only once.
 func (q *Inquiry) planRepeats() []*Observation {
-	failing := slices.DeleteFunc(slices.Clone(q.result.Counted), func(o *Observation) bool { return !o.Differs })
+	failing := list.Keep(q.result.Counted, differs)
 	if len(failing) == 0 || q.repeats != nil {
 		return nil
 	}
-	if ordinary := slices.DeleteFunc(slices.Clone(failing), func(o *Observation) bool { return o.HasTag(suite.Extreme) }); len(ordinary) > 0 {
+	if ordinary := list.Drop(failing, func(o *Observation) bool { return o.HasTag(suite.Extreme) }); len(ordinary) > 0 {
 		failing = ordinary
 	} else {
 		failing = byCost(failing)[:1]
@@ -44,7 +45,7 @@ func (q *Inquiry) planRepeats() []*Observation {
 
 	// A step in a coarser precision may affect only some cases. If other faults affect the rest, those cases fail by the least.
 	for _, dtype := range tolerance.Names() {
-		wrong := slices.DeleteFunc(slices.Clone(failing), func(o *Observation) bool {
+		wrong := list.Drop(failing, func(o *Observation) bool {
 			return o.Config.DType != dtype || o.Config.Generate > 0 || !finite(o.error()) || o.passes(o.wantOutput()) || dtype == suite.Float32 && !isMild(o)
 		})
 		if len(wrong) == 0 {
@@ -82,16 +83,15 @@ func (q *Inquiry) planNudges(o *Observation) []*Observation {
 
 // again returns the same case under another name.
 func (o *Observation) again() *Observation {
-	c := *o.Case
-	c.Name += "-again"
-	other := o.like(o.Probe)
-	other.Case = &c
-	return other
+	p := o.Probe
+	p.Case = new(*o.Case)
+	p.Name += "-again"
+	return o.like(p)
 }
 
 // like observes a probe from which the same is expected as from o.
 func (o *Observation) like(p probe.Probe) *Observation {
-	other := newObservation(p, o.loader)
+	other := newObservation(p, o.loader, false)
 	other.WeightsPrefix = o.WeightsPrefix
 	other.Want = o.Want
 	return other
@@ -121,12 +121,7 @@ func (r repeat) differs() bool {
 
 // Find returns the observation with this role if the block gave an output for it, or nil.
 func Find(observations []*Observation, role string) *Observation {
-	for _, o := range observations {
-		if o.Role == role && !o.Skipped && !o.Output().Absent() {
-			return o
-		}
-	}
-	return nil
+	return list.First(observations, func(o *Observation) bool { return o.Role == role && !o.Skipped && !o.Output().Absent() })
 }
 
 func twice(observations []*Observation, role string) repeat {
@@ -236,17 +231,13 @@ func (g *group) hasOwnHead() *Observation {
 }
 
 // leakingRepeat returns a case that got another answer the second time, although dropout does not explain it.
-func (q *Inquiry) leakingRepeat(random func(*Observation) bool) (repeat, bool) {
+// It returns the zero repeat if there is none.
+func (q *Inquiry) leakingRepeat(random func(*Observation) bool) repeat {
 	repeats := slices.Clone(q.repeats)
 	for _, g := range q.groups {
 		repeats = append(repeats, repeat{Find(g.checks, probe.Batch), Find(g.checks, probe.Again)}, twice(g.signs, probe.Alike))
 	}
-	for _, r := range repeats {
-		if r.differs() && !random(r.first) && !r.first.Config.DropsOut() {
-			return r, true
-		}
-	}
-	return repeat{}, false
+	return list.First(repeats, func(r repeat) bool { return r.differs() && !random(r.first) && !r.first.Config.DropsOut() })
 }
 
 // keepsFirstMask returns a probe that was answered with the mask of the call before. This is the leak that
@@ -269,16 +260,13 @@ func (q *Inquiry) keepsFirstMask() *Observation {
 func (q *Inquiry) separateLeak() (steady map[*Observation]bool, leaks bool, err error) {
 	steady = map[*Observation]bool{}
 	var repeats []repeat
-	var planned []*Observation
-	for _, g := range q.groups {
-		for _, o := range slices.Concat(g.ladder, g.checks, g.cases) {
-			if o.Differs && !probe.SizeOf(o.Case).Large() {
-				repeats = append(repeats, repeat{o, o.again()})
-				planned = append(planned, repeats[len(repeats)-1].second)
-			}
-			steady[o] = !o.Differs
+	for _, o := range q.observations() {
+		if o.Differs && !probe.SizeOf(o.Case).Large() {
+			repeats = append(repeats, repeat{o, o.again()})
 		}
+		steady[o] = !o.Differs
 	}
+	planned := list.Map(repeats, func(r repeat) *Observation { return r.second })
 	slices.Reverse(planned)
 	opening := q.opening
 	var series []*Observation

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -40,7 +41,7 @@ var strategies = []strategy{
 	}},
 	// A value that is fixed, where it should follow the configuration, looks right until the configuration changes.
 	{name: "a fixed value", needsOutput: true, firstMissOnly: true, try: func(a *attempt) {
-		fitted := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Fitted() })
+		fitted := list.Keep(a.forms, (*fault.Form).Fitted)
 		a.from(a.set, a.newMoves(a.o, a.set, fitted, "", nil)).explore(1, 1)
 	}},
 	{name: "a known fault that leaves nothing to compare", try: func(a *attempt) {
@@ -105,10 +106,10 @@ func (a *attempt) waitsForLength() {
 	a.o.visit(a.set)
 	a.budget, a.floor = a.budget+runs*a.o.work, 0
 	a.from(a.set, a.knownMoves(a.o, a.set)).explore(1, 1)
-	long := slices.DeleteFunc(slices.Clone(a.forms), func(f *fault.Form) bool { return !f.Long })
+	long := list.Keep(a.forms, func(f *fault.Form) bool { return f.Long })
 	moves := a.newMoves(a.o, a.set, long, "", a.isHarmless)
 	if a.o.Config.IsHalf() { // several of its own faults may match, and the nearest is wanted
-		own := slices.DeleteFunc(slices.Clone(moves), func(m move) bool { return m.changes[0].Form.Needs&spec.Half == 0 })
+		own := list.Drop(moves, func(m move) bool { return m.changes[0].Form.Needs&spec.Half == 0 })
 		a.from(a.set, slices.CompactFunc(own, func(a, b move) bool { return a.changes[0].Form == b.changes[0].Form })).explore(1, 1)
 	}
 	for _, m := range moves {
@@ -122,11 +123,7 @@ func (a *attempt) waitsForLength() {
 
 // acceptRevised takes each revised set that accounts for the observation at least this well.
 func (a *attempt) acceptRevised(least quality) {
-	for _, set := range a.revised {
-		if a.try(a.o, set).quality(1) >= least {
-			a.found = append(a.found, set)
-		}
-	}
+	a.found = append(a.found, list.Keep(a.revised, func(set fault.Set) bool { return a.try(a.o, set).quality(1) >= least })...)
 }
 
 // combine adds several faults at once, in ever wider searches. It also starts from revised sets, and tries
@@ -153,7 +150,7 @@ func (a *attempt) combine() {
 func (s *search) explainEmptiedRows(o *Observation) (fault.Set, bool) {
 	s.floor = s.budget * 3 / 4
 	inMask := func(c fault.Change) bool { return c.Form.At == spec.AtMask || c.Form.At == spec.AtOwnMask }
-	unfitted := slices.DeleteFunc(slices.Clone(s.forms), (*fault.Form).Fitted)
+	unfitted := list.Drop(s.forms, (*fault.Form).Fitted)
 	known := slices.DeleteFunc(s.knownMoves(o, s.set), func(m move) bool { return len(m.changes.Without(inMask)) > 0 })
 	others := s.newMoves(o, s.set, unfitted, "", func(c fault.Change) bool { return inMask(c) && s.isHarmless(c) })
 	e := (&attempt{search: s, o: o}).from(s.set, slices.Concat(known, others))
