@@ -11,6 +11,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -107,12 +108,7 @@ func (r *review) judged(o *diagnose.Observation) *ledger.Entry {
 }
 
 func (r *review) maskedRowNotes() []string {
-	count := 0
-	for _, o := range r.Counted {
-		if o.Unjudged != nil && !o.Differs {
-			count++
-		}
-	}
+	count := len(list.Keep(r.Counted, func(o *diagnose.Observation) bool { return o.Unjudged != nil && !o.Differs }))
 	if count == 0 {
 		return nil
 	}

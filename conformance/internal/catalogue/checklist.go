@@ -38,13 +38,14 @@ func (r *review) checklist() []judge.ChecklistLine {
 	add := func(id, claim string, m mark) {
 		lines = append(lines, judge.ChecklistLine{ID: id, Claim: claim, Status: m.status, Measurement: m.measurement})
 	}
-	add(judge.CheckNormOrder, "the norm order is the one claimed", r.checkNormOrder())
+	add(judge.CheckNormOrder, "the norm order is the one claimed", r.blame(r.checkNormOrder(), "norm-placement"))
 	add(judge.CheckBatch, judge.ClaimOfBatch, r.checkBatch())
-	add(judge.CheckFinalNorm, "a pre-norm stack ends in a norm", r.checkFinalNorm())
-	add(judge.CheckCrossAttention, "cross-attention takes Q from the decoder, K and V from memory", r.checkCrossAttention())
+	add(judge.CheckFinalNorm, "a pre-norm stack ends in a norm", r.blame(r.checkFinalNorm(), "final-norm-missing"))
+	add(judge.CheckCrossAttention, "cross-attention takes Q from the decoder, K and V from memory",
+		r.blame(r.checkCrossAttention(), "cross-attention-swapped"))
 	add(judge.CheckMask, "the mask hides the future", r.checkMask())
 	add(judge.CheckPadding, "padding does not leak", r.checkPadding())
-	add(judge.CheckDropout, "eval is deterministic, and train with dropout is not", r.checkDropout())
+	add(judge.CheckDropout, "eval is deterministic, and train with dropout is not", r.blame(r.checkDropout(), fault.DropoutInEval.ID))
 	add(judge.CheckParameters, "the parameter count equals the formula", r.checkParameters())
 	dtypes := tolerance.Names()
 	if c := r.cases[0].Config; c.IsHalf() {
@@ -70,14 +71,14 @@ func (r *review) measured(id string) (mark, bool) {
 	return mark{}, false
 }
 
-// blame returns the failing mark for the first of these faults that was found.
-func (r *review) blame(ids ...string) (mark, bool) {
+// blame returns the failing mark for the first of these faults that was found, or else m.
+func (r *review) blame(m mark, ids ...string) mark {
 	for _, cause := range r.Causes {
 		if slices.Contains(ids, cause.Family.ID) {
-			return markf(false, "%s", cmp.Or(summarise(cause.Changes), cause.Sign)), true
+			return markf(false, "%s", cmp.Or(summarise(cause.Changes), cause.Sign))
 		}
 	}
-	return mark{}, false
+	return m
 }
 
 // matched counts the cases of some sort that equal PyTorch, with the findings' changes if need be, and
@@ -97,9 +98,6 @@ func (r *review) matched(ofSort func(suite.Config) bool) (matched, answered int)
 const hiddenByOthers = "another difference hides it"
 
 func (r *review) checkNormOrder() mark {
-	if m, found := r.blame("norm-placement"); found {
-		return m
-	}
 	var orders []string
 	for _, order := range []string{"pre-norm", "post-norm"} {
 		matched, answered := r.matched(func(c suite.Config) bool { return c.NormFirst == (order == "pre-norm") })
@@ -113,9 +111,6 @@ func (r *review) checkNormOrder() mark {
 }
 
 func (r *review) checkFinalNorm() mark {
-	if m, found := r.blame("final-norm-missing"); found {
-		return m
-	}
 	switch matched, answered := r.matched(func(c suite.Config) bool { return c.NormFirst && c.FinalNorm }); {
 	case matched > 0:
 		return markf(true, "in %s", judge.Plural(matched, "case"))
@@ -126,9 +121,6 @@ func (r *review) checkFinalNorm() mark {
 }
 
 func (r *review) checkCrossAttention() mark {
-	if m, found := r.blame("cross-attention-swapped"); found {
-		return m
-	}
 	m := mark{judge.NotChecked, "no decoder was run"}
 	for _, o := range r.Counted {
 		size := probe.SizeOf(o.Case)
@@ -180,7 +172,7 @@ func (r *review) independence(first, second, change string, compared func(probe.
 	switch {
 	case !measured:
 		return mark{judge.NotChecked, "the block did not answer such a case"}
-	case !still && (!steady || slices.ContainsFunc(r.Causes, func(c diagnose.Cause) bool { return c.Family == fault.StateLeak })):
+	case !still && (!steady || r.Found(fault.StateLeak)):
 		return mark{judge.NotChecked, "answers vary from call to call"}
 	}
 	return markf(still, "%s by %s", change, judge.Figure(moved))
@@ -190,32 +182,26 @@ func everyToken(probe.Token) bool { return true }
 
 func (r *review) checkBatch() mark {
 	m := r.independence(probe.Batch, probe.Alone, "its neighbours move it", func(t probe.Token) bool { return t.Example == 0 })
-	if blamed, found := r.blame("batch-layout"); found && m.status != judge.CheckFailed {
-		return blamed
+	if m.status != judge.CheckFailed {
+		return r.blame(m, "batch-layout")
 	}
 	return m
 }
 
 func (r *review) checkMask() mark {
 	m := r.independence(probe.Causal, probe.LastChanged, "the last token moves earlier ones", func(t probe.Token) bool { return !t.Last() })
-	if blamed, found := r.blame("mask-inverted"); found {
-		return blamed
-	}
-	return m
+	return r.blame(m, "mask-inverted")
 }
 
 func (r *review) checkPadding() mark {
 	m := r.independence(probe.Padded, probe.PaddingChanged, "padded tokens move the others", func(t probe.Token) bool { return !t.Padded() })
-	if blamed, found := r.blame("padding-mask-ignored", "memory-padding-ignored"); found && m.status != judge.CheckFailed {
-		return blamed
+	if m.status != judge.CheckFailed {
+		return r.blame(m, "padding-mask-ignored", "memory-padding-ignored")
 	}
 	return m
 }
 
 func (r *review) checkDropout() mark {
-	if m, found := r.blame(fault.DropoutInEval.ID); found {
-		return m
-	}
 	moved, still, measured := r.moved(probe.Batch, probe.Again, everyToken)
 	if !measured {
 		return mark{judge.NotChecked, "no case was answered twice"}

@@ -9,6 +9,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -44,15 +45,12 @@ func (r *review) findings() []judge.Finding {
 // summarise says what the block does, and where.
 func summarise(changes fault.Set) string {
 	var whats []string
-	for _, c := range changes {
-		if !slices.Contains(whats, c.What()) {
-			whats = append(whats, c.What())
+	for _, alike := range list.Groups(changes, fault.Change.What) {
+		what := alike[0].What()
+		if places := placesOf(alike); places != "" {
+			what += " (" + places + ")"
 		}
-	}
-	for i, what := range whats {
-		if places := placesOf(changes.Only(func(c fault.Change) bool { return c.What() == what })); places != "" {
-			whats[i] += " (" + places + ")"
-		}
+		whats = append(whats, what)
 	}
 	return strings.Join(whats, "; ")
 }

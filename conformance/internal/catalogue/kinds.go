@@ -5,6 +5,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -71,8 +72,5 @@ func Label(entries []*ledger.Entry) (expected []string) {
 			}
 		}
 	}
-	for _, k := range alwaysListed {
-		expected = append(expected, k.name)
-	}
-	return expected
+	return list.Map(alwaysListed, func(k kind) string { return k.name })
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -44,7 +45,7 @@ func (r *review) keepToOwnWeights() error {
 // examineUntold reviews again, for a block that turned out to ignore the weights that it was sent. Its answers to the
 // recorded cases stand. It is still sent weights, and nothing that an adapter may not know.
 func (r *review) examineUntold(ctx context.Context) (account ledger.Account, err error) {
-	recorded := slices.DeleteFunc(slices.Clone(r.cases), func(c *suite.Case) bool { return len(c.Expected) == 0 })
+	recorded := list.Drop(r.cases, func(c *suite.Case) bool { return len(c.Expected) == 0 })
 	isLayer := func(c *suite.Case) bool { return c.LayerPath() != "" }
 	answered := func(c *suite.Case) bool { return r.entries[c].Answer.Skip == "" }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/fixtures"
@@ -53,7 +54,7 @@ func newReview(options ledger.Request, untold bool) (r *review, err error) {
 func (r *review) keepToCases() {
 	var varies []string
 	for _, c := range r.cases {
-		like := r.cases[slices.IndexFunc(r.cases, func(other *suite.Case) bool { return other.Config.Layer == c.Config.Layer })]
+		like := list.First(r.cases, func(other *suite.Case) bool { return other.Config.Layer == c.Config.Layer })
 		varies = append(varies, c.Config.Differences(like.Config)...)
 	}
 	maker := r.inquiry.Maker
@@ -77,10 +78,7 @@ func (r *review) takeExported() error {
 
 	var cases, probes []*suite.Case
 	for _, exported := range r.Exported {
-		c := probe.Recognise(exported)
-		if index := slices.IndexFunc(recorded, func(c *suite.Case) bool { return c.ID() == exported.ID() }); index >= 0 {
-			c = recorded[index]
-		}
+		c := cmp.Or(list.First(recorded, func(c *suite.Case) bool { return c.ID() == exported.ID() }), probe.Recognise(exported))
 		switch {
 		case c == nil || c.Group != probe.ProbeGroup && c.Group != probe.ExtremeGroup && !r.Settings.Match(c.Config):
 			return fmt.Errorf("%s is not a case of this review: judge with the settings and fixtures that exported it", exported.ID())
@@ -129,7 +127,7 @@ func (r *review) chooseCases(maker *probe.Maker) error {
 // them. What a block does with a mask seldom depends on dropout and the activation at once.
 func thinned(cases []*suite.Case) []*suite.Case {
 	seen := map[string]bool{}
-	return slices.DeleteFunc(slices.Clone(cases), func(c *suite.Case) bool {
+	return list.Drop(cases, func(c *suite.Case) bool {
 		if c.Group != suite.Encoder && c.Group != suite.Decoder {
 			return false
 		}

@@ -28,13 +28,13 @@ const (
 func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 	padding := []string{"padding", "memory-padding"}
 	causal := []string{"causal"}
-	probes := m.makeAll(size, []recipe{{role: Batch}})
+	probes := m.make(size, ProbeGroup, recipe{role: Batch})
 	single, alone := size, recipe{role: Alone, inputs: inputs{replaced: func(t Token) bool { return t.Example > 0 }}}
 	if mayShrink {
 		single.Batch = 1
 	}
 	if size.Batch > 1 {
-		probes = append(probes, m.makeAll(single, []recipe{alone})...)
+		probes = append(probes, m.make(single, ProbeGroup, alone)...)
 	}
 	recipes := []recipe{
 		{role: Causal, masks: causal},
@@ -47,7 +47,7 @@ func (m *Maker) Checks(size Size, mayShrink bool) []Probe {
 	if !size.Config.Gradients {
 		recipes = append(append(recipes, largeMean(size.Config)), fillChecks(size.Config)...)
 	}
-	return append(probes, m.makeAll(size, recipes)...)
+	return append(probes, m.make(size, ProbeGroup, recipes...)...)
 }
 
 // fillChecks show a finite fill. Scores that are 1e5 apart give each query one key, so no near tie
@@ -110,7 +110,7 @@ func (m *Maker) Signs(size Size) []Probe {
 			recipe{role: NoTokenTable, weights: []rule{{tokenTable, look{}}}},
 			recipe{role: NoFinalState, weights: slices.Concat(noBranches, []rule{{embeddings, look{}}, {offsets, look{}}})})
 	}
-	return m.makeAll(size, recipes)
+	return m.make(size, ProbeGroup, recipes...)
 }
 
 // MaskOrders returns two pairs of probes, at two lengths that no other case has. The same two masks come
@@ -123,7 +123,7 @@ func (m *Maker) MaskOrders(size Size) []Probe {
 	var probes []Probe
 	for _, pair := range [][]recipe{{causal, random}, {random, causal}} {
 		size.Length = max(size.Length+1, 13)
-		probes = append(probes, m.makeAll(size, pair)...)
+		probes = append(probes, m.make(size, ProbeGroup, pair...)...)
 	}
 	return probes
 }

@@ -117,21 +117,18 @@ func (m *Maker) Masked(size Size) []Probe {
 	return m.makeExtremes(size, recipes)
 }
 
-func (m *Maker) makeExtremes(size Size, recipes []recipe) []Probe {
-	var probes []Probe
-	for _, r := range recipes {
-		if p, made := m.make(size, r, ExtremeGroup); made {
-			p.Tags = extremeTags(p.Case)
-			probes = append(probes, p)
-		}
-	}
-	return probes
-}
-
 // extremeTags goes by a case's name and configuration alone, so that it also serves one that was written out.
 func extremeTags(c *suite.Case) []string {
 	if c.Config.Causal && strings.Contains(c.Name, "-left-") {
 		return []string{suite.Extreme, suite.FullyMaskedRows}
 	}
 	return []string{suite.Extreme}
+}
+
+func (m *Maker) makeExtremes(size Size, recipes []recipe) []Probe {
+	probes := m.make(size, ExtremeGroup, recipes...)
+	for _, p := range probes {
+		p.Tags = extremeTags(p.Case)
+	}
+	return probes
 }

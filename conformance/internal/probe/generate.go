@@ -48,7 +48,7 @@ func (m *Maker) Generate(fixed suite.Config) ([]*suite.Case, error) {
 			r := recipes[(index*share+turn)%len(recipes)]
 			r.dense = !size.Large() || r.role == Plain || size.Work()*float64(share*len(configs)) < 2e9
 			for _, size.Config.DType = range dtypes {
-				if p, made := m.make(size, r, GeneratedGroup); made {
+				for _, p := range m.make(size, GeneratedGroup, r) {
 					cases = append(cases, p.Case)
 				}
 			}

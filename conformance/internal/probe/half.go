@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
-
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
@@ -201,10 +200,7 @@ func magnifiers(c suite.Config) []recipe {
 	skips := skeletonProbes(c)[0]
 	skips.role = Magnified + skips.role
 	recipes := []recipe{skips}
-	for _, part := range []string{SelfAttention, CrossAttention, FeedForward} {
-		if part == CrossAttention && !c.HasCrossAttention() {
-			continue
-		}
+	for _, part := range branchesOf(c) {
 		recipes = append(recipes,
 			recipe{role: Magnified + part, part: part, weights: slices.Concat(noBiases, large, alone(part))},
 			recipe{role: Magnified + part + "-near-eps", part: part, inputs: small, weights: slices.Concat(smallEmbeddings, noBiases, alone(part))})
@@ -232,12 +228,8 @@ func magnifiers(c suite.Config) []recipe {
 
 // negativeUnits returns a probe in which the activation sees only values near -3.5, and its result is magnified.
 func negativeUnits(c suite.Config, role string) recipe {
-	activated := firstLinears
-	if slices.ContainsFunc(c.Model().Params(), gateWeights) {
-		activated = gateWeights
-	}
 	return recipe{role: role, part: FeedForward, special: true, inputs: inputs{signs: true, alike: true}, weights: slices.Concat(
-		[]rule{{activated, look{pattern: firstColumn, scale: -3.5}}, {secondLinears, drawn(1000)}}, signed(c, FeedForward), []rule{firstLayerOnly(c)})}
+		[]rule{{activated(c), look{pattern: firstColumn, scale: -3.5}}, {secondLinears, drawn(1000)}}, signed(c, FeedForward), []rule{firstLayerOnly(c)})}
 }
 
 // Witnesses returns probes that tell faults apart, and are too hard to count. In one the forms of GELU differ most, but
@@ -250,5 +242,5 @@ func (m *Maker) Witnesses(size Size) []Probe {
 		r.masks = []string{"causal"}
 		recipes = append(recipes, r)
 	}
-	return m.makeAll(size, recipes)
+	return m.make(size, ProbeGroup, recipes...)
 }

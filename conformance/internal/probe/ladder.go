@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
@@ -47,17 +48,14 @@ func uniform(c suite.Config) []rule {
 func (m *Maker) Ladder(size Size) []Probe {
 	c := size.Config
 	recipes := slices.Concat(skeletonProbes(c), feedForwardProbes(c), attentionProbes(c, SelfAttention))
-	if c.HasCrossAttention() {
-		recipes = append(recipes, attentionProbes(c, CrossAttention)...)
-	}
-	recipes = slices.Concat(recipes, []recipe{{role: Whole}}, maskProbes(size), settingProbes(c))
+	recipes = slices.Concat(recipes, attentionProbes(c, CrossAttention), []recipe{{role: Whole}}, maskProbes(size), settingProbes(c))
 	if !size.Large() {
 		recipes = slices.Concat(recipes, largeMeanProbes(c), layerProbes(c))
 	}
 	if !c.HasCrossAttention() {
 		recipes = slices.DeleteFunc(recipes, func(r recipe) bool { return r.part == CrossAttention })
 	}
-	return m.makeAll(size, recipes)
+	return m.make(size, ProbeGroup, recipes...)
 }
 
 // AtWidth returns a probe of the attentions with a few heads of a given width. A value that was fitted on
@@ -65,7 +63,7 @@ func (m *Maker) Ladder(size Size) []Probe {
 func (m *Maker) AtWidth(size Size, width int) []Probe {
 	c := &size.Config
 	m.setHeads(c, 2*c.NHead/c.KVHeads(), width)
-	return m.makeAll(size, []recipe{{role: "own-head-width", weights: []rule{{perceptrons, look{}}}}})
+	return m.make(size, ProbeGroup, recipe{role: "own-head-width", weights: []rule{{perceptrons, look{}}}})
 }
 
 // nearEps returns inputs whose variance is near eps, and the rule that does the same for embeddings.
@@ -93,17 +91,14 @@ func feedForwardProbes(c suite.Config) []recipe {
 	probe := func(role string, in inputs, rules ...[]rule) recipe {
 		return recipe{role: role, part: FeedForward, special: true, inputs: in, weights: slices.Concat(append(rules, ffnAlone)...)}
 	}
-	activated, faint := firstLinears, levelsOf(c).faint
-	if slices.ContainsFunc(c.Model().Params(), gateWeights) {
-		activated = gateWeights
-	}
+	faint := levelsOf(c).faint
 	noGains := []rule{{layerGains, look{}}}
 	if !c.NormFirst {
 		noGains = nil
 	}
 	return []recipe{
 		// At this steepness every activation is ReLU.
-		probe("ffn-ramp", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {activated, diagonal(1 / faint)}, {secondLinears, diagonal(faint)}}),
+		probe("ffn-ramp", small, plain, smallEmbeddings, []rule{{linears, diagonal(1)}, {activated(c), diagonal(1 / faint)}, {secondLinears, diagonal(faint)}}),
 		probe("ffn-identity", inputs{}, plain, []rule{{linears, diagonal(1)}, {gateWeights, diagonal(2)}}),
 		probe("ffn-matrices", inputs{}, plain),
 		probe("ffn-biases", inputs{}, plainNorms),
@@ -112,6 +107,22 @@ func feedForwardProbes(c suite.Config) []recipe {
 		probe(ConstantInput, inputs{}, noGains),
 		probe(LinearNormed, inputs{}, []rule{{hiddenBiases, constant(40)}}),
 	}
+}
+
+// activated selects the matrices whose results go through the activation.
+func activated(c suite.Config) selector {
+	if slices.ContainsFunc(c.Model().Params(), gateWeights) {
+		return gateWeights
+	}
+	return firstLinears
+}
+
+// branchesOf returns the parts that a layer has, in the order computed.
+func branchesOf(c suite.Config) []string {
+	if c.HasCrossAttention() {
+		return []string{SelfAttention, CrossAttention, FeedForward}
+	}
+	return []string{SelfAttention, FeedForward}
 }
 
 // alone returns the rule that silences every branch but one.
@@ -234,12 +245,8 @@ func largeMean(c suite.Config) recipe {
 // largeMeanProbes give the large mean to one norm at a time.
 func largeMeanProbes(c suite.Config) []recipe {
 	mean := levelsOf(c).mean / 2
-	parts := []string{SelfAttention, CrossAttention, FeedForward}
-	if !c.HasCrossAttention() {
-		parts = slices.Delete(parts, 1, 2)
-	}
 	var recipes []recipe
-	for i, part := range parts {
+	for i, part := range branchesOf(c) {
 		norm := fmt.Sprintf("norm%d", i+1)
 		r := recipe{role: LargeMean + "-" + norm, part: norm, special: true}
 		if c.NormFirst {
@@ -263,13 +270,8 @@ func layerProbes(c suite.Config) []recipe {
 	if len(layers) == 1 {
 		return nil
 	}
-	var recipes []recipe
-	for _, layer := range layers {
+	return list.Map(layers, func(layer *arch.Block) recipe {
 		own := func(p arch.Param) bool { return p.Block != nil && p.Block.Path == layer.Path }
-		recipes = append(recipes, recipe{
-			role:    Only(layer),
-			weights: slices.Concat(noBranches, []rule{{own, drawn(1)}}),
-		})
-	}
-	return recipes
+		return recipe{role: Only(layer), weights: slices.Concat(noBranches, []rule{{own, drawn(1)}})}
+	})
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -38,10 +39,7 @@ func (m *Maker) alwaysCausal(c suite.Config) bool {
 
 // masksFor fits a recipe's masks to a configuration, and reports whether the block can be sent them.
 func (m *Maker) masksFor(c suite.Config, masks []string) ([]string, bool) {
-	masks = slices.Clone(masks)
-	if !c.HasCrossAttention() {
-		masks = slices.DeleteFunc(masks, ofMemory)
-	}
+	masks = list.Keep(masks, func(mask string) bool { return c.HasCrossAttention() || !ofMemory(mask) })
 	alwaysCausal := m.alwaysCausal(c)
 	for _, mask := range masks {
 		ownPattern := !ofMemory(mask) && !isPadding(mask)

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -33,17 +34,14 @@ func (w *ownWeights) in(dtype string) tensorfile.Tensors {
 }
 
 // makeOwn is make for a block with its own weights. Layers of one size differ only in those, so the name tells them apart.
-func (m *Maker) makeOwn(size Size, r recipe, group string) (Probe, bool) {
-	if len(r.weights) > 0 {
-		return Probe{}, false
-	}
+func (m *Maker) makeOwn(size Size, group string, recipes []recipe) []Probe {
 	plain := Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, Weights: m.own.in(size.Config.DType)}
-	p, made := plain.make(size, r, group)
-	if made {
+	probes := plain.make(size, group, list.Drop(recipes, func(r recipe) bool { return len(r.weights) > 0 })...)
+	for _, p := range probes {
 		p.WeightsPrefix = m.own.of.WeightsPrefix
 		p.Name = group + "-" + strings.ReplaceAll(p.WeightsPrefix, ".", "-") + strings.TrimPrefix(p.Name, group)
 	}
-	return p, made
+	return probes
 }
 
 // Roles among [Maker.Smallest].
@@ -63,5 +61,5 @@ func (m *Maker) Smallest(size Size) []Probe {
 	}
 	single := size
 	single.Length, single.Memory = m.Settings.Seq(1), 1
-	return slices.Concat(m.makeAll(single, []recipe{{role: OneToken}}), m.makeAll(size, recipes))
+	return slices.Concat(m.make(single, ProbeGroup, recipe{role: OneToken}), m.make(size, ProbeGroup, recipes...))
 }

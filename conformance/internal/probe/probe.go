@@ -205,31 +205,26 @@ func (m *Maker) configure(plain suite.Config, r recipe) (c suite.Config, masks [
 	return c, masks, possible && m.Settings.Match(asked) && c.Validate() == nil
 }
 
-func (m *Maker) make(size Size, r recipe, group string) (Probe, bool) {
+// make returns a case of some group for each recipe that the settings allow.
+func (m *Maker) make(size Size, group string, recipes ...recipe) (probes []Probe) {
 	if m.own != nil {
-		return m.makeOwn(size, r, group)
+		return m.makeOwn(size, group, recipes)
 	}
-	c, masks, possible := m.configure(size.Config, r)
-	if !possible {
-		return Probe{}, false
-	}
-	size.Config = c
-	order := map[bool]string{true: "pre", false: "post"}[c.NormFirst]
-	return Probe{Role: r.role, Part: r.part, Special: r.special, silent: r.silentParts(), Case: &suite.Case{
-		Name:    fmt.Sprintf("%s-%s-%s-%s-%s", group, c.Layer, order, r.role, size.digest()),
-		Group:   group,
-		Config:  c,
-		Weights: m.makeWeights(size, r, group == ExtremeGroup),
-		Inputs:  m.makeInputs(size, r.inputs, masks),
-	}}, true
-}
-
-func (m *Maker) makeAll(size Size, recipes []recipe) []Probe {
-	var probes []Probe
 	for _, r := range recipes {
-		if p, made := m.make(size, r, ProbeGroup); made {
-			probes = append(probes, p)
+		c, masks, possible := m.configure(size.Config, r)
+		if !possible {
+			continue
 		}
+		configured := size
+		configured.Config = c
+		order := map[bool]string{true: "pre", false: "post"}[c.NormFirst]
+		probes = append(probes, Probe{Role: r.role, Part: r.part, Special: r.special, silent: r.silentParts(), Case: &suite.Case{
+			Name:    fmt.Sprintf("%s-%s-%s-%s-%s", group, c.Layer, order, r.role, configured.digest()),
+			Group:   group,
+			Config:  c,
+			Weights: m.makeWeights(configured, r, group == ExtremeGroup),
+			Inputs:  m.makeInputs(configured, r.inputs, masks),
+		}})
 	}
 	return probes
 }
