@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
@@ -44,16 +45,10 @@ func newCase[T tensor.Float](given *suite.Case) *Case[T] {
 		c.Batch, c.Len = m.Batch, m.Length
 		return c
 	}
-	sizes := func(t *tensorfile.Tensor) (batch, length int) {
-		if c.BatchFirst {
-			return t.Shape[0], t.Shape[1]
-		}
-		return t.Shape[1], t.Shape[0]
-	}
-	in := given.Inputs
-	c.Batch, c.Len = sizes(cmp.Or(in["tgt"], in["decoder_input_ids"], in["src"], in["input_ids"]))
+	size := probe.SizeOf(given)
+	c.Batch, c.Len = size.Batch, size.Length
 	if c.HasCrossAttention() {
-		_, c.MemoryLen = sizes(cmp.Or(in["memory"], in["src"], in["input_ids"]))
+		c.MemoryLen = size.Memory
 	}
 	return c
 }

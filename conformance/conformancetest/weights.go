@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -112,12 +113,8 @@ func (c *Case[T]) unread() (names []string) {
 		if c.read[name] {
 			continue
 		}
-		var parts []string
-		for _, projection := range projections {
-			if part := strings.Replace(name, "in_proj_", projection, 1); !c.read[part] {
-				parts = append(parts, part)
-			}
-		}
+		parts := list.Map(projections, func(projection string) string { return strings.Replace(name, "in_proj_", projection, 1) })
+		parts = list.Drop(parts, func(part string) bool { return c.read[part] })
 		if len(parts) == len(projections) {
 			parts = []string{name}
 		}

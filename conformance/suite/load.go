@@ -205,13 +205,13 @@ func tighten(e *Expected, dtype string, stored tensorfile.Tensors, caseName stri
 	if e.Tighten(dtype); e.Shares == nil {
 		return nil
 	}
+	e.Shares = nil
 	key := caseName + "." + tolerance.Of(dtype).Other + "." + e.Name
 	if stored[key] == nil { // a long case is kept in one dtype
-		e.Shares = nil
 		return nil
 	}
 	other, err := readFinite(stored, key)
-	if e.Shares = nil; err == nil && other.Shape.Equal(e.Value.Shape) {
+	if err == nil && other.Shape.Equal(e.Value.Shape) {
 		e.Tighten(dtype, other.Data)
 	}
 	return err

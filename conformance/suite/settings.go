@@ -7,6 +7,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/torchparity/torchparity/conformance/internal/list"
 )
 
 // ErrSettings is in every error that other settings would mend, so that a caller can say where its users give them.
@@ -105,35 +107,27 @@ func (s Settings) Seq(fallback int) int {
 }
 
 // Int returns a key's value as a count, or fallback when it was not given.
-func (s Settings) Int(key string, fallback int) (int, error) {
-	if !s.Has(key) {
-		return fallback, nil
-	}
-	count, err := parseCount(s.values[key])
-	if err != nil {
-		return 0, fmt.Errorf("%w: %s=%q: %w", ErrSettings, key, s.values[key], err)
-	}
-	return count, nil
-}
+func (s Settings) Int(key string, fallback int) (int, error) { return number(s, key, fallback) }
 
 // Float returns a key's value as a number, or fallback when it was not given.
 func (s Settings) Float(key string, fallback float64) (float64, error) {
+	return number(s, key, fallback)
+}
+
+func number[T int | float64](s Settings, key string, fallback T) (T, error) {
 	if !s.Has(key) {
 		return fallback, nil
 	}
-	number, err := parseValue(nil, s.values[key], fallback)
+	value, err := parseValue(nil, s.values[key], fallback)
 	if err != nil {
 		return 0, fmt.Errorf("%w: %s=%q: %w", ErrSettings, key, s.values[key], err)
 	}
-	return number.(float64), nil
+	return value.(T), nil
 }
 
 // String returns the settings as ParseSettings takes them.
 func (s Settings) String() string {
-	pairs := make([]string, len(s.given))
-	for i, key := range s.given {
-		pairs[i] = key + "=" + s.values[key]
-	}
+	pairs := list.Map(s.given, func(key string) string { return key + "=" + s.values[key] })
 	return strings.Join(pairs, ",")
 }
 
@@ -144,7 +138,7 @@ func (s Settings) Apply(base Config) Config {
 	c := base
 	layer := cmp.Or(s.values["layer"], base.Layer)
 	if s.Has("num_layers") || s.Has("final_norm") {
-		layer = stackOf(layer)
+		layer = cmp.Or(stacks[layer], layer)
 	}
 	if layer != base.Layer {
 		c = c.as(layer)
@@ -194,15 +188,7 @@ func isKey(name string) bool {
 	return known
 }
 
-func stackOf(layer string) string {
-	switch layer {
-	case Encoder:
-		return EncoderStack
-	case Decoder:
-		return DecoderStack
-	}
-	return layer
-}
+var stacks = map[string]string{Encoder: EncoderStack, Decoder: DecoderStack}
 
 // as returns c as another kind of layer, with the settings that kind usually has.
 func (c Config) as(layer string) Config {

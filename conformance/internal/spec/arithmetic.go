@@ -144,9 +144,7 @@ func (p *Pass) Add(a, b *Array) *Array {
 // Mul returns a × b, element by element.
 func (p *Pass) Mul(a, b *Array) *Array {
 	y := p.spread(b, a)
-	for i, value := range a.Data {
-		y.Data[i] *= value
-	}
+	floats.Mul(y.Data, a.Data)
 	if p.taping {
 		p.onBackward(y, func(dy []float64) {
 			da, db := p.gradient(a), p.spread(b, a).Data

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -21,10 +22,7 @@ func (p *Pass) attention(a *arch.Attention, x, memory *Array, source string) *Ar
 
 	d := Dims{Batch: q.Shape[0], Heads: q.Shape[1], Queries: q.Shape[2], Keys: k.Shape[2], Width: q.Shape[3]}
 	if keyHeads := k.Shape[1]; keyHeads != d.Heads {
-		shared := make([]int, d.Heads)
-		for head := range shared {
-			shared[head] = s.KeyHead(head, d.Heads, keyHeads)
-		}
+		shared := list.Map(Count(0, d.Heads), func(head int) int { return s.KeyHead(head, d.Heads, keyHeads) })
 		k, v = p.Take(k, 1, shared), p.Take(v, 1, shared)
 	}
 

@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -41,15 +42,16 @@ func Expect(c *Case, options Options, quick bool) ([]suite.Expected, error) {
 		if expected[i] = (suite.Expected{Name: name, Value: value}); c.Config.Generate > 0 {
 			continue
 		}
-		var gaps []float64
-		var others [][]float64
-		for _, r := range rough {
-			gaps, others = append(gaps, tolerance.Gap(r.Tensors[name].Data, value.Data)), append(others, r.Tensors[name].Data)
-		}
+		others := valuesIn(rough, name)
+		gaps := list.Map(others, func(other []float64) float64 { return tolerance.Gap(other, value.Data) })
 		expected[i].OwnError = tolerance.OwnError(c.Config.DType, value.Data, gaps[0], gaps[1:]...)
 		expected[i].Tighten(c.Config.DType, others...)
 	}
 	return expected, nil
+}
+
+func valuesIn(results []*Result, name string) [][]float64 {
+	return list.Map(results, func(r *Result) []float64 { return r.Tensors[name].Data })
 }
 
 // LargeWork is the Work of a pass above which it has so many values that one measurement of rounding is enough.

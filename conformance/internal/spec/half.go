@@ -96,11 +96,7 @@ func expectInHalf(c *Case, options Options, exact *Result, rough []*Result) ([]s
 	}
 	expected := make([]suite.Expected, len(exact.Names))
 	for i, name := range exact.Names {
-		truth := exact.Tensors[name]
-		var roughs [][]float64
-		for _, r := range rough {
-			roughs = append(roughs, r.Tensors[name].Data)
-		}
+		truth, roughs := exact.Tensors[name], valuesIn(rough, name)
 		if flipped != nil {
 			// Every jump at once is the worst that can happen, so it is put at the limit, and not taken as usual.
 			worst := flipped.Tensors[name].Data

@@ -5,6 +5,7 @@ import (
 	"math"
 	"strconv"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -162,10 +163,7 @@ func (p *Pass) learnedPositions(e *arch.Embedding, ids *Array, s *Steps) *Array 
 }
 
 func (p *Pass) lookUp(table, ids *Array) *Array {
-	rows := make([]int, len(ids.Data))
-	for i, id := range ids.Data {
-		rows[i] = int(id)
-	}
+	rows := list.Map(ids.Data, func(id float64) int { return int(id) })
 	return p.Reshape(p.Take(table, 0, rows), ids.Shape[0], ids.width(), table.width())
 }
 

@@ -267,11 +267,7 @@ func (p *Pass) unwind() {
 
 // backward keeps the gradient of the sum of loss for each weight and input, the last one read first.
 func (p *Pass) backward(loss *Array) {
-	p.gradients = map[*Array][]float64{}
-	seed := p.gradient(loss)
-	for i := range seed {
-		seed[i] = 1
-	}
+	p.gradients = map[*Array][]float64{loss: slices.Repeat([]float64{1}, len(loss.Data))}
 	p.unwind()
 	for _, name := range slices.Backward(p.leaves) {
 		if leaf := cmp.Or(p.c.Weights[name], p.c.Inputs[name]); leaf != nil {

@@ -3,7 +3,11 @@ package spec
 import (
 	"cmp"
 	"math"
+	"math/bits"
 
+	"gonum.org/v1/gonum/floats"
+
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/goblock/arch"
 )
 
@@ -11,9 +15,7 @@ import (
 func (p *Pass) Rotate(x *Array, s *Steps, positions []int) *Array {
 	r, width := s.Rotary, x.width()
 	cos, sin, partner := p.Zeros(len(positions), width), p.Zeros(len(positions), width), Count(0, width)
-	for i := range cos.Data {
-		cos.Data[i] = 1
-	}
+	floats.AddConst(1, cos.Data)
 	magnitude := cmp.Or(r.Scaling.Magnitude, 1)
 	features := func(pairing arch.RoPE, pair int) [2]int {
 		if pairing == arch.Neighbours {
@@ -84,10 +86,7 @@ func (p *Pass) relativeTable(a *arch.Attention) *Array {
 func (p *Pass) byDistance(a *arch.Attention, s *Steps, table, scores *Array) *Array {
 	d := p.Scores
 	if a.ALiBi {
-		slopes := make([]float64, d.Heads)
-		for head := range slopes {
-			slopes[head] = s.Slope(head, d)
-		}
+		slopes := list.Map(Count(0, d.Heads), func(head int) float64 { return s.Slope(head, d) })
 		// Adding the query's position to a whole row changes nothing but the rounding. Bloom and others leave it in.
 		scores = p.Add(scores, p.rounded(p.Mask(func(_, head, query, key int) float64 {
 			if s.SignedDistance {
@@ -97,10 +96,8 @@ func (p *Pass) byDistance(a *arch.Attention, s *Steps, table, scores *Array) *Ar
 		})))
 	}
 	if table != nil && s.Bucket != nil {
-		buckets := make([]int, d.Rows+d.Keys) // by the key's offset from the last query in hand
-		for i := range buckets {
-			buckets[i] = s.Bucket(*a.Relative, i-(d.First+d.Rows-1))
-		}
+		offsets := Count(1-d.First-d.Rows, d.Rows+d.Keys) // of each key from the last query in hand
+		buckets := list.Map(offsets, func(offset int) int { return s.Bucket(*a.Relative, offset) })
 		places := make([]int, 0, d.Heads*d.Rows*d.Keys)
 		for row := range d.Heads * d.Rows {
 			for _, bucket := range buckets[d.Rows-1-row%d.Rows:][:d.Keys] {
@@ -126,10 +123,7 @@ func (p *Pass) byDistance(a *arch.Attention, s *Steps, table, scores *Array) *Ar
 // Slope returns ALiBi's slope for a head. With n heads, for n a power of two, head h has 2^(-8(h+1)/n). Any
 // further heads take the first, third, fifth and so on of the slopes of twice as many.
 func Slope(head int, d Dims) float64 {
-	n := 1
-	for 2*n <= d.Heads {
-		n *= 2
-	}
+	n := 1 << (bits.Len(uint(d.Heads)) - 1) // the largest power of two that fits
 	if head >= n {
 		head, n = 2*(head-n), 2*n
 	}

@@ -6,6 +6,7 @@ import (
 
 	"gonum.org/v1/gonum/blas"
 	"gonum.org/v1/gonum/blas/gonum"
+	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
@@ -147,9 +148,7 @@ func (p *Pass) sparseProduct(x, weight *Array) *Array {
 	for row := range len(x.Data) / k {
 		in, out := x.Data[row*k:][:k], y.Data[row*n:][:n]
 		if slices.ContainsFunc(in, math.IsNaN) { // as the zeros would spread it
-			for i := range out {
-				out[i] = math.NaN()
-			}
+			floats.AddConst(math.NaN(), out)
 		}
 		for _, e := range weight.entries {
 			if out[e.row] += in[e.column] * e.value; p.options.Rounding != 0 {

@@ -3,6 +3,8 @@ package tolerance
 import (
 	"math"
 	"slices"
+
+	"github.com/torchparity/torchparity/conformance/internal/list"
 )
 
 // The names of the precisions, as a case's dtype gives them.
@@ -54,11 +56,7 @@ func Names() []string {
 
 // CoarsestFirst returns the name of every precision.
 func CoarsestFirst() []string {
-	var names []string
-	for _, p := range precisions {
-		names = append(names, p.Name)
-	}
-	return names
+	return list.Map(precisions, func(p Precision) string { return p.Name })
 }
 
 // FinestFirst returns CoarsestFirst in reverse.
