@@ -24,7 +24,6 @@ type folder struct {
 	fsys    fs.FS
 	changed error // how its files differ from its own manifest
 	cases   map[string]*suite.Case
-	weights map[string]string // each case's prefix in the weights file
 }
 
 // folderComparison gathers the outcome.
@@ -84,12 +83,9 @@ func loadFolder(label string, fsys fs.FS, only suite.Filter) (*folder, error) {
 	if err != nil && !errors.Is(err, suite.ErrChanged) {
 		return nil, fmt.Errorf("in %s, %w", label, err)
 	}
-	f := &folder{Suite: loaded, label: label, fsys: fsys, changed: err, cases: map[string]*suite.Case{}, weights: map[string]string{}}
+	f := &folder{Suite: loaded, label: label, fsys: fsys, changed: err, cases: map[string]*suite.Case{}}
 	for _, c := range f.Cases {
 		f.cases[c.ID()] = c
-	}
-	for _, entry := range f.Manifest.Cases {
-		f.weights[entry.Name] = entry.Weights
 	}
 	return f, nil
 }
@@ -131,7 +127,7 @@ func (c *folderComparison) compareGiven(ctx context.Context, result *conformance
 		result.Message = "the settings differ (" + settings + ")"
 		return err
 	}
-	set := [3]string{c.a.weights[a.Name], c.b.weights[b.Name], a.Config.DType}
+	set := [3]string{a.WeightsPrefix, b.WeightsPrefix, a.Config.DType}
 	if _, compared := c.weightSets[set]; !compared {
 		weights, err := c.failures(ctx, a.Weights, b.Weights)
 		if err != nil {

@@ -145,10 +145,9 @@ func environmentChanges(good, bad *side) []conformance.EnvironmentChange {
 	if good.name() == bad.name() { // then only this tells the reader which is which
 		changes = append(changes, conformance.EnvironmentChange{Name: "interpreter", Good: good.python, Bad: bad.python})
 	}
-	all := map[string]string{}
-	maps.Copy(all, good.facts)
-	maps.Copy(all, bad.facts)
-	for _, name := range slices.Sorted(maps.Keys(all)) {
+	names := slices.AppendSeq(slices.Collect(maps.Keys(good.facts)), maps.Keys(bad.facts))
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
 		if name != "PyTorch" && good.facts[name] != bad.facts[name] {
 			changes = append(changes, conformance.EnvironmentChange{
 				Name: name, Good: cmp.Or(good.facts[name], "none"), Bad: cmp.Or(bad.facts[name], "none"),

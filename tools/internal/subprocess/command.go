@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -148,14 +149,11 @@ func (r *run) startAgain(ctx context.Context, some []int) (outcome, error) {
 func (r *run) start(ctx context.Context, folder string, given []int) (o outcome, err error) {
 	c, timeout := r.command, cmp.Or(r.command.Timeout, DefaultTimeout)
 	running, stop := context.WithCancelCause(ctx)
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
-		r.watch(running, given, timeout, stop)
-	}()
+	var watching sync.WaitGroup
+	watching.Go(func() { r.watch(running, given, timeout, stop) })
 	o.tail, err = Process{Args: append(slices.Clip(c.Args), folder), Dir: c.Dir, Env: c.Env, Log: c.Log}.Run(running)
 	stop(nil)
-	<-watched
+	watching.Wait()
 
 	o.left = r.unanswered(given)
 	var hang error

@@ -223,12 +223,10 @@ func caseFolders(root string) ([]string, error) {
 }
 
 func holdsAny(dir string, files ...string) bool {
-	for _, file := range files {
-		if _, err := os.Lstat(filepath.Join(dir, file)); err == nil {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(files, func(file string) bool {
+		_, err := os.Lstat(filepath.Join(dir, file))
+		return err == nil
+	})
 }
 
 // checkRegular refuses a pipe or a device, which could block a read for ever.

@@ -41,7 +41,10 @@ type Failure struct {
 }
 
 func (f *Failure) Error() string {
-	return withTail(fmt.Sprintf("%s: %v", f.Program, f.Reason), f.Tail)
+	if f.Tail == "" {
+		return fmt.Sprintf("%s: %v", f.Program, f.Reason)
+	}
+	return fmt.Sprintf("%s: %v\nits output ended:\n    %s", f.Program, f.Reason, strings.ReplaceAll(f.Tail, "\n", "\n    "))
 }
 
 func (f *Failure) Unwrap() error { return f.Reason }
@@ -84,14 +87,6 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 		err = context.Cause(ctx)
 	}
 	return log.String(), &Failure{Program: p.Args[0], Reason: err, Tail: log.String()}
-}
-
-// withTail appends the end of a program's output to a message about it.
-func withTail(message, tail string) string {
-	if tail == "" {
-		return message
-	}
-	return message + "\nits output ended:\n    " + strings.ReplaceAll(tail, "\n", "\n    ")
 }
 
 // tailWriter keeps the end of what is written to it, so a program can print without limit.
