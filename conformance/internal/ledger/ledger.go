@@ -159,7 +159,7 @@ func (l *Ledger) marksLimit(e *Entry) bool {
 	if l.Module == nil {
 		// A program can tell no more of its error. Against a module, it need not have known that float64 would come.
 		ranInFloat32 := func(other *Entry) bool { return other.Name == e.Name && other.Ending == judge.Judged }
-		return isExtreme || e.Case.Module != nil && slices.ContainsFunc(l.asked, ranInFloat32)
+		return isExtreme || e.Module != nil && slices.ContainsFunc(l.asked, ranInFloat32)
 	}
 	switch e.Answer.Sign {
 	case judge.OfDType:

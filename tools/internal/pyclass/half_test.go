@@ -23,7 +23,7 @@ func TestClassesInHalfPrecision(t *testing.T) {
 			require.NoError(t, err)
 			assert.ElementsMatch(t, strings.Fields(test.found), findingIDs(report))
 			assert.Equal(t, test.found == test.allow, report.Verdict == conformance.VerdictPass)
-			assert.Equal(t, []string{test.dtype}, report.Scope.DTypes)
+			assert.Equal(t, test.dtype, report.Cases[0].DType)
 		})
 	}
 }
