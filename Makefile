@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-corpus test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-corpus test-zoo test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -42,6 +42,17 @@ test-half:
 test-corpus:
 	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
 		go test -v -timeout 20m ./tools/internal/pyclass -run TestCorpus -whole-corpus
+
+# Reviews copies of transformers' models, right and wrong. It takes an hour, and goes on from what bin/zoo holds.
+test-zoo:
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
+		go test -v -timeout 0 ./tools/internal/pyclass -run TestZoo -zoo "$(CURDIR)/bin/zoo"
+
+# Reviews against a reference with the oldest versions that it takes.
+test-oldest:
+	oldest="$$($(TORCHPARITY) env install 2.3.1 --with transformers==4.57.1,pytest)" && \
+		"$$oldest" -m pytest -q pyref/tests/test_hub.py pyref/tests/test_miniature.py && \
+		TORCHPARITY_PYTHON="$$oldest" go test ./tools/internal/pyclass -run 'Port|Reference|Zoo'
 
 test-race:
 	go test -race ./goblock/...

@@ -159,6 +159,10 @@ func (r *Report) decide(book *ledger.Ledger, trouble error) error {
 		return size.DModel != 1 && size.Length != 1
 	}
 	uncallable := slices.IndexFunc(book.Counted, func(e *ledger.Entry) bool { return e.Answer.Sign == judge.OfBuild })
+	modes := [][2]string{{"gradients", "gradients"}, {"training", "train"}}
+	demanded := slices.IndexFunc(modes, func(mode [2]string) bool {
+		return isOfModule(book.Cases) && book.Only == nil && book.Settings.Values()[mode[0]] == true && !slices.Contains(r.Scope.Modes, mode[1])
+	})
 	switch {
 	case len(judged) == 0 && uncallable >= 0:
 		e := book.Counted[uncallable]
@@ -172,6 +176,8 @@ func (r *Report) decide(book *ledger.Ledger, trouble error) error {
 	case r.Verdict == VerdictError:
 		return fmt.Errorf("the block skipped every case, so nothing was checked (the commonest reason: %s); "+
 			"if it is built for one size or setting, name that in the %w", r.Skips[0].Reason, suite.ErrSettings)
+	case demanded >= 0:
+		return fmt.Errorf("%w: %s is asked for, and no such case was judged", suite.ErrSettings, modes[demanded][0])
 	case book.Only == nil && !slices.ContainsFunc(judged, isTelling):
 		return fmt.Errorf("too little was checked for a pass: the block answered no case with both a d_model above 1 and "+
 			"more than one token, and most faults cannot show without those. It answered %s", r.Scope)

@@ -29,7 +29,8 @@ type Scope struct {
 	Limits []string `json:"limits,omitempty"`
 	// Excused lists the checks that the reference itself fails, which accuse nobody.
 	Excused []string `json:"excused,omitempty"`
-	// Unseen lists the ids of faults that are too faint for a half precision, so that a block with one may pass.
+	// Unseen lists the ids of the faults, and the fields of a reference's config, that no judged case would have
+	// shown. A block that has one wrong may pass.
 	Unseen []string `json:"unseen,omitempty"`
 }
 
@@ -52,7 +53,7 @@ func (s *Scope) String() string {
 		line += "; the reference itself fails: " + strings.Join(s.Excused, ", ")
 	}
 	if len(s.Unseen) > 0 {
-		line += "; this dtype may not show: " + strings.Join(s.Unseen, ", ")
+		line += "; no case would show: " + strings.Join(s.Unseen, ", ")
 	}
 	return line
 }

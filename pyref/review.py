@@ -38,8 +38,10 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         try:
             if request["do"] == "examine":
                 reply, held = examine(request)
+            elif request["do"] == "shrink":
+                reply = _imported("shrinking").shrink(request)
             else:
-                held = _comparison(request) if request["do"] == "open" else held
+                held = _imported("comparison").Comparison(request) if request["do"] == "open" else held
                 reply = getattr(held, request["do"])(request)
         except Refusal as failure:
             if failure.__cause__ is not None:
@@ -48,13 +50,12 @@ def serve(requests: TextIO, replies: TextIO) -> None:
         print(json.dumps(finite(reply)), file=replies, flush=True)
 
 
-def _comparison(request: dict[str, Any]) -> Any:
-    """Imported on use, since it alone needs NumPy."""
+def _imported(module: str) -> Any:
+    """What works on a reference is imported on use, since it alone needs NumPy."""
     try:
-        comparison = importlib.import_module("pyref.against.comparison")
+        return importlib.import_module(f"pyref.against.{module}")
     except ModuleNotFoundError as error:
         raise Refusal(f"a reference needs {error.name}, which {sys.executable} does not have") from error
-    return comparison.Comparison(request)
 
 
 def finite(value: Any) -> Any:

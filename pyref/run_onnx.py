@@ -8,6 +8,7 @@ REQUEST is a JSON file with these keys:
     exposed           values that become outputs, which keeps the optimiser from fusing them away
     measure           values to describe, by what the case's further inputs ask:
                       "ranks:SIZE" for sorted values at some ranks, "like:N" for the distance from a tensor
+    decoding          for a case with chunks: the "past" outputs by input, and the "roles" of the other inputs
 """
 
 from __future__ import annotations
@@ -56,17 +57,35 @@ class Runner:
                 options.add_external_initializers_from_files_in_memory(files, self._data, sizes)
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
-    def answer(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _decode(self, feed: dict[str, Any], chunks: list[int]) -> Any:
+        past, roles = (self._request["decoding"][key] for key in ("past", "roles"))
+        now, outputs, start = dict(feed), [], 0
+        for size in chunks:
+            for name, role in roles.items():
+                if role == "switch":
+                    now[name] = np.full_like(feed[name], start > 0)
+                else:
+                    places = slice(start * (role == "piece"), start + size)
+                    now[name] = np.array(feed[name][:, places] if feed[name].ndim > 1 else feed[name][places])
+            output, *presents = self._session.run([self._request["outputs"][0], *past.values()], now)
+            now.update(zip(past, presents))
+            outputs.append(output)
+            start += size
+        return np.concatenate(outputs, 1)
+
+    def answer(self, given: dict[str, Any], chunks: list[int] | None) -> dict[str, Any]:
         feed = {}
         for wanted in self._session.get_inputs():
             kind = wanted.type.removeprefix("tensor(").removesuffix(")")
             feed[wanted.name] = given[wanted.name].astype(_DTYPES.get(kind, kind))
+        if chunks:
+            return {"output": self._decode(feed, chunks)}
         outputs = self._request["outputs"]
         floats = {value.name for value in self._session.get_outputs() if value.type in _FLOATS}
         measured = [name for name in self._request["measure"] or () if name in floats]
         names = list(dict.fromkeys([*outputs, *measured]))
         values = dict(zip(names, self._session.run(names, feed)))
-        answer = {"output": values[outputs[0]], **{f"output:{name}": values[name] for name in outputs[1:]}}
+        answer = {"output": values[outputs[0]], **{f"output.{name}": values[name] for name in outputs[1:]}}
         likes = [given[f"like:{n}"] for n in range(sum(name.startswith("like:") for name in given))]
         for name in measured:
             value = values[name].astype(np.float64).ravel()
@@ -88,7 +107,8 @@ def main() -> None:
     if isinstance(runner, Exception):
         sys.exit(f"ONNX Runtime {onnxruntime.__version__} cannot load the file: {runner}")
     for case in sorted(Path(sys.argv[2]).iterdir()):
-        answer = attempt(runner.answer, load_file(case / "inputs.safetensors"))
+        chunks = json.loads((case / "config.json").read_bytes()).get("chunks")
+        answer = attempt(runner.answer, load_file(case / "inputs.safetensors"), chunks)
         if isinstance(answer, Exception):
             (case / "error.txt").write_text(str(answer), encoding="utf-8")
         else:

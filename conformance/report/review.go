@@ -54,7 +54,7 @@ func reviewSections(r *conformance.Report, room room) []section {
 	for _, f := range r.Findings {
 		causes.Cards = append(causes.Cards, finding(f))
 	}
-	sections := []section{causes, errorByLayer(r.ErrorByLayer, room), checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(&r.Diagnosis, room)}
+	sections := []section{causes, errorByLayer(r.ErrorByLayer, room), checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(r, room)}
 	if room.detail {
 		sections = append(sections, groups(r.Groups))
 	}
@@ -133,7 +133,8 @@ func checklist(lines []conformance.ChecklistLine, room room) section {
 }
 
 // module shows what a PyTorch class was found to be.
-func module(d *conformance.Diagnosis, room room) section {
+func module(r *conformance.Report, room room) section {
+	d := &r.Diagnosis
 	s := section{
 		Title:  "Your class",
 		Table:  &table{Columns: []column{{Title: "the reference's weight"}, {Title: "yours"}}},
@@ -143,6 +144,9 @@ func module(d *conformance.Diagnosis, room room) section {
 		s.Fields = append(s.Fields, fields(field{Label: "As settings", Text: d.Design.Set, Code: true})...)
 	}
 	roles := d.WeightMap
+	if !room.detail && !room.weights && r.Verdict == conformance.VerdictPass {
+		roles = slices.DeleteFunc(slices.Clone(roles), func(role conformance.WeightRole) bool { return !role.Surprising })
+	}
 	if !room.detail {
 		roles = pairUp(roles)
 	}

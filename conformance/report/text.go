@@ -16,6 +16,8 @@ func Text(w io.Writer, r *conformance.Report) error { return Terminal{}.Text(w, 
 // wants plain text depends on no library for terminals.
 type Terminal struct {
 	Colour bool
+	// Verbose keeps the table of weights in a report that passes.
+	Verbose bool
 	// Width counts the columns that a line takes, without its colour codes. If it is nil, a character takes one.
 	Width func(line string) int
 	// Wrap, if not nil, breaks text into lines that fit after an indent.
@@ -25,7 +27,9 @@ type Terminal struct {
 // Text writes the report for a person to read.
 func (t Terminal) Text(w io.Writer, r *conformance.Report) error {
 	s := screen{Terminal: t}
-	_, err := io.WriteString(w, s.draw(outlineOf(r, screenRoom)))
+	room := screenRoom
+	room.weights = t.Verbose
+	_, err := io.WriteString(w, s.draw(outlineOf(r, room)))
 	return err
 }
 

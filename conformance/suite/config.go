@@ -196,8 +196,9 @@ func (c Config) MarshalJSON() ([]byte, error) {
 			Layer     string          `json:"layer"`
 			DType     string          `json:"dtype"`
 			Chunks    []int           `json:"chunks,omitempty"`
+			Gradients bool            `json:"gradients,omitempty"`
 			Reference json.RawMessage `json:"reference"`
-		}{c.Protocol, c.Layer, c.DType, c.Chunks, c.Reference})
+		}{c.Protocol, c.Layer, c.DType, c.Chunks, c.Gradients, c.Reference})
 	}
 	if c.IsLayer() {
 		return json.Marshal(fields(c))

@@ -43,9 +43,15 @@ func InHalf(name, dtype string, truth tensor.Tensor[float64], roughs ...[]float6
 
 // IsStage reports whether the tensor is an intermediate one, which an answer may leave out.
 func (e Expected) IsStage() bool {
-	return e.Name != Output && e.Name != "loss" &&
-		!strings.HasPrefix(e.Name, "grad.") && !strings.HasPrefix(e.Name, "trained.")
+	return e.Name != Output && e.Name != "loss" && !e.IsFurtherOutput() && !e.IsGradient() && !strings.HasPrefix(e.Name, "trained.")
 }
+
+// IsFurtherOutput reports whether a reference module returns the tensor beside its output. An answer may leave it
+// out, and fails if it gives it wrongly.
+func (e Expected) IsFurtherOutput() bool { return strings.HasPrefix(e.Name, Output+".") }
+
+// IsGradient reports whether the tensor comes of a backward pass.
+func (e Expected) IsGradient() bool { return strings.HasPrefix(e.Name, "grad.") }
 
 // Tighten sets the shares of a sequence in which a few tokens are huge. others are the same tensor as the
 // reference computed it in its other precision.

@@ -79,6 +79,7 @@ type Entry struct {
 	Steps   []Step   `json:"steps,omitempty"`
 	Traits  []Trait  `json:"traits,omitempty"`
 	Repeats string   `json:"repeats,omitempty"`
+	Options []string `json:"options,omitempty"`
 }
 
 // plainName keeps names safe as file names and in shell commands, and apart in dotted paths.

@@ -17,7 +17,9 @@ type OfModule struct {
 	Sizes
 	Traits []Trait
 	// Repeats names an earlier case whose answer this one must give again: whole, or for its last example alone.
+	// With Options, which are optional arguments, it is that case with those added.
 	Repeats string
+	Options []string
 	// Padded marks the padded positions along the output's first two axes. It is nil if there are none.
 	Padded []bool
 	// Steps are what the module computed on the way, in order. A large case has none.
@@ -98,7 +100,7 @@ type Step struct {
 }
 
 func readModule(stored tensorfile.Tensors, entry *Entry, output tensor.Shape) (*OfModule, error) {
-	m := &OfModule{Sizes: entry.Sizes, Traits: entry.Traits, Repeats: entry.Repeats}
+	m := &OfModule{Sizes: entry.Sizes, Traits: entry.Traits, Repeats: entry.Repeats, Options: entry.Options}
 	if padded := stored[entry.Name+".padded"]; padded != nil {
 		read, err := tensorfile.Values[bool](padded)
 		if err != nil || len(output) < 2 || !read.Shape.Equal(output[:2]) {

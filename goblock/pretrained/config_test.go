@@ -39,6 +39,7 @@ func TestASettingThatIsNotImplementedIsNamed(t *testing.T) {
 		{"llama", `"partial_rotary_factor": 0.5`, "partial_rotary_factor"},
 		{"llama", `"rope_theta": 0`, "rope_theta"},
 		{"llama", `"hidden_act": "relu2"`, "hidden_act"},
+		{"gemma", `"hidden_act": "gelu", "hidden_activation": "gelu_pytorch_tanh"`, `"hidden_activation" is "gelu_pytorch_tanh": it disagrees with "hidden_act"`},
 		{"llama", `"is_causal": false`, "is_causal"},
 		{"llama", `"quantization_config": {"bits": 4}`, "quantization_config"},
 		{"llama", `"rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": false}`, "rope_scaling.truncate"},

@@ -6,8 +6,10 @@ reference, which says how to fill and call the class, and never what is expected
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,22 +19,24 @@ import torch
 
 from pyref import checks
 from pyref.against import describing
-from pyref.against.cases import builds, hub, recorder
+from pyref.against.cases import builds, hub, plan, recorder, structure
 from pyref.against.cases.builds import Build, Request
 from pyref.against.cases.recorder import DTYPES, NAMES, Case, Recorder
-from pyref.against.cases.sides import Side
-from pyref.against.edits import stepping
+from pyref.against.cases.sides import SIZES, Side
+from pyref.against.edits import backward, stepping
 from pyref.against.edits.explaining import Explanation
 from pyref.against.edits.search import Target
+from pyref.against.sharpness import Judged, Sharpness
 from pyref.against.trace.parts import layers_of
 from pyref.against.weights import loading
-from pyref.base import tensorfile
+from pyref.base import lines, tensorfile, versions, vocabulary
 from pyref.base.errors import Refusal, attempt, guess, one_line
 from pyref.load import source
 from pyref.record import folder
 from pyref.subject import discovery
 from pyref.subject.failing import Question
 from pyref.subject.masks import Unsupported
+from pyref.subject.runnable import Runnable
 
 # A larger module is not built again only to find how it takes a cache.
 _MOST_TO_PROBE = 30_000_000
@@ -40,29 +44,45 @@ _MOST_TO_PROBE = 30_000_000
 
 def request_of(asked: Mapping[str, Any]) -> Request:
     settings, against, remarks = asked["settings"], asked["against"], hub.Remarks()
-    reference, candidate = (
-        Side(
-            given["class"],
-            given["new"] or None,
-            given["call"] or None,
-            functools.partial(source.namespace, given),
-        )
-        if given and given["class"]
-        else None
-        for given in (against, asked["candidate"])
+    fields = {name: _literal(text) for name, text in (against.get("fields") or {}).items()}
+    # A size goes to both sides and to every build, as a setting does.
+    meant = {vocabulary.meaning(name, [*fields, "hidden_size"]): value for name, value in fields.items()}
+    settings = (
+        {**{k: v for k, v in meant.items() if k in (*SIZES, "window") and type(v) is int}, **settings}
+        if against["class"]
+        else settings
     )
+
+    def side(given: Mapping[str, Any] | None, *more: Any) -> Side | None:
+        if not given or not given["class"]:
+            return None
+        load = functools.partial(source.namespace, given)
+        return Side(given["class"], given["new"] or None, given["call"] or None, load, *more)
+
+    reference, candidate = side(against, "--against-", fields), side(asked["candidate"])
     given = recorder.read_inputs(Path(asked["inputs"])) if asked["inputs"] else {}
     dtype = DTYPES[settings["dtype"]] if settings.get("dtype", "").endswith("16") else torch.float32
-    model = reference or hub.load(against["hub"], asked["own_weights"], remarks)
+    model = reference or hub.load(against["hub"], fields, asked["own_weights"], remarks)
     stored = tensorfile.load(Path(asked["weights"])) if asked["weights"] else {}
     own = stored if asked["own_weights"] and reference else None
-    return Request(model, candidate, settings, given, asked["seed"], dtype, own, remarks)
+    return Request(
+        model, candidate, settings, given, asked["seed"], dtype, own, remarks, asked.get("fixed") or ()
+    )
+
+
+def _literal(text: str) -> Any:
+    """A value as JSON or Python has it, or else the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        if not isinstance(value := attempt(read, text), Exception):
+            return value
+    return text
 
 
 class Comparison:
     """Each public method takes one of the review's requests, and returns the reply."""
 
     def __init__(self, asked: Mapping[str, Any]) -> None:
+        versions.require_for_a_reference()
         if asked["against"]["hub"]:
             torch.set_num_threads(os.cpu_count() or 1)  # a small class is quicker on one
         self._request, self._name = request_of(asked), asked["against"]["name"]
@@ -79,27 +99,24 @@ class Comparison:
         if usual.candidate.recipe.is_live and usual.reference.recipe and usual.reference.recipe.is_live:
             usual.loaded = loading.find(usual.reference, usual.candidate, usual.pairing, request.dtype)
         every, fitted, unbuilt = [usual], {"usual": usual.sizes}, {}
-        for name, sizes in builds.stretched(request, usual):
-            build = guess(Build, request, name, sizes, usual)
-            if not build:
-                fitted[name] = sizes  # the recording says why the reference does not take them
-            elif error := attempt(builds.fit, build, usual):
-                words = f"d_model {sizes['d_model']} in {sizes['nhead']} heads"
-                reason = str(error).partition("\n")[0] if isinstance(error, Refusal) else one_line(error)
-                unbuilt.update(
-                    {} if name == "long" else {words: reason.rstrip(".")}
-                )  # the usual build can be long too
-            else:
-                every.append(build)
-                fitted[name] = build.sizes
+        for variant in structure.variants(usual):
+            build = guess(Build, request, variant.name, variant.sizes, usual)
+            error = attempt(structure.fit, build, variant, usual) if build else None
+            if not error:  # if the reference does not take the sizes, the recording says why
+                every += [build] if build else []
+                fitted[variant.name] = build.sizes if build else variant.sizes
+            elif variant.name != "long":  # the usual build is then the long one
+                reason = str(error) if isinstance(error, Refusal) else one_line(error)
+                unbuilt[variant.words] = reason.partition("\n")[0].rstrip(".")
         self._plan(every)
+        inputs = [case.input for case in self._cases.values() if case.build is usual]
         loaded = NAMES[usual.loaded.dtype] if usual.loaded else ""
-        return {**describing.describe(usual), "sizes": fitted, "unbuilt": unbuilt, "loaded": loaded}
+        return {**describing.describe(usual, inputs), "sizes": fitted, "unbuilt": unbuilt, "loaded": loaded}
 
     def _plan(self, every: list[Build]) -> None:
         longest = next((build for build in every if build.name == "long"), self._usual)
         for build in every:
-            for input in build.planned(build is longest):
+            for input in plan.inputs(build, build is longest):
                 self._cases[input.name] = Case(recorder.rounded(input, self._request.dtype), build)
 
     def record(self, asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,18 +126,15 @@ class Comparison:
             loading.of_reference(usual.reference, DTYPES[asked["loaded"]]) if asked["loaded"] else None
         )
         every = [usual]
-        for name, sizes in builds.stretched(request, usual):
-            if fitted and name not in fitted:
-                continue
-            build = attempt(
-                lambda n, s: Build(request, n, s, usual).settle(fitted and fitted[n]), name, sizes
+        for variant in (v for v in structure.variants(usual) if not fitted or v.name in fitted):
+            build = attempt(Build, request, variant.name, variant.sizes, usual)
+            build = (
+                attempt(build.settle, fitted and fitted[variant.name]) if isinstance(build, Build) else build
             )
             if isinstance(build, Build):
                 every.append(build)
             else:
-                recording.skip(
-                    name, Unsupported(str(build)), [f"d_model {sizes['d_model']} in {sizes['nhead']} heads"]
-                )
+                recording.skip(variant.name, Unsupported(str(build)), [variant.words])
         self._plan(every)
 
         def fill(staging: Path) -> folder.Contents:
@@ -129,34 +143,34 @@ class Comparison:
                     recording.record(case)
                 if build is not usual:
                     build.reference.forget()
+            for field, length in structure.lengths(usual.reference).items():
+                if not recording.crosses(field):
+                    recording.skip(
+                        field, Unsupported("no case is that long"), [f"lengths past {field} {length}"]
+                    )
             return recording.write(staging, self._name, request.remarks)
 
         folder.write(Path(asked["out"]), fill, request.seed)
-        self._cases.update(recording.aliases)
         return {"built": usual.reference.recipe.spelled() if usual.reference.recipe else ""}
 
     def check(self, _: Mapping[str, Any]) -> dict[str, Any]:
         """Compares the class with itself or, where there is none, the reference."""
-        usual, side = self._usual, self._request.candidate or self._request.reference
-        subject = usual.candidate or usual.reference
-        usual.load("usual")
-        found, is_small = subject.runnable, subject.instance(torch.float32).size() <= _MOST_TO_PROBE
-        if (
-            not found
-            and subject.recipe
-            and isinstance(side, Side)
-            and is_small
-            and usual.inputs.small("")[0].x is not None
-        ):
-            recipe = dataclasses.replace(subject.recipe)
-            found = guess(
-                discovery.runnable,
-                recipe,
-                discovery.build(recipe, torch.float32),
-                side.call,
-                self._request.settings,
-            )
-        return checks.measure([found]) if found else {}
+        every = dict.fromkeys(case.build for case in self._cases.values())
+        # A cache must also cross the lengths that only one build makes short.
+        chosen = [build for build in every if build is self._usual or "fields" in build.sizes]
+        runnables = [found for build in chosen if (found := self._runnable(build))]
+        return checks.measure(runnables) if runnables else {}
+
+    def _runnable(self, build: Build) -> Runnable | None:
+        subject, side = build.candidate or build.reference, self._request.candidate or self._request.reference
+        build.load("usual")
+        is_small = subject.instance(torch.float32).size() <= _MOST_TO_PROBE
+        if subject.runnable or not subject.recipe or not is_small or build.inputs.sized(2, 9).x is None:
+            return subject.runnable
+        assert isinstance(side, Side)
+        recipe = dataclasses.replace(subject.recipe)
+        instance = discovery.build(recipe, torch.float32)
+        return guess(discovery.runnable, recipe, instance, side.call, self._request.settings)
 
     def answer(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         if asked["name"] not in self._cases:
@@ -167,8 +181,11 @@ class Comparison:
         case.build.load(input.weights)
 
         def run(dtype: torch.dtype) -> dict[str, torch.Tensor]:
-            outputs.append(candidate.answer(input, dtype))
-            return {"output": outputs[-1]}
+            results = candidate.answer(input, dtype)
+            outputs.append(results["output"])
+            if input.has_gradients:
+                results = case.build.pairing.gradients(results, case.build.reference.module, candidate.module)
+            return case.judged(results)
 
         def takes(batch: int, length: int) -> bool:
             return (
@@ -181,30 +198,35 @@ class Comparison:
             reply["not_finite"] = guess(describing.first_nan, candidate, input, dtype)
         return reply
 
+    def measure_sharpness(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        judged = [
+            Judged(self._cases[c["name"]], c["dtype"] == "float64", c["threshold"]) for c in asked["judged"]
+        ]
+        return {"loudness": Sharpness(judged, self._request.dtype is not torch.float32).measure()}
+
+    def find_backward(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        return {"source": lines.line(guess(backward.line, self._cases[asked["name"]]))}
+
     def run_zeroed(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         case, zeroed, out = self._cases[asked["name"]], asked["zeroed"] or [], Path(asked["out"])
         reference, weights = case.build.reference, case.build.load(case.input.weights)
         reference.load({key: torch.zeros_like(w) if key in zeroed else w for key, w in weights.items()})
         dtypes = {"rough": self._request.dtype, "truth": torch.float64}
-        outputs = {key: reference.run(case.input, dtype).detach() for key, dtype in dtypes.items()}
+        outputs = {
+            f"{key}.output": reference.run(case.input, dtype).detach() for key, dtype in dtypes.items()
+        }
         tensorfile.save(out, {key: value.masked_fill(~case.real(value), 0) for key, value in outputs.items()})
         return {}
 
     def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
         answers = tensorfile.load(Path(request["answers"]))
-        wrong, right = (
-            [
-                Target(
-                    t["id"],
-                    self._cases[t["name"]],
-                    DTYPES[t["dtype"]],
-                    answers[t["id"]],
-                    t["threshold"],
-                )
-                for t in request[key] or []
-            ]
-            for key in ("wrong", "right")
-        )
+
+        def target(asked: Mapping[str, Any]) -> Target:
+            case = self._cases[asked["name"]]
+            case = Case(dataclasses.replace(case.input, shown=asked["result"]), case.build)
+            return Target(asked["id"], case, DTYPES[asked["dtype"]], answers[asked["id"]], asked["threshold"])
+
+        wrong, right = (list(map(target, request[key] or [])) for key in ("wrong", "right"))
         explanation = Explanation(wrong, right, request["suspects"] or [])
         if self._request.candidate and not explanation.is_as_recorded(answers):
             raise Refusal("its file or constructor changes the reference, which was recorded apart from it")

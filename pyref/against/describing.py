@@ -18,22 +18,50 @@ from pyref.against.weights.pieces import Piece
 from pyref.base import lines
 from pyref.base.errors import guess
 from pyref.load import source
+from pyref.subject.calling import role_of
+
+_OF_THE_CACHE = ("cache", "cache_flag", "start")
 
 
-def describe(build: Build) -> dict[str, Any]:
+def describe(build: Build, inputs: list[Input]) -> dict[str, Any]:
     candidate, found = build.candidate, build.pairing
     assert candidate and candidate.recipe
     theirs, mine = weights_of(build.reference.module), weights_of(candidate.module)
     links = sorted(found.links, key=lambda link: link[0].step.index)
-    by_name = [{"name": f"{len(found.named)} weights", "source": "the same names"}] if found.named else []
-    attention = guess(_attention, candidate, build.inputs.small("attention")[0])
+    others = {its: name for name, its in found.named.items() if name.split(".")[-2:] != its.split(".")[-2:]}
+    count = len(found.named) - len(others)
+    by_name = [{"name": f"{count} weights", "source": "the same names"}] if count else []
+    by_name += [{"name": its, "source": name} for its, name in others.items()]
+    # The optional arguments that both sides name, and that no case gives.
+    shared = [
+        name
+        for name, p in build.reference.parameters().items()
+        if p.default is not p.empty and name in candidate.parameters()
+    ]
+    given = [
+        guess(build.reference.arguments, input, torch.float32) or {}
+        for input in inputs
+        if input.sizes()[1] < 50
+    ]
+    tried = {name for arguments in given for name in arguments} | {
+        name for name in shared if role_of(name) in _OF_THE_CACHE
+    }
+    attention = guess(_attention, candidate, build.inputs.sized(2, 9))
     return {
         "built": candidate.recipe.spelled(),
         "weight_map": by_name
-        + [{"name": a.spell(theirs[a.name]), "source": b.spell(mine[b.name])} for a, b in links],
+        + [
+            {
+                "name": a.spell(theirs[a.name]),
+                "source": b.spell(mine[b.name]),
+                "surprising": _is_surprising(build, a, b),
+            }
+            for a, b in links
+        ],
         "missing": [_unpaired(piece, theirs) for piece in found.missing],
         "extra": [_unpaired(piece, mine) for piece in found.extra],
         "idle": found.idle,
+        "untried": [f"forward's {name}" for name in shared if name not in tried],
         "is_live": candidate.recipe.is_live,
         "misloaded": build.loaded.differing if build.loaded else [],
         "told": candidate.recipe.overruled(OPTIONS),
@@ -42,6 +70,17 @@ def describe(build: Build) -> dict[str, Any]:
         "sources": {**lines.methods(candidate.module), **({"self_attn": attention} if attention else {})},
         "notes": source.skipped(candidate.recipe.namespace),
     }
+
+
+def _is_surprising(build: Build, theirs: Piece, mine: Piece) -> bool:
+    """Whether a plain loader would get a pair wrong in silence: it is square and turned, or out of order."""
+    is_turned = theirs.axes != mine.axes and len(mine.rows) == mine.width > 1
+    return is_turned or any(
+        build.pairing.links[i][1] is mine
+        for swap in build.swaps
+        for i in swap
+        if i < len(build.pairing.links)
+    )
 
 
 def _attention(candidate: Subject, input: Input) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Replay:
     def __init__(self, request: Mapping[str, Any]) -> None:
         self._build = builds.Build(comparison.request_of(request), "usual", builds.USUAL).settle()
         self._reference = self._build.reference
-        example = self._reference.arguments(self._build.inputs.small("example")[-1], torch.float32)
+        example = self._reference.arguments(self._build.inputs.each("example", 2, 9)[-1], torch.float32)
         self._complex = {
             name for name, value in example.items() if isinstance(value, Tensor) and value.is_complex()
         }

@@ -13,9 +13,8 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from pyref.base.errors import one_line
+from pyref.base.errors import Result, one_line
 
 Origin = tuple[str, int]  # a file and a line
 
@@ -44,7 +43,7 @@ def with_line(error: BaseException) -> str:
     return one_line(error) + at(raised_at(error))
 
 
-def traced(call: Callable[[], Tensor]) -> Tensor:
+def traced(call: Callable[[], Result]) -> Result:
     """Marks the frame at which `here` stops looking."""
     return call()
 

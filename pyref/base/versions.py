@@ -1,4 +1,4 @@
-"""The versions that every report gives."""
+"""The versions that every report gives, and the oldest that a reference may have."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ import importlib.metadata
 import sys
 
 import torch
+from torch.torch_version import TorchVersion
+
+from pyref.base.errors import Refusal
+
+_ADVICE = 'Add --python "$(torchparity env install --with transformers)"'
 
 
 def versions() -> dict[str, str]:
@@ -15,3 +20,14 @@ def versions() -> dict[str, str]:
         loaded = getattr(sys.modules.get("transformers"), "__version__", None)
         found["transformers"] = loaded or importlib.metadata.version("transformers")
     return found
+
+
+def require_for_a_reference() -> None:
+    """Refuses versions that `make test-oldest` does not cover. PyTorch 2.0 hides indexing from a trace."""
+    if torch.__version__ < "2.3":
+        raise Refusal(f"--against needs PyTorch 2.3 or later, and this is {torch.__version__}. {_ADVICE}")
+
+
+def require_of_transformers(version: str) -> None:
+    if TorchVersion(version) < "4.57":
+        raise Refusal(f"hf: needs transformers 4.57 or later, and this is {version}. {_ADVICE}")

@@ -12,7 +12,9 @@ from collections.abc import Iterable
 
 _COUNT = "(n|num|nb|no|number|numberof)?"
 _SIZE = "(dims?|dimensions?|size|width|channels|features|units|len|length)"
-_FFN = "(ffn?|ffw|fwd|feedforward|forward|mlp|pf|pwff|fc|dense|filter|intermediate|inner|linear|expanded)"
+_FFN = (
+    "(ffn?|ffw|fwd|feedforward|forward|mlp|pf|pwff|fc|dense|filter|intermediate|inter|inner|linear|expanded)"
+)
 _NORM = "(norm|ln|lnorm|layernorm|normalize|normalise|normalization)"
 _PART = "(enc|encoder|dec|decoder|transformer|hidden)?"
 
@@ -72,7 +74,31 @@ _MEANINGS = [
     ("d_model", rf"(memory|context|cross|kv){_SIZE}|[kv]dim"),
     ("layer_index", r"(layer|block)(idx|id|index|number)"),
     ("device", r"device"),
+    ("dtype", r"(torch|param|params|compute)?dtype"),
     ("config", r".*(config|cfg|conf|configuration)|(model)?(args|h?params|hps?|opts?|options|settings)"),
+]
+
+# Beside a width with a plainer name, these are no width of the model.
+_OTHER_WIDTHS = r"(in|input|num|n)(channels|chans)|(ssm)?state(size|dim)|dstate|featuresize|codebook.*"
+_PLAIN_WIDTHS = r"hiddensizes?|dmodel|embed(ding)?dim|(img|image|patch)size"
+
+# Sizes that only some models have, by their names in transformers. A port is told the reference's.
+_ALIASES = [
+    ("image_size", r"(img|image|input)(size|res|resolution)"),
+    ("patch_size", r"patch(size)?"),
+    ("num_channels", r"(in|input|num|n)(channels|chans)"),
+    ("num_labels", rf"{_COUNT}(classes|labels)"),
+    ("projection_dim", r"(output|out|proj|projection)dim"),
+    ("hidden_sizes", r"dims|hiddensizes"),
+    ("num_mel_bins", rf"{_COUNT}mels?(bins)?"),
+    ("max_source_positions", r"(n|max)(audio|source)(ctx|positions)"),
+    ("max_target_positions", r"(n|max)(text|target)(ctx|positions)"),
+    ("type_vocab_size", rf"{_COUNT}(segments|tokentypes)"),
+    ("state_size", r"dstate|(ssm)?state(size|dim)"),
+    ("conv_kernel", r"dconv|convkernel(size)?"),
+    ("time_step_rank", r"dtrank"),
+    ("n_groups", rf"{_COUNT}groups"),
+    ("original_max_position_embeddings", r"(initial|original)(max)?(context|seq)(len|length)"),
 ]
 
 # The activation that each function makes when it is applied to a gate.
@@ -92,7 +118,7 @@ def squeeze(name: str) -> str:
 
 @functools.cache
 def _meaning(name: str) -> str | None:
-    return None if name.startswith("_") else _lookup(_MEANINGS, name)
+    return None if name.startswith("_") or not name else _lookup(_MEANINGS, name)
 
 
 def _lookup(table: list[tuple[str, str]], name: str) -> str | None:
@@ -100,12 +126,52 @@ def _lookup(table: list[tuple[str, str]], name: str) -> str | None:
 
 
 def meaning(name: str, siblings: Iterable[str]) -> str | None:
-    """The setting that a name stands for. "Hidden" is the model's width unless a sibling already is."""
-    found = _meaning(name)
-    if found != "hidden":
-        return found
-    others = {_meaning(sibling) for sibling in siblings}
+    """The setting that a name stands for, among the other names of its constructor or its config."""
+    return _among(name, tuple(map(str, siblings)))
+
+
+@functools.lru_cache(4096)
+def _among(name: str, siblings: tuple[str, ...]) -> str | None:
+    tags = _tags(siblings)
+    has_plain_width = any(re.fullmatch(_PLAIN_WIDTHS, squeeze(sibling)) for sibling in siblings)
+
+    def alone(name: str) -> str | None:
+        if has_plain_width and re.fullmatch(_OTHER_WIDTHS, squeeze(name)):
+            return None
+        return _meaning(name) or _meaning("_".join(word for word in name.split("_") if word not in tags))
+
+    if alone(name) != "hidden":
+        return alone(name)
+    # "Hidden" is the model's width unless a sibling already is.
+    others = set(map(alone, siblings))
     return "dim_feedforward" if "d_model" in others and "dim_feedforward" not in others else "d_model"
+
+
+@functools.lru_cache(256)
+def _tags(names: tuple[str, ...]) -> set[str]:
+    """Where no name is plainly a width: the words, such as vit, that mark a width and a count of heads."""
+    if {"d_model", "hidden"} & set(map(_meaning, names)):
+        return set()
+    marked = {(word, meant) for name in names for word, meant in _without_a_word(name)}
+    return {
+        word for word, meant in marked if meant == "nhead" and {(word, "d_model"), (word, "hidden")} & marked
+    }
+
+
+def _without_a_word(name: str) -> list[tuple[str, str | None]]:
+    words = name.split("_")
+    return [(word, _meaning("_".join(words[:i] + words[i + 1 :]))) for i, word in enumerate(words[:-1])]
+
+
+def loose_meaning(name: str) -> str | None:
+    """What a name that must be given a value may stand for, if its first word is a prefix."""
+    meant = _meaning(name) or next((meant for _, meant in _without_a_word(name)[:1]), None)
+    return "d_model" if meant == "hidden" else meant
+
+
+def alias(name: str) -> str | None:
+    """The name in transformers of a size that only some models have."""
+    return _lookup(_ALIASES, name) or _lookup(_ALIASES, name.partition("_")[2])
 
 
 def is_plain(name: str) -> bool:

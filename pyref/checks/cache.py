@@ -24,9 +24,18 @@ from pyref.subject.masks import Mask, Unsupported
 from pyref.subject.runnable import Runnable
 from pyref.subject.trial import Trial
 
-_PIECES = ((4, 1, 1, 1), (1, 1, 1, 1, 1), (3, 2, 1, 3), (130, 1, 1))
+# The sizes of the pieces, and where some examples are padded. The first is the plainest.
+_PIECES = (
+    *(
+        ((4, 1, 1, 1), ""),
+        ((1, 1, 1, 1, 1), ""),
+        ((3, 2, 1, 3), ""),
+        ((130, 1, 1), ""),
+        ((40, 1, 60, 31), ""),
+    ),
+    *(((4, 1, 1, 1), "left"), ((4, 1, 1, 1), "right"), ((3, 2, 1, 3), "left"), ((130, 1, 1), "left")),
+)
 
-Inputs = tuple[Tensor, "Tensor | None"]
 Caches = Sequence[Any]  # one for each argument that takes a cache
 
 
@@ -38,6 +47,17 @@ class _Custom:
     )  # the next, from what was returned; None if it is filled in place
     counting: str  # how positions are given: "number", "tensor", "guessed" or "start only"
     cuts_tables: bool  # the class is given RoPE's tables from position 0, and takes its own rows
+
+
+@dataclasses.dataclass(frozen=True)
+class _Feeding:
+    pieces: Sequence[int]
+    # What a later piece is given: its rows of the causal mask ("piece"), all of them ("square"), the causal
+    # "flag", or "none". Each comes with the padding of all the keys, but for "own padding".
+    masking: str
+    x: Tensor
+    memory: Tensor | None
+    hidden: Tensor | None = None  # the padded tokens
 
 
 def measure(builds: list[Runnable]) -> dict[str, Any]:
@@ -65,19 +85,34 @@ class _Decoder:
         self._errors: list[tuple[Exception, Callable[[], object]]] = []
 
     def measure(self) -> Iterator[dict[str, Any]]:
-        customs = [custom for custom in self.customs() if self.remembers(custom)]
-        rounding = self._found.trial.rounding()
-        for pieces in _PIECES if customs else [(3, 1)]:
+        customs: list[_Custom] = []
+        rounding, exact = self._found.trial.rounding(), None
+        for custom in self.customs():
+            # Once one way to hand over the cache is exact, the others are not worth their time.
+            if (exact is None or (custom.make, custom.pick) == exact) and self.remembers(custom):
+                customs.append(custom)
+                if any(
+                    _gap(rounding.compare(*p)) <= 10 * rounding.size
+                    for p in self.results(custom, *_PIECES[0])
+                ):
+                    exact = custom.make, custom.pick
+        for pieces, side in _PIECES if customs else [((3, 1), "")]:
             self._errors = [] if customs else self._errors
-            compared = [
-                rounding.compare(*pair) for custom in customs for pair in self.results(custom, pieces)
-            ]
-            if compared:
-                yield {"pieces": pieces, **min(compared, key=lambda comparison: comparison["gap"])}
+            compared = {
+                c: [rounding.compare(*pair) for pair in self.results(c, pieces, side)] for c in customs
+            }
+            gaps = {c: min(results, key=_gap) for c, results in compared.items() if results}
+            if gaps:
+                closest = min(gaps.values(), key=_gap)
+                yield {"pieces": pieces, "padding": side, **closest}
+                if (pieces, side) == _PIECES[0]:  # the rest need only one good way to hand over the cache
+                    near = [c for c in gaps if _gap(gaps[c]) <= 10 * max(_gap(closest), rounding.size)]
+                    customs = list({(c.counting, c.cuts_tables): c for c in reversed(near)}.values())
             elif self._errors:
                 # PyTorch's own error says more than what comes of a custom that the class does not have.
                 error, again = min(self._errors, key=lambda raised: type(raised[0]) is not RuntimeError)
-                yield {"pieces": pieces, "raised": failing.described(error, failing.stated(error, again))}
+                raised = failing.described(error, failing.stated(error, again))
+                yield {"pieces": pieces, "padding": side, "raised": raised}
 
     def idle(self) -> str:
         """The name of an argument for a cache, if the class runs with a useless object there."""
@@ -121,73 +156,75 @@ class _Decoder:
     def remembers(self, custom: _Custom) -> bool:
         """Whether one piece reaches the next, or the class at least hands out a cache for that."""
         x, memory = self._trial(4).inputs()
-        opened = guess(self._decode, custom, (3,), "none", (x, memory))
+        opened = guess(self._decode, custom, _Feeding((3,), "none", x, memory))
         if opened is None:
             return False
         # Attention weights come back too, and have a row and a column for each token.
         is_kept = not self._holders or any(t.shape[-2:] != (3, 3) and t.any() for t in _held(opened[1]))
         for masking in ("none", "piece")[: 1 + is_kept]:
-            if first := self._decoded(custom, (3, 1), masking, (x, memory), is_kept):
-                other = torch.cat([x[:, :3].roll(1, 0), x[:, 3:]], 1)
-                second, cache = (
-                    guess(self._decode, custom, (3, 1), masking, (other, memory)) or first,
-                    first[1],
-                )
-                is_handed_out = (
-                    custom.pick and not isinstance(cache[0], Tensor) and len(list(tensors_in(cache))) > 1
-                )
-                return bool(is_handed_out) or not torch.equal(
-                    *(y[:, 3:].nan_to_num() for y, _ in (first, second))
-                )
+            feeding = _Feeding((3, 1), masking, x, memory)
+            if first := self._decoded(custom, feeding, is_kept):
+                other = dataclasses.replace(feeding, x=torch.cat([x[:, :3].roll(1, 0), x[:, 3:]], 1))
+                (output, cache), (moved, _) = first, guess(self._decode, custom, other) or first
+                holds_several = custom.pick and len(list(tensors_in(cache))) > 1
+                is_handed_out = bool(holds_several) and not isinstance(cache[0], Tensor)
+                return is_handed_out or not torch.equal(output[:, 3:].nan_to_num(), moved[:, 3:].nan_to_num())
         return False
 
     def _decoded(
-        self, custom: _Custom, pieces: Sequence[int], masking: str, inputs: Inputs, is_owed: bool = True
+        self, custom: _Custom, feeding: _Feeding, is_owed: bool = True
     ) -> tuple[Tensor, Caches] | None:
         """As _decode. An error is kept if the class was given back a cache that it had filled."""
-        decode = functools.partial(self._decode, custom, pieces, masking, inputs)
+        decode = functools.partial(self._decode, custom, feeding)
         result = attempt(decode)
         if isinstance(result, Exception) and is_owed and not isinstance(result, Unsupported):
             self._errors.append((result, decode))
         return None if isinstance(result, Exception) else result
 
-    def results(self, custom: _Custom, pieces: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The pieces' outputs and the full pass, for each custom of masking that runs."""
+    def results(self, custom: _Custom, pieces: Sequence[int], side: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The pieces' outputs and the full pass at the real tokens, for each custom of masking that runs."""
         trial = self._trial(sum(pieces))
-        causal = self._causal(trial)
-        # Without a causal mask, only the last piece of a single layer sees what it sees in a full pass.
-        compared = slice(-pieces[-1] if causal is None else 0, None)
-        full = trial.attempt(causal) if causal is not None or self._layers == 1 else None
+        hidden = torch.zeros(trial.batch, trial.length, dtype=torch.bool)
+        for example in range(1, trial.batch) if side else ():  # the first piece's rows have unequal lengths
+            count = min(example, 2)
+            hidden[example, slice(count) if side == "left" else slice(pieces[0] - count, pieces[0])] = True
+        causal = self._causal(trial, hidden)
+        full = trial.attempt(causal) if causal is not None or (self._layers == 1 and not side) else None
         if full is None:
             return
+        # Without a causal mask, only the last piece of a single layer sees what it sees in a full pass.
+        compared = ~hidden & (torch.arange(trial.length) >= (trial.length - pieces[-1]) * (causal is None))
         is_stepwise, is_causal = max(pieces[1:]) == 1, self._found.is_causal
-        stages = [["none"], ["piece", "square"]]
+        unmasked = ["none", *(["own padding"] if side else [])]
+        stages = [unmasked, ["piece", "square"]]
         if causal is not None and not (is_causal and is_stepwise):
-            stages = [["piece", "square", "flag", *(["none"] if is_causal or is_stepwise else [])]]
+            stages = [["piece", "square", "flag", *(unmasked if is_causal or is_stepwise else [])]]
         for maskings in stages[: 1 if causal is None else None]:
-            decoded = (self._decoded(custom, pieces, masking, trial.inputs()) for masking in maskings)
+            decoded = (
+                self._decoded(custom, _Feeding(pieces, way, *trial.inputs(), hidden)) for way in maskings
+            )
             outputs = [output for output, _ in filter(None, decoded)]
-            yield from ((output[:, compared], full[:, compared]) for output in outputs)
+            yield from ((output[compared], full[compared]) for output in outputs)
             if outputs:
                 return
 
     def _trial(self, length: int) -> Trial:
         return dataclasses.replace(self._found.trial, length=length)
 
-    def _causal(self, trial: Trial) -> dict[str, Any] | None:
+    def _causal(self, trial: Trial, hidden: Tensor | None) -> dict[str, Any] | None:
+        """The masks of a first piece, or of a full pass."""
+        wanted = Wanted(True, padding=_padding(hidden, slice(trial.length)))
         try:
-            return self._masker.ways(Wanted(True), trial.sizes(is_cross=True), torch.float32)[0]
+            return self._masker.ways(wanted, trial.sizes(is_cross=True), torch.float32)[0]
         except Unsupported:
             return None
 
-    def _decode(
-        self, custom: _Custom, pieces: Sequence[int], masking: str, inputs: Inputs
-    ) -> tuple[Tensor, Caches]:
-        x, memory = inputs
+    def _decode(self, custom: _Custom, feeding: _Feeding) -> tuple[Tensor, Caches]:
+        x, memory = feeding.x, feeding.memory
         self._found.trial.restart()
         caches: Caches = [custom.make() for _ in self._holders]
         outputs, start = [], 0
-        for size in pieces:
+        for size in feeding.pieces:
             trial = self._trial(size)
             places = range(0 if custom.cuts_tables else start, start + size)
             extra = {
@@ -195,9 +232,10 @@ class _Decoder:
                 **self._flags,
                 **dict(zip(self._holders, caches)),
                 **self._positions(custom.counting, start, size),
-                **(self._masks(masking, start, size) if start else self._causal(trial) or {}),
+                **(self._masks(feeding, start, size) if start else self._causal(trial, feeding.hidden) or {}),
             }
-            output, result = trial.resume(extra, (x[:, start : start + size], memory))
+            with trial.instance.running(is_inference=True):
+                output, result = trial.resume(extra, (x[:, start : start + size], memory))
             if output.shape[:2] != (len(x), size):
                 raise Unsupported("the output is not one row for each position")
             caches = custom.pick(_beside_output(result)) if custom.pick else caches
@@ -218,14 +256,14 @@ class _Decoder:
             )
         return {**values, **dict.fromkeys(self._counters() if counting == "guessed" else [], start)}
 
-    def _masks(self, masking: str, start: int, size: int) -> dict[str, Any]:
+    def _masks(self, feeding: _Feeding, start: int, size: int) -> dict[str, Any]:
         """The masks of a piece that follows others. A class may want the piece's rows, or cut them itself."""
         own, end = [argument for argument in self._found.masks if not argument.is_cross], start + size
-        rows = end if masking == "square" else size
-        routed: Mapping[str, Mask] = {}
-        if masking in ("piece", "square"):
-            routed = masks.route(own, Mask(causal_mask(end).bias[:, :, -rows:], "T"), None)
-        sizes = self._found.trial.batch, self._found.trial.heads, rows, end
+        masking = feeding.masking
+        rows, keys = end if masking == "square" else size, size if masking == "own padding" else end
+        attention = Mask(causal_mask(end).bias[:, :, -rows:], "T") if masking in ("piece", "square") else None
+        routed = masks.route(own, attention, _padding(feeding.hidden, slice(end - keys, end)))
+        sizes = self._found.trial.batch, self._found.trial.heads, rows, keys
         values: dict[str, Any] = {
             a.name: a.write(routed.get(a.name), sizes) for a in own if a.required or a.name in routed
         }
@@ -234,6 +272,16 @@ class _Decoder:
                 raise Unsupported("the class has no causal flag")
             values[self._masker.flag] = True
         return values
+
+
+def _gap(comparison: Mapping[str, float]) -> float:
+    return comparison["gap"]
+
+
+def _padding(hidden: Tensor | None, keys: slice) -> Mask | None:
+    if hidden is None or not hidden.any():
+        return None
+    return Mask.from_pytorch(hidden[:, keys], len(hidden), is_padding=True)
 
 
 def _held(value: Any, depth: int = 5) -> Iterator[Tensor]:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyref.base.errors import attempt, one_line
+from pyref.base.errors import attempt, guess, one_line
 from pyref.flow.tracing import PRODUCTS, Watcher, address, flatten
 from pyref.subject import failing
 from pyref.subject.masking import Wanted
@@ -137,11 +137,29 @@ class _Raised(Exception):
 def measure(builds: list[Runnable]) -> dict[str, Any]:
     try:
         calls = attempt(lambda: [call for build in builds for call in _calls(build)])
+        drops = guess(_drops, builds[0])
     except Unfamiliar as what:
         return {"unfamiliar": str(what)}
     if isinstance(calls, _Raised):
         return {"train_raised": calls.args[0]}
-    return {"unfamiliar": one_line(calls)} if isinstance(calls, Exception) else {"calls": calls}
+    return (
+        {"unfamiliar": one_line(calls)} if isinstance(calls, Exception) else {"calls": calls, "drops": drops}
+    )
+
+
+def _drops(found: Runnable) -> list[int]:
+    """How many dropouts act in train mode: in a first call, and after a call in eval mode."""
+    counts, inputs = [], found.trial.inputs()
+    for is_after_eval in (False, True):
+        found.trial.restart()
+        if is_after_eval:
+            found.trial.resume(None, inputs)
+        found.trial.instance.module.train()
+        with Averaging() as mode:
+            found.trial.resume(None, inputs)
+        counts.append(len(mode.drops))
+    found.trial.restart()
+    return counts
 
 
 def averaged(trial: Trial, mode: Averaging, extra: dict[str, Any] | None = None) -> Tensor:

@@ -64,7 +64,8 @@ def flatten(values: Any) -> list[Tensor]:
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """A sparse tensor has no storage, nor has one inside vmap."""
+    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else id(tensor)
 
 
 class Watcher(TorchDispatchMode):

@@ -201,6 +201,16 @@ class Answerer:
             # The other ways to give the same masks are our guesses, which the class may refuse.
             for way, masks in enumerate(others):
                 results.update({f"way{way}/{name}": t for name, t in (guess(answer, masks) or {}).items()})
+        if not config.get("gradients") and not is_long and instance.size() <= _MANY_PARAMETERS:
+            with instance.running(is_inference=True):
+                inferred = answer(first)["output"]
+            with instance.running():
+                # A class whose state leaks gives another output on any further call.
+                is_same = torch.allclose(inferred, results["output"], 0, 0, equal_nan=True)
+                if not is_same and torch.allclose(
+                    answer(first)["output"], results["output"], 0, 0, equal_nan=True
+                ):
+                    results["way-inference/output"] = inferred
         return results
 
     def _check_taken(self, x: Tensor, config: Mapping[str, Any]) -> None:

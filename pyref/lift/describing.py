@@ -68,8 +68,8 @@ def describe_wide(found: Inference, claims: Claims, wide: Inference) -> dict[str
     }
 
 
-def _parameters(found: Inference) -> int:
-    """The number of parameters that PyTorch sees, evened out for differences that are no fault."""
+def _parameters(found: Inference) -> list[int]:
+    """The number of parameters that PyTorch sees, and that number evened out for what is no fault."""
     instance = found.trial.instance
     hidden = tuple(f"{path}." for path in instance.unregistered)
     counted = [name for name in instance.parameters if not name.startswith(hidden) and name not in found.idle]
@@ -79,7 +79,10 @@ def _parameters(found: Inference) -> int:
         if attention.q.bias.any() and not attention.k.bias.any() and not attention.rope:
             name = next(name for name in found.weights.roles if name.endswith("in_proj_weight"))
             count += len(attention.k.bias) * found.weights.shapes[name][0] // len(found.weights.roles[name])
-    return count - found.anatomy.head_biases
+    return [
+        sum(p.numel() for name, p in instance.parameters.items() if not name.startswith(hidden)),
+        count - found.anatomy.head_biases,
+    ]
 
 
 def _untried(found: Inference, has_cache: bool) -> list[str]:

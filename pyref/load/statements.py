@@ -169,7 +169,8 @@ class _Reader:
         changes -= {"super"}  # every class reads that name
         acts = self._acts(node)
         meanings = {vocabulary.meaning(name, binds) for name in binds} - {None}
-        is_plain = all(_GATHERS.fullmatch(call) for call in calls) and bool(calls or meanings or not reads)
+        is_record = isinstance(getattr(node, "value", None), ast.Dict)
+        is_plain = all(map(_GATHERS.fullmatch, calls)) and bool(calls or meanings or is_record or not reads)
         is_setting = isinstance(node, (ast.Assign, ast.AnnAssign)) and (is_plain or "config" in meanings)
         defines = any(isinstance(n, (*_DEFINITIONS, *_IMPORTS)) for n in _executed(node))
         prepares = any(_PREPARES.fullmatch(self._dotted(call.func)) for call in _calls(_executed(node)))

@@ -5,19 +5,21 @@ from __future__ import annotations
 import ast
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
-import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from pyref.base import vocabulary
 from pyref.base.errors import Refusal
 from pyref.subject import options
+from pyref.subject.instance import BUILT_FOR
 from pyref.subject.options import EMPTY
 from pyref.subject.signatures import (
     fields_of,
@@ -26,8 +28,10 @@ from pyref.subject.signatures import (
     is_config_class,
     is_config_value,
     is_of_transformers,
+    is_transformers_module,
     parameters_of,
     replaced,
+    set_inner_fields,
     with_defaults,
 )
 from pyref.subject.tables import Tables
@@ -95,18 +99,27 @@ class Recipe:
     imposed: dict[str, Any]  # settings that replace a default
     offered: dict[str, Any]  # settings for arguments that have none
     own_config: bool = True  # whether a config found in the file may be the class's
+    borrows_config: bool = True  # whether the reference's may be
     own_sizes: bool = False  # whether the class keeps its default sizes
+    fills_none: bool = False  # whether a size whose default is None is given, and not left to the class
     activation_form: Any = options.ACTIVATION_FORMS[0]
     named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
+    aliased: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, by names in transformers
     lent_config: Any = None  # a reference's, for a class that takes a config and has none of its own
     tables: Tables | None = (
         None  # what is known of those that forward takes: their frequencies, or their form too
     )
+    most_values: int | None = None  # what its constructor may allocate, in place of the usual budget
+    is_sized_by_user: bool = False
+    flag: str = "--"  # how the flags for this side begin
     is_live = False  # whether it copies a module that is already built
     # What the last build met: defaults and claims by setting, arguments that no setting reaches, its calls.
     defaults: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     claims: dict[str, list[Claim]] = dataclasses.field(init=False, default_factory=dict)
     left_alone: list[str] = dataclasses.field(init=False, default_factory=list)
+    # The arguments and fields that were met, and the values of those that no setting reaches.
+    met: set[str] = dataclasses.field(init=False, default_factory=set)
+    loose: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)
     arguments: dict[str, Any] = dataclasses.field(init=False, default_factory=dict)  # the class's own
     is_lent: bool = dataclasses.field(init=False, default=False)  # it took the reference's config
     _overruled: dict[str, tuple[str, str]] = dataclasses.field(init=False, default_factory=dict)
@@ -126,10 +139,14 @@ class Recipe:
         )
 
     def build(self) -> nn.Module:
-        self.claims, self.left_alone, self._made = {}, [], []
+        self.claims, self.left_alone, self._made, self.loose = {}, [], [], {}
         module = self.construct(self.namespace[self.name]) if self.new is None else self._evaluate(self.new)
         if not isinstance(module, nn.Module):
             raise Refusal(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
+        if is_transformers_module(module) and is_of_transformers(type(self.arguments.get("config"))):
+            vars(module).setdefault(
+                "config", self.arguments["config"]
+            )  # most keep it, and it is looked for there
         return module
 
     def rotary(self) -> dict[str, float]:
@@ -161,23 +178,30 @@ class Recipe:
             if made is value:
                 return f"{name}({', '.join(f'{k}={self._spell(v)}' for k, v in arguments.items())})"
         if value is not None and type(value) is type(self.lent_config):
-            return "the reference's config"
+            return (
+                "the reference's config" if self.flag == "--" else f"a miniature of {type(value).__name__}()"
+            )
         return getattr(value, "__name__", None) or repr(value)
 
     def advice(self) -> str:
         """A --new for the user to complete. As it stands it would only repeat what was tried."""
-        arguments = []
-        parameters = parameters_of(self.namespace[self.name])
+        text = self._filled_in(self.namespace[self.name])
+        return f"{self.flag}new '{text if '...' in text else f'{text[:-1]}, ...)'.replace('(, ', '(')}'"
+
+    def _filled_in(self, cls: Any) -> str:
+        """A call with what is known of its sizes and its required arguments, and ... for the rest."""
+        arguments, parameters = [], parameters_of(cls)
+        config = self.config_class(cls) if cls is self.namespace[self.name] else None
         for name, parameter in parameters.items():
             meaning = vocabulary.meaning(name, parameters)
-            if meaning in _SMALL:
+            if config and (meaning == "config" or self._declared_class(parameter.annotation, cls) is config):
+                arguments.append(f"{name}={self._filled_in(config)}")
+            elif meaning in _SMALL:
                 arguments.append(f"{name}={meaning}")
             elif parameter.default is EMPTY:
-                arguments.append(
-                    f"{name}={json.dumps(self.offered[meaning]) if meaning in _SHOWN else '...'}"
-                )
-        text = ", ".join(arguments)
-        return f"--new '{self.name}({text if '...' in text else ', '.join([*arguments, '...'])})'"
+                value = self.named.get(name, self.offered[meaning] if meaning in _SHOWN else ...)
+                arguments.append(f"{name}={value!r}".replace("'", '"').replace("Ellipsis", "..."))
+        return f"{getattr(cls, '__name__', self.name)}({', '.join(arguments)})"
 
     def _evaluate(self, expression: str) -> Any:
         """The settings that --new names are claims. So are the class's arguments, if it is one call."""
@@ -228,11 +252,14 @@ class Recipe:
                 value = parameter.default
             else:
                 value = self.value(name, meaning, parameter.default, builds_config)
+                if value is EMPTY and (builds_config or parameter.annotation in (bool, "bool")):
+                    value = None  # nothing may read it, and whatever does will say so
             if value is EMPTY:
                 raise Refusal(f"cannot tell what {cls.__name__}'s argument {name} should be")
             if parameter.kind is parameter.POSITIONAL_ONLY or value is not parameter.default:
                 passed[name] = value
         by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        passed.update(_by_layer({k: passed.get(k, p.default) for k, p in parameters.items()}, self.defaults))
         made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
         self._made.append((made, cls.__name__, passed))
         if cls is self.namespace[self.name]:
@@ -245,6 +272,13 @@ class Recipe:
 
     def value(self, name: str, meaning: str | None, default: Any, is_field: bool) -> Any:
         """What to pass for an argument with this meaning and this default."""
+        self.met.add(name)
+        if default is EMPTY and meaning is None and name not in self.named:
+            meaning = vocabulary.loose_meaning(name)
+        if meaning == "d_model" and type(default) is int and 0 < default < 4:
+            meaning = None  # such as the channels of an image or a sound
+        if meaning == "dtype" and (default is EMPTY or isinstance(default, torch.dtype)):
+            return BUILT_FOR.get()
         # A cache needs to be told which layer is calling, and the reference needs to know RoPE's base.
         is_needed = default is EMPTY or (default is None and meaning in ("layer_index", "rope_base"))
         setting = options.setting(meaning)
@@ -252,17 +286,32 @@ class Recipe:
             is_needed = default > self.offered[setting]  # fewer will do, but a dense layer stays dense
         values = self.offered if is_needed else self.imposed
         is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
+        if (
+            self.fills_none
+            and default is None
+            and setting in ("head_dim", "num_experts", "experts_per_token")
+        ):
+            values, is_derived = self.offered, False
         if setting and type(default) is int:
             self.defaults.setdefault(setting, default)
         value = EMPTY
         if name in self.named:
             value = self.named[name]
+        elif (alias := vocabulary.alias(name)) in self.aliased and type(default) is not bool:
+            value, meaning = self.aliased[str(alias)], None
         elif meaning and setting in values and not is_derived:
             like = self.activation_form if default is EMPTY and setting == "activation" else default
             value = options.write(meaning, values[setting], like)
         value = default if value is EMPTY else value
-        if default is not EMPTY and setting and type(value) in (bool, int, float, str) and value != default:
-            self._overruled[name] = setting, f"{name}={value!r} in place of its default {default!r}"
+        if meaning in (None, "some_bias") or vocabulary.alias(name):
+            self.loose[name] = value
+        is_option = setting or (type(value) in (bool, functools.partial) and name in self.named)
+        is_plain = type(value) in (bool, int, float, str, functools.partial)
+        if default is not EMPTY and is_option and is_plain and value != default:
+            self._overruled[name] = (
+                setting or "switch",
+                f"{name}={value!r} in place of its default {default!r}",
+            )
         if meaning and is_derived:
             self._claim(name, meaning, self.offered[meaning], is_field)
         elif meaning in (None, "drop_path") or not self._claim(name, str(meaning), value, is_field):
@@ -311,21 +360,26 @@ class Recipe:
         """The file's own config with our sizes in it; failing that, one that answers to any usual name."""
         if default is not EMPTY and default is not None:
             return self._resized(default)
-        named = getattr(outer[-1], "config_class", None)
-        if type(self.lent_config) in (declared, named) and self.lent_config is not None:
+        cls = self.config_class(outer[-1])
+        if self.lent_config is not None and type(self.lent_config) in (declared, cls):
             return self._lent()
-        for cls in (declared, named):
-            if isinstance(cls, type) and is_config_class(cls):
-                return self._resized(self.construct(cls, outer))
-        if not self.own_config:
-            return self._any_config()
+        if cls:
+            return self._resized(self.construct(cls, outer))
         own = [v for k, v in self.namespace.items() if not k.startswith("__") and is_config_value(v)]
-        if indexes_config(outer[-1]):
-            own = [value for value in own if isinstance(value, dict)]
-        elif classes := [cls for cls in self._classes() if is_config_class(cls)]:
-            # Of several, a base class has the fields that all share and a subclass has the rest.
-            return self._resized(self.construct(min(classes, key=foreignness(outer[-1])), outer))
-        return self._resized(own[0]) if own else self._any_config()
+        own = [value for value in own if isinstance(value, dict) or not indexes_config(outer[-1])]
+        return self._resized(own[0]) if own and self.own_config else self._any_config()
+
+    def config_class(self, owner: Any) -> type | None:
+        """The one that a class declares, or else the likeliest in its file."""
+        declared = [self._declared_class(p.annotation, owner) for p in parameters_of(owner).values()]
+        for cls in (*declared, getattr(owner, "config_class", None)):
+            if isinstance(cls, type) and is_config_class(cls):
+                return cls
+        takes_one = any(vocabulary.meaning(name, ()) == "config" for name in parameters_of(owner))
+        if not takes_one or not self.own_config or indexes_config(owner):
+            return None
+        # Of several, a base class has the fields that all share and a subclass has the rest.
+        return min(filter(is_config_class, self._classes()), key=foreignness(owner), default=None)
 
     def _lent(self) -> Any:
         self.is_lent = True
@@ -336,16 +390,21 @@ class Recipe:
         return self.is_lent or any(not claim.is_fixed for claim in self.claims.get(setting, ()))
 
     def _any_config(self) -> Any:
-        if self.lent_config is not None and not indexes_config(self.namespace[self.name]):
+        if (
+            self.lent_config is not None
+            and self.borrows_config
+            and not indexes_config(self.namespace[self.name])
+        ):
             return self._lent()
         read: dict[str, Any] = {}
-        config = _AnyConfig(self, read)
+        config = AnyConfig(self, read)
         self._made.append((config, "config", read))
         return config
 
     def _resized(self, config: Any) -> Any:
         """Sets the fields that a config's constructor does not reach, such as class attributes."""
         if is_of_transformers(type(config)):
+            self.met |= set_inner_fields(config, self.named)
             # A model would choose this for its layers. Its special tokens may lie past a small vocabulary.
             config._attn_implementation = "eager"
             if (vars(config).get("pad_token_id") or 0) >= vars(config).get("vocab_size", math.inf):
@@ -356,6 +415,7 @@ class Recipe:
         # A scale was worked out from the sizes as they are.
         if not any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
             values = {k: self.value(k, vocabulary.meaning(k, fields), v, True) for k, v in fields.items()}
+            values.update(_by_layer(values, self.defaults))
             changed = {name: value for name, value in values.items() if value != fields[name]}
         passed = next((arguments for made, _, arguments in self._made if made is config), {})
         resized = replaced(config, changed)
@@ -363,7 +423,21 @@ class Recipe:
         return resized
 
 
-class _AnyConfig:
+def _by_layer(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The lists that have an entry for each layer, cut to the layers that are built."""
+    counts = [
+        v for name, v in values.items() if vocabulary.meaning(name, values) == "num_layers" and type(v) is int
+    ]
+    return {
+        name: (value * counts[0])[: counts[0]]
+        for name, value in values.items()
+        if counts
+        and isinstance(value, (list, tuple))
+        and len(value) == defaults.get("num_layers") != counts[0]
+    }
+
+
+class AnyConfig:
     """A config for a file that defines none: it has every field whose name is a usual one."""
 
     def __init__(self, recipe: Recipe, read: dict[str, Any]) -> None:
@@ -371,7 +445,9 @@ class _AnyConfig:
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self._read:
-            value = self._recipe.value(name, vocabulary.meaning(name, self._read), default, is_field=True)
+            value = self._recipe.value(
+                name, vocabulary.meaning(name, [*self._read, name]), default, is_field=True
+            )
             if value is default:
                 return default
             self._read[name] = value
@@ -384,6 +460,9 @@ class _AnyConfig:
         return value
 
     __getitem__ = __getattr__
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._read)
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None
@@ -413,11 +492,16 @@ def recipes(
     forms = options.ACTIVATION_FORMS if "activation" in required else options.ACTIVATION_FORMS[:1]
     for sizes, form in itertools.product(candidates, forms):
         imposed = {**_sizes(sizes, settings), **always}
-        yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, activation_form=form)
+        offered, is_sized = {**_FALLBACKS, **imposed}, "d_model" in settings
+        yield Recipe(namespace, name, new, imposed, offered, activation_form=form, is_sized_by_user=is_sized)
+    imposed = {**_sizes(_SMALL, settings), **always}
+    yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, fills_none=True)
     usual = {**_FALLBACKS, **_sizes(_USUAL, settings), **always}
     yield Recipe(namespace, name, new, always, usual, own_sizes=True)
-    imposed = {**_sizes(_SMALL, settings), **always}
-    yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False)
+    for borrows in (True, False):
+        yield Recipe(
+            namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False, borrows_config=borrows
+        )
 
 
 def _names(expression: str) -> list[str]:

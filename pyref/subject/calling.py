@@ -26,7 +26,7 @@ _ROLES = [
     ("unused", r".*(head|position|maskedout)mask|.*maskedpos|(output|need|return).*|(cu|max).*len(gth)?s?"),
     ("rotation", r".*(freqs|rope|rotary).*|(cos|sin|cis)+(emb|table)?|positionembeddings(global|local)?"),
     ("alibi", r"alibi(bias)?"),
-    ("types", r"(token)?typeids|segment(s|ids|info)?"),
+    ("types", r"(token)?typeids|seg(ment)?(s|ids|info)?"),
     ("lengths", r".*len(gth)?s?"),
     ("causal_flag", r"(tgt|src|use|is)?(is)?causal|(use|apply)causalmask"),
     ("mask", r".*mask.*|(attn|attention)bias|.*pad(ding|ded|s)?"),
@@ -39,6 +39,9 @@ _ROLES = [
 ]
 
 _DECODED = r"x|y|(tgt|trg|target|dec|decoder)(in|inputs?|seq|states?|hidden|emb)?|query"
+
+# Stands for the name of an input that forward takes in *args.
+UNNAMED = "*"
 
 # The names that --call may use. Masks under PyTorch's names arrive with PyTorch's meaning.
 _MODULE_NAMES = ("block", "module", "model", "layer", "m", "self")
@@ -63,6 +66,7 @@ class Call:
     arguments: tuple[Argument, ...]
     expression: Any = None  # the compiled --call
     namespace: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_by_example: bool = False  # it takes one sequence, with no axis for the batch
 
     def named(self, *roles: str) -> list[Argument]:
         return [argument for argument in self.arguments if argument.role in roles]
@@ -94,10 +98,14 @@ class Call:
         values = dict(given)
         if any(a.required for a in self.named("boundaries")):
             return self._packed(module, values.pop(self.arguments[0].name), values)
+        if self.is_by_example:
+            ((_, x),) = values.items()
+            return torch.stack([next(tensors_in(module(example))) for example in x])
         if self.expression is None:
             args = [values.pop(argument.name) for argument in self.arguments if argument.positional]
-            return module(*args, **values)
-        return eval(self.expression, {**self.namespace, **dict.fromkeys(_MODULE_NAMES, module), **values})
+            return module(*args, *([values.pop(UNNAMED)] if UNNAMED in values else []), **values)
+        scope = {**dict.fromkeys(_MODULE_NAMES, module), "x": next(iter(values.values()), None), **values}
+        return eval(self.expression, {**self.namespace, **scope})
 
     def _packed(self, module: nn.Module, x: Tensor, values: dict[str, Any]) -> Tensor:
         """Calls a class that takes its examples end to end, and the places at which they start."""
@@ -134,7 +142,7 @@ class Call:
         masks = iter(["mask", *(f"mask{number}" for number in range(2, len(shown) + 1))])
         values = [next(masks) if a.role == "mask" else spelled.get(a.role, "...") for a in shown]
         arguments = [v if a.positional else f"{a.name}={v}" for a, v in zip(shown, values)]
-        return f"--call 'block({', '.join(arguments if '...' in values else [*arguments, '...'])})'"
+        return f"call 'block({', '.join(arguments if '...' in values else [*arguments, '...'])})'"
 
 
 def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> Any:
@@ -160,9 +168,9 @@ def output_of(result: Any, x: Tensor) -> Tensor:
     tensors = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
     if not tensors:
         raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
-    if not x.is_floating_point():
-        # Models often flatten their logits for the loss.
-        tensors = [t.view(*x.shape, -1) if t.dim() == 2 and len(t) == x.numel() else t for t in tensors]
+    # Models often flatten their logits for the loss, and experts their tokens.
+    tokens = x.shape[:2]
+    tensors = [t.reshape(*tokens, -1) if t.dim() == 2 and len(t) == tokens.numel() else t for t in tensors]
     return next((t for t in tensors if t.dim() == 3 and t.shape[: x.dim()] == x.shape), tensors[0])
 
 
@@ -176,7 +184,7 @@ def calls(module: nn.Module, expression: str | None, namespace: Mapping[str, Any
     # Keyword-only arguments may come in any order.
     first = parameters[0]
     if first.kind == first.KEYWORD_ONLY:
-        first = next((p for p in parameters if _role_of(p.name) is None or p.name in _INPUT_NAMES), first)
+        first = next((p for p in parameters if role_of(p.name) is None or p.name in _INPUT_NAMES), first)
     arguments = [Argument(first.name, "input", required=True, positional=first.kind != first.KEYWORD_ONLY)]
     for p in parameters:
         if p is not first and p.kind != p.VAR_POSITIONAL:
@@ -184,7 +192,7 @@ def calls(module: nn.Module, expression: str | None, namespace: Mapping[str, Any
             arguments.append(Argument(p.name, _role(p, first.name), required, positional, p.default))
 
     decoded = [a for a in arguments[1:] if a.required and re.fullmatch(_DECODED, squeeze(a.name))]
-    if decoded and _role_of(first.name) == "memory":  # as in forward(memory, tgt)
+    if decoded and role_of(first.name) == "memory":  # as in forward(memory, tgt)
         arguments = _recast(_recast(arguments, arguments[:1], "memory"), decoded[:1], "input")
 
     readings = [arguments]
@@ -206,7 +214,8 @@ def calls(module: nn.Module, expression: str | None, namespace: Mapping[str, Any
         if any(a.role == roles[-1] and not a.required for a in arguments):
             base = readings[-1] if "memory" in (a.role for a in arguments if not a.required) else arguments
             readings.append([dataclasses.replace(a, required=a.required or a.role in roles) for a in base])
-    return [Call(tuple(reading)) for reading in readings]
+    by_example = [Call(tuple(arguments), is_by_example=True)] if len(arguments) == 1 else []
+    return [*(Call(tuple(reading)) for reading in readings), *by_example]
 
 
 def _recast(arguments: list[Argument], chosen: list[Argument], role: str) -> list[Argument]:
@@ -214,16 +223,16 @@ def _recast(arguments: list[Argument], chosen: list[Argument], role: str) -> lis
     return [dataclasses.replace(a, role=role) if a.name in names else a for a in arguments]
 
 
-def _role_of(name: str) -> str | None:
+def role_of(name: str) -> str | None:
     return next((role for role, pattern in _ROLES if re.fullmatch(pattern, squeeze(name))), None)
 
 
 def _role(parameter: inspect.Parameter, first: str) -> str:
-    role = _role_of(parameter.name)
+    role = role_of(parameter.name)
     required = parameter.default is parameter.empty
     if role in ("attended", "query"):
         # forward(value, key, query) attends to itself; forward(x, value, key) attends to a memory.
-        attends_to_itself = role == "query" or _role_of(first) in ("attended", "query")
+        attends_to_itself = role == "query" or role_of(first) in ("attended", "query")
         return ("input" if required else "unused") if attends_to_itself else "memory"
     if role == "cache" and isinstance(parameter.default, bool):
         return "cache_flag"

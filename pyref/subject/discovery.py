@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from pyref.base.errors import Refusal, Result, attempt, guess, one_line
 from pyref.base.lines import with_line
@@ -24,6 +27,9 @@ from pyref.subject.trial import Trial, trials
 LONG, _TABLE = 300, 4096
 # How many of the plainest calls each form of RoPE's tables is tried with.
 _CALLS_PER_FORM = 12
+# The values that a constructor may allocate: at sizes that we guessed, and at those that the user chose.
+_MOST_GUESSED, _MOST_CHOSEN = 200_000_000, 1_000_000_000
+_ALLOCATING = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 
 class NotABlock(Refusal):
@@ -69,14 +75,38 @@ def _may_need_own_sizes(failures: list[Refusal], width: int) -> bool:
     return any(n >= 32 and not (width % n and n % width) for n in sizes)
 
 
+class _Budget(TorchFunctionMode):
+    """Counts what a constructor asks for, before it is allocated."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most, self._count = most, 0
+
+    def allowing(self, build: Callable[[], Result]) -> Result:
+        with self:
+            return build()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALLOCATING and str(kwargs.get("device")) != "meta":
+            shape = kwargs.get("size") or (args[0] if args and isinstance(args[0], (tuple, list)) else args)
+            self._count += math.prod(map(int, shape))
+        if self._count > self._most:
+            raise Refusal(f"it asks for more than {self._most:,} values, so it needs smaller sizes")
+        return func(*args, **kwargs)
+
+
 def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
-    built = attempt(Instance, recipe.build, dtype)
+    is_function = inspect.isfunction(recipe.namespace[recipe.name])
+    is_chosen = recipe.new is not None or recipe.is_sized_by_user or is_function
+    budget = _Budget(recipe.most_values or (_MOST_CHOSEN if is_chosen else _MOST_GUESSED))
+    built = attempt(Instance, functools.partial(budget.allowing, recipe.build), dtype)
     if isinstance(built, Instance):
         return built
     cause = built if isinstance(built, Refusal) else with_line(built)
     if recipe.new is not None:
-        raise _NotBuilt(f"--new failed: {cause}") from built
-    raise _NotBuilt(f"cannot build {recipe.name}: {cause}.{advice(recipe, None)}") from built
+        raise _NotBuilt(f"{recipe.flag}new failed: {cause}") from built
+    raise _NotBuilt(f"cannot build {_side(recipe)}: {cause}.{advice(recipe, None)}") from built
 
 
 def runnable(
@@ -98,7 +128,7 @@ def runnable(
                 )
         except Refusal as failure:
             failures.append(failure)
-    raise failures[0] if failures else Refusal(f"cannot call {recipe.name}.{advice(recipe, None)}")
+    raise failures[0] if failures else Refusal(f"cannot call {_side(recipe)}.{advice(recipe, None)}")
 
 
 def _ignores_memory(trial: Trial) -> bool:
@@ -133,12 +163,12 @@ def find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping
     else:
         cause = f"for an input of {shape} it returned {list(result.shape)}"
     if call.expression is not None:
-        raise _NotRun(f"--call failed: {cause}", result)
+        raise _NotRun(f"{recipe.flag}call failed: {cause}", result)
     if (unfilled := call.named("rotation")) and not telling.tables.packing:
         cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
-    raise _NotRun(f"cannot call {recipe.name}: {cause}.{advice(recipe, call)}", result)
+    raise _NotRun(f"cannot call {_side(recipe)}: {cause}.{advice(recipe, call)}", result)
 
 
 def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
@@ -157,7 +187,10 @@ def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]
         calls = (dataclasses.replace(trial, tables=form) for trial in bare[:1] or plain[:_CALLS_PER_FORM])
         if trial := next((trial for trial in calls if instance.make_parameters(trial.attempt)), None):
             if trial.is_relative():
-                first = form
+                is_reversed = (
+                    form.packing == "pair" and not (known and known.packing) and guess(trial.takes_sine_first)
+                )
+                first = dataclasses.replace(form, packing="sine first") if is_reversed else form
                 break
             # Where no form is right, the cases will show what the class does with the likeliest.
             first = first or (form if not bare or _turns_by_tables(trial, bare[0]) else None)
@@ -170,11 +203,17 @@ def _turns_by_tables(trial: Trial, bare: Trial) -> bool:
     return any(node.partners.any() for node in trial.trace().of_kind(Projection))
 
 
+def _side(recipe: Recipe) -> str:
+    return recipe.name if recipe.flag == "--" else f"the reference {recipe.name}"
+
+
 def advice(recipe: Recipe, call: Call | None) -> str:
     """The flags that could help, and have not been given."""
     lines = []
     if call and call.expression is None:
-        lines.append(f"To say how to call it with block, x, memory and mask, complete {call.advice()}")
+        lines.append(
+            f"To say how to call it with block, x, memory and mask, complete {recipe.flag}{call.advice()}"
+        )
     if recipe.new is None:
         lines.append(
             f"To say how to build it from d_model, nhead and dim_feedforward, complete {recipe.advice()}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -35,6 +37,8 @@ PRODUCTS = frozenset(
     ]
 )
 _HALVES = (torch.float16, torch.bfloat16)
+# The dtype of the module that is being built, for a constructor that asks.
+BUILT_FOR = contextvars.ContextVar("BUILT_FOR", default=torch.float32)
 
 
 class _QuickProducts(TorchFunctionMode):
@@ -49,6 +53,13 @@ class _QuickProducts(TorchFunctionMode):
         if not is_product or kwargs or len(dtypes) != 1 or not dtypes <= set(_HALVES):
             return func(*args, **(kwargs or {}))
         return func(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args)).to(dtypes.pop())
+
+
+class _PlainPath(TorchFunctionMode):
+    """Changes nothing. Under any mode PyTorch's layers keep off their fused path, which has faults."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 class _Float64(TorchFunctionMode):
@@ -66,10 +77,20 @@ class _Float64(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not Tensor.float and not any(v is torch.float32 for v in (*args, *kwargs.values())):
             return func(*args, **kwargs)
+        if func in (torch.frombuffer, torch.asarray, Tensor.view) or _is_loading():
+            return func(*args, **kwargs)  # the dtype says what stored bytes are
         self.lifted_data |= bool(args) and isinstance(args[0], Tensor) and args[0].requires_grad
         if func is Tensor.float:
             return args[0].double()
         return func(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
+
+
+def _is_loading() -> bool:
+    """Whether a call comes from torch.load. Other modes may lie between."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in ("torch._utils", "torch.serialization", "safetensors.torch")
 
 
 def _widen(value: Any) -> Any:
@@ -96,6 +117,7 @@ class Instance:
     def __init__(self, build: Callable[[], nn.Module], dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.casts = _Float64()
+        BUILT_FOR.set(dtype)
         with self.precision():
             self.module = build()
         self.unregistered = _adopt_listed_modules(self.module)
@@ -104,6 +126,9 @@ class Instance:
             # Left at None, this eps would follow the dtype, and the two dtypes would be different blocks.
             if type(module).__name__ == "RMSNorm" and getattr(module, "eps", 0) is None:
                 vars(module)["eps"] = torch.finfo(torch.float32).eps
+            # The grouped products of transformers take no float64.
+            if hasattr(vars(module).get("config"), "_experts_implementation"):
+                vars(module)["config"]._experts_implementation = "eager"
         self._remember()
         self.take_threads()
 
@@ -123,12 +148,15 @@ class Instance:
             torch.set_default_dtype(torch.float32)
 
     @contextlib.contextmanager
-    def running(self, keeps_gradients: bool) -> Iterator[None]:
+    def running(self, keeps_gradients: bool = False, is_inference: bool = False) -> Iterator[None]:
         """The state in which a case is answered."""
         with self.precision(), contextlib.ExitStack() as stack:
             if self.dtype in _HALVES:
                 stack.enter_context(_QuickProducts())
-            if not keeps_gradients:
+            if is_inference:
+                stack.enter_context(torch.no_grad())
+                stack.enter_context(_PlainPath())
+            elif not keeps_gradients:
                 # Switching gradients off would select the fused path, so only what they need is thrown away.
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))
@@ -177,7 +205,8 @@ class Instance:
     def held_tensors(self) -> list[Tensor]:
         """Buffers, and tensors kept as plain attributes."""
         plain = [v for m in self.module.modules() for v in vars(m).values() if isinstance(v, Tensor)]
-        return [t for t in (*self.module.buffers(), *plain) if not nn.parameter.is_lazy(t)]
+        held = (*self.module.buffers(), *plain)
+        return [t for t in held if not nn.parameter.is_lazy(t) and t.layout is torch.strided]
 
     def attributes(self) -> list[dict[str, Any]]:
         """Each module's attributes, as every call starts with them."""

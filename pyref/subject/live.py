@@ -49,10 +49,9 @@ class _Copying(Recipe):
                 vars(part)[name] = value.to(torch.get_default_dtype())  # as the constructor would make it
             elif name == "config" and is_of_transformers(type(value)):
                 self._made.append((value, type(value).__name__, {}))
-                # Their other kernels need a GPU, or take no float64.
+                # Their other kernels need a GPU.
                 if value._attn_implementation != "sdpa":
                     value._attn_implementation = "eager"
-                value._experts_implementation = "eager"
         for name, meaning, value in _arguments(part):
             if options.setting(meaning) in (_OF_ANY_PART + _OF_THE_BLOCK if is_whole else _OF_ANY_PART):
                 self._claim(name, meaning, value, is_field=False, is_fixed=True)

@@ -7,7 +7,9 @@ likeliest is chosen all the same, so that the review sees the fault and does not
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from pyref.base import vocabulary
-from pyref.base.errors import Refusal
+from pyref.base.errors import Refusal, attempt
+from pyref.base.lines import with_line
 from pyref.flow.graph import Graph
 from pyref.subject import masks
 from pyref.subject.calling import Argument
@@ -177,6 +180,12 @@ class _Probe:
             return [form for form, _ in found], "ignored"
         return faulty + working, "works" if working else "faulty"
 
+    def commonest_error(self) -> str:
+        forms = itertools.product((*masks.PADDING_SHAPES, *masks.ATTENTION_SHAPES), masks.ENCODINGS)
+        results = [attempt(self.trial.run, {self.name: self._mask(*form, -torch.inf)}) for form in forms]
+        errors = [with_line(result) for result in results if isinstance(result, Exception)]
+        return f"most raise {statistics.mode(errors)}" if errors else "its output then has another shape"
+
     def _lengths(self) -> tuple[list[Form], str]:
         if self.output("BS", LENGTHS, fill=0) is None:
             return [], "ignored"
@@ -229,8 +238,12 @@ def mask_arguments(
         is_promised = is_pytorchs and bool(PYTORCH_MASK.fullmatch(argument.name))
         if not forms and is_promised and trial.call.expression is None:  # the cases will show the error
             forms = [Form("BS" if "padding" in argument.name else "TS", TRUE_HIDES, takes_floats=False)]
+        if not forms and not argument.required and found and argument.name not in (owed or ()):
+            continue  # the scope lists it
         if not forms:
-            raise Refusal(f"no form of mask that was tried runs as forward's argument {argument.name}")
+            raise Refusal(
+                f"no form of mask runs as forward's argument {argument.name}: {probe.commonest_error()}"
+            )
         if state == "ignored" and not probe.is_cross and _MEMORY.match(argument.name) and len(names) > 1:
             continue  # for a memory that this build of the class does not attend to
         if state == "ignored" and not is_causal and hides_future(trial, {argument.name: True}):

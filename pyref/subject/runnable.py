@@ -28,7 +28,8 @@ class Runnable:
     @property
     def config(self) -> Mapping[str, Any]:
         """What is known of its design."""
-        return {"num_layers": self.recipe.offered["num_layers"]} if "num_layers" in self.recipe.claims else {}
+        is_stack = "num_layers" in self.recipe.claims or (self.recipe.is_lent and not self.trial.width)
+        return {"num_layers": self.recipe.offered["num_layers"]} if is_stack else {}
 
     @functools.cached_property
     def masker(self) -> Masker:

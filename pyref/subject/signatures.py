@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import dataclasses
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from pyref.base import vocabulary
+from pyref.base.errors import guess
 from pyref.subject.options import EMPTY
 
 _ASKED_BY_NAME = ("d_model", "nhead", "dim_feedforward", "num_layers", "vocab_size", "context", "dropout")
+
+_PLAIN = (int, float, str, list, torch.dtype)
 
 
 def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
@@ -27,9 +33,22 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
         parameters = list(inspect.signature(_init(owner) if is_module else owner).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         found.update({p.name: p for p in named[is_module:] if p.name not in found})
+        if len(named) < len(parameters) and not is_module and owner is cls:
+            found = {**_keywords_got(cls), **found}
         if len(named) == len(parameters) or found:
             return found
     return found or _keywords_read(cls)
+
+
+def _keywords_got(cls: Any) -> dict[str, inspect.Parameter]:
+    """The fields that a config takes as in kwargs.get("head_dim", 64). A computed default is None."""
+    text = guess(inspect.getsource, cls.__init__) if not cls.__module__.startswith("transformers.") else None
+    return {
+        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=guess(ast.literal_eval, default))
+        for key, default in re.findall(
+            r"""kwargs\.(?:get|pop)\(\s*["'](\w+)["'](?:,\s*([^,()]*)\))?""", text or ""
+        )
+    }
 
 
 def _init(cls: Any) -> Any:
@@ -58,7 +77,7 @@ def fields_of(config: Any) -> dict[str, Any]:
         items = [(key, value) for key, value in config.items() if isinstance(key, str)]
     else:
         items = [(name, inspect.getattr_static(config, name, None)) for name in dir(config)]
-    return {k: v for k, v in items if not k.startswith("_") and isinstance(v, (int, float, str))}
+    return {k: v for k, v in items if not k.startswith("_") and isinstance(v, _PLAIN)}
 
 
 def _has_width(names: Any) -> bool:
@@ -68,6 +87,8 @@ def _has_width(names: Any) -> bool:
 def is_config_class(cls: type) -> bool:
     if issubclass(cls, nn.Module) or cls.__module__.partition(".")[0] in ("builtins", "torch", "typing"):
         return False
+    if is_of_transformers(cls):  # one of several parts may have its sizes further in
+        return bool(vars(cls).get("model_type")) or _has_width(parameters_of(cls))
     try:
         return _has_width([*parameters_of(cls), *fields_of(cls)])
     except ValueError:  # a built-in type with no signature
@@ -118,3 +139,20 @@ def replaced(config: Any, changed: dict[str, Any]) -> Any:
     for name, value in changed.items():
         object.__setattr__(config, name, value)
     return config
+
+
+def set_inner_fields(config: Any, values: Mapping[str, Any]) -> set[str]:
+    """Sets the fields of a config of transformers that lie further in, and returns their names."""
+    found: set[str] = set()
+
+    def visit(record: dict[str, Any], path: str) -> None:
+        for key, value in record.items():
+            names = [name for name in values if path and f"{path}.{key}".endswith(f".{name}")]
+            if names and names[0] not in vars(config):
+                record[key] = values[names[0]]
+                found.update(names)
+            elif isinstance(value, dict) or is_of_transformers(type(value)):
+                visit(value if isinstance(value, dict) else vars(value), f"{path}.{key}")
+
+    visit(vars(config), "")
+    return found

@@ -10,9 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyref.base import vocabulary
+from pyref.flow.tracing import flatten
 from pyref.subject.calling import Call
+from pyref.subject.instance import PRODUCTS
 
 # Where a table has its positions (T) and its features (W).
 _AXES = ("TW", "1TW", "11TW", "1T1W", "T1W", "T11W")
@@ -71,12 +75,30 @@ class Tables:
             return torch.complex(angles.cos().to(wide), angles.sin().to(wide))
         if self.packing == "stacked":
             return torch.stack([cos, sin], -1)
-        return (cos, sin) if self.packing == "pair" else angles.to(wide)
+        return {"pair": (cos, sin), "sine first": (sin, cos)}.get(self.packing) or angles.to(wide)
 
     def _alibi(self, batch: int, heads: int, places: range) -> Tensor:
         gaps = torch.arange(places.start, places.stop)[:, None] - torch.arange(places.stop)
         bias = -_slopes(heads)[:, None, None] * gaps.abs()
         return bias.repeat(batch, 1, 1) if self.alibi == "*TS" else bias[None] if "1" in self.alibi else bias
+
+
+class SineFinder(TorchFunctionMode):
+    """Tells whether a table is used as the sine: only that meets a minus sign. No output can show this."""
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.is_sine = False
+        self._marks: Any = WeakIdKeyDictionary({table: {"table"}})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
+        each = [self._marks.get(tensor, set()) for tensor in flatten(list(args))]
+        marks = set().union(*each, ["minus"] if name == "neg" else [])
+        self.is_sine |= "table" in each[-1] if name == "sub" else name in ("mul", "neg") and len(marks) == 2
+        for tensor in flatten(result) if name not in ("add", "sub", *PRODUCTS) else ():
+            self._marks[tensor] = marks
+        return result
 
 
 def _slopes(heads: int) -> Tensor:

@@ -77,6 +77,16 @@ class Trial:
             return False
         return bool((moved - first).abs().max() < 1e-2 * (changed - first).abs().max())
 
+    def takes_sine_first(self) -> bool:
+        """Whether the first of a pair of tables is used as the sine, and the second is not."""
+        given = self.supplied(range(self.length), self.batch, torch.float32)
+        finders = [
+            tables.SineFinder(table) for table in next(v for v in given.values() if isinstance(v, tuple))
+        ]
+        with finders[0], finders[1]:
+            self.run(given)
+        return finders[0].is_sine and not finders[1].is_sine
+
     def sizes(self, is_cross: bool) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.length, self.memory_length if is_cross else self.length
 
@@ -229,6 +239,7 @@ def _widths(instance: Instance, offered: int) -> list[int]:
     widths = [size for size, _ in counts.most_common(2)]
     if offered in counts or len(shapes) < len(instance.parameters) or not shapes:
         widths = [offered, *widths[:1]]
+    widths += [m.in_features for m in instance.module.modules() if isinstance(m, nn.Linear)][:1]
     takes_ids = any(isinstance(module, nn.Embedding) for module in instance.module.modules())
     return list(dict.fromkeys([0, *widths] if takes_ids else widths))
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from pyref.against.cases import hub
+from pyref.against.cases import hub, plan
 from pyref.against.cases.builds import USUAL, Build, Request
 from pyref.base.errors import Refusal
 
@@ -19,9 +19,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def load(folder):
+def load(folder, **fields):
     remarks = hub.Remarks()
-    return hub.load(str(folder), False, remarks), remarks
+    return hub.load(str(folder), fields, False, remarks), remarks
 
 
 def rewrite(folder, change):
@@ -42,6 +42,39 @@ def test_only_a_folder_with_no_weights_at_all_gets_random_ones(folder):
         load(folder)
     (folder / "original" / "consolidated.00.pth").unlink()
     assert not load(folder)[0].is_checkpoint
+
+
+def test_a_byte_order_mark_changes_nothing(folder):
+    (folder / "config.json").write_bytes(b"\xef\xbb\xbf" + (folder / "config.json").read_bytes())
+    assert load(folder)[0].module.config.hidden_size == 16
+
+
+def test_a_pickled_checkpoint_loads_in_float64(folder):
+    stored = load_file(folder / "model.safetensors")
+    torch.save(stored, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    wide = load(folder)[0].instance(torch.float64).module
+    assert torch.equal(wide.lm_head.weight, stored["lm_head.weight"].double())
+
+
+def test_a_pointer_of_git_lfs_is_named(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(Refusal, match="Git LFS pointer"):
+        load(folder)
+
+
+def test_a_field_can_be_changed_at_any_depth(folder):
+    model = load(folder, rms_norm_eps=0.5, rope_theta=77.0)[0].module
+    assert model.model.norm.variance_epsilon == 0.5
+    assert model.model.rotary_emb.inv_freq[2] == pytest.approx(77**-0.5)
+    with pytest.raises(Refusal, match="no field"):
+        load(folder, rope_tehta=77.0)
+
+
+def test_a_large_design_with_no_weights_points_to_shrink(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match="torchparity shrink"):
+        load(tmp_path)
 
 
 def test_an_adapter_is_refused(folder):
@@ -71,6 +104,7 @@ def test_an_input_that_kwargs_would_swallow_is_refused(folder):
         return Build(request, "usual", USUAL).settle()
 
     ids, mask = torch.tensor([[3, 4, 5]]), torch.tensor([[0, 1, 1]])
-    assert "own-inputs" in [i.name for i in settle({"input_ids": ids, "attention_mask": mask}).planned(False)]
+    build = settle({"input_ids": ids, "attention_mask": mask})
+    assert "own-inputs" in [input.name for input in plan.inputs(build, False)]
     with pytest.raises(Refusal, match="--inputs has attn_mask"):
         settle({"input_ids": ids, "attn_mask": mask})

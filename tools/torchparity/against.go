@@ -19,26 +19,37 @@ import (
 )
 
 // againstFlags name a reference module.
-type againstFlags struct{ reference, new, call, inputs string }
+type againstFlags struct {
+	reference, new, call, inputs string
+	fields                       []string
+}
 
 func (f *againstFlags) add(cmd *cobra.Command) {
 	flags := cmd.Flags()
-	flags.StringVar(&f.reference, "against", "", "take `REF` as the reference: FILE.py:Class, package.module:Class, or hf:NAME for a Hugging Face model")
+	flags.StringVar(&f.reference, "against", "", "take `REF` as the reference: FILE.py:Class, FILE.py:function, package.module:Class, or hf:NAME for a Hugging Face model")
 	flags.StringVar(&f.new, "against-new", "", "the `EXPR` that builds the reference class")
 	flags.StringVar(&f.call, "against-call", "", "the `EXPR` that calls the reference class")
+	flags.StringArrayVar(&f.fields, "against-set", nil, "change one field of the reference's config, or one argument of its constructor: `FIELD=VALUE`")
 	flags.StringVar(&f.inputs, "inputs", "", "also send the tensors in `FILE`, under the names of the reference's arguments")
 }
 
 // parse returns the reference, which is the zero one if no flag names any.
 func (f *againstFlags) parse() (reference pyclass.Reference, err error) {
 	if f.reference == "" {
-		if f.new+f.call+f.inputs != "" {
-			err = errors.New("--against-new, --against-call and --inputs need --against")
+		if f.new+f.call+f.inputs != "" || f.fields != nil {
+			err = errors.New("--against-new, --against-call, --against-set and --inputs need --against")
 		}
 		return reference, err
 	}
 	if reference, err = pyclass.ParseReference(f.reference); err != nil {
 		return reference, fmt.Errorf("--against: %w", err)
+	}
+	reference.Fields = map[string]string{}
+	for _, text := range f.fields {
+		field, value, isPair := strings.Cut(text, "=")
+		if reference.Fields[field] = value; !isPair || f.new != "" {
+			return reference, fmt.Errorf("--against-set %s: it takes FIELD=VALUE, and does not go with --against-new", text)
+		}
 	}
 	if reference.New, reference.Call = f.new, f.call; reference.Hub != "" && f.new+f.call != "" {
 		err = errors.New("--against-new and --against-call are for a class, and hf: builds and calls the model itself")
@@ -76,9 +87,9 @@ type recordRequest struct {
 
 func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording, error) {
 	if key := slices.IndexFunc(r.settings.Keys(), func(key string) bool {
-		return r.reference.Hub != "" && !slices.Contains([]string{"batch", "seq", "dtype"}, key)
+		return r.reference.Hub != "" && !slices.Contains([]string{"batch", "seq", "dtype", "causal", "gradients", "training"}, key)
 	}); key >= 0 {
-		return nil, fmt.Errorf("--set: a model's own config gives %s; only batch, seq and dtype can be set", r.settings.Keys()[key])
+		return nil, fmt.Errorf("--set: a model's own config gives %s; only batch, seq, dtype, causal, gradients and training can be set", r.settings.Keys()[key])
 	}
 	dir, remove, err := scratch.New()
 	if err != nil {

@@ -31,6 +31,7 @@ var commands = []func(*output) *cobra.Command{
 	newInitCommand,
 	newDiffCommand,
 	newDumpCommand,
+	newShrinkCommand,
 	newInspectCommand,
 	newConvertCommand,
 	newBisectCommand,

@@ -20,7 +20,7 @@ func isONNX(cmd *cobra.Command, args []string) bool {
 	return cmd.ArgsLenAtDash() < 0 && len(args) == 1 && strings.EqualFold(filepath.Ext(args[0]), ".onnx")
 }
 
-// openONNX reads the file under review, and holds the review to what the file has fixed.
+// openONNX reads the file under review, and holds the review to its precision.
 func (r *review) openONNX(ctx context.Context, path string, options *conformance.ReviewOptions) (err error) {
 	if r.against.reference == "" && r.fixtures == "" {
 		return fmt.Errorf("an ONNX file is compared with the model that it was exported from, as in: torchparity review %s --against hf:NAME", path)
@@ -29,10 +29,8 @@ func (r *review) openONNX(ctx context.Context, path string, options *conformance
 	if r.onnx.Model, err = onnxfile.Open(path); err != nil {
 		return err
 	}
-	if options.OwnWeights = true; r.fixtures != "" { // their sizes are settled
+	if options.OwnWeights = true; !options.Settings.Has("dtype") {
 		options.Settings = options.Settings.With("dtype", r.onnx.DType())
-	} else if options.Settings, err = r.onnx.Pin(options.Settings); err != nil {
-		return err
 	}
 	if r.onnxPython != "" {
 		r.onnx.Python, err = pyenv.Locate(r.onnxPython)

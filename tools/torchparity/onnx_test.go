@@ -60,6 +60,14 @@ func TestAnONNXFileIsReviewedWithNoGlue(t *testing.T) {
 	assert.Contains(t, string(html), "Error by layer")
 }
 
+func TestAnONNXFileDecodesThroughItsPast(t *testing.T) {
+	testenv.Python(t)
+	report := reviewONNX(t, exitConforms, onnxFiles+"past.onnx", "--against", onnxFiles+"decoder.py:Decoder")
+	assert.Contains(t, report.Scope.Modes, "cache")
+	report = reviewONNX(t, exitDiffers, onnxFiles+"restarts.onnx", "--against", onnxFiles+"decoder.py:Decoder")
+	assert.Equal(t, "cache-mismatch", report.Findings[0].ID)
+}
+
 func TestAnONNXFileNeedsAReference(t *testing.T) {
 	assert.Contains(t, fileCommand(t, exitCouldNotRun, "review", onnxFiles+"bert.onnx"), "--against hf:NAME")
 	assert.Contains(t, fileCommand(t, exitCouldNotRun, "review", onnxFiles+"fixed.onnx", "--against", tinyBERT, "--set", "seq=7"), "fixed at 6")

@@ -50,7 +50,9 @@ func (o *output) report(cmd *cobra.Command, r *conformance.Report) error {
 	err := o.saveReports(cmd, r)
 	switch {
 	case !o.json:
-		err = errors.Join(err, terminalOf(o.stdout).Text(o.stdout, r))
+		terminal := terminalOf(o.stdout)
+		terminal.Verbose, _ = cmd.Flags().GetBool("verbose") // not every command has it
+		err = errors.Join(err, terminal.Text(o.stdout, r))
 	case err != nil:
 		o.printed = false // the one object must agree with the exit status
 	default:

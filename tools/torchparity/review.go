@@ -68,7 +68,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags.StringVar(&r.export, "export", "", "write the cases into `DIR`, to be answered elsewhere")
 	flags.StringVar(&r.answers, "answers", "", "judge the exported cases in `DIR`, once they are answered")
 	flags.DurationVar(&r.timeout, "timeout", subprocess.DefaultTimeout, "how long the block may go without answering")
-	flags.BoolVar(&r.verbose, "verbose", false, "show what the block prints")
+	flags.BoolVar(&r.verbose, "verbose", false, "show what the block prints, and the table of weights")
 	flags.StringVar(&r.python, "python", "", "for a class or a reference: the `PATH` of the interpreter that has its packages")
 	flags.StringVar(&r.class.New, "new", "", "for a class: the `EXPR` that builds it, from d_model, nhead and dim_feedforward")
 	flags.StringVar(&r.class.Call, "call", "", "for a class: the `EXPR` that calls it, from block, x, memory and mask")
@@ -220,6 +220,9 @@ func (r *review) judgeAgainst(cmd *cobra.Command, args []string, reference pycla
 	reference.Stubs, reference.OwnWeights = r.class.Stubs, options.OwnWeights
 	if options.OwnWeights && isClass(cmd, args) {
 		return errors.New("--own-weights is for a program: a class is given the reference's weights")
+	}
+	if r.onnx != nil {
+		reference.Fixed = r.onnx.Fixed()
 	}
 	request := recordRequest{reference: reference, settings: options.Settings, timeout: r.timeout, log: r.log(), say: r.spinner.Say}
 	if r.onnx != nil && reference.Hub == "" {

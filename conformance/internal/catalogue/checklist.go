@@ -222,7 +222,11 @@ func (r *review) checkDropout() mark {
 func (r *review) checkParameters() mark {
 	if r.Module != nil {
 		formula := r.moduleConfig().Parameters()
-		return markf(r.Module.Parameters == formula, "%d, and the formula gives %d", r.Module.Parameters, formula)
+		m := markf(r.Module.Parameters-r.Module.Harmless == formula, "%d, and the formula gives %d", r.Module.Parameters, formula)
+		if r.Module.Harmless != 0 {
+			return m.and(markf(true, "%d on one side change no output", max(r.Module.Harmless, -r.Module.Harmless)))
+		}
+		return m
 	}
 	return mark{judge.NotChecked, "only a PyTorch class can be counted"}
 }

@@ -48,7 +48,8 @@ func (r *CaseResult) compareTensors(c *suite.Case, answer Answer, stagesCount bo
 	for _, want := range c.Expected {
 		got, answered := answer.Tensors[want.Name]
 		decides := stagesCount || !want.IsStage()
-		if !answered && !decides {
+		// A class's further outputs go by their places, so one of another shape is another thing.
+		if !answered && !decides || want.IsFurtherOutput() && !(answered && got.Shape.Equal(want.Value.Shape)) {
 			continue
 		}
 		stage := compareTensor(want, got, answered)

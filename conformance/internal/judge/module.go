@@ -42,6 +42,8 @@ type Module struct {
 	WeightMap []WeightRole
 	// Parameters counts tied weights once.
 	Parameters int
+	// Harmless is how many more those are than the formula's for no fault. Leaving out a bias of the keys makes it negative.
+	Harmless int
 	// Causal is set when the class hides the future by itself.
 	Causal bool
 	// MaxLength is the longest sequence that it takes, or 0 for any.
@@ -75,6 +77,8 @@ type Design struct {
 type WeightRole struct {
 	Name   string `json:"name"`
 	Source string `json:"source"`
+	// Surprising is set if a plain loader would get this pair wrong, and raise no error.
+	Surprising bool `json:"surprising,omitempty"`
 }
 
 // SourceOf returns the line of a finding's stage, or else of the nearest part around it. A stage that does not say

@@ -2,6 +2,7 @@ package reference
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
@@ -32,6 +33,15 @@ func (a *against) check() {
 		for _, t := range loaded {
 			t.Reproduced = true // those weights are all that the other cases do not try
 		}
+	}
+	if wrong := a.chosen(isWrong); len(wrong) > 0 && !slices.ContainsFunc(wrong, func(t *trial) bool { return t.Config.Chunks == nil }) {
+		summary := fmt.Sprint("every full pass is right, and the block is wrong in pieces of ", wrong[0].Config.Chunks, " tokens")
+		if wrong[0].Module.Has(suite.LeftPadding) {
+			summary += ", with padding on the left"
+		} else if wrong[0].Module.Padded != nil {
+			summary += ", of which the first is padded on the right"
+		}
+		a.name(fault.CacheMismatch, wrong, judge.Finding{Summary: summary})
 	}
 	if misshapen := a.chosen(func(t *trial) bool { return t.Fails() && t.Ending == judge.Judged && !isWrong(t) && !t.isNamed }); len(misshapen) > 0 {
 		a.report(judge.Unusable(misshapen[0].ID(), misshapen[0].Result.Message))

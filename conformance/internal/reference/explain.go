@@ -18,6 +18,14 @@ import (
 // explain names the causes of the failing cases, and of those that pass faintly.
 func (a *against) explain(ctx context.Context) (err error) {
 	wrong := a.chosen(isWrong)
+	for _, t := range wrong {
+		if !slices.ContainsFunc(t.Result.Stages, isWrongOutput) {
+			t.wrongGradient = firstWrong(t.Result)
+		}
+	}
+	if a.explainGradients(ctx, wrong) {
+		return nil
+	}
 	isFaint := len(wrong) == 0
 	if isFaint {
 		wrong = a.chosen(a.isFaint)
@@ -66,11 +74,36 @@ func (a *against) explain(ctx context.Context) (err error) {
 		}
 	}
 	wrong = slices.DeleteFunc(wrong, func(t *trial) bool { _, ran := said.Edited[t.ID()]; return t.Reproduced || len(proved) > 0 && !ran })
-	if len(wrong) > 0 {
+	if len(wrong) > 0 && !a.explainGradients(ctx, wrong) {
 		a.report(a.unexplained(ctx, wrong, left, said, place, len(proved) > 0))
 	}
 	a.account.Notes = append(a.account.Notes, said.Notes...)
 	return ctx.Err()
+}
+
+func firstWrong(result judge.CaseResult) string {
+	if result.Divergence == nil {
+		return ""
+	}
+	return result.Divergence.Stage
+}
+
+// explainGradients reports a wrong backward pass, if that is all that is wrong with some trials.
+func (a *against) explainGradients(ctx context.Context, wrong []*trial) bool {
+	if len(wrong) == 0 || slices.ContainsFunc(wrong, func(t *trial) bool { return t.wrongGradient == "" }) {
+		return false
+	}
+	t, f := wrong[0], judge.Unknown()
+	f.Stage, f.Case, f.Size = strings.TrimPrefix(t.wrongGradient, "grad."), t.ID(), t.Result.MaxDiff
+	f.Summary = "the output is right, and the backward pass is not: " + t.wrongGradient + " is the first wrong gradient, from the last weight back"
+	f.Explanation, f.Fix = "The reference's gradients are those of its own backward pass.", "Check the backward step that computes it, and any detach before that."
+	if a.Module != nil && a.Against.Explainer != nil {
+		var err error
+		f.Source, err = a.Against.Explainer.Backward(ctx, t.Case)
+		a.Trouble = cmp.Or(a.Trouble, err)
+	}
+	a.report(f)
+	return true
 }
 
 // propose asks the explainer, if there is one. Wrong answers stay wrong if it breaks down.
@@ -101,8 +134,9 @@ func locate(wrong []*trial) steps.Place {
 
 // loudness returns the answer's largest difference over the reference's own, in float32 or its half precision.
 func (t *trial) loudness() float64 {
-	ownError := t.Expected[0].OwnError * max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
-	if ratio := float64(t.Result.MaxDiff) / ownError; !math.IsNaN(ratio) && !math.IsInf(ratio, 0) {
+	want, stage := t.focus()
+	ownError := want.OwnError * max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
+	if ratio := float64(stage.MaxDiff) / ownError; !math.IsNaN(ratio) && !math.IsInf(ratio, 0) {
 		return ratio
 	}
 	return 0 // no edit can be fitted to NaN, so any other case is a better start
@@ -115,7 +149,9 @@ const quickToSearch = 5_000_000
 // have a few times the reference's. In float64 any error is suspect, but a large model is searched only for one that
 // float32 would show too.
 func (a *against) isFaint(t *trial) bool {
-	if t.inFloat32 && isRight(t) {
+	if t.Config.Gradients {
+		return false // the same case with no gradients says as much
+	} else if t.inFloat32 && isRight(t) {
 		count := 0
 		for _, weight := range t.Weights {
 			count += weight.Shape.Len()
@@ -125,18 +161,20 @@ func (a *against) isFaint(t *trial) bool {
 	return t.Result.Status == judge.Passed && t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom
 }
 
+func (t *trial) outcome() Outcome {
+	want, stage := t.focus()
+	return Outcome{t.Case, want, t.Answer.Tensors[want.Name], float64(stage.Threshold)}
+}
+
 func (a *against) question(wrong []*trial, suspects []string) Question {
 	q := Question{Suspects: suspects}
-	outcome := func(t *trial) Outcome {
-		return Outcome{t.Case, t.Answer.Tensors[suite.Output], float64(t.Result.Threshold)}
-	}
 	for _, t := range wrong {
-		q.Wrong = append(q.Wrong, outcome(t))
+		q.Wrong = append(q.Wrong, t.outcome())
 	}
 	for _, t := range a.chosen(isRight) {
 		// Weights that were rearranged as they were loaded can make up for an edit.
 		if !slices.Contains(wrong, t) && !t.HasTag(suite.Extreme) && t.Config.DType != suite.Float64 && !t.Module.Has(suite.AsLoaded) {
-			q.Right = append(q.Right, outcome(t))
+			q.Right = append(q.Right, t.outcome())
 		}
 	}
 	return q
@@ -147,27 +185,36 @@ func (a *against) prove(wrong []*trial, edited map[string]Edited) (proved map[*t
 	proved = map[*trial]judge.CaseResult{}
 	for _, t := range wrong {
 		outputs, ran := edited[t.ID()]
-		if !ran || !outputs.Truth.Shape.Equal(t.Expected[0].Value.Shape) {
+		if !ran || len(outputs.Truth) < len(t.Expected) {
 			continue
 		}
 		tried++
 		// An edit must do more than bring a faint error just within the threshold.
-		if result := a.judgeBy(outputs, t.Case, t.Answer); result.Status == judge.Passed && result.MaxDiff < t.Result.MaxDiff/2 {
+		result := a.judgeBy(outputs, t.Case, t.Answer)
+		if result.Status == judge.Passed && result.MaxDiff/result.Threshold < t.Result.MaxDiff/t.Result.Threshold/2 {
 			proved[t] = result
+		} else if result.Stages != nil && !slices.ContainsFunc(result.Stages, isWrongOutput) {
+			t.wrongGradient = firstWrong(result)
 		}
 	}
 	return proved, tried
 }
 
-// judgeBy judges an answer against other outputs than its case's.
-func (a *against) judgeBy(outputs Edited, c *suite.Case, answer judge.Answer) judge.CaseResult {
-	want := suite.Expected{Name: suite.Output, Value: outputs.Truth}
-	gap := tolerance.Gap(outputs.Truth.Data, outputs.Rough.Data)
-	if want.OwnError = max(c.Expected[0].OwnError, tolerance.OwnError(c.Config.DType, want.Value.Data, gap)); c.Config.IsHalf() {
-		want = suite.InHalf(suite.Output, c.Config.DType, outputs.Truth, outputs.Rough.Data)
-	}
+// judgeBy judges an answer against other results than its case's, as far as there are any.
+func (a *against) judgeBy(results Edited, c *suite.Case, answer judge.Answer) judge.CaseResult {
 	again := *c
-	again.Expected = []suite.Expected{want}
+	again.Expected = nil
+	for _, want := range c.Expected {
+		truth, rough := results.Truth[want.Name], results.Rough[want.Name]
+		if !truth.Shape.Equal(want.Value.Shape) || len(rough.Data) != len(want.Value.Data) {
+			continue
+		}
+		ownError := max(want.OwnError, tolerance.OwnError(c.Config.DType, truth.Data, tolerance.Gap(truth.Data, rough.Data)))
+		if want = (suite.Expected{Name: want.Name, Value: truth, OwnError: ownError}); c.Config.IsHalf() {
+			want = suite.InHalf(want.Name, c.Config.DType, truth, rough.Data)
+		}
+		again.Expected = append(again.Expected, want)
+	}
 	return a.judged(&ledger.Entry{Case: &again, Answer: answer}).Result
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
@@ -13,6 +14,11 @@ type Explainer interface {
 	Explain(ctx context.Context, q Question) (*Explanation, error)
 	// Zeroed runs the reference on a case with some of its weights set to zero.
 	Zeroed(ctx context.Context, c *suite.Case, weights []string) (Edited, error)
+	// Backward returns the line at which a class's backward pass goes wrong on a case, if it can tell.
+	Backward(ctx context.Context, c *suite.Case) (arch.Origin, error)
+	// Loudness changes each field that the reference reads, and plants each fault that it could have. By the field's
+	// name or the fault's id, it returns how far that moves a judged case, over its threshold. It may stop above 1.
+	Loudness(ctx context.Context, judged []Outcome) (map[string]float64, error)
 }
 
 // Question asks why some answers differ from the reference's.
@@ -23,9 +29,10 @@ type Question struct {
 	Suspects []string
 }
 
-// Outcome is an answer's output, and how far it may be from the reference's.
+// Outcome is one of an answer's outputs, and how far it may be from the reference's.
 type Outcome struct {
 	Case      *suite.Case
+	Want      suite.Expected
 	Output    tensor.Tensor[float64]
 	Threshold float64
 }
@@ -43,8 +50,10 @@ type Explanation struct {
 	Got, Want tensor.Tensor[float64]
 }
 
-// Edited is an output in float64, and in float32 or the case's half precision.
-type Edited struct{ Truth, Rough tensor.Tensor[float64] }
+// Edited holds a case's results by name, in float64, and in float32 or the case's half precision.
+type Edited struct {
+	Truth, Rough map[string]tensor.Tensor[float64]
+}
 
 // Cause is one edit or, with the ID Unexplained, the place where what is left begins. With the ID of
 // reduced precision, it is the step at which a class loses that.

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
@@ -46,6 +47,8 @@ type trial struct {
 	differsAtPadded, notFiniteAtPadded bool
 	// inFloat32 is set for a float64 case that is right to float32's rounding only.
 	inFloat32 bool
+	// wrongGradient names the first that is wrong, if the outputs are right or an edit reproduces them.
+	wrongGradient string
 	// isNamed is set once a check has said why it fails, so that no edit is sought for it.
 	isNamed bool
 }
@@ -96,7 +99,34 @@ func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Acco
 	// An edit may well be why a check fails, so it comes first.
 	a.account.Findings = slices.Concat(a.account.Findings[checked:], a.account.Findings[:checked])
 	a.noteRounding()
+	if err == nil {
+		a.findUnseen(ctx)
+	}
 	return a.account, err
+}
+
+// findUnseen lists what no judged case would have shown, for a block that may pass.
+func (a *against) findUnseen(ctx context.Context) {
+	var judged []Outcome
+	for _, t := range a.chosen(func(t *trial) bool { return t.Ending == judge.Judged }) {
+		if t.Fails() && !a.Accepts(t.Entry) {
+			return
+		} else if len(t.Result.Stages) > 0 {
+			judged = append(judged, t.outcome())
+		}
+	}
+	if judged == nil || a.Against.Explainer == nil {
+		return
+	}
+	loudness, err := a.Against.Explainer.Loudness(ctx, judged)
+	if err != nil {
+		a.note("What the cases could not show was not measured: " + judge.Gist(err.Error()))
+	}
+	for _, change := range slices.Sorted(maps.Keys(loudness)) {
+		if loudness[change] <= 1 {
+			a.account.Unseen = append(a.account.Unseen, change)
+		}
+	}
 }
 
 // describe fills in what is known before any case is sent.
@@ -133,7 +163,28 @@ func (a *against) send(ctx context.Context, cases []*suite.Case) error {
 
 func (a *against) count(e *ledger.Entry) {
 	e.Kinds = kinds(e.Module.Traits)
-	a.Counted, a.trials = append(a.Counted, e), append(a.trials, a.judged(e))
+	t := a.judged(e)
+	if len(e.Module.Options) > 0 && t.Fails() && a.Module == nil && a.isAnswerToPlain(t) {
+		// A program has no signature, so ignoring an optional argument is how it declines that.
+		e.Skip(judge.Declined, "the block ignores "+strings.Join(e.Module.Options, " and "))
+		t = a.judged(e)
+	}
+	for _, want := range t.Expected {
+		if want.IsFurtherOutput() {
+			a.account.Expected = append(a.account.Expected, want.Name)
+		}
+		if want.IsFurtherOutput() && slices.ContainsFunc(t.Result.Stages, func(s judge.StageResult) bool { return s.Name == want.Name }) {
+			e.Kinds = append(e.Kinds, want.Name)
+		}
+	}
+	a.Counted, a.trials = append(a.Counted, e), append(a.trials, t)
+}
+
+// isAnswerToPlain reports whether a trial's answer is right for the same case without its optional arguments.
+func (a *against) isAnswerToPlain(t *trial) bool {
+	return slices.ContainsFunc(a.Cases, func(plain *suite.Case) bool {
+		return plain.Name == t.Module.Repeats && plain.Config.DType == t.Config.DType && isRight(a.judged(&ledger.Entry{Case: plain, Answer: t.Answer}))
+	})
 }
 
 // judged compares an entry's answer, where float64 may have float32 inside: transformers has, and so has many a table.
@@ -144,8 +195,10 @@ func (a *against) judged(e *ledger.Entry) *trial {
 	if t.Result = judge.Compare(t.Case, t.Answer); t.Fails() && t.Config.DType == suite.Float64 {
 		rough := *t.Case
 		rough.Expected = slices.Clone(t.Expected)
-		if rough.Expected[0].OwnError *= tolerance.Of(suite.Float64).FinerThan(suite.Float32); a.Module != nil {
-			rough.Expected[0].OwnError *= faintFrom / tolerance.Margin
+		for i := range rough.Expected {
+			if rough.Expected[i].OwnError *= tolerance.Of(suite.Float64).FinerThan(suite.Float32); a.Module != nil {
+				rough.Expected[i].OwnError *= faintFrom / tolerance.Margin
+			}
 		}
 		t.Result = judge.Compare(&rough, t.Answer)
 		t.inFloat32 = !t.Fails()
@@ -162,23 +215,37 @@ func (a *against) judged(e *ledger.Entry) *trial {
 // An answer that passes with more than faintFrom times float32's own error fails if an edit reproduces it.
 const faintFrom = 2.0
 
-// overlookPadded puts the expected values at the answer's padded positions, where correct code disagrees.
+// overlookPadded puts the expected values at the padded positions of each output, where correct code disagrees.
 func (t *trial) overlookPadded() {
-	got, want := t.Answer.Tensors[suite.Output], t.Expected[0]
-	if t.Module.Padded == nil || !got.Shape.Equal(want.Value.Shape) || len(got.Data) != len(want.Value.Data) {
-		return
-	}
-	got.Data = slices.Clone(got.Data)
-	width := len(got.Data) / len(t.Module.Padded)
-	for token, padded := range t.Module.Padded {
-		if theirs, ours := got.Data[token*width:][:width], want.Value.Data[token*width:][:width]; padded {
-			t.differsAtPadded = t.differsAtPadded || tolerance.Gap(theirs, ours) > want.Limit()*max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
-			t.notFiniteAtPadded = t.notFiniteAtPadded || slices.ContainsFunc(theirs, isNotFinite)
-			copy(theirs, ours)
-		}
-	}
 	t.Answer.Tensors = maps.Clone(t.Answer.Tensors)
-	t.Answer.Tensors[suite.Output] = got
+	for _, want := range t.Expected {
+		got, shape := t.Answer.Tensors[want.Name], want.Value.Shape
+		isByToken := !want.IsGradient() && len(shape) > 2 && shape[:2].Len() == len(t.Module.Padded)
+		if !isByToken || !got.Shape.Equal(shape) || len(got.Data) != len(want.Value.Data) {
+			continue
+		}
+		got.Data = slices.Clone(got.Data)
+		width, noise := shape[2:].Len(), want.Limit()*max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
+		for token, padded := range t.Module.Padded {
+			if theirs, ours := got.Data[token*width:][:width], want.Value.Data[token*width:][:width]; padded {
+				t.differsAtPadded = t.differsAtPadded || tolerance.Gap(theirs, ours) > noise
+				t.notFiniteAtPadded = t.notFiniteAtPadded || slices.ContainsFunc(theirs, isNotFinite)
+				copy(theirs, ours)
+			}
+		}
+		t.Answer.Tensors[want.Name] = got
+	}
+}
+
+// focus returns the first output that is wrong or else the main one, as it was expected and as it was compared.
+func (t *trial) focus() (suite.Expected, judge.StageResult) {
+	stage := t.Result.Stages[max(0, slices.IndexFunc(t.Result.Stages, isWrongOutput))]
+	want, _ := t.Expect(stage.Name)
+	return want, stage
+}
+
+func isWrongOutput(s judge.StageResult) bool {
+	return s.Status == judge.Failed && !suite.Expected{Name: s.Name}.IsGradient()
 }
 
 func isNotFinite(value float64) bool { return math.IsNaN(value) || math.IsInf(value, 0) }

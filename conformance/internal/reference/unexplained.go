@@ -40,9 +40,13 @@ func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, s
 		want := suite.Expected{Value: said.Want, OwnError: 1e-8 * tolerance.Largest(said.Want.Data)}
 		clauses = append(clauses, relations("your values there", said.Got, want, t.Module.Sizes)...)
 	}
-	if want := t.Expected[0]; !followsEdits {
-		want.OwnError *= float64(t.Result.Threshold) / want.Limit()
-		clauses = append(clauses, relations("the outputs", t.Answer.Tensors[suite.Output], want, t.Module.Sizes)...)
+	want, stage := t.focus()
+	if want.IsFurtherOutput() {
+		clauses = append(clauses, "the main output is right, and "+want.Name+" is not")
+	}
+	if !followsEdits {
+		want.OwnError *= float64(stage.Threshold) / want.Limit()
+		clauses = append(clauses, relations("the outputs", t.Answer.Tensors[want.Name], want, t.Module.Sizes)...)
 	}
 	if only := a.onlyWith(wrong); only != "" {
 		clauses = append(clauses, only)

@@ -7,6 +7,10 @@ var gemma = register(Family{
 	Design: llama.but(func(c *arch.Config) { c.Activation, c.Gain, c.ScaleEmbeddings = arch.GeGLUTanh, arch.OffsetGain, true }),
 	read: func(s settings, d *Description) {
 		readGemma(s, d, llamaDefaults{width: 3072, hidden: 24576, layers: 28, heads: 16, kvHeads: 16, vocabulary: 256000, context: 8192})
+		// transformers 4.44 goes by this key, and version 5 by the other.
+		if other := "hidden_activation"; !s.isOff(other) && s.gate(other, "") != d.Activation {
+			s.refuse(other, `it disagrees with "hidden_act", and versions of transformers differ on which counts`)
+		}
 	},
 	Tiny: map[string]string{"gemma": tiny("gemma", fewHeads, `"num_key_value_heads": 1`)},
 })

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from pyref.against.cases import models, plan, shipped, sides
+from pyref.against.cases import fitting, miniature, models, shipped, sides, sources
 from pyref.against.cases.hub import Remarks
-from pyref.against.cases.inputs import LONG, Input
+from pyref.against.cases.inputs import Input
 from pyref.against.cases.sides import Side
 from pyref.against.cases.subject import Subject, Weights
 from pyref.against.trace.tape import weights_of
@@ -28,15 +26,15 @@ from pyref.subject.building import Recipe
 
 # Six heads, since a power of two hides faults. They are wide enough to tell RoPE's base from a scaling.
 USUAL = {"d_model": 96, "nhead": 6, "num_kv_heads": 2, "dim_feedforward": 208, "context": 320}
-# Each stretches a few axes, and so stays cheap.
-STRETCHED = {
-    "long": {"d_model": 32, "nhead": 2, "num_kv_heads": 1, "dim_feedforward": 40, "context": LONG + 3},
-    "many-heads": {"d_model": 256, "nhead": 32, "num_kv_heads": 8, "dim_feedforward": 72},
-    "wide": {"d_model": 1024, "nhead": 8, "num_kv_heads": 8, "dim_feedforward": 4096},
-}
-OWN = "your own inputs"
 _SHORT_WINDOW = 24
-_MOST_PARAMETERS = 15_000_000
+# What a build's sizes hold besides settings: single fields, the kind of miniature, and the main output.
+_NO_SETTINGS = ("fields", "keeps_counts", "output")
+# If names leave a config of transformers larger than this, they have missed some of its sizes.
+_MOST_BY_NAMES = 6_000_000
+# A class that allocates this much more than its reference has not taken that one's sizes.
+_MOST_BESIDE = 80_000_000
+# The settings that say which cases there are, and not how a class is built.
+_OF_CASES = ("batch", "seq", "dtype", "causal", "gradients", "training", "dropout")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +48,24 @@ class Request:
     # If the candidate has its own weights: those that its file gives, which may be none.
     own: Weights | None = None
     remarks: Remarks = dataclasses.field(default_factory=Remarks)
+    fixed: Sequence[
+        Mapping[str, Any]
+    ] = ()  # the shapes that a file demands of its inputs, with -1 for any size
+
+
+def _with_fixed_sizes(request: Request, reference: Subject) -> Request:
+    """The reference says which axis is the batch, and whether an input has a length: a sound's has none."""
+    fixed: dict[str, int] = {}
+    for input in request.fixed:
+        axes = ["batch", "seq"] if reference.batch_first else ["seq", "batch"]
+        is_vectors = len(input["shape"]) == 3 and reference.runnable and reference.runnable.trial.width
+        is_sequence = is_vectors if input["is_float"] else len(input["shape"]) == 2
+        for key, size in zip(axes if is_sequence else ["batch"], input["shape"]):
+            fixed.update({key: size} if size > 0 and key not in fixed else {})
+    for key, size in fixed.items():
+        if request.settings.get(key, size) != size:
+            raise Refusal(f"--set {key} is {request.settings[key]}, and the file has it fixed at {size}")
+    return dataclasses.replace(request, settings={**request.settings, **fixed})
 
 
 class Build:
@@ -58,82 +74,95 @@ class Build:
     def __init__(
         self, request: Request, name: str, sizes: Mapping[str, Any], like: Build | None = None
     ) -> None:
-        self.name, self.sizes, self._request, self._like = name, sizes, request, like
+        self.name, self.sizes, self.request, self._like = name, sizes, request, like
         self.candidate: Subject | None = None
-        self.pairing = Pairing([], [], [], [], [])
+        self.pairing = Pairing({}, [], [], [], [])
         self.swaps: list[tuple[int, int]] = []
         self.loaded: Loaded | None = None
+        self.quiet: dict[str, dict[str, float]] = {}  # further sets of weights, each by its factors
         self._build_reference(sizes)
 
     def settle(self, fitted: Mapping[str, Any] | None = None) -> Build:
         """Fixes the sizes and draws the weights. `fitted` are those that another process chose."""
-        request = self._request
+        request = self.request = _with_fixed_sizes(self.request, self.reference)
         if request.candidate:
             self._build_candidate(request.candidate)
         if fitted is None and self._can_shorten_window():
             self._resize({"window": _SHORT_WINDOW})
         free = set(sides.SIZES) - request.settings.keys()
         self._resize(
-            sides.following(self.reference, self.candidate, free) if self.candidate else fitted or {}
+            fitting.following(self.reference, self.candidate, free) if self.candidate else fitted or {}
         )
         self._sets: dict[str, tuple[Weights, Weights]] = {}
         module = self.reference.module
         own = {name: weight.detach() for name, weight in weights_of(module).items()}
-        self._weights = own if self.reference.is_checkpoint else pairing.draw(module, request.seed)
+        self._weights = own if self.reference.is_checkpoint else pairing.draw(self.reference, request.seed)
         filled = None
         if request.own is not None and not self.reference.is_checkpoint:
             filled = shipped.Filled(self.reference, request.own, request.remarks.notes)
             self._weights, self.reference.is_checkpoint = filled.weights, True
         self.reference.load(self._weights)
-        self._check_names(request.given if self.name == "usual" else {})
-        self._is_for_class = bool(request.candidate or fitted)
-        self.inputs = plan.of(
-            self.reference, request.settings, request.given, request.seed, self._is_for_class
+        if self.name == "usual":
+            self._check_request(knows_both=not fitted)
+        self.reference.main = (fitted or {}).get("output", "")
+        self.is_for_class = bool(request.candidate or fitted)
+        self.inputs = sources.of(
+            self.reference, request.settings, request.given, request.seed, self.is_for_class
         )
         if filled:
-            filled.check(self.inputs.small("trial")[0])
+            filled.check(self.inputs.sized(2, 9))
         if self.candidate:
+            self._choose_output(self.candidate)
             self._match(self.candidate)
         return self
 
     def _resize(self, changes: Mapping[str, Any]) -> None:
-        if changes.items() <= self.sizes.items():
+        if all(key == "output" or self.sizes.get(key) == value for key, value in changes.items()):
             return
         self.sizes, self._like = {**self.sizes, **changes}, self._like or self
         self._build_reference(self.sizes)
-        if self._request.candidate:
-            self._build_candidate(self._request.candidate)
+        if self.request.candidate:
+            self._build_candidate(self.request.candidate)
 
-    def _check_names(self, given: Mapping[str, Any]) -> None:
-        """Refuses an input that the reference does not take. One that **kwargs would swallow is tried."""
-        call, run = self.reference.call, functools.partial(attempt, self.reference.run)
-        names = (
-            call.expression.co_names
-            if call.expression
-            else list(inspect.signature(self.reference.module.forward).parameters)
+    def _check_request(self, knows_both: bool) -> None:
+        """Refuses a setting that neither side takes, and an input that the reference does not."""
+        reference, given = self.reference, self.request.given
+        recipes = [side.recipe for side in (reference, self.candidate) if side and side.recipe]
+        for key, value in self.request.settings.items() if knows_both else ():
+            is_taken = key in _OF_CASES or any(key in recipe.claims for recipe in recipes)
+            if (
+                not is_taken
+                and sides.stated(reference).get(key, value if key in sides.SIZES else None) != value
+            ):
+                raise Refusal(f"--set {key} cannot be met: {reference.name} is not built from it")
+        side = self.request.reference
+        if isinstance(side, Side) and reference.recipe:
+            has = reference.recipe.met | sides.fields(reference).keys()
+            for name in (name for name in side.fields if name not in has and not reference.recipe.is_lent):
+                raise Refusal(f"--against-set {name}: {reference.name} is built from no field of that name")
+        names = list(
+            reference.call.expression.co_names if reference.call.expression else reference.parameters()
         )
-        for name in sorted(given.keys() - names):
+        for name in sorted(given.keys() - names):  # **kwargs may take it, or swallow it
+            without = {key: value for key, value in given.items() if key != name}
             whole, rest = (
-                run(Input("", named=named), torch.float32)
-                for named in (given, {k: v for k, v in given.items() if k != name})
+                guess(reference.run, Input("", named=named), torch.float32) for named in (given, without)
             )
-            if isinstance(whole, Exception) or (isinstance(rest, Tensor) and torch.equal(whole, rest)):
+            if whole is None or (rest is not None and torch.equal(whole, rest)):
                 raise Refusal(
-                    f"--inputs has {name}, which {self.reference.name} does not take. "
+                    f"--inputs has {name}, which {reference.name} does not take. "
                     f"Its arguments are {', '.join(names)}"
                 )
 
     def _can_shorten_window(self) -> bool:
         """A short window is passed in every case, and not only in the longest."""
         recipes = [side.recipe for side in (self.reference, self.candidate) if side]
-        is_free = (
-            self.name == "usual" and "window" not in self._request.settings and self._request.own is None
-        )
+        is_free = self.name == "usual" and "window" not in self.request.settings and self.request.own is None
         is_claimed = all(recipe and not recipe.new and recipe.takes("window") for recipe in recipes)
         return is_free and is_claimed and sides.stated(self.reference).get("window", 0) > _SHORT_WINDOW
 
     def _build_reference(self, sizes: Mapping[str, Any]) -> None:
-        side, settings = self._request.reference, self._request.settings
+        side, settings = self.request.reference, self.request.settings
         if isinstance(side, Subject):
             self.reference = side
             return
@@ -145,21 +174,38 @@ class Build:
             sizes = {"d_model": 16 * heads, **sizes} if heads else sizes
 
         def use(recipe: Recipe) -> Subject:
+            recipe.named = {**recipe.named, **sizes.get("fields", {})}
             try:
-                return side.subject(recipe, settings, like, is_plain=False)
+                subject = side.subject(recipe, settings, like, is_plain=False)
             except Refusal:
                 plain = side.subject(recipe, settings, None, is_plain=True)
-                if not self._request.given and not plan.example(plain, self._request.seed):
+                is_known = self.request.given or models.is_model(plain.module)
+                if not is_known and not sources.example(plain, self.request.seed):
                     raise
-                return plain
+                subject = plain
+            if models.is_model(subject.module) and not subject.runnable and not self.request.given:
+                models.Inputs(subject, settings, self.request.seed)  # other sizes may run, if these do not
+            return subject
 
-        has_own = self._request.own is not None
-        recipes = [shipped.recipe(side, settings)] if has_own else side.recipes(sizes, settings)
+        recipes = side.recipes({k: v for k, v in sizes.items() if k not in _NO_SETTINGS}, settings)
+        if self.request.own is not None:
+            recipes = iter([shipped.recipe(side, settings)])
+        elif like and like.recipe and like.recipe.is_lent:
+            recipes = side.miniatures(next(recipes), sizes.get("keeps_counts", False))
+        elif not like and side.config_class():
+            by_names = dataclasses.replace(next(recipes), most_values=_MOST_BY_NAMES)
+            first = (
+                []
+                if guess(lambda: miniature.has_unusual_heads(side.config_class()()))
+                and not settings.keys() - _OF_CASES
+                else [by_names]
+            )
+            recipes = itertools.chain(first, side.miniatures(by_names, keeps_counts=False), recipes)
         self.reference = discovery.first_success(recipes, use)
         self.reference.window = models.window_of(self.reference.module) if self.reference.runnable else 0
 
     def _build_candidate(self, side: Side) -> None:
-        reference, request = self.reference, self._request
+        reference, request = self.reference, self.request
         is_successor = isinstance(request.reference, Side) and sides.is_successor(request.reference, side)
         told = sides.stated(reference)
         if reference.runnable and models.config_of(reference.module) is not None:
@@ -170,7 +216,9 @@ class Build:
         if is_successor or side.new:
             told = {key: value for key, value in told.items() if key in sides.SIZES}
         if reference.recipe:
-            told = {**reference.recipe.imposed, **told}
+            # A size that the reference is not built from would only set the two apart.
+            untaken = {"num_kv_heads", "head_dim"} - reference.recipe.claims.keys()
+            told = {**{k: v for k, v in reference.recipe.imposed.items() if k not in untaken}, **told}
         elif "dim_feedforward" in told and "d_model" in told:
             told["ratio"] = told["dim_feedforward"] / told["d_model"]
         named = {} if side.new else sides.by_name(reference, is_successor)
@@ -179,7 +227,13 @@ class Build:
 
         def use(recipe: Recipe) -> Subject:
             recipe.named, recipe.lent_config = named, models.config_of(reference.module)
-            recipe.tables = plan.tables_of(reference)
+            recipe.tables = sources.tables_of(reference)
+            if not (side.new or is_successor or recipe.is_live):
+                recipe.aliased, recipe.most_values = (
+                    sides.aliased(reference),
+                    _MOST_BESIDE + 4 * reference.first.size(),
+                )
+                recipe = fitting.leading(recipe, reference)
             plain = side.subject(recipe, request.settings, like, is_plain=True)
             takes_sequences = (
                 reference.runnable or getattr(reference.module, "main_input_name", "") == "input_ids"
@@ -206,17 +260,44 @@ class Build:
         if not candidate.runnable.is_causal and "window" not in candidate.recipe.claims:
             candidate.window = reference.window
 
+    def _choose_output(self, candidate: Subject) -> None:
+        """A class that gives another of the reference's outputs, such as a pooled one, is held to that."""
+        input = self.inputs.sized(2, 9)
+        theirs, mine = (guess(side.answer, input, torch.float32) for side in (self.reference, candidate))
+        alike = [
+            name for name, value in (theirs or {}).items() if mine and value.shape == mine["output"].shape
+        ]
+        if alike and "output" not in alike:
+            self.reference.main = alike[0].removeprefix("output.")
+            self.sizes = {**self.sizes, "output": self.reference.main}
+
     def _match(self, candidate: Subject) -> None:
-        self._own = pairing.draw(candidate.module, self._request.seed + 1)
+        self._own = pairing.draw(candidate, self.request.seed + 1)
         candidate.load(self._own)
         found = attempt(pairing.match, self.reference, candidate, self.inputs.for_matching())
+        built = candidate.recipe.spelled() if candidate.recipe else candidate.name
         if isinstance(found, Exception):
-            built = candidate.recipe.spelled() if candidate.recipe else candidate.name
             raise Refusal(
                 f"cannot call {candidate.name} on the reference's input: {with_line(found)}. "
                 f"It was built as {built}; --new and --call say how to build and call it"
             ) from found
         self.pairing = found
+        if misfit := found.misfit(self.reference.module, candidate.module):
+            raise Refusal(
+                f"the two were not built to the same sizes: {misfit}. {candidate.name} was built as "
+                f"{built}. --against-set FIELD=VALUE changes a size of the reference, "
+                "and --new says how to build the class"
+            )
+        is_told = not candidate.recipe or candidate.recipe.takes("tie_weights") or candidate.recipe.is_live
+        is_open = (
+            sides.fields(self.reference).get("tie_word_embeddings") is False
+            and not self.reference.is_checkpoint
+        )
+        if is_open and not is_told and found.ties(self.reference.module, candidate.module):
+            raise Refusal(
+                f"{candidate.name} always ties its head to its embeddings, and the reference's config "
+                "does not. If your model's does, add --against-set tie_word_embeddings=true"
+            )
         if self._like and self._like is not self and self._like.candidate:
             candidate.fills_finitely = self._like.candidate.fills_finitely
             for a, b in self._like.swaps:
@@ -242,75 +323,11 @@ class Build:
         if kind == "loaded" and self.loaded:
             self._sets[kind] = self.loaded.reference, self.loaded.candidate
         elif kind not in self._sets:
-            scaled = pairing.scaled(self._weights, kind)
-            rounded = {name: weight.to(self._request.dtype).float() for name, weight in scaled.items()}
+            scaled = pairing.scaled(self.reference, self._weights, kind, self.quiet.get(kind))
+            rounded = {name: weight.to(self.request.dtype).float() for name, weight in scaled.items()}
             self._sets[kind] = rounded, self.pairing.fill(rounded, self._own) if self.candidate else {}
         weights, filled = self._sets[kind]
         self.reference.load(weights)
         if self.candidate:
             self.candidate.load(filled)
         return weights
-
-    def _own_input(self, like: Input) -> Input:
-        """The user's inputs, as a sequence where they are one, so that each side takes them its own way."""
-        given, found = self._request.given, self.reference.runnable
-        like = dataclasses.replace(like, is_extreme=False, trait=OWN)
-        if found and list(given) == [found.trial.call.arguments[0].name] and like.memory is None:
-            (x,) = given.values()
-            return dataclasses.replace(like, x=x if found.trial.batch_first else x.transpose(0, 1))
-        if not found and like.x is not None and "input_ids" in given and given.keys() <= like.named.keys():
-            x, kept = given["input_ids"], given.get("attention_mask")
-            padding = None if kept is None or kept.all() else kept == 0
-            # A program is sent the same arguments in every case.
-            plain = {name: torch.full_like(x, name == "attention_mask") for name in like.named}
-            return dataclasses.replace(like, x=x, named={**plain, **given}, padding=padding)
-        return Input("own-inputs", named=given, trait=OWN)
-
-    def planned(self, is_longest: bool) -> list[Input]:
-        """Its inputs, which the reference alone decides. One build of a review has the longest."""
-        inputs = [] if self.name == "long" else self.inputs.small(self.name)
-        if self.name == "usual":
-            inputs = list(self.inputs.usual())
-            inputs += plan.repeats(
-                self.inputs, inputs, 4 if self._is_for_class else 1, "batch" not in self._request.settings
-            )
-            own = (
-                {i.name: i for i in map(self._own_input, self.inputs.small("own-inputs"))}
-                if self._request.given
-                else {}
-            )
-            inputs += own.values()
-            for input in (self.inputs.for_matching(), *own.values()) if self.loaded else ():
-                inputs.append(dataclasses.replace(input, name=f"{input.name}-as-loaded", weights="loaded"))
-        return [*inputs, *(self.inputs.longest() if is_longest else ())]
-
-
-def stretched(request: Request, usual: Build) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The sizes of the other builds, as far as the reference takes other sizes."""
-    if (
-        request.own is not None
-        or request.settings.keys() & {"d_model", "nhead"}
-        or not takes_sizes(usual.reference)
-    ):
-        return
-    size = sum(parameter.numel() for parameter in usual.reference.module.parameters())
-    for name, sizes in STRETCHED.items():
-        growth = size * (sizes["d_model"] / USUAL["d_model"]) ** 2 / _MOST_PARAMETERS
-        if growth > 1:  # as for a stack, or many experts
-            sizes = {**sizes, "dim_feedforward": 328, "d_model": sizes["d_model"] // (2 if growth > 3 else 1)}
-        yield name, {"context": USUAL["context"], **sizes}
-
-
-def takes_sizes(subject: Subject) -> bool:
-    return bool(subject.recipe and subject.recipe.takes("d_model") and subject.recipe.takes("nhead"))
-
-
-def fit(build: Build, usual: Build) -> None:
-    """Settles a stretched build with its class. Raises Refusal if the class cannot follow there."""
-    if usual.candidate and not takes_sizes(usual.candidate):
-        raise Refusal("its width or its heads are written into it")
-    links, *unpaired = zip(
-        *((len(p.links), len(p.missing), len(p.extra)) for p in (build.settle().pairing, usual.pairing))
-    )
-    if any(a != b for a, b in unpaired) or (usual.swaps and links[0] != links[1]):
-        raise Refusal("its weights no longer go with the reference's at those sizes")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ MEDIUM, LONG = 300, 4133
 _LADDER = (125, 253, 509, 1021, 2045)
 # The longest case keeps within these multiplications, attention scores and output values.
 MOST_PRODUCTS, MOST_SCORES, MOST_OUTPUTS = 6e10, 4e7, 3e7
-LARGE = "large activations"
+# A program decodes this many tokens after its first piece.
+DECODED = 5
+ALONE, LARGE, OWN = "an example alone", "large activations", "your own inputs"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +39,12 @@ class Input:
     weights: str = "usual"  # or "sharp", "faint" or "loaded"
     is_extreme: bool = False  # a correct block may be unable to take it
     is_by_mask: bool = False  # it is causal only through a mask, which a class need not take
+    is_basic: bool = False  # it is one of the plainest, which are varied further
+    is_inference: bool = False  # gradients are switched off
+    has_gradients: bool = False
+    chunks: tuple[int, ...] = ()  # the pieces in which a program is to feed it through its cache
+    options: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # optional arguments, by name
+    shown: str = "output"  # the result that an explanation looks at
     trait: str = ""  # what it tries, in a scope's words, if no other field says so
     # The name of an input whose output it must give again, and the calls that come first on one instance.
     repeats: str = ""
@@ -52,14 +61,18 @@ class Input:
             "positions with gaps": self.stride > 1,
             "extreme scores": self.weights == "sharp",
             "the weights as loaded": self.weights == "loaded",
-            "a second call" if self.after else "an example alone": bool(self.repeats),
+            "a second call": bool(self.after),
+            "torch.no_grad()": self.is_inference,
+            **{f"the argument {name}": True for name in self.options},
             self.trait: bool(self.trait),
         }
         return [trait for trait, is_had in has.items() if is_had]
 
     def has_masks(self) -> bool:
-        return self.is_causal or any(
-            mask is not None for mask in (self.padding, self.memory_padding, self.mask)
+        return (
+            self.is_causal
+            or bool(self.options)
+            or any(mask is not None for mask in (self.padding, self.memory_padding, self.mask))
         )
 
     def data(self) -> list[Tensor]:
@@ -94,6 +107,12 @@ def generator(seed: int, label: str) -> torch.Generator:
     return torch.Generator().manual_seed((seed * 1_000_003 + zlib.crc32(label.encode())) % 2**63)
 
 
+def special_ids(size: int, named: Iterable[int], pad: int) -> Tensor:
+    """The first and the last rows of a vocabulary and the tokens that have names, and then its padding."""
+    ids = {0, 1, 2, *named, *range(size - 24, size)} - {pad}
+    return torch.tensor([*sorted(n for n in ids if 0 <= n < size), min(pad, size - 1)])
+
+
 def padded(batch: int, length: int, is_left: bool) -> Tensor:
     """Hides up to a quarter of each example, and none of the last."""
     counts = 1 + (length // 4 - 1 + torch.arange(batch) * 3) % max(length // 4, 1)
@@ -108,6 +127,7 @@ class Sequences:
 
     width: int  # 0 for token ids
     ids: Tensor  # the ordinary ones
+    special: Tensor  # those that a converter may get wrong by themselves, with any padding token last
     memory_width: int  # 0 for no memory
     causalities: tuple[bool, ...]
     lengths: tuple[int, int]  # the only length that it takes, and the longest; 0 for no such limit
@@ -127,7 +147,8 @@ class Sequences:
         if self.memory_width:
             fields["memory"] = torch.randn(batch, memory_length, self.memory_width, generator=random) * scale
         if (side := fields.pop("side", None)) and length > 1:
-            fields["padding"] = padded(batch, length, side == "left")
+            hidden = padded(batch, length, side == "left")
+            fields["padding"] = hidden.roll(-DECODED, 1) if side == "prefill" else hidden
         if fields.pop("pads_memory", False):
             fields["memory_padding"] = padded(batch, memory_length, is_left=False)
         if kind := fields.pop("masking", None):
@@ -161,10 +182,10 @@ class Sequences:
         """The smallest come first, since a difference is traced on the first that shows it."""
         for is_causal in self.causalities:
             kind = "causal" if is_causal else "plain"
-            yield self.one(kind, 2, 9, is_causal=is_causal)
-            yield self.one(f"{kind}-longer", 1, 45, is_causal=is_causal)
-            for side in ("right", "left"):
-                yield self.one(f"{kind}-{side}-padding", 3, 13, is_causal=is_causal, side=side)
+            basic = functools.partial(self.one, is_causal=is_causal, is_basic=True)
+            yield from (basic(kind, 2, 9), basic(f"{kind}-longer", 1, 45))
+            yield from (basic(f"{kind}-{side}-padding", 3, 13, side=side) for side in ("right", "left"))
+        yield from self.tokens()
         yield from self.each("one-token", 2, 1)
         if self.memory_width:
             yield from self.each("memory-padding", 3, 9, pads_memory=True)
@@ -172,6 +193,18 @@ class Sequences:
             yield from self.each("small-values", 2, 9, 1e-3)
             yield from self.each("large-values", 2, 9, 100.0, trait=LARGE)
         yield from self.each("large-batch", 35, 5, is_extreme=True)
+
+    def tokens(self) -> Iterator[Input]:
+        """The padding token comes beside real padding, so that a class which masks it by itself declines."""
+        for name, ids, side in (
+            ("special-tokens", self.special[:-1], ""),
+            ("padding-token", self.special[-1:], "right"),
+        ):
+            input = self.one(name, 2, max(9, len(ids) // 2 + 2), side=side, trait="special tokens")
+            if not self.width and input.x is not None and input.x.shape[1] > 1:
+                room = input.x.view(-1)[1:]
+                room[: len(ids)] = ids[: len(room)]
+                yield input
 
     def with_other_weights(self) -> Iterator[Input]:
         yield from self.each("large-scores", 2, 9, weights="sharp")
@@ -185,4 +218,4 @@ class Sequences:
     def medium(self, length: int) -> Iterator[Input]:
         if "seq" not in self.pinned:
             yield from self.each("medium", 1, length, is_extreme=True)
-            yield from self.each("medium-left-padding", 1, length, side="left", is_extreme=True)
+            yield from self.each("medium-left-padding", 2, length, side="left", is_extreme=True)

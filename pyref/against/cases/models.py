@@ -8,6 +8,7 @@ import inspect
 import itertools
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from pyref.against.cases.inputs import (
     LARGE,
@@ -26,6 +28,8 @@ from pyref.against.cases.inputs import (
     Input,
     Sequences,
     generator,
+    padded,
+    special_ids,
 )
 from pyref.against.cases.subject import Subject
 from pyref.base import vocabulary
@@ -36,6 +40,7 @@ from pyref.subject.signatures import is_transformers_module
 from pyref.subject.tables import Tables
 
 _MEDIA = ("pixel_values", "input_features", "input_values")
+_FEATURES = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
 _SECONDS_OF_SOUND, _SAMPLE_RATE = 1, 16_000
 
 
@@ -81,18 +86,34 @@ class Inputs:
         config = self._config
         self._takes = inspect.signature(self._model.forward).parameters
         text = config.get_text_config()
-        special = [
-            v
-            for k, v in {**fields(config), **fields(text)}.items()
-            if k.endswith(("token_id", "token_index"))
-        ]
-        ids = torch.arange(getattr(text, "vocab_size", None) or 8)  # an image model has none
-        ids = ids[~torch.isin(ids, torch.tensor([*(v for v in special if type(v) is int), 0, 1]))]
+        every = {**fields(config), **fields(text)}
+        special = {k: v for k, v in every.items() if k.endswith(("token_id", "token_index"))}
+        size = getattr(text, "vocab_size", None) or 8  # an image model has none
+        ids = torch.arange(size)
+        ids = ids[~torch.isin(ids, torch.tensor([*(v for v in special.values() if type(v) is int), 0, 1]))]
         self._pad = getattr(text, "pad_token_id", None) or 0
+        # A token that stands for a picture or a sound needs that beside it.
+        of_text = tree_leaves([v for k, v in special.items() if not re.search("image|video|audio|vision", k)])
+        named = special_ids(size, (v for v in of_text if type(v) is int), self._pad % size)
         longest = getattr(config, "max_target_positions", 0) or _size(config, "context", 0)
-        self._sequences = Sequences(0, ids, 0, (False,), (0, longest), pinned, seed)
+        self._sequences = Sequences(0, ids, named, 0, (False,), (0, longest), pinned, seed)
+        self.is_causal = False
         self._images = self._image_sizes()
         self.needed = self._find_needed()
+        self.is_causal = self.needed == ("input_ids",) and self._hides_future()
+
+    def _hides_future(self) -> bool:
+        """It is tried, since a recurrent model has no attention that says so."""
+        first = self._sequences.unpinned(1, 6, "")
+        assert first.x is not None
+        other = dataclasses.replace(first, x=torch.cat([first.x[:, :3], first.x[:, 3:].roll(1, 1)], 1))
+        before, after = (
+            self._subject.run(self._fill(input), torch.float32).detach() for input in (first, other)
+        )
+        if before.shape[:2] != (1, 6):
+            return is_decoder(self._model)
+        moved = (after - before).abs().flatten(2).amax(2)[0] / before.abs().max()
+        return bool(moved[:3].max() < 1e-5 < moved[3:].max())
 
     def _find_needed(self) -> tuple[str, ...]:
         main = self._model.main_input_name
@@ -134,11 +155,10 @@ class Inputs:
             return *frames, getattr(vision, "num_channels", 3), *self._images[image]
         if name == "input_values":
             return (_SECONDS_OF_SOUND * _SAMPLE_RATE,)
-        if hasattr(self._config, "num_mel_bins"):
-            return self._config.num_mel_bins, 2 * self._config.max_source_positions
-        return 100, getattr(
-            self._config, "input_feat_per_channel", None
-        ) or self._config.feature_projection_input_dim
+        own = fields(self._config)
+        if {"num_mel_bins", "max_source_positions"} <= own.keys():
+            return own["num_mel_bins"], 2 * own["max_source_positions"]
+        return 200, next(own[name] for name in _FEATURES if name in own)
 
     def _fill(self, input: Input, scale: float = 1.0, image: int = 0, has_types: bool = False) -> Input:
         """Turns an input of token ids into the model's arguments."""
@@ -163,9 +183,7 @@ class Inputs:
                 shorter = "input_ids" in self.needed and length > 2 and "seq" not in self._sequences.pinned
                 named[name] = input.x.roll(1, 1)[:, : length - 2 * shorter].contiguous()
         if self.needed == ("input_ids",):
-            return dataclasses.replace(
-                input, x=named["input_ids"], named=named, is_causal=is_decoder(self._model)
-            )
+            return dataclasses.replace(input, x=named["input_ids"], named=named, is_causal=self.is_causal)
         return dataclasses.replace(input, x=None, padding=None, named=named)
 
     def usual(self) -> Iterator[Input]:
@@ -181,15 +199,23 @@ class Inputs:
         # A port may be written for either size of image, so each is a limit that it may have.
         is_limit = len(self._images) > 1
         has_text = any(name.endswith("input_ids") for name in self.needed)
-        yield self._fill(one("plain", 1, 9, is_extreme=is_limit))
+        yield self._fill(one("plain", 1, 9, is_extreme=is_limit, is_basic=True))
         yield self._fill(one("two-examples", 2, 13, side="right" if has_text else None, is_extreme=is_limit))
         yield self._fill(one("small-values", 1, 9, is_extreme=is_limit), scale=1e-2)
         yield self._fill(one("large-values", 1, 9, is_extreme=True, trait=LARGE), scale=10.0)
+        if has_text and not is_limit:
+            yield from map(self._fill, self._sequences.tokens())
+        if self.needed in (("input_features",), ("input_values",)) and "attention_mask" in self._takes:
+            sounds = self._fill(one("padded-sounds", 3, 9))
+            hidden = padded(3, sounds.data()[0].shape[1], is_left=False)[: sounds.sizes()[0]]
+            yield dataclasses.replace(
+                sounds, named={**sounds.named, "attention_mask": (~hidden).long()}, padding=hidden
+            )
         if is_limit:
             yield self._fill(one("other-size", 1, 9, is_extreme=True), image=1)
 
-    def small(self, name: str) -> list[Input]:
-        return [self._fill(self._sequences.one(name, 2, 9, is_extreme=True))]
+    def each(self, name: str, batch: int, length: int, **fields: Any) -> list[Input]:
+        return [self._fill(self._sequences.one(name, batch, length, **fields))]
 
     def sized(self, batch: int, length: int, side: str = "") -> Input:
         return self._fill(self._sequences.unpinned(batch, max(length, 1), side))
@@ -197,9 +223,8 @@ class Inputs:
     def longest(self) -> Iterable[Input]:
         if not any(name.endswith("input_ids") for name in self.needed):
             return ()
-        return map(
-            self._fill, self._sequences.longest(self._length(), 4 if self._subject.is_checkpoint else 1)
-        )
+        length = min(self._length(), self._subject.affordable_length(self.sized))
+        return map(self._fill, self._sequences.longest(length, 4 if self._subject.is_checkpoint else 1))
 
     def for_matching(self) -> Input:
         return self._fill(self._sequences.one("matching", 1 if set(self.needed) & set(_MEDIA) else 4, 16))

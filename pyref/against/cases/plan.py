@@ -1,225 +1,134 @@
-"""Chooses the inputs that a reference is asked for."""
+"""Chooses the cases of a build, from its reference alone."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import inspect
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
 
-from pyref.against.cases import models, sides
-from pyref.against.cases.inputs import (
-    LARGE,
-    LONG,
-    MEDIUM,
-    MOST_PRODUCTS,
-    MOST_SCORES,
-    Input,
-    Sequences,
-    generator,
-)
-from pyref.against.cases.subject import Subject
-from pyref.base.errors import Refusal, guess
-from pyref.subject import tables
-from pyref.subject.tables import Tables
+from pyref.against.cases import arguments, sides
+from pyref.against.cases.builds import Build
+from pyref.against.cases.inputs import ALONE, DECODED, OWN, Input
+from pyref.against.trace.parts import is_norm
+from pyref.against.weights.pairing import QUIET
+from pyref.base.errors import guess
 
-_NO_MASK = "--set causal cannot be met: {} takes no mask that decides whether it hides the future"
+# The builds that are there for their size alone. The others are sent enough tokens to cross a window.
+_OF_SIZE = ("many-heads", "wide")
 
 
-class Inputs(Protocol):
-    def usual(self) -> Iterator[Input]: ...
-
-    def small(self, name: str) -> list[Input]:
-        """A small input of each kind, the plainest first."""
-
-    def sized(self, batch: int, length: int, side: str = "") -> Input:
-        """The plainest input at those sizes, whatever is pinned, with any padding on that side."""
-
-    def longest(self) -> Iterable[Input]: ...
-
-    def for_matching(self) -> Input:
-        """One with enough tokens to reach every expert."""
+def inputs(build: Build, is_longest: bool) -> list[Input]:
+    """One build of a review has the longest inputs."""
+    chosen = list(_of_usual(build)) if build.name == "usual" else []
+    if build.name in _OF_SIZE:
+        chosen = build.inputs.each(build.name, 2, 9, is_extreme=True)
+    elif build.name not in ("usual", "long"):
+        whole = build.inputs.each(build.name, 2, 70, is_extreme=True)
+        padded = build.inputs.each(f"{build.name}-left-padding", 3, 70, side="left", is_extreme=True)
+        chosen = [*whole, *(input for input in padded if input.padding is not None)]
+        chosen += [_in_pieces(input) for input in chosen if input.is_causal and not build.is_for_class]
+    return [*chosen, *(build.inputs.longest() if is_longest else ())]
 
 
-def of(
-    reference: Subject, settings: Mapping[str, Any], given: Mapping[str, Any], seed: int, is_for_class: bool
-) -> Inputs:
-    if reference.runnable:
-        return _OfSequences(reference, settings, seed, is_for_class)
-    if "causal" in settings and settings["causal"] != models.is_decoder(reference.module):
-        raise Refusal(_NO_MASK.format(reference.name))
-    if models.is_model(reference.module):
-        found = (
-            guess(models.Inputs, reference, settings, seed)
-            if given
-            else models.Inputs(reference, settings, seed)
-        )
-        if found:
-            return found
-    return _OfTensors(example(reference, seed) or given, seed)
+def _of_usual(build: Build) -> Iterator[Input]:
+    request, usual = build.request, list(build.inputs.usual())
+    basics = [input for input in usual if input.is_basic]
+    own = {
+        input.name: input
+        for input in (_own(build, like) for like in build.inputs.each("own-inputs", 2, 9) if request.given)
+    }
+    yield from (*usual, *own.values(), *_repeats(build, basics))
+    build.load("usual")
+    yield from guess(list, arguments.exercised(build.reference, basics)) or ()
+    if request.settings.get("gradients", build.is_for_class and request.dtype is torch.float32):
+        # Every other one has no padding, or has it on the right.
+        yield from (_variant(input, "gradients", has_gradients=True) for input in basics[::2])
+    # Float32 shows an eps of the usual size in other cases.
+    eps, is_half = (
+        sides.stated(build.reference).get("layer_norm_eps") or 1,
+        request.dtype is not torch.float32,
+    )
+    if (is_half or eps < 1e-8) and not build.reference.is_checkpoint:
+        yield from _near_eps(build, QUIET if is_half else eps**0.5)
+    for input in (build.inputs.for_matching(), *own.values()) if build.loaded else ():
+        yield _variant(input, "as-loaded", weights="loaded")
+    yield from _of_a_class(basics) if build.is_for_class else _decoded(build, usual)
 
 
-def repeats(source: Inputs, inputs: list[Input], count: int, may_shrink: bool) -> Iterator[Input]:
+def _variant(input: Input, suffix: str, **fields: object) -> Input:
+    return dataclasses.replace(input, name=f"{input.name}-{suffix}", is_basic=False, **fields)  # type: ignore[arg-type]
+
+
+def _repeats(build: Build, basics: list[Input]) -> Iterator[Input]:
     """The first inputs again, each after the others on one instance, and one example of the first."""
-    firsts = inputs[:count]
+    firsts = basics[: 4 if build.is_for_class else 1]
     for index, first in enumerate(firsts):
         # What leaks is often kept by shape, so the last calls have this one's, with and without a mask.
-        alike = (source.sized(*first.sizes(), side) for side in ("left", ""))
-        after = *firsts[index + 1 :], *firsts[:index], *alike
-        yield dataclasses.replace(first, name=f"{first.name}-again", repeats=first.name, after=after)
-    first, (batch, _) = inputs[0], inputs[0].sizes()
-    if batch > 1 and may_shrink:
-        yield dataclasses.replace(first.example(batch - 1), name=f"{first.name}-alone", repeats=first.name)
-
-
-def tables_of(reference: Subject) -> Tables | None:
-    """The frequencies of a reference's RoPE and the factor on its tables, where it shows them."""
-    if reference.runnable and (form := reference.runnable.trial.tables).packing:
-        trial = reference.runnable.trial
-        rates = form.frequencies(tables.head_width(reference.module) or trial.width // trial.heads)
-        return Tables(rates=tuple(rates.tolist()), gain=form.gain)
-    for path, module in reference.module.named_modules():
-        if isinstance(getattr(module, "inv_freq", None), Tensor):
-            wide: Any = reference.instance(torch.float64).module.get_submodule(path)
-            return Tables(rates=tuple(wide.inv_freq.tolist()), gain=getattr(wide, "attention_scaling", 1.0))
-    return None
-
-
-class _OfSequences:
-    def __init__(
-        self, reference: Subject, settings: Mapping[str, Any], seed: int, is_for_class: bool
-    ) -> None:
-        assert reference.runnable
-        self._reference, self._found, self._is_for_class = reference, reference.runnable, is_for_class
-        trial = self._found.trial
-        embeddings = [m for m in reference.module.modules() if isinstance(m, nn.Embedding)]
-        vocabulary = sides.stated(reference).get("vocab_size") or (
-            embeddings[0].num_embeddings if embeddings else 6
+        alike = (build.inputs.sized(*first.sizes(), side) for side in ("left", ""))
+        yield _variant(
+            first, "again", repeats=first.name, after=(*firsts[index + 1 :], *firsts[:index], *alike)
         )
-        ids = torch.tensor([n for n in range(vocabulary) if all(n != m.padding_idx for m in embeddings)])
-        memory = trial.width if trial.call.named("memory") else 0
-        self._make = Sequences(
-            trial.width, ids, memory, self._causalities(settings), self._found.lengths, settings, seed
+    batch, _ = basics[0].sizes()
+    if batch > 1 and "batch" not in build.request.settings:
+        yield _variant(basics[0].example(batch - 1), "alone", repeats=basics[0].name, trait=ALONE)
+
+
+def _of_a_class(basics: list[Input]) -> Iterator[Input]:
+    """The same again as inference runs it, and with the masks given in each other way."""
+    yield from (_variant(input, "no-grad", repeats=input.name, is_inference=True) for input in basics)
+    for input, way in itertools.product(basics[::2], (1, 2)):
+        if input.has_masks():
+            yield _variant(input, f"way-{way + 1}", way=way, is_extreme=True)
+
+
+def _decoded(build: Build, usual: list[Input]) -> Iterator[Input]:
+    """Pieces for a program's cache, the simplest first. The truth is the full pass."""
+    causal = [input for input in usual if input.is_causal and input.sizes()[1] > DECODED]
+    if not causal:
+        return
+    prefilled = build.inputs.each("padded-prefill", 3, 13, side="prefill")[-1]
+    left = [input for input in causal if "padding on the left" in input.traits()]
+    long = [input for input in causal if input.is_extreme and input.padding is None and input.sizes()[0] == 1]
+    for index, input in enumerate([causal[0], *left[:1], prefilled, *long[:1], *left[1:2]]):
+        yield (
+            _in_pieces(input)
+            if index
+            else dataclasses.replace(_in_pieces(input), name="cached", is_extreme=False)
         )
 
-    def _causalities(self, settings: Mapping[str, Any]) -> tuple[bool, ...]:
-        """A reference that takes a mask is given a causal one always only where its own model would."""
-        is_layer = bool(self._found.trial.width)
-        if self._found.is_causal or not self._reference.leaves_future_to_mask(is_layer):
-            if settings.get("causal", self._found.is_causal) != self._found.is_causal:
-                raise Refusal(_NO_MASK.format(self._reference.name))
-            return (self._found.is_causal,)
-        if "causal" in settings:
-            return (settings["causal"],)
-        return (True,) if models.is_decoder(self._reference.module) else (False, True)
 
-    def usual(self) -> Iterator[Input]:
-        make, call = self._make, self._found.trial.call
-        inputs = list(make.usual())
-        yield from inputs
-        if not self._reference.is_checkpoint:
-            yield from make.with_other_weights()
-        yield from make.with_masks()
-        # Each causality begins with four inputs, of which the first has no padding and the third has some.
-        for input, way in itertools.product(inputs[: 4 * len(make.causalities) : 2], (1, 2)):
-            if self._is_for_class and input.has_masks():
-                yield dataclasses.replace(input, name=f"{input.name}-way-{way + 1}", way=way, is_extreme=True)
-        if self._is_for_class and (self._found.trial.tables.packing or call.named("positions")):
-            yield make.one("spaced-positions", 2, 9, stride=3)
-        yield from make.medium(MEDIUM)
-
-    def small(self, name: str) -> list[Input]:
-        return list(self._make.each(name, 2, 9, is_extreme=True))
-
-    def sized(self, batch: int, length: int, side: str = "") -> Input:
-        return self._make.unpinned(batch, length, side)
-
-    def longest(self) -> Iterable[Input]:
-        size = sum(parameter.numel() for parameter in self._reference.module.parameters())
-        length = int(
-            min(LONG, math.sqrt(MOST_SCORES / self._found.trial.heads), MOST_PRODUCTS / max(size, 1))
-        )
-        return self._make.longest(length) if length > MEDIUM else ()
-
-    def for_matching(self) -> Input:
-        return self._make.one("matching", 4, 16)
+def _in_pieces(input: Input) -> Input:
+    """A long one also has a later piece of several windows."""
+    _, length = input.sizes()
+    pieces = (length // 2, 1, 1, length - length // 2 - 2) if length > 64 else (length - DECODED, 1, 1, 3)
+    return _variant(input, "cached", chunks=pieces, is_extreme=True)
 
 
-@dataclasses.dataclass
-class _OfTensors:
-    """For a module that takes no sequence: random values in the shapes of some arguments that it runs on."""
-
-    example: Mapping[str, Any]
-    seed: int
-
-    def _drawn(self, name: str, scale: float = 1.0, is_extreme: bool = False) -> Input:
-        random = generator(self.seed, name)
-        data = {id(tensor) for tensor in Input("", named=self.example).data() if tensor.is_floating_point()}
-        named = {
-            k: torch.randn(v.shape, generator=random) * scale if id(v) in data else v
-            for k, v in self.example.items()
-        }
-        return Input(name, named=named, is_extreme=is_extreme)
-
-    def usual(self) -> Iterator[Input]:
-        yield from (
-            self._drawn("plain"),
-            self._drawn("small-values", 1e-3),
-            dataclasses.replace(self._drawn("large-values", 100.0), trait=LARGE),
-        )
-        yield dataclasses.replace(self._drawn("large-scores"), weights="sharp")
-
-    def small(self, name: str) -> list[Input]:
-        return [self._drawn(name, is_extreme=True)]
-
-    def sized(self, batch: int, length: int, side: str = "") -> Input:
-        return self._drawn("trial")
-
-    def longest(self) -> Iterable[Input]:
-        return ()
-
-    def for_matching(self) -> Input:
-        return self._drawn("matching")
+def _near_eps(build: Build, scale: float) -> Iterator[Input]:
+    """For each norm, an input at which its eps counts: all before it is tiny, and nothing after."""
+    tape = guess(build.reference.tape, build.inputs.sized(2, 9), torch.float32)
+    steps = tape.steps if tape else []
+    norms = [step for step in steps if is_norm(step)]
+    for number, norm in enumerate(dict.fromkeys([*norms[:5], *norms[-1:]])):
+        first = next(step for step in steps if step.site.module.startswith(norm.site.module))
+        kind = f"quiet{number + 1}"
+        build.quiet[kind] = {name: scale for step in steps[: steps.index(first)] for name in step.used}
+        yield build.inputs.each(f"near-eps-{number + 1}", 2, 9, scale=scale, weights=kind)[0]
 
 
-def example(subject: Subject, seed: int) -> dict[str, Tensor]:
-    """Arguments on which a module runs, from the sizes of its first layer. It is empty if none is found."""
-    parameters = inspect.signature(subject.module.forward).parameters.values()
-    names = [
-        p.name
-        for p in parameters
-        if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    ]
-    first = next(
-        (
-            m
-            for m in subject.module.modules()
-            if isinstance(m, (nn.Conv1d, nn.Conv2d, nn.Linear, nn.Embedding))
-        ),
-        None,
-    )
-    held = [
-        v for m in subject.module.modules() for k, v in vars(m).items() if k in ("img_size", "image_size")
-    ]
-    sides = [*(size if isinstance(size, int) else size[0] for size in held), 32, 64, 224, 28]
-    shapes: list[tuple[int, ...]] = []
-    if isinstance(first, (nn.Conv1d, nn.Conv2d)):
-        shapes = [(2, first.in_channels, *[side] * len(first.kernel_size)) for side in sides]
-    elif isinstance(first, nn.Linear):
-        shapes = [(2, 9, first.in_features), (5, first.in_features), (2, 8, 8, first.in_features)]
-        shapes += [(2, channels, side, side) for side in sides for channels in (3, 1)]
-    random = generator(seed, "guess")
-    draws = [functools.partial(torch.randn, shape) for shape in shapes]
-    if isinstance(first, nn.Embedding):
-        draws.append(functools.partial(torch.randint, 1, first.num_embeddings, (2, 9)))
-    for draw in draws:
-        named = {name: draw(generator=random) for name in names}
-        if guess(subject.run, Input("guess", named=named), torch.float32) is not None:
-            return named
-    return {}
+def _own(build: Build, like: Input) -> Input:
+    """The user's inputs, as a sequence where they are one, so that each side takes them its own way."""
+    given, found = build.request.given, build.reference.runnable
+    like = dataclasses.replace(like, trait=OWN)
+    if found and list(given) == [found.trial.call.arguments[0].name] and like.memory is None:
+        (x,) = given.values()
+        return dataclasses.replace(like, x=x if found.trial.batch_first else x.transpose(0, 1))
+    if not found and like.x is not None and "input_ids" in given and given.keys() <= like.named.keys():
+        x, kept = given["input_ids"], given.get("attention_mask")
+        padding = None if kept is None or kept.all() else kept == 0
+        # A program is sent the same arguments in every case.
+        plain = {name: torch.full_like(x, name == "attention_mask") for name in like.named}
+        return dataclasses.replace(like, x=x, named={**plain, **given}, padding=padding)
+    return Input("own-inputs", named=given, trait=OWN)

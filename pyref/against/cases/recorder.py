@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pyref.against.cases import sides
-from pyref.against.cases.builds import OWN, Build
+from pyref.against.cases import sides, structure
+from pyref.against.cases.builds import Build
 from pyref.against.cases.hub import Remarks
-from pyref.against.cases.inputs import Input, generator
-from pyref.against.cases.subject import Subject
+from pyref.against.cases.inputs import ALONE, OWN, Input, generator
+from pyref.against.cases.subject import Results, Subject, Weights
 from pyref.against.trace.parts import is_move, layer_of, layers_of
-from pyref.against.trace.tape import Step, Tape, is_fill, reach
-from pyref.against.trace.watching import CONSTRUCTOR, Place
+from pyref.against.trace.tape import Step, Tape, is_fill, reach, weights_of
+from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Place
 from pyref.base import lines, tensorfile
 from pyref.base.errors import Refusal, attempt, one_line
 from pyref.base.lines import with_line
@@ -51,13 +51,47 @@ class Case:
     build: Build
 
     def real(self, output: Tensor) -> Tensor:
-        """Which elements of the output are not at padded positions."""
-        hidden = self.input.padding
-        if hidden is not None and not self.build.reference.batch_first:
-            hidden = hidden.T
-        if hidden is None or output.dim() < 3 or output.shape[:2] != hidden.shape:
-            return torch.ones((), dtype=torch.bool).expand(output.shape)
-        return ~hidden.view(*hidden.shape, *[1] * (output.dim() - 2)).expand(output.shape)
+        return self.build.reference.real(self.input, output)
+
+    def results(self, dtype: torch.dtype, alterations: Alterations | None = None) -> Results:
+        """What the reference gives, of all that can be judged."""
+        reference, (batch, _) = self.build.reference, self.input.sizes()
+        results = self.judged(reference.answer(self.input, dtype, alterations))
+        output = results["output"]
+
+        def is_fair(name: str, value: Tensor) -> bool:
+            """With padding, only an output by token, or a pooled one that is not of the first token."""
+            is_pooled = (
+                value.shape[:1] in ((), (batch,)) and value.dim() < 3 and "padding" in self.input.traits()
+            )
+            is_by_token = value.dim() > 2 and value.shape[:2] == output.shape[:2]
+            return self.input.padding is None or is_by_token or is_pooled
+
+        return {
+            name: value
+            for name, value in results.items()
+            if not name.startswith("output.")
+            or (is_fair(name, value) and not self.input.is_extreme)
+            or self.input.options
+        }
+
+    def judged(self, results: Results) -> Results:
+        """Leaves out the gradients that the reference freezes and, for a large one, those past a budget."""
+        reference, room = self.build.reference, _FEW_PARAMETERS
+        kept = dict(results)
+        for name, weight in weights_of(reference.module, once=True).items():
+            if name in reference.frozen or weight.numel() > room:
+                kept.pop(f"grad.{name}", None)
+            else:
+                room -= weight.numel()
+        for path, table in reference.module.named_modules():
+            if (
+                isinstance(table, torch.nn.Embedding)
+                and table.padding_idx is not None
+                and f"grad.{path}.weight" in kept
+            ):
+                kept[f"grad.{path}.weight"][table.padding_idx] = 0
+        return kept
 
     def gap(self, a: Tensor, b: Tensor) -> float:
         return float((a - b).abs_().masked_fill_(~self.real(a), 0).max())
@@ -76,9 +110,10 @@ class Recorder:
 
     def __init__(self, dtype: torch.dtype, has_steps: bool) -> None:
         self._names: list[str] = []
-        self._firsts: dict[str, Tensor] = {}  # the outputs that later cases may repeat
+        self._longest: dict[Build, Case] = {}
+        self._moved: dict[tuple[Build, str, int], Weights] = {}  # weights a few ulps away
+        self._basics: dict[str, Tensor] = {}  # the outputs that later cases may repeat
         self._dtype, self._has_steps = dtype, has_steps
-        self.aliases: dict[str, Case] = {}  # the cases that are another one under a second name
         self._entries: list[dict[str, Any]] = []
         self._skipped: list[dict[str, Any]] = []
         self._files: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
@@ -89,6 +124,8 @@ class Recorder:
         input, error = case.input, attempt(self._record, case)
         if error is None:
             self._names.append(input.name)
+            longest = self._longest.setdefault(case.build, case)
+            self._longest[case.build] = max(longest, case, key=lambda c: c.input.sizes()[1])
         elif not self._names or input.trait == OWN:
             raise Refusal(
                 f"the reference does not run on the case {input.name}: {with_line(error)}"
@@ -98,9 +135,18 @@ class Recorder:
 
     def skip(self, name: str, error: Exception, traits: list[str]) -> None:
         """Lists a case that the reference does not take, or takes and fails."""
-        reason = str(error) if isinstance(error, (Unsupported, Refusal)) else one_line(error)
+        reason = (
+            str(error) if isinstance(error, (Unsupported, Refusal)) else one_line(error.__cause__ or error)
+        )
         fails = not isinstance(error, Unsupported)
         self._skipped.append({"name": name, "reason": reason, "traits": traits, "fails": fails})
+
+    def crosses(self, field: str) -> bool:
+        """Whether some case was longer than the length that a field of its own reference gives."""
+        return any(
+            c.input.sizes()[1] > structure.lengths(c.build.reference).get(field, 0)
+            for c in self._longest.values()
+        )
 
     def write(self, into: Path, name: str, remarks: Remarks) -> folder.Contents:
         for stem, tensors in self._files.items():
@@ -114,115 +160,139 @@ class Recorder:
         batch, length = input.sizes()
         is_light = sum(weight.numel() for weight in weights.values()) <= _FEW_PARAMETERS
         is_small = 0 < batch * length <= _FEW_TOKENS and all(t.numel() < 1 << 17 for t in input.data())
-        steps: list[tuple[Step, Tensor]] = []
-        if (
-            self._has_steps
-            and not input.repeats
-            and (not self._names or is_small or (is_light and length <= 300))
-        ):
-            tapes = [reference.tape(input, dtype) for dtype in (self._dtype, torch.float64)]
-            rough, truth, steps = tapes[0].output.detach(), tapes[1].output.detach(), list(_sketches(*tapes))
-        else:
-            rough, truth = (reference.answer(input, dtype) for dtype in (self._dtype, torch.float64))
-        real = case.real(truth)
-        if not (rough.isfinite() & truth.isfinite() | ~real).all():
-            raise Refusal("it gives NaN or infinity")
-        if len(self._firsts) < 4:
-            self._firsts[input.name] = truth
-        if input.repeats and not _ends_with(self._firsts.get(input.repeats), truth):
-            raise (
-                Refusal("it does not give the same again")
-                if input.repeats in self._names
-                else Unsupported(input.repeats)
-            )
+        is_variant = bool(input.repeats or input.chunks or input.has_gradients)
+        rough, truth = (case.results(dtype) for dtype in (self._dtype, torch.float64))
+        self._check(case, rough, truth)
+        is_finite = bool((rough["output"] + truth["output"]).isfinite().all())
 
         is_half = self._dtype is not torch.float32
-        has_float64 = (
-            not is_half and not input.is_extreme and not input.repeats and (is_light or len(self._names) < 2)
-        )
-        results = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
+        is_plain = not input.is_extreme and (not is_variant or input.has_gradients)
+        has_float64 = not is_half and is_plain and (is_light or len(self._names) < 2)
+        kept = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
         tensors = {
-            f"{dtype}.output": value.masked_fill(~real & ~value.isfinite(), 0)
-            for dtype, value in results.items()
+            f"{dtype}.{name}": value.nan_to_num(0, 0, 0)
+            for dtype, results in kept.items()
+            for name, value in results.items()
         }
-        gaps = [case.gap(rough, truth)]
+        gaps = [_gaps(case, rough, truth)]
         gaps += [] if is_half else self._other_gaps(case, truth, gaps[0], is_small, is_light)
-        tensors["gaps"] = torch.tensor([gaps], dtype=torch.float64)
+        tensors["gaps"] = torch.stack(gaps, 1)
         tensors.update({f"inputs.{name}": value for name, value in _exported(reference, input).items()})
-        if not real.all():
+        if input.has_gradients:
+            tensors["inputs.grad_output"] = reference.incoming(input, truth["output"])
+        if not (real := case.real(truth["output"])).all():
             tensors["padded"] = ~real.flatten(2)[:, :, 0]
-        if steps:
-            tensors["sketches"] = torch.stack([sketch for _, sketch in steps])
-        has_ends = not self._names or "padding" in input.traits()
-        ends = _layer_ends(reference.module, [step for step, _ in steps]) if has_ends else {}
-        tensors.update({f"step.{place}": steps[place][0].values[0].float() for place in ends})
+        has_steps = not self._names or is_small or (is_light and length <= 300)
+        steps = self._steps(case, tensors) if self._has_steps and has_steps and not is_variant else []
 
-        group = "extreme" if input.is_extreme else "ordinary"
-        prefix = f"{build.name}-{input.weights}"
+        group, prefix = "extreme" if input.is_extreme else "ordinary", f"{build.name}-{input.weights}"
         state = {**reference.module.state_dict(), **weights}
         self._files["weights"].update({f"{prefix}.{k}": v for k, v in state.items() if _is_storable(v)})
-        sizes = sides.stated(reference)
-        heads, width = sizes.get("nhead", 0), sizes.get("d_model", 0)
-        entry = {
-            "group": group,
-            "config": {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)},
-            "tags": ["extreme"] * input.is_extreme
-            + ["not-finite-at-padding"] * (not (rough + truth).isfinite().all()),
-            "traits": input.traits(),
-            "repeats": input.repeats,
-            "weights": prefix,
-            "results": ["output"],
-            "dtypes": [NAMES[self._dtype], *(["float64"] if has_float64 else [])],
-            "sizes": {
-                **{"batch": batch, "length": length, "d_model": width, "heads": heads},
-                **{
-                    "head_width": sizes.get("head_dim") or width // (heads or 1),
-                    "feedforward": sizes.get("dim_feedforward", 0),
-                },
-            },
-            "steps": _described([step for step, _ in steps], ends),
-        }
-        entries = {input.name: entry}
-        if self._has_steps and input.is_causal and length > 5 and not self.aliases:
-            # A cache only saves work, so the same numbers answer a case that asks for one.
-            config = {**entry["config"], "chunks": [length - 5, 1, 1, 3]}  # type: ignore[dict-item]
-            entries["cached"] = {**entry, "config": config, "dtypes": [NAMES[self._dtype]]}
-            self.aliases["cached"] = case
-        for name, described in entries.items():
-            self._entries.append({"name": name, **described})
-            self._files[group].update({f"{name}.{key}": value for key, value in tensors.items()})
+        self._files[group].update({f"{input.name}.{key}": value for key, value in tensors.items()})
+        config = {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)}
+        self._entries.append(
+            {
+                "name": input.name,
+                "group": group,
+                "config": {**config, "chunks": input.chunks or None, "gradients": input.has_gradients},
+                "tags": ["extreme"] * input.is_extreme + ["not-finite-at-padding"] * (not is_finite),
+                "traits": input.traits(),
+                "repeats": input.repeats,
+                "options": list(input.options),
+                "weights": prefix,
+                "results": list(truth),
+                "dtypes": [NAMES[self._dtype], *(["float64"] if has_float64 else [])],
+                "sizes": {"batch": batch, "length": length, **_widths(reference)},
+                "steps": steps,
+            }
+        )
+
+    def _check(self, case: Case, rough: Results, truth: Results) -> None:
+        """Raises if the reference gives nothing to compare with, or fails a check that needs no reference."""
+        input = case.input
+        for name, value in truth.items():
+            if not (rough[name].isfinite() & value.isfinite() | ~case.real(value)).all():
+                raise Refusal(f"its {name} has NaN or infinity")
+        if input.is_basic and not input.repeats:
+            self._basics[input.name] = truth["output"]
+        if input.repeats and input.repeats not in self._names:
+            raise Unsupported(f"it does not take {input.repeats}")
+        if input.trait == ALONE and self._basics[input.repeats].shape == truth["output"].shape:
+            raise Unsupported("its output is not by example")
+        if (
+            input.repeats
+            and not input.options
+            and not _ends_with(self._basics[input.repeats], truth["output"])
+        ):
+            raise Refusal(f"it does not give what it gave on {input.repeats}")
+
+    def _steps(self, case: Case, tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
+        """Describes the steps, and adds their sketches to the case's tensors."""
+        reference = case.build.reference
+        found = list(
+            _sketches(*(reference.tape(case.input, dtype) for dtype in (self._dtype, torch.float64)))
+        )
+        steps = [step for step, _ in found]
+        has_ends = not self._names or (case.input.is_basic and "padding" in case.input.traits())
+        ends = _layer_ends(reference.module, steps) if has_ends else {}
+        tensors.update({f"step.{place}": steps[place].values[0].float() for place in ends})
+        tensors.update({"sketches": torch.stack([sketch for _, sketch in found])} if found else {})
+        return _described(steps, ends)
 
     def _other_gaps(
-        self, case: Case, truth: Tensor, gap: float, is_small: bool, is_light: bool
-    ) -> list[float]:
+        self, case: Case, truth: Results, gap: Tensor, is_small: bool, is_light: bool
+    ) -> list[Tensor]:
         input, build, reference = case.input, case.build, case.build.reference
         weights, gaps = build.load(input.weights), []
-        if (
-            is_small
-            and build not in self._in_order
-            and any(max(w.shape, default=0) >= 1024 for w in weights.values())
-        ):
+        has_long_sums = any(max(w.shape, default=0) >= 1024 for w in weights.values())
+        if is_small and has_long_sums and build not in self._in_order:
             with long_sums_in_order():
-                self._in_order[build] = case.gap(reference.run(input, torch.float32).detach(), truth) / (
-                    gap or 1
-                )
+                in_order = case.gap(reference.run(input, torch.float32).detach(), truth["output"])
+            self._in_order[build] = in_order / (float(gap[0]) or 1)
         if is_small and is_light:
             weights = {name: w.clone() for name, w in weights.items()}  # a checkpoint's are the module's own
+            alone = Case(dataclasses.replace(input, after=()), build)
             for point in range(_NEARBY_POINTS):
-                random = generator(point, "nearby")
-                noise = {name: torch.randn(w.shape, generator=random) for name, w in weights.items()}
-                reference.load({name: w * (1 + 2.0**-21 * noise[name]) for name, w in weights.items()})
-                gaps.append(
-                    case.gap(
-                        *(reference.run(input, dtype).detach() for dtype in (torch.float32, torch.float64))
-                    )
-                )
+                reference.load(self._nearby(build, input.weights, weights, point))
+                gaps.append(_gaps(case, alone.results(torch.float32), alone.results(torch.float64)))
             reference.load(weights)
             reference.instance(torch.float32)
             build.load(input.weights)
         if build in self._in_order:
             gaps = [*(gaps or [gap] * _NEARBY_POINTS), gap * self._in_order[build]]
         return gaps
+
+    def _nearby(self, build: Build, kind: str, weights: Weights, point: int) -> Weights:
+        if (build, kind, point) not in self._moved:
+            random = generator(point, "nearby")
+            moved = {
+                name: w * (1 + 2.0**-21 * torch.randn(w.shape, generator=random))
+                for name, w in weights.items()
+            }
+            self._moved = {key: value for key, value in self._moved.items() if key[:2] == (build, kind)}
+            self._moved[build, kind, point] = moved
+        return self._moved[build, kind, point]
+
+
+def _gaps(case: Case, rough: Results, truth: Results) -> Tensor:
+    """One for each result. A gradient that is 0 in theory is in practice the rounding of the larger ones."""
+    floor = 2.0**-24 * max(
+        (float(v.abs().max()) for name, v in truth.items() if name.startswith("grad.")), default=0
+    )
+    gaps = [max(case.gap(rough[name], v), floor * name.startswith("grad.")) for name, v in truth.items()]
+    return torch.tensor(gaps, dtype=torch.float64)
+
+
+def _widths(reference: Subject) -> dict[str, int]:
+    sizes = sides.stated(reference)
+    heads, width = sizes.get("nhead", 0), sizes.get("d_model", 0)
+    head_width = sizes.get("head_dim") or width // (heads or 1)
+    return {
+        "d_model": width,
+        "heads": heads,
+        "head_width": head_width,
+        "feedforward": sizes.get("dim_feedforward", 0),
+    }
 
 
 def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
@@ -253,9 +323,9 @@ def _line(step: Step) -> Place | None:
     return step.site.stack[0] if step.site.stack else None
 
 
-def _ends_with(first: Tensor | None, again: Tensor) -> bool:
+def _ends_with(first: Tensor, again: Tensor) -> bool:
     """Whether an output is an earlier one, or the last example of that."""
-    if first is None or first.dim() != again.dim():
+    if first.dim() != again.dim():
         return False
     last, noise = (
         first[tuple(slice(-size, None) for size in again.shape)],
@@ -276,7 +346,7 @@ def rounded(input: Input, dtype: torch.dtype) -> Input:
 
 
 def _is_storable(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_complex() and value.numel() > 0
+    return isinstance(value, Tensor) and not (value.is_complex() or value.is_sparse) and value.numel() > 0
 
 
 def _exported(reference: Subject, input: Input) -> dict[str, Tensor]:

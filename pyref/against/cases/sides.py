@@ -5,20 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyref.against.cases import models
+from pyref.against.cases import miniature, models
 from pyref.against.cases.subject import Subject
 from pyref.against.trace.tape import weights_of
 from pyref.base import vocabulary
 from pyref.base.errors import guess
 from pyref.subject import discovery, live, options, signatures
-from pyref.subject.building import Recipe
+from pyref.subject.building import AnyConfig, Recipe
 from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
 from pyref.subject.runnable import Runnable
@@ -39,7 +38,7 @@ SIZES = (
 # A port is told these, as it would be from a checkpoint's config.
 OPTIONS = (
     *("layer_norm_eps", "rope_base", "rope_fraction", "window", "score_cap", "logit_cap", "attention_scale"),
-    *("relative_distance", "activation", "norm_first", "bias", "tie_weights", "routing"),
+    *("relative_distance", "activation", "norm_first", "bias", "tie_weights", "routing", "switch"),
 )
 
 
@@ -51,6 +50,8 @@ class Side:
     new: str | None
     call: str | None
     load: Callable[[], dict[str, Any]]
+    flag: str = "--"  # how its flags begin
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those that the user has changed
 
     @functools.cached_property
     def namespace(self) -> dict[str, Any]:
@@ -60,7 +61,25 @@ class Side:
     def recipes(self, sizes: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Recipe]:
         """Ways to build it at these sizes, and then at its own."""
         for imposed in ({**sizes, **settings}, settings):
-            yield from live.recipes(self.namespace, self.name, self.new, imposed)
+            for recipe in live.recipes(self.namespace, self.name, self.new, imposed):
+                yield dataclasses.replace(recipe, flag=self.flag, named=dict(self.fields))
+
+    def config_class(self) -> Any:
+        """That of transformers which the class is built from, unless the user builds it."""
+        recipe = next(self.recipes({}, {}))
+        found = None if recipe.new else recipe.config_class(self.namespace[self.name])
+        return found if found and signatures.is_of_transformers(found) else None
+
+    def miniatures(self, recipe: Recipe, keeps_counts: bool) -> Iterator[Recipe]:
+        def lending(config: Any) -> Recipe:
+            return dataclasses.replace(recipe, lent_config=config, most_values=None)
+
+        config, wish = guess(lambda: self.config_class()(**self.fields)), miniature.Wish(keeps_counts)
+        signatures.set_inner_fields(config, self.fields) if config else None
+        for small in miniature.configs(config, lambda small: lending(small).build(), wish) if config else ():
+            sizes = {"d_model": "hidden_size", "nhead": "num_attention_heads"}
+            stated = {key: getattr(small, name) for key, name in sizes.items() if hasattr(small, name)}
+            yield dataclasses.replace(lending(small), offered={**recipe.offered, **stated})
 
     def subject(
         self,
@@ -76,7 +95,7 @@ class Side:
         recipe.tables = recipe.tables or models.tables_of(instance.module)
         found = None
         if like and like.runnable:
-            found = _resized(like.runnable, recipe, instance)
+            found = resized(like.runnable, recipe, instance)
         elif not like and not is_plain and (self.call or not models.is_model(instance.module)):
             found = discovery.runnable(recipe, instance, self.call, settings, owed)
             if signatures.is_transformers_module(instance.module):
@@ -90,7 +109,7 @@ class Side:
         return subject
 
 
-def _resized(found: Runnable, recipe: Recipe, instance: Instance) -> Runnable:
+def resized(found: Runnable, recipe: Recipe, instance: Instance) -> Runnable:
     old, new = found.recipe.offered, recipe.offered
     width = found.trial.width and (
         new["d_model"] if found.trial.width == old["d_model"] else found.trial.width
@@ -127,11 +146,13 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if hasattr(value, "to_json_string"):
         return models.fields(value)
+    if isinstance(value, AnyConfig):
+        return _plain(value.to_dict())
     if callable(value) or isinstance(value, (Tensor, torch.dtype, torch.device)):
         return getattr(value, "__name__", None) or type(value).__name__
     return {
         **signatures.fields_of(value),
-        **{k: _plain(v) for k, v in getattr(value, "__dict__", {}).items()},
+        **{k: _plain(v) for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"},
     }
 
 
@@ -163,9 +184,13 @@ def stated(subject: Subject) -> dict[str, Any]:
 
 def is_successor(a: Side, b: Side) -> bool:
     """Whether two constructors take the same arguments, as in two commits. Each then keeps its defaults."""
-    return list(signatures.parameters_of(a.namespace[a.name])) == list(
-        signatures.parameters_of(b.namespace[b.name])
-    )
+
+    def arguments(side: Side) -> list[list[str]]:
+        cls = side.namespace[side.name]
+        config = next(side.recipes({}, {})).config_class(cls)
+        return [list(signatures.parameters_of(each)) for each in (cls, config) if each]
+
+    return arguments(a) == arguments(b)
 
 
 def is_drop_in(reference: Subject, candidate: nn.Module) -> bool:
@@ -173,6 +198,19 @@ def is_drop_in(reference: Subject, candidate: nn.Module) -> bool:
     theirs, mine = weights_of(reference.module).keys(), weights_of(candidate).keys()
     names = [list(inspect.signature(module.forward).parameters) for module in (reference.module, candidate)]
     return names[0] == names[1] and len(theirs & mine) > 0.7 * len(theirs | mine)
+
+
+def aliased(reference: Subject) -> dict[str, Any]:
+    """The sizes that only some models have, by their names in transformers."""
+    own = fields(reference)
+    own = {
+        **(own.get("rope_parameters") or {}),
+        **own,
+        **({"num_labels": len(own["id2label"])} if own.get("id2label") else {}),
+    }
+    return {
+        vocabulary.alias(name) or name: value for name, value in own.items() if type(value) in (int, list)
+    }
 
 
 def by_name(reference: Subject, is_successor: bool) -> dict[str, Any]:
@@ -191,59 +229,3 @@ def by_name(reference: Subject, is_successor: bool) -> dict[str, Any]:
         if vocabulary.meaning(name, own) is None
         or (has_config and type(value) is not str and vocabulary.is_plain(name))
     }
-
-
-def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[str, Any]:
-    """The sizes that the reference must take from a candidate which has them written in, or derives them."""
-    if not reference.recipe or not candidate.recipe:
-        return {}
-    recipe, its, theirs = reference.recipe, stated(candidate), stated(reference)
-    free = (free & recipe.claims.keys()) - candidate.recipe.claims.keys()
-    sizes = {
-        key: its[key]
-        for key in free & {"d_model", "nhead"}
-        if its.get(key, theirs.get(key)) != theirs.get(key)
-    }
-    if "nhead" in sizes and "num_kv_heads" in recipe.claims:
-        sizes["num_kv_heads"] = its.get("num_kv_heads", sizes["nhead"])
-
-    def count(changes: Mapping[str, Any]) -> int | None:
-        with torch.device("meta"):
-            return guess(lambda: _count(recipe.changed({**sizes, **changes}).build()))
-
-    wanted, base = _count(candidate.module), count({})
-    if base is None or base == wanted:
-        return sizes
-    lengths = {size for weight in weights_of(candidate.module).values() for size in weight.shape}
-    lengths |= {size // 2 for size in lengths if size % 2 == 0}
-    heads = sizes.get("nhead", recipe.offered["nhead"])
-    choices = {
-        "num_kv_heads": [n for n in range(1, heads + 1) if heads % n == 0],
-        "num_layers": range(1, 13),
-        "num_experts": range(2, 17),
-        "head_dim": [size // heads for size in lengths if size % heads == 0],
-        **dict.fromkeys(("dim_feedforward", "vocab_size", "context"), sorted(lengths)),
-    }
-    # Each size is taken to add parameters by itself. The nearest few guesses are then built.
-    gains = [
-        [({}, 0), *(({key: n}, total - base) for n in values if (total := count({key: n})) and total != base)]
-        for key, values in choices.items()
-        if key in free
-    ]
-    guesses = [
-        (
-            abs(base + sum(gain for _, gain in picks) - wanted),
-            {k: v for change, _ in picks for k, v in change.items()},
-        )
-        for picks in itertools.product(*gains)
-        if sum(bool(change) for change, _ in picks) < 4
-    ]
-    nearest = [changes for _, changes in sorted(guesses, key=lambda near: (near[0], len(near[1])))[:40]]
-    # One more changed size must make up for more than a few missing biases would.
-    slack = wanted // 200
-    best = min([{}, *nearest], key=lambda changes: abs((count(changes) or 0) - wanted) + slack * len(changes))
-    return {**sizes, **best}
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pyref.against.cases.inputs import Input
+from pyref.against.cases import gradients
+from pyref.against.cases.inputs import LONG, MEDIUM, MOST_SCORES, Input, generator
 from pyref.against.trace.tape import Keeper, Tape, weights_of
-from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Watcher
+from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Site, Watcher
 from pyref.base import progress
-from pyref.base.errors import attempt
+from pyref.base.errors import attempt, guess
 from pyref.base.lines import traced
 from pyref.subject import masks
 from pyref.subject.building import Recipe
-from pyref.subject.calling import Call, output_of, tensors_in
+from pyref.subject.calling import UNNAMED, Call, output_of, role_of, tensors_in
 from pyref.subject.instance import Instance
 from pyref.subject.masking import Wanted, causal_mask
 from pyref.subject.masks import Mask, Unsupported
@@ -28,6 +30,7 @@ from pyref.subject.runnable import Runnable
 from pyref.subject.signatures import is_transformers_module
 
 Weights = Mapping[str, Tensor]
+Results = dict[str, Tensor]
 
 # A class with more parameters is not built again to see how it makes its tables.
 _SMALL = 2_000_000
@@ -46,12 +49,18 @@ class Subject:
     # The window that the class leaves to its mask, or 0.
     window: int = 0
     is_checkpoint: bool = False
+    main: str = ""  # the name or the place of the output to judge, if that is not the usual one
     fills_finitely: bool = False  # a float mask hides with the lowest float, as in transformers, and not -inf
     recipe: Recipe | None = None  # for a class
 
     def __post_init__(self) -> None:
         self._instances = {torch.float32: self.first}
         self._weights: Weights = {}
+        self.frozen = {name for name, weight in weights_of(self.module).items() if not weight.requires_grad}
+        tables = {f"{path}.weight" for path, m in self.module.named_modules() if isinstance(m, nn.Embedding)}
+        is_trained = any(parameter.requires_grad for parameter in self.module.parameters())
+        # Those that it computes and freezes, such as sinusoids. A port need not store them.
+        self.fixed_tables = tables & self.frozen if is_trained else set()
         self._loaded: dict[torch.dtype, Weights] = {}
 
     @property
@@ -78,7 +87,7 @@ class Subject:
             for name, weight in weights_of(instance.module, once=True).items():
                 if name in self._weights and self.is_checkpoint:  # held once, so never written over
                     weight.data = self._weights[name].to(weight.dtype)
-                elif name in self._weights:
+                elif name in self._weights and (name not in self.fixed_tables or self.original):
                     weight.data.copy_(self._weights[name])
             self._loaded[dtype] = self._weights
             instance.module.requires_grad_()  # frozen parameters would select PyTorch's fused path
@@ -89,33 +98,68 @@ class Subject:
         self._instances, self._loaded = {torch.float32: self.first}, {}
 
     def run(self, input: Input, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
+        """The one result that the input shows."""
         self._ready(dtype).reset()
-        return self._resume(input, dtype, watcher)
+        return self._resume(input, dtype, watcher)[input.shown]
 
-    def answer(self, input: Input, dtype: torch.dtype) -> Tensor:
-        """As run, but after the calls that the input follows, with nothing forgotten in between."""
-        self._ready(dtype).reset()
+    def answer(self, input: Input, dtype: torch.dtype, alterations: Alterations | None = None) -> Results:
+        """Every output and gradient, after the calls that the input follows."""
+        instance = self._ready(dtype)
+        instance.reset()
         for earlier in input.after:
             attempt(self._resume, earlier, dtype)  # each is a case of its own, where any error is reported
-        return self._resume(input, dtype).detach()
+        watcher = None if alterations is None else Watcher(instance.module, alterations)
+        if not input.has_gradients:
+            return {name: value.detach() for name, value in self._resume(input, dtype, watcher).items()}
+        input, leaves = gradients.with_leaves(input, (self.original or self).call, dtype)
+        trained = weights_of(instance.module, once=True)
+        with gradients.wanted(trained):
+            outputs = self._resume(input, dtype, watcher)
+            incoming = self.incoming(input, outputs["output"])
+            with instance.running(keeps_gradients=True):
+                found = gradients.of(
+                    outputs["output"], incoming, {**dict(reversed(trained.items())), **leaves}
+                )
+        for name in leaves if not self.batch_first and input.x is not None else ():
+            found[f"grad.{name}"] = found[f"grad.{name}"].transpose(0, 1)
+        return {**{name: value.detach() for name, value in outputs.items()}, **found}
+
+    def real(self, input: Input, output: Tensor) -> Tensor:
+        """Which elements of an output are not at padded positions."""
+        hidden = input.padding
+        if hidden is not None and not self.batch_first:
+            hidden = hidden.T
+        if hidden is not None and input.x is None and output.dim() == 3 and len(output) == len(hidden):
+            # A sound has fewer outputs than frames. One that any padded frame falls on is padded.
+            hidden = torch.nn.functional.adaptive_max_pool1d(hidden.float(), output.shape[1]) > 0
+        if hidden is None or output.dim() < 3 or output.shape[:2] != hidden.shape:
+            return torch.ones((), dtype=torch.bool).expand(output.shape)
+        return ~hidden.view(*hidden.shape, *[1] * (output.dim() - 2)).expand(output.shape)
+
+    def incoming(self, input: Input, output: Tensor) -> Tensor:
+        """The gradient of the output. With padding it is not contiguous, as is common in a real model."""
+        noise = torch.randn(output.shape, generator=generator(0, input.name)).to(output.dtype)
+        noise = noise.masked_fill(~self.real(input, output), 0)
+        return noise if input.padding is None or noise.dim() < 2 else noise.mT.contiguous().mT
 
     def _ready(self, dtype: torch.dtype) -> Instance:
         if self.runnable:
             _ = self.runnable.masker
         return self.instance(dtype)
 
-    def _resume(self, input: Input, dtype: torch.dtype, watcher: Watcher | None = None) -> Tensor:
+    def _resume(self, input: Input, dtype: torch.dtype, watcher: Watcher | None = None) -> Results:
         instance = self.instance(dtype)
         torch.manual_seed(0)
         progress.report()
 
-        def forward() -> Tensor:
+        def forward() -> Results:
             if watcher and watcher.sees_constructor:
                 self._remake_tables(instance, watcher)
-            return self._output(self.call.invoke(instance.module, self.arguments(input, dtype)), input)
+            return self._outputs(self.call.invoke(instance.module, self.arguments(input, dtype)), input)
 
         watching = watcher.on() if watcher else contextlib.nullcontext()
-        with instance.running(bool(watcher and watcher.needs_gradients)), watching:
+        keeps_gradients = input.has_gradients or bool(watcher and watcher.needs_gradients)
+        with instance.running(keeps_gradients, input.is_inference and not keeps_gradients), watching:
             return traced(forward)
 
     def altered(self, input: Input, dtype: torch.dtype, alterations: Alterations) -> Tensor:
@@ -148,6 +192,23 @@ class Subject:
         self.run(input, dtype, keeper)
         return keeper.values
 
+    def affordable_length(self, sized: Callable[[int, int], Input]) -> int:
+        """The length up to which no value that a run computes is too large, going by two shorter runs."""
+        runs = [_Sizes(self.module, Alterations()) for _ in range(2)]
+        for watcher, length in zip(runs, (MEDIUM // 2, MEDIUM)) if not self.is_checkpoint else ():
+            guess(lambda: self.run(sized(1, length), torch.float32, watcher))  # noqa: B023 (it is called at once)
+        grown = [
+            (runs[0].sizes[site], size) for site, size in runs[1].sizes.items() if runs[0].sizes.get(site)
+        ]
+        return int(
+            min(
+                [
+                    LONG,
+                    *(MEDIUM * (MOST_SCORES / b) ** (1 / math.log2(b / a)) for a, b in grown if b > 1.5 * a),
+                ]
+            )
+        )
+
     def _remake_tables(self, instance: Instance, watcher: Watcher) -> None:
         """Runs the constructor again in the watcher's sight, and takes the tables and masks that it makes."""
         with watcher.paused():
@@ -165,30 +226,68 @@ class Subject:
                         if isinstance(old, Tensor) and id(old) not in weights and made.get(name) is not None:
                             held[name] = made[name].to(old.dtype)
 
-    def _output(self, result: Any, input: Input) -> Tensor:
-        if self.runnable and input.x is not None:
-            turned = not self.runnable.trial.batch_first
-            output = output_of(result, input.x.transpose(0, 1) if turned else input.x)
-            return output.transpose(0, 1) if turned == self.batch_first else output
-        fields = result if isinstance(result, Mapping) else {}
-        named: list[Tensor] = [
-            fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
-        ]
-        for tensor in (*named, *tensors_in(result)):
-            if tensor.is_floating_point() and tensor.dim():
-                return tensor
-        raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
+    def _outputs(self, result: Any, input: Input) -> Results:
+        """The output, and then the others by their names or places. A cache is none of them."""
+        fields = dict(
+            result
+            if isinstance(result, Mapping)
+            else enumerate(result)
+            if isinstance(result, (tuple, list))
+            else ()
+        )
+        floats = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+        if not floats:
+            raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
+        is_turned = False
+        if self.main:
+            output = {str(key): value for key, value in fields.items()}[self.main]
+        elif self.runnable and input.x is not None:
+            is_time_first = not self.runnable.trial.batch_first
+            is_turned = is_time_first == self.batch_first
+            output = output_of(result, input.x.transpose(0, 1) if is_time_first else input.x)
+        else:
+            named = [
+                fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
+            ]
+            output = next((tensor for tensor in (*named, *floats) if tensor.dim()), floats[0])
+        may_be_cache = not isinstance(result, Mapping) and self.call.named("cache", "cache_flag")
+        outputs = {"output": output}
+        for key, value in fields.items() if not may_be_cache else ():
+            if any(value is tensor for tensor in floats) and value is not output and value.numel():
+                outputs[f"output.{key}"] = value
+        return {
+            name: value.transpose(0, 1) if is_turned and value.shape[:2] == output.shape[:2] else value
+            for name, value in outputs.items()
+        }
 
     def arguments(self, input: Input, dtype: torch.dtype) -> dict[str, Any]:
         """The arguments by their own names. Raises Unsupported if the module cannot take the input."""
         if self.runnable and input.x is not None:
-            return self._translated(self.runnable, input, input.x, dtype)
-        if self.runnable and self.original and len(input.named) > 1:
+            given = self._translated(self.runnable, input, input.x, dtype)
+        elif self.runnable and self.original and len(input.named) > 1:
             raise Unsupported("the class has its own form of the reference's other arguments")
-        if self.original:
-            return self._renamed(self.original.arguments(input, dtype))
-        copies: dict[str, Any] = tree_map_only(Tensor, lambda tensor: _copy(tensor, dtype), dict(input.named))
-        return copies
+        elif self.original:
+            given = self._renamed(self.original.arguments(dataclasses.replace(input, options={}), dtype))
+        else:
+            given = tree_map_only(Tensor, lambda tensor: _copy(tensor, dtype), dict(input.named))
+        for name, value in input.options.items():
+            is_sequence = input.x is not None and value.shape == input.x.shape and value.dim() == 3
+            is_turned = is_sequence and self.runnable and not self.runnable.trial.batch_first
+            given[self._own_name(name)] = _copy(value.transpose(0, 1) if is_turned else value, dtype)
+        return given
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The named arguments of forward that a call can give. One that is spelled out gives no others."""
+        found = inspect.signature(self.module.forward).parameters if self.call.expression is None else {}
+        return {name: p for name, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+    def _own_name(self, name: str) -> str:
+        """What this module calls one of the reference's optional arguments."""
+        own, role = self.parameters(), role_of(name)
+        alike = [other for other in own if role and role_of(other) == role]
+        if name not in own and len(alike) != 1:
+            raise Unsupported(f"the class takes no {name}")
+        return name if name in own else alike[0]
 
     def _translated(self, found: Runnable, input: Input, x: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         trial, (batch, length) = found.trial, x.shape[:2]
@@ -251,6 +350,8 @@ class Subject:
             for name, p in parameters.items()
             if name not in taken and p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
+        if not taken and not wanting and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+            wanting = [UNNAMED]
         for name in sorted(given, key=lambda name: "mask" in name or "type" in name):
             value = given[name]
             is_idle = value is None or (isinstance(value, Tensor) and _says_nothing(name, value))
@@ -261,6 +362,22 @@ class Subject:
             elif not is_idle:
                 raise Unsupported(f"the class takes no {name}")
         return taken
+
+
+class _Sizes(Watcher):
+    """Notes the size of the largest result at each site."""
+
+    def __init__(self, root: nn.Module, alterations: Alterations) -> None:
+        super().__init__(root, alterations)
+        self.sizes: dict[Site, int] = {}
+
+    def wants(self, name: str) -> bool:
+        return name in ("mul", "matmul", "einsum", "exp", "bmm")
+
+    def see(self, call: Any) -> Any:
+        if isinstance(result := super().see(call), Tensor):
+            self.sizes[call.site] = max(self.sizes.get(call.site, 0), result.numel())
+        return result
 
 
 def _says_nothing(name: str, value: Tensor) -> bool:

@@ -29,7 +29,9 @@ class Explanation:
     """`wrong` has the clearest first. `suspects` are the modules that a program's tensors leave in doubt."""
 
     def __init__(self, wrong: list[Target], right: list[Target], suspects: Sequence[str]) -> None:
-        self._wrong, self._right, self._suspects = wrong, right, suspects
+        self._wrong, self._suspects = wrong, suspects
+        # A fault that only another build has is an edit of that build alone.
+        self._right = [target for target in right if target.case.build is wrong[0].case.build]
         self._is_class = wrong[0].case.build.candidate is not None
         self.made: list[Edit] = []
         self.findings: list[dict[str, Any]] = []
@@ -71,7 +73,7 @@ class Explanation:
             if made != self.made and target.is_met(error):
                 return made
             steps = Stepping(stepping.smallest(target.case, error), made)
-            if steps.agrees() and not target.is_met(error):
+            if steps.agrees() and not target.is_met(error) and target.dtype is not torch.float64:
                 return None  # only its rounding is wrong
             if found := Search(target, steps.is_suspect, self._holds).run(made, most=1):
                 return found
@@ -102,9 +104,14 @@ class Explanation:
 
     def _prove(self, target: Target) -> None:
         rough = torch.float32 if target.dtype is torch.float64 else target.dtype
-        outputs = {"rough": target.output(self.made, rough), "truth": target.output(self.made, torch.float64)}
-        for key, output in outputs.items():
-            self.tensors[f"{target.name}.{key}"] = output.masked_fill(~target.case.real(output), 0)
+        case = dataclasses.replace(target.case, input=dataclasses.replace(target.case.input, after=()))
+        case.build.load(case.input.weights)
+        results = {
+            f"{target.name}.{key}.{name}": value.masked_fill(~case.real(value) & ~value.isfinite(), 0)
+            for key, dtype in (("rough", rough), ("truth", torch.float64))
+            for name, value in case.results(dtype, edits.alterations(self.made)).items()
+        }
+        self.tensors.update(results)
 
     def _finding(self, edit: Edit) -> dict[str, Any]:
         target = self._found_on[edit]
@@ -139,7 +146,8 @@ class Explanation:
         if not self._is_class or not (traced := guess(_lines, target, self.made)):
             return finding
         lines, steps = traced
-        if steps.agrees() and (lost := guess(stepping.precision_lost, target.case, target.dtype)):
+        is_rounding = steps.agrees() and target.dtype is not torch.float64
+        if is_rounding and (lost := guess(stepping.precision_lost, target.case, target.dtype)):
             step, overflows = lost
             finding.update(id="reduced-precision", what="overflows" if overflows else "loses precision")
             return {**finding, "stage": stage(step.site.module), "source": source(_line(step))}

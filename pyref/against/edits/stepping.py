@@ -207,7 +207,7 @@ def _outputs(case: Case) -> list[Tensor]:
 
 def arrange(build: Build) -> None:
     """Tries the other readings of a candidate, where a fault or the flow of values leaves one open."""
-    candidate, case = build.candidate, Case(build.inputs.small("arranging")[0], build)
+    candidate, case = build.candidate, Case(build.inputs.each("arranging", 2, 9)[0], build)
     if not candidate or not (candidate.runnable or build.pairing.links):
         return
     outputs = guess(_outputs, case)

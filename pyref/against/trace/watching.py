@@ -189,7 +189,7 @@ class Watcher(TorchFunctionMode):
             self._is_paused = before
 
     def _forward(self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_paused:
+        if self._is_paused or _is_mapped():
             return forward(*args, **kwargs)
         call = self._call(self._site(path, MODULE), module, forward, args, kwargs, False)
         self._note(Boundary(generic(path), is_output=False), call.tensors())
@@ -210,7 +210,7 @@ class Watcher(TorchFunctionMode):
         spelled = getattr(func, "__name__", "")
         if spelled == "__get__":
             spelled = func.__self__.__name__ if func.__self__.__name__ in ("T", "mT", "real", "imag") else ""
-        if self._is_paused or not spelled:
+        if self._is_paused or not spelled or _is_mapped():
             return func(*args, **kwargs)
         if spelled == "scaled_dot_product_attention":
             with self:
@@ -239,6 +239,11 @@ class Watcher(TorchFunctionMode):
                 inner.append(_place(code, code.co_filename, frame.f_lasti, frame.f_lineno))
             frame = frame.f_back
         return Site(path, tuple(stack), () if name == MODULE else tuple(inner), name)
+
+
+def _is_mapped() -> bool:
+    """Whether vmap is running. Its tensors mean nothing outside it, so it is one opaque step."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def _restore(attributes: dict[str, Any], forward: Any) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +20,21 @@ from pyref.against.weights import pieces
 from pyref.against.weights.pieces import OTHER, TABLE, Piece
 
 # What the matrices are multiplied by, so that scores are far from zero, and so that every eps counts.
+QUIET = 1e-3
 FACTORS = {"usual": 1.0, "sharp": 6.0, "faint": 0.02}
 
 
-def draw(module: nn.Module, seed: int) -> dict[str, Tensor]:
+def draw(subject: Subject, seed: int) -> dict[str, Tensor]:
     """Every weight at random: default ones and zeros would hide whole paths."""
     drawn: dict[int, Tensor] = {}
+    module = subject.module
     weights = weights_of(module)
     for name, weight in weights_of(module, once=True).items():
         owner = type(module.get_submodule(name.rpartition(".")[0])).__name__
         noise = torch.randn(weight.shape, generator=generator(seed, name))
-        if _is_matrix(weight):
+        if name in subject.fixed_tables:
+            drawn[id(weight)] = weight.detach().clone()
+        elif _is_matrix(weight):
             fan_in = (
                 len(weight)
                 if owner == "Conv1D"
@@ -44,8 +48,14 @@ def draw(module: nn.Module, seed: int) -> dict[str, Tensor]:
     return {name: drawn[id(weight)] for name, weight in weights.items()}
 
 
-def scaled(weights: Weights, kind: str) -> Weights:
+def scaled(subject: Subject, weights: Weights, kind: str, quiet: Mapping[str, float] | None) -> Weights:
+    """`quiet`, if it is given, has a factor for the only weights to change."""
+
     def factor(name: str, weight: Tensor) -> float:
+        if name in subject.fixed_tables:
+            return 1.0
+        if quiet is not None:
+            return quiet.get(name, 1.0)
         return FACTORS[kind] if _is_matrix(weight) or (kind == "faint" and _is_shift(name)) else 1.0
 
     return weights if kind == "usual" else {name: w * factor(name, w) for name, w in weights.items()}
@@ -63,7 +73,7 @@ def _is_shift(name: str) -> bool:
 class Pairing:
     """Which of the candidate's weights holds each of the reference's."""
 
-    named: list[str]  # filled by name, as load_state_dict would
+    named: dict[str, str]  # filled whole, as load_state_dict would: the reference's name by the candidate's
     links: list[tuple[Piece, Piece]]  # the reference's piece first
     # What each side uses and the other lacks.
     missing: list[Piece]
@@ -72,11 +82,51 @@ class Pairing:
 
     def fill(self, weights: Weights, own: Weights) -> Weights:
         """The candidate's weights. Those with no pair keep their own values."""
-        filled = {**own, **{name: weights[name] for name in self.named}}
+        filled = {**own, **{mine: weights[theirs] for mine, theirs in self.named.items()}}
         filled.update({mine.name: own[mine.name].clone() for _, mine in self.links})
         for theirs, mine in reversed(self.links):  # a weight with two parts keeps its first
             mine.write(filled[mine.name], theirs.read(weights[theirs.name]))
         return filled
+
+    def gradients(self, found: Weights, reference: nn.Module, candidate: nn.Module) -> dict[str, Tensor]:
+        """The candidate's gradients by the reference's names. A tied weight gets their sum."""
+        theirs, mine = _first_names(reference), _first_names(candidate)
+        weights = weights_of(reference, once=True)
+        sums = {
+            name: torch.zeros(weight.shape, dtype=found["output"].dtype) for name, weight in weights.items()
+        }
+        held = {(theirs[its], mine[name]): None for name, its in self.named.items()}
+        parts = {(theirs[a.name], mine[b.name], int(b.rows[0])): (a, b) for a, b in self.links}
+        for their_name, my_name in held:
+            sums[their_name] += found.get(f"grad.{my_name}", torch.nan)
+        for (their_name, my_name, _), (a, b) in parts.items():
+            if (their_name, my_name) not in held:
+                gradient = found.get(f"grad.{my_name}")
+                a.write(
+                    sums[their_name],
+                    a.read(sums[their_name]) + (torch.nan if gradient is None else b.read(gradient)),
+                )
+        others = {name: value for name, value in found.items() if name not in {f"grad.{key}" for key in mine}}
+        return {
+            **others,
+            **{f"grad.{name}": total for name, total in sums.items() if not total.isnan().all()},
+        }
+
+    def misfit(self, reference: nn.Module, candidate: nn.Module) -> str:
+        """Names two weights that play one part and differ in size, if there are any."""
+        for a, b in itertools.product(self.missing, self.extra):
+            if (a.kind, a.role) == (b.kind, b.role):
+                theirs, mine = weights_of(reference)[a.name].shape, weights_of(candidate)[b.name].shape
+                return f"the reference's {a.name} is {list(theirs)}, and the class's {b.name} is {list(mine)}"
+        return ""
+
+    def ties(self, reference: nn.Module, candidate: nn.Module) -> bool:
+        """Whether one weight of the candidate is both the reference's table of tokens and its other head."""
+        theirs, mine = _first_names(reference), _first_names(candidate)
+        pairs = {(mine[name], theirs[its]) for name, its in self.named.items()}
+        whole = [(a, b) for a, b in self.links if len(b.rows) == len(weights_of(candidate)[b.name])]
+        pairs |= {(mine[b.name], theirs[a.name]) for a, b in whole}
+        return len(pairs) > len(dict(pairs))
 
     def swaps(self) -> Iterator[tuple[int, int]]:
         """Pairs of the reference's pieces that might change places. The missing follow the linked."""
@@ -97,6 +147,12 @@ class Pairing:
         return dataclasses.replace(self, links=links, missing=theirs[len(links) :])
 
 
+def _first_names(module: nn.Module) -> dict[str, str]:
+    """For each name of a weight, the first that the same weight has."""
+    firsts = {id(weight): name for name, weight in weights_of(module, once=True).items()}
+    return {name: firsts[id(weight)] for name, weight in weights_of(module).items()}
+
+
 def _shape(piece: Piece) -> Hashable:
     return piece.kind, len(piece.rows), piece.width
 
@@ -104,12 +160,19 @@ def _shape(piece: Piece) -> Hashable:
 def match(reference: Subject, candidate: Subject, input: Input) -> Pairing:
     """Both must hold weights that let every signal through."""
     theirs, mine = weights_of(reference.module), weights_of(candidate.module)
-    named = [name for name, weight in mine.items() if name in theirs and theirs[name].shape == weight.shape]
+    named = {
+        name: its
+        for name, its in _by_name(theirs, mine).items()
+        if _is_turned(candidate.module, name) == _is_turned(reference.module, its)
+    }
     if len(named) == len(mine) == len(theirs):
         return Pairing(named, [], [], [], [])
     cut = [pieces.cut(side.survey(input)) for side in (reference, candidate)]
     used = {id(mine[piece.name]) for piece in cut[1]}
-    missing, extra = ([piece for piece in side if piece.name not in named] for side in cut)
+    filled = {*named.values()}, {*named}
+    missing, extra = (
+        [piece for piece in side if piece.name not in names] for side, names in zip(cut, filled)
+    )
     idle = [name for name, weight in mine.items() if id(weight) not in used and name not in named]
     found = Pairing(named, [], missing, extra, idle)
     # From the surest likeness to the least sure.
@@ -125,7 +188,49 @@ def match(reference: Subject, candidate: Subject, input: Input) -> Pairing:
     for side in (found.missing, found.extra):
         side[:] = [piece.flat() if piece.kind in (TABLE, OTHER) else piece for piece in side]
     _pair(found, _shape, _by_depth)
+    _pair_whole(found, theirs, mine)
+    found.missing = [piece for piece in found.missing if piece.name not in reference.fixed_tables]
     return found
+
+
+def _is_turned(module: nn.Module, name: str) -> bool:
+    """Whether a matrix is that of transformers' Conv1D, which is a Linear's transposed."""
+    path, _, last = name.rpartition(".")
+    return last == "weight" and type(module.get_submodule(path)).__name__ == "Conv1D"
+
+
+def _by_name(theirs: Weights, mine: Weights) -> dict[str, str]:
+    """Equal names and shapes, less the prefix of a wrapper on either side."""
+
+    def under(my_prefix: str, their_prefix: str) -> dict[str, str]:
+        meant = {name: their_prefix + name.removeprefix(my_prefix) for name in mine}
+        return {
+            name: its
+            for name, its in meant.items()
+            if its in theirs and theirs[its].shape == mine[name].shape
+        }
+
+    def prefixes(names: Weights) -> list[str]:
+        starts = (name.split(".")[:depth] for name in names for depth in range(3) if name.count(".") > depth)
+        return list(dict.fromkeys(["", *("".join(f"{word}." for word in start) for start in starts)]))[:12]
+
+    best = max(itertools.starmap(under, itertools.product(prefixes(mine), prefixes(theirs))), key=len)
+    return best if 2 * len(best) > len(mine) else under("", "")
+
+
+def _pair_whole(found: Pairing, theirs: Weights, mine: Weights) -> None:
+    """Weights that are left over and have one shape go together whole, whatever is done with them."""
+
+    def left(pieces: list[Piece], weights: Weights, shape: list[int]) -> list[str]:
+        return list(dict.fromkeys(p.name for p in pieces if list(weights[p.name].shape) == shape))
+
+    for shape in [list(theirs[piece.name].shape) for piece in found.missing]:
+        its, own = left(found.missing, theirs, shape), left(found.extra, mine, shape)
+        if len(its) == len(own):
+            found.named.update(zip(own, its))
+            found.links = [(a, b) for a, b in found.links if a.name not in its and b.name not in own]
+            found.missing = [piece for piece in found.missing if piece.name not in its]
+            found.extra = [piece for piece in found.extra if piece.name not in own]
 
 
 Links = list[tuple[Piece, Piece]]

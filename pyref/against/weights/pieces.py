@@ -158,7 +158,7 @@ def _by_role(
                 break
             is_only = len(steps) == 1 and len({role for _, role in sinks}) == 1
             gradient = None if is_only else _gradient(value, weight, torch.randn_like(value))
-            reached = whole.read(gradient).sum(1).abs() > 0 if gradient is not None else chosen < 0
+            reached = whole.read(gradient).abs().sum(1) > 0 if gradient is not None else chosen < 0
             roles.setdefault(role, step)
             chosen[reached & (chosen < 0)] = list(roles).index(role)
     if weight.dim() - len(whole.axes) > 1 and chosen.min() < 0:

@@ -114,11 +114,12 @@ type reader struct {
 	data     io.ReaderAt // the file, for as long as the model's tensors are used
 	items    int
 	external map[string]externalFile // by location
+	weights  map[string]bool         // the names that the main graph stores a tensor under
 	repeats  map[string]int          // how many tensors have had each name
 }
 
 func read(path string, file, data io.ReaderAt, size int64) (*Model, error) {
-	r := &reader{wire: wire{file: file, size: size}, data: data, external: map[string]externalFile{}, repeats: map[string]int{}, Model: &Model{
+	r := &reader{wire: wire{file: file, size: size}, data: data, external: map[string]externalFile{}, repeats: map[string]int{}, weights: map[string]bool{}, Model: &Model{
 		Operators: map[string]int{}, Tensors: tensorfile.Tensors{}, Constants: map[string]bool{}, Paths: []string{path}, External: map[string]string{},
 	}}
 	hasGraph := false
@@ -144,7 +145,7 @@ func read(path string, file, data io.ReaderAt, size int64) (*Model, error) {
 		return nil, r.err
 	}
 	// Old files list their weights among the inputs too.
-	r.Inputs = slices.DeleteFunc(r.Inputs, func(v Value) bool { return r.Tensors[v.Name] != nil })
+	r.Inputs = slices.DeleteFunc(r.Inputs, func(v Value) bool { return r.weights[v.Name] })
 	return r.Model, nil
 }
 
@@ -164,6 +165,9 @@ func (r *reader) graph(graph field, depth int) (reads []string) {
 		switch f.number {
 		case 5:
 			r.tensor(f, "", false)
+			for _, name := range r.within(f, 8) {
+				r.weights[r.string(name)] = depth == 0 || r.weights[r.string(name)]
+			}
 		case 15:
 			r.sparse(f, "")
 		}

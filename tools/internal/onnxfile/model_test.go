@@ -111,6 +111,14 @@ func readBytes(data []byte) (*Model, error) {
 	return read(filepath.Join("testdata", "fixed.onnx"), file, file, file.Size())
 }
 
+func TestAFunctionsConstantDoesNotHideAnInput(t *testing.T) {
+	constant := nested(7, nested(2, []byte("x")), nested(4, []byte("Constant")), nested(5, nested(1, []byte("value_int")), number(3, 1)))
+	model, err := readBytes(slices.Concat(nested(7, nested(11, nested(1, []byte("x")))), nested(25, constant)))
+	require.NoError(t, err)
+	assert.Len(t, model.Inputs, 1)
+	assert.Contains(t, model.Tensors, "x")
+}
+
 func TestDamageIsNamed(t *testing.T) {
 	whole, err := os.ReadFile("testdata/bert.onnx")
 	require.NoError(t, err)

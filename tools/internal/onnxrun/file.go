@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -36,8 +37,9 @@ type File struct {
 	Log     io.Writer
 
 	// These are chosen on the first cases.
-	inputs *binding
-	output string
+	inputs  *binding
+	output  string
+	further []string // the other outputs that have the names of the reference's
 }
 
 // Run implements conformance.Implementation, with every optimisation on. A case that does not fit the file's
@@ -45,6 +47,9 @@ type File struct {
 func (f *File) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answer, error) {
 	if err := f.choose(ctx, cases); err != nil {
 		return nil, err
+	}
+	if f.inputs != nil {
+		f.inputs.decoding = decodingOf(f.Model, f.output)
 	}
 	return f.run(ctx, cases, request{Optimise: true}, nil)
 }
@@ -123,7 +128,11 @@ func (f *File) Remarks() (notes, untried []string) {
 	if f.inputs != nil {
 		notes, untried = f.inputs.remarks()
 	}
-	if others := slices.DeleteFunc(f.outputNames(), func(name string) bool { return name == f.output }); len(others) > 0 {
+	used := append([]string{f.output}, f.further...)
+	if f.inputs != nil && f.inputs.decoding != nil {
+		used = slices.AppendSeq(used, maps.Values(f.inputs.decoding.Past))
+	}
+	if others := slices.DeleteFunc(f.outputNames(), func(name string) bool { return slices.Contains(used, name) }); len(others) > 0 {
 		notes = append(notes, fmt.Sprintf("The file's output %s was compared.", f.output))
 		untried = append(untried, "the output "+andMore(others))
 	}
@@ -146,6 +155,7 @@ type request struct {
 	Outputs  []string          `json:"outputs"`
 	Exposed  []string          `json:"exposed"`
 	Measure  []string          `json:"measure"`
+	Decoding *decoding         `json:"decoding"`
 }
 
 // run answers the cases that fit the file. Each is given the further tensors too.
@@ -175,8 +185,9 @@ func (f *File) run(ctx context.Context, cases []*suite.Case, r request, further 
 	}
 	defer remove()
 	if r.Model, r.External = f.Model.Paths[0], f.Model.External; r.Outputs == nil {
-		r.Outputs = []string{f.output}
+		r.Outputs = append([]string{f.output}, f.further...)
 	}
+	r.Decoding = f.inputs.decoding
 	text, _ := json.Marshal(r) // strings always encode
 	path := filepath.Join(filepath.Dir(args[1]), "request.json")
 	if err := os.WriteFile(path, text, 0o600); err != nil {

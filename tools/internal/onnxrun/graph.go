@@ -1,12 +1,10 @@
 package onnxrun
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
@@ -50,10 +48,15 @@ func (f *File) Nodes() (nodes []conformance.Node) {
 	return nodes
 }
 
-// isQuantised reports whether a tensor is a matrix of 8 bits or fewer. A square of ones and zeros, which is how some
-// models keep their causal mask, has more axes.
+// isQuantised reports whether a tensor is a matrix of 8 bits or fewer. Ones and zeros are a mask.
 func isQuantised(t *tensorfile.Tensor) bool {
-	return t.DType != tensorfile.Bool && t.DType.Bits() == 8 && (len(t.Shape) == 2 || len(t.Shape) == 3) && t.Shape[0] > 1
+	if t.DType == tensorfile.Bool || t.DType.Bits() != 8 || len(t.Shape) < 2 || len(t.Shape) > 3 || t.Shape[0] < 2 {
+		return false
+	} else if t.Shape[len(t.Shape)-2] != t.Shape[len(t.Shape)-1] {
+		return true
+	}
+	values, err := tensorfile.Values[float32](t)
+	return err != nil || slices.ContainsFunc(values.Data, func(value float32) bool { return value != 0 && value != 1 })
 }
 
 // DType returns the precision that the file computes in: that of most of its weights, or else of its output.
@@ -75,30 +78,22 @@ func (f *File) DType() string {
 	return string(most)
 }
 
-// Pin adds to some settings what the file has fixed: its precision, and any batch size and length.
-func (f *File) Pin(settings suite.Settings) (suite.Settings, error) {
-	fixed := map[string]int{}
+// Fixed returns the inputs that hold data, with -1 for an axis that is free. What an axis means is the reference's to say.
+func (f *File) Fixed() (inputs []Input) {
 	for _, input := range f.Model.Inputs {
-		if isCache(input.Name) || len(input.Axes) < 2 {
-			continue
-		}
-		if size := input.Axes[0].Size; size > 0 && fixed["batch"] == 0 {
-			fixed["batch"] = size
-		}
-		// Token ids say more than vectors, which may be a sound's features.
-		isIDs, isVectors := len(input.Axes) == 2 && !input.DType.IsFloat(), len(input.Axes) == 3 && input.DType.IsFloat()
-		if size := input.Axes[1].Size; size > 0 && (isIDs && fixed["ids"] == 0 || isVectors && fixed["seq"] == 0) {
-			if fixed["seq"] = size; isIDs {
-				fixed["ids"] = size
+		if meaning := meaningOf(input.Name); len(input.Axes) > 1 && (meaning == "" || strings.HasSuffix(meaning, "ids")) {
+			fixed := Input{IsFloat: input.DType.IsFloat()}
+			for _, axis := range input.Axes {
+				fixed.Shape = append(fixed.Shape, axis.Size)
 			}
+			inputs = append(inputs, fixed)
 		}
 	}
-	for _, key := range []string{"batch", "seq"} {
-		if given, _ := settings.Int(key, fixed[key]); fixed[key] > 0 && given != fixed[key] {
-			return settings, fmt.Errorf("%w: %s is %d, and the file has it fixed at %d", suite.ErrSettings, key, given, fixed[key])
-		} else if fixed[key] > 0 {
-			settings = settings.With(key, given)
-		}
-	}
-	return settings.With("dtype", f.DType()), nil
+	return inputs
+}
+
+// Input is the shape that a file demands of an input.
+type Input struct {
+	Shape   []int `json:"shape"`
+	IsFloat bool  `json:"is_float"`
 }

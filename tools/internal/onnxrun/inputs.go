@@ -18,6 +18,7 @@ type binding struct {
 	inputs []onnxfile.Value
 	// arguments holds the reference's argument for each input. One that has none is given its usual value.
 	arguments map[string]string
+	decoding  *decoding // nil unless the file has a past
 }
 
 // meanings are what the names of inputs and arguments say, in the order tried, and in which models take them.
@@ -25,7 +26,7 @@ var meanings = []struct {
 	name    string
 	pattern *regexp.Regexp
 }{
-	{"cache", regexp.MustCompile(`^past|^cache_[kv]|(key|value)_cache`)},
+	{"cache", regexp.MustCompile(`^past|^cache_[kv]|(key|value)_cache|(conv|ssm|recurrent)_state`)},
 	{"switch", regexp.MustCompile(`^use_cache|logits_to_keep`)},
 	{"positions", regexp.MustCompile(`position|^pos(_ids)?$`)},
 	{"decoder mask", regexp.MustCompile(`^(decoder|dec|tgt).*mask`)},
@@ -120,8 +121,8 @@ func fits(input onnxfile.Value, shape tensor.Shape) bool {
 
 // feed returns a case's inputs by the file's names, or else says why the file cannot take the case.
 func (b *binding) feed(c *suite.Case) (fed tensorfile.Tensors, misfit string) {
-	if c.Config.Chunks != nil {
-		return nil, "decoding through a cache is not tried on an ONNX file"
+	if c.Config.Chunks != nil && b.decoding == nil {
+		return nil, "the file has no past that it takes and gives"
 	}
 	fed = tensorfile.Tensors{}
 	taken := map[string]bool{}
@@ -193,7 +194,8 @@ func isIdle(name string, t *tensorfile.Tensor) bool {
 func hasUsualValue(input onnxfile.Value) bool {
 	switch meaningOf(input.Name) {
 	case "cache":
-		return slices.ContainsFunc(input.Axes[min(len(input.Axes), 1):], func(axis onnxfile.Axis) bool { return axis.Size <= 0 })
+		mayBeEmpty := slices.ContainsFunc(input.Axes[min(len(input.Axes), 1):], func(axis onnxfile.Axis) bool { return axis.Size <= 0 })
+		return mayBeEmpty || strings.Contains(input.Name, "state") // which starts at zero
 	case "switch":
 		return true
 	case "positions":
@@ -263,6 +265,8 @@ func (b *binding) remarks() (notes, untried []string) {
 	}
 	if usual != nil {
 		notes = append(notes, "The reference is not given "+andMore(usual)+", so the file got what stands for none, such as positions from 0 or an empty cache.")
+	}
+	if usual = slices.DeleteFunc(usual, func(name string) bool { return isCache(name) && b.decoding != nil }); len(usual) > 0 {
 		untried = append(untried, "other values of "+andMore(usual))
 	}
 	return notes, untried

@@ -68,15 +68,25 @@ func TestInputsAreMatchedByNameMeaningAndShape(t *testing.T) {
 	assert.ErrorContains(t, err, "the file takes image float32 (?, 3, 8, 8), and the reference is called with nothing like it")
 }
 
-func TestWhatAFileHasFixedIsPinned(t *testing.T) {
+func TestWhatAFileHasFixed(t *testing.T) {
 	f := &File{Model: &onnxfile.Model{
-		Inputs:  values("features float32 2 80 3000, decoder_input_ids int64 2 5"),
+		Inputs:  values("features float32 2 80 3000, mask bool 7 7, decoder_input_ids int64 2 ?"),
 		Outputs: values("logits float32 2 5 9"),
 		Tensors: tensorfile.Tensors{"w": tensorfile.From(tensor.New[float32](4, 4)).As(tensorfile.Float16)},
 	}}
-	settings, err := f.Pin(suite.Settings{})
-	require.NoError(t, err)
-	assert.Equal(t, map[string]any{"batch": 2, "seq": 5, "dtype": "float16"}, settings.Values())
-	_, err = f.Pin(suite.Settings{}.With("seq", 6))
-	assert.ErrorContains(t, err, "seq is 6, and the file has it fixed at 5")
+	assert.Equal(t, []Input{{[]int{2, 80, 3000}, true}, {[]int{2, -1}, false}}, f.Fixed())
+	assert.Equal(t, "float16", f.DType())
+}
+
+func TestAPastIsPairedWithItsPresentByName(t *testing.T) {
+	model := &onnxfile.Model{
+		Inputs:  values("input_ids int64 ? ?, attention_mask int64 ? ?, past_key_values.0.key float32 ? 2 ? 4, past_key_values.0.value float32 ? 2 ? 4"),
+		Outputs: values("logits float32 ? ? 9, present.0.value float32 ? 2 ? 4, present.0.key float32 ? 2 ? 4"),
+	}
+	assert.Equal(t, &decoding{
+		Past:  map[string]string{"past_key_values.0.key": "present.0.key", "past_key_values.0.value": "present.0.value"},
+		Roles: map[string]string{"input_ids": "piece", "attention_mask": "so far"},
+	}, decodingOf(model, "logits"))
+	model.Outputs = model.Outputs[:1]
+	assert.Nil(t, decodingOf(model, "logits"))
 }

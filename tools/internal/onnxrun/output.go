@@ -34,6 +34,10 @@ func (f *File) choose(ctx context.Context, cases []*suite.Case) (err error) {
 
 	var fitting, described []string
 	for _, output := range f.Model.Outputs {
+		if _, isFurther := c.Expect(suite.Output + "." + output.Name); isFurther {
+			f.further = append(f.further, output.Name)
+			continue
+		}
 		if described = append(described, output.String()); output.DType.IsFloat() && mayHave(output, want.Value.Shape) {
 			fitting = append(fitting, output.Name)
 		}
@@ -58,7 +62,7 @@ func (f *File) choose(ctx context.Context, cases []*suite.Case) (err error) {
 	}
 	nearest := math.Inf(1)
 	for i, name := range fitting {
-		got := answers[0].Tensors["output:"+name]
+		got := answers[0].Tensors[suite.Output+"."+name]
 		if i == 0 {
 			f.output, got = name, answers[0].Tensors[suite.Output]
 		}

@@ -25,13 +25,17 @@ type Reference struct {
 	Class
 	// Hub is a model's name on the hub, or its folder. It is empty for a class.
 	Hub string
+	// Fields holds new values, as text, for fields of its config or arguments of its constructor.
+	Fields map[string]string
 	// Inputs is a safetensors file of the user's own arguments, or empty.
 	Inputs string
 	// OwnWeights is set when the candidate has the checkpoint's weights, so that none may be drawn at random.
 	OwnWeights bool
 	// Weights is a safetensors file of the candidate's, or empty. A class that loads none is given them by name.
 	Weights string
-	Seed    int64
+	// Fixed lists the shapes that the candidate demands of its inputs, as JSON takes them, or is nil.
+	Fixed any
+	Seed  int64
 }
 
 // ParseReference reads "hf:NAME", or what ParseClass does.
@@ -82,6 +86,7 @@ type pairing struct {
 	Extra     []unpaired               `json:"extra"`
 	// Unbuilt says why the class is not tried at each of some sizes.
 	Unbuilt     map[string]string `json:"unbuilt"`
+	Untried     []string          `json:"untried"`
 	Idle        []string          `json:"idle"`
 	IsLive      bool              `json:"is_live"`
 	Misloaded   []misloaded       `json:"misloaded"`
@@ -109,10 +114,11 @@ type unpaired struct {
 // Compare records the reference's cases as a fixture folder in out. The candidate is nil unless it is a class.
 func (p *Python) Compare(reference Reference, candidate *Class, settings suite.Settings, out string) (*Comparison, error) {
 	against := reference.request()
-	against["hub"], against["name"] = reference.Hub, reference.String()
+	against["hub"], against["name"], against["fields"] = reference.Hub, reference.String(), reference.Fields
 	c := &Comparison{Python: p, name: reference.String(), opening: request{
 		"do": "open", "against": against, "candidate": nil, "settings": settings.Values(),
 		"inputs": reference.Inputs, "own_weights": reference.OwnWeights, "weights": reference.Weights, "seed": reference.Seed,
+		"fixed": reference.Fixed,
 	}}
 	long := patience * p.reference.timeout
 	var beside errgroup.Group
@@ -150,7 +156,7 @@ func (c *Comparison) Options(options conformance.ReviewOptions) conformance.Revi
 	}
 	m := &conformance.Module{
 		Built: found.Built, WeightMap: found.WeightMap, Sources: found.Sources, Design: &conformance.Design{},
-		Excused: c.excused, Trouble: c.trouble, Notes: slices.Concat(found.Notes, callNotes(found.GivenTables, found.Masks)),
+		Untried: found.Untried, Excused: c.excused, Trouble: c.trouble, Notes: slices.Concat(found.Notes, callNotes(found.GivenTables, found.Masks)),
 	}
 	c.checks.addTo(m)
 	if name := c.checks.IdleCache; name != "" {

@@ -20,6 +20,8 @@ type checks struct {
 	Unfilled []string `json:"unfilled"`
 
 	Calls []trainCall `json:"calls"`
+	// Drops counts the dropouts that act in train mode: in a first call, and after one in eval mode.
+	Drops [2]int `json:"drops"`
 	// Unfamiliar names a kind of randomness that has no average to stand in for it. There are then no Calls.
 	Unfamiliar  string  `json:"unfamiliar"`
 	TrainRaised *raised `json:"train_raised"`
@@ -49,13 +51,19 @@ func (c comparison) size() float64 {
 
 // pieces compares one way of feeding a sequence through the cache with the full pass, unless that raised.
 type pieces struct {
-	Pieces []int   `json:"pieces"`
-	Raised *raised `json:"raised"`
+	Pieces []int `json:"pieces"`
+	// Padding is "left", or "right" for the end of the first piece.
+	Padding string  `json:"padding"`
+	Raised  *raised `json:"raised"`
 	comparison
 }
 
 func (p pieces) String() string {
-	return strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Pieces), "[]"), " ", "+")
+	sizes := strings.ReplaceAll(strings.Trim(fmt.Sprint(p.Pieces), "[]"), " ", "+") + " tokens"
+	if p.Padding != "" {
+		sizes += " of which the first is padded on the " + p.Padding
+	}
+	return sizes
 }
 
 func (p pieces) fails() bool { return p.Raised != nil || p.differs() }
@@ -63,6 +71,8 @@ func (p pieces) fails() bool { return p.Raised != nil || p.differs() }
 // limit returns what a correct cache may be unable to take of these pieces, or "".
 func (p pieces) limit() string {
 	switch {
+	case p.Padding != "":
+		return "a cache with padding"
 	case slices.Max(p.Pieces[1:]) > 1:
 		return "later pieces of several tokens"
 	case p.Pieces[0] > 100:
@@ -82,7 +92,7 @@ type trainCall struct {
 func (t trainCall) fails() bool { return t.Averaged.differs() || !t.SeesFuture[0] && t.SeesFuture[1] }
 
 func (c checks) failsInTraining() bool {
-	return c.TrainRaised != nil || slices.ContainsFunc(c.Calls, trainCall.fails)
+	return c.TrainRaised != nil || c.Drops[0] != c.Drops[1] || slices.ContainsFunc(c.Calls, trainCall.fails)
 }
 
 // fails reports whether the reference must be measured too, before the class is accused.
@@ -103,7 +113,7 @@ func (c *checks) excusedBy(reference checks) (excused []string) {
 		c.IdleCache = "" // the reference's output does not depend on one either
 	}
 	if c.failsInTraining() && reference.failsInTraining() {
-		c.Calls, c.TrainRaised, excused = nil, nil, append(excused, "train mode against eval mode")
+		c.Calls, c.TrainRaised, c.Drops, excused = nil, nil, [2]int{}, append(excused, "train mode against eval mode")
 	}
 	return excused
 }
@@ -131,22 +141,21 @@ func (c checks) addCache(m *conformance.Module) {
 		switch {
 		case p.Raised == nil && p.differs():
 			m.Findings = append(m.Findings, finding("cache-mismatch", "self_attn", p.size(),
-				"fed through its cache in pieces of %s tokens, the class differs from its own full pass", p))
+				"fed through its cache in pieces of %s, the class differs from its own full pass", p))
 		case p.Raised == nil:
 			equal = append(equal, p.String())
 		case p.Raised.Sign == conformance.Stated || p.limit() != "" || len(c.Unfilled) > 0:
 			m.Limits = append(m.Limits, cmp.Or(p.limit(), "cache"))
-			m.Notes = append(m.Notes, fmt.Sprintf("Its cache does not take pieces of %s tokens: %s", p, p.Raised.Text))
+			m.Notes = append(m.Notes, fmt.Sprintf("Its cache does not take pieces of %s: %s", p, p.Raised.Text))
 		default:
-			m.Findings = append(m.Findings, p.Raised.finding("fed through its cache in pieces of "+p.String()+" tokens"))
+			m.Findings = append(m.Findings, p.Raised.finding("fed through its cache in pieces of "+p.String()))
 		}
 	}
 	if slices.ContainsFunc(c.Pieces, func(p pieces) bool { return p.Raised == nil }) {
 		m.Modes = append(m.Modes, "cache")
 	}
 	if equal != nil && !slices.ContainsFunc(c.Pieces, pieces.differs) {
-		slices.Sort(equal)
-		m.Notes = append(m.Notes, "Through its cache, the class equals its own full pass in pieces of "+strings.Join(slices.Compact(equal), ", ")+" tokens.")
+		m.Notes = append(m.Notes, "Through its cache, the class equals its own full pass in pieces of "+some(equal)+".")
 	}
 }
 
@@ -163,6 +172,9 @@ func (c checks) inTraining() (findings []conformance.Finding) {
 	}
 	if c.TrainRaised != nil && c.TrainRaised.Sign != conformance.Stated {
 		findings = append(findings, c.TrainRaised.finding("in train mode"))
+	}
+	if c.Drops[0] != c.Drops[1] {
+		add("state-leak", "train mode", math.NaN(), "train mode drops in %d places, and in %d after a call in eval mode", c.Drops[0], c.Drops[1])
 	}
 	for _, call := range c.Calls {
 		switch {

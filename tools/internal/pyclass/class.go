@@ -36,6 +36,9 @@ var dottedName = regexp.MustCompile(`^[\pL_][\pL\d_]*(\.[\pL_][\pL\d_]*)*$`)
 func ParseClass(text string) (Class, error) {
 	colon := strings.LastIndex(text, ":")
 	class := Class{File: text[:max(colon, 0)], Name: text[colon+1:]}
+	if strings.HasSuffix(class.File, ".ipynb") {
+		return Class{}, fmt.Errorf("%s is a notebook. Save its code with jupyter nbconvert --to script, or call assert_parity in it", class.File)
+	}
 	isFile := strings.HasSuffix(class.File, ".py")
 	if class.Name == "" || !isFile && !dottedName.MatchString(class.File) {
 		return Class{}, fmt.Errorf("%q is not FILE.py:Class or package.module:Class, such as model.py:Block; a command goes after --", text)

@@ -27,7 +27,7 @@ type description struct {
 	Narrow      map[string]int           `json:"narrow"`
 	Built       string                   `json:"built"`
 	WeightMap   []conformance.WeightRole `json:"weight_map"`
-	Parameters  int                      `json:"parameters"`
+	Parameters  [2]int                   `json:"parameters"`
 	Counts      []parameterCount         `json:"counts"`
 	Heads       []headCount              `json:"heads"`
 	Masks       []string                 `json:"masks"`
@@ -67,7 +67,8 @@ func (d description) reviewOptions(name string, options conformance.ReviewOption
 		Sources:          d.Sources,
 		Environment:      d.Environment,
 		WeightMap:        d.WeightMap,
-		Parameters:       d.Parameters,
+		Parameters:       d.Parameters[0],
+		Harmless:         d.Parameters[0] - d.Parameters[1],
 		Causal:           d.Config.Causal && config.Causal && !slices.Contains(d.Varies, "causal"),
 		MaxLength:        d.MaxLength,
 		Measured:         d.Training.checklist(append(inTraining, d.Checks.inTraining()...)),

@@ -7,6 +7,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/scratch"
@@ -22,8 +23,8 @@ func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*confor
 	answers := tensorfile.Tensors{}
 	listed := func(outcomes []conformance.Outcome) (list []request) {
 		for _, o := range outcomes {
-			answers[o.Case.ID()], answers[o.Case.ID()+".recorded"] = tensorfile.From(o.Output), tensorfile.From(o.Case.Expected[0].Value)
-			list = append(list, request{"id": o.Case.ID(), "name": o.Case.Name, "dtype": o.Case.Config.DType, "threshold": o.Threshold})
+			answers[o.Case.ID()], answers[o.Case.ID()+".recorded"] = tensorfile.From(o.Output), tensorfile.From(o.Want.Value)
+			list = append(list, request{"id": o.Case.ID(), "name": o.Case.Name, "dtype": o.Case.Config.DType, "result": o.Want.Name, "threshold": o.Threshold})
 		}
 		return list
 	}
@@ -55,8 +56,8 @@ func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*confor
 		Causes: reply.Causes, Layers: reply.Layers, Notes: notes, Got: read["got"], Want: read["want"], Edited: map[string]conformance.Edited{},
 	}
 	for _, o := range q.Wrong {
-		if truth, found := read[o.Case.ID()+".truth"]; found {
-			said.Edited[o.Case.ID()] = conformance.Edited{Truth: truth, Rough: read[o.Case.ID()+".rough"]}
+		if edited := editedOf(read, o.Case.ID()+"."); len(edited.Truth) > 0 {
+			said.Edited[o.Case.ID()] = edited
 		}
 	}
 	return said, err
@@ -75,7 +76,42 @@ func (c *Comparison) Zeroed(_ context.Context, asked *suite.Case, weights []stri
 		return conformance.Edited{}, err
 	}
 	read, err := readAll(out)
-	return conformance.Edited{Truth: read["truth"], Rough: read["rough"]}, err
+	return editedOf(read, ""), err
+}
+
+// Backward implements conformance.Explainer.
+func (c *Comparison) Backward(_ context.Context, asked *suite.Case) (arch.Origin, error) {
+	var reply struct {
+		Source arch.Origin `json:"source"`
+	}
+	err := c.class.ask(c.class.timeout, "following the backward pass", request{"do": "find_backward", "name": asked.Name}, &reply)
+	return reply.Source, err
+}
+
+// Loudness implements conformance.Explainer.
+func (c *Comparison) Loudness(_ context.Context, judged []conformance.Outcome) (map[string]float64, error) {
+	var cases []request
+	for _, o := range judged {
+		cases = append(cases, request{"name": o.Case.Name, "dtype": o.Case.Config.DType, "threshold": o.Threshold})
+	}
+	var reply struct {
+		Loudness map[string]float64 `json:"loudness"`
+	}
+	err := c.reference.ask(patience*c.reference.timeout, "testing the cases", request{"do": "measure_sharpness", "judged": cases}, &reply)
+	return reply.Loudness, err
+}
+
+func editedOf(read map[string]tensor.Tensor[float64], prefix string) conformance.Edited {
+	under := func(kind string) map[string]tensor.Tensor[float64] {
+		found := map[string]tensor.Tensor[float64]{}
+		for key, value := range read {
+			if name, isUnder := strings.CutPrefix(key, prefix+kind); isUnder {
+				found[name] = value
+			}
+		}
+		return found
+	}
+	return conformance.Edited{Truth: under("truth."), Rough: under("rough.")}
 }
 
 func readAll(path string) (map[string]tensor.Tensor[float64], error) {

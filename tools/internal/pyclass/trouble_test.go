@@ -109,7 +109,7 @@ func TestACheckThatTheReferenceFailsAccusesNobody(t *testing.T) {
 	file := planted(t, "corpus/cached.py", "k.shape[2] - length", "k.shape[2] - length if length == 1 else 0") + ":Layer"
 	r := comparison{reference: file, class: file, set: ungrouped}.review(t)
 	assert.Equal(t, conformance.VerdictPass, r.Verdict)
-	assert.Equal(t, []string{"its cache in pieces of 3+2+1+3"}, r.Scope.Excused)
+	assert.Equal(t, "its cache in pieces of 3+2+1+3 tokens", r.Scope.Excused[0])
 
 	worse := planted(t, "corpus/cached.py", "k.shape[2] - length", "0") + ":Layer"
 	assert.Equal(t, []string{"cache-mismatch"}, findingIDs(comparison{reference: file, class: worse, set: ungrouped}.review(t)))
