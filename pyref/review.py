@@ -10,6 +10,7 @@ import importlib
 import json
 import math
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -79,6 +80,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with contextlib.suppress(KeyboardInterrupt):  # which is how a session is ended
         serve(requests, replies)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.stderr.flush()
     os._exit(0)  # unloading PyTorch takes a third of a second
 

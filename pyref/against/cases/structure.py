@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,8 +47,8 @@ def variants(usual: Build) -> Iterator[Variant]:
         yield from _of_layers(usual, recipe)
         return
     # A config has a count of heads even where the class has no use for one.
-    names = [name for part in usual.reference.module.modules() for name in (*vars(part), type(part).__name__)]
-    has_heads = any(re.search("head|attn|attention", name, re.IGNORECASE) for name in names)
+    tape = guess(usual.reference.tape, usual.inputs.sized(2, 9), torch.float32)
+    has_heads = not tape or any(s.is_data_product() or any(v.dim() > 3 for v in s.values) for s in tape.steps)
     of_layers = list(_of_layers(usual, recipe))
     # A length may count in only one kind of layer.
     of_lengths = _of_lengths(
