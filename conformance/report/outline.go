@@ -76,7 +76,7 @@ type room struct {
 	failures, rows, tensors int
 	detail                  bool // explanations, scripts, and a review's groups
 	figures                 bool
-	weights bool // the whole table of them, even for a pass
+	weights                 bool // the whole table of them, even for a pass
 }
 
 var (

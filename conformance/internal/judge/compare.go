@@ -49,7 +49,7 @@ func (r *CaseResult) compareTensors(c *suite.Case, answer Answer, stagesCount bo
 		got, answered := answer.Tensors[want.Name]
 		decides := stagesCount || !want.IsStage()
 		// A class's further outputs go by their places, so one of another shape is another thing.
-		if !answered && !decides || want.IsFurtherOutput() && !(answered && got.Shape.Equal(want.Value.Shape)) {
+		if !answered && !decides || want.IsFurtherOutput() && (!answered || !got.Shape.Equal(want.Value.Shape)) {
 			continue
 		}
 		stage := compareTensor(want, got, answered)
