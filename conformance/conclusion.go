@@ -20,8 +20,8 @@ func conclude(book *ledger.Ledger, account ledger.Account, options ReviewOptions
 		Reference: account.Reference, Environment: cmp.Or(manifest.Environment, class.Environment, account.Environment),
 		Cautions: manifest.Cautions, Notes: slices.Concat(account.Notes, class.Notes),
 		Diagnosis: Diagnosis{
-			Checklist: account.Checklist, ErrorByLayer: account.ErrorByLayer, Proof: proof(book.Counted, account),
-			Built: class.Built, Design: account.Design, Config: account.Config, Constructor: class.Constructor, WeightMap: class.WeightMap,
+			Checklist: account.Checklist, ErrorByLayer: account.ErrorByLayer, Steps: account.Steps, Precision: account.Precision, Proof: proof(book.Counted, account),
+			Predictions: account.Predictions, Built: class.Built, Design: account.Design, Config: account.Config, Constructor: class.Constructor, WeightMap: class.WeightMap,
 		},
 	}
 	report.Findings = slices.Concat(account.Findings, ofErrors(book))

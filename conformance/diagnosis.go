@@ -13,6 +13,11 @@ type Diagnosis struct {
 	Skips []Skip `json:"skips"`
 	// ErrorByLayer is given for a quantised graph.
 	ErrorByLayer []LayerError `json:"error_by_layer,omitempty"`
+	// Predictions is given for a GGUF file.
+	Predictions *Predictions `json:"predictions,omitempty"`
+	// Steps are those that a port showed of one case. Precision says how it rounds, unless all is in float32.
+	Steps     []Step `json:"steps,omitempty"`
+	Precision string `json:"precision,omitempty"`
 
 	// Built is the call that made a PyTorch class. Design, Config, Constructor and WeightMap say what it was found to be.
 	Built       string        `json:"built,omitempty"`

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/ledger"
 	"github.com/torchparity/torchparity/conformance/internal/reference"
 	"github.com/torchparity/torchparity/conformance/internal/steps"
 )
@@ -20,10 +21,12 @@ type (
 	Module = judge.Module
 	// Graph is an Implementation that is made of nodes, as an ONNX file is.
 	Graph = reference.Graph
+	// Converted is an Implementation that is a checkpoint in another runtime's format, as a GGUF file is.
+	Converted = reference.Converted
+	// Contents is what a Converted file holds.
+	Contents = reference.Contents
 	// Node is one operation of a Graph.
 	Node = steps.Node
-	// Measured describes one result of a Node.
-	Measured = steps.Measured
 )
 
 // A reference module, and how it is asked for causes.
@@ -40,6 +43,12 @@ type (
 	Explanation = reference.Explanation
 	// Cause is one edit in an Explanation.
 	Cause = reference.Cause
+	// Shown is what a port computed in one case.
+	Shown = reference.Shown
+	// Followed is what an Explainer measures of one of those steps.
+	Followed = reference.Followed
+	// Trace is an Implementation that holds what a port wrote while it ran on one input.
+	Trace = reference.Trace
 	// Edited is an output of the edited reference.
 	Edited = reference.Edited
 )
@@ -68,6 +77,10 @@ type (
 	Design = judge.Design
 	// WeightRole says which of a class's parameters plays the part of one of the reference's.
 	WeightRole = judge.WeightRole
+	// Step is a tensor that a port showed, judged on the port's own inputs.
+	Step = judge.Step
+	// Predictions compares a language model's next tokens with the reference's.
+	Predictions = ledger.Predictions
 	// LayerError is how far a quantised graph is from the reference after one layer.
 	LayerError = judge.LayerError
 )
@@ -98,6 +111,7 @@ const (
 	ReferenceEdit    = judge.ReferenceEdit
 	WeightUnmatched  = judge.WeightUnmatched
 	RuntimeOptimiser = judge.RuntimeOptimiser
+	MetadataDiffers  = judge.MetadataDiffers
 )
 
 // The kinds of Finding.

@@ -6,8 +6,7 @@ REQUEST is a JSON file with these keys:
     optimise          whether the runtime may rewrite the graph
     outputs           the values to answer with, of which the first is also "output"
     exposed           values that become outputs, which keeps the optimiser from fusing them away
-    measure           values to describe, by what the case's further inputs ask:
-                      "ranks:SIZE" for sorted values at some ranks, "like:N" for the distance from a tensor
+    shown             values to answer with too, under their own names, if they are floats
     decoding          for a case with chunks: the "past" outputs by input, and the "roles" of the other inputs
 """
 
@@ -82,23 +81,12 @@ class Runner:
             return {"output": self._decode(feed, chunks)}
         outputs = self._request["outputs"]
         floats = {value.name for value in self._session.get_outputs() if value.type in _FLOATS}
-        measured = [name for name in self._request["measure"] or () if name in floats]
-        names = list(dict.fromkeys([*outputs, *measured]))
+        shown = [name for name in self._request["shown"] or () if name in floats]
+        names = list(dict.fromkeys([*outputs, *shown]))
         values = dict(zip(names, self._session.run(names, feed)))
         answer = {"output": values[outputs[0]], **{f"output.{name}": values[name] for name in outputs[1:]}}
-        likes = [given[f"like:{n}"] for n in range(sum(name.startswith("like:") for name in given))]
-        for name in measured:
-            value = values[name].astype(np.float64).ravel()
-            ranks = given.get(f"ranks:{value.size}")
-            answer[f"ranked:{value.size}:{name}"] = np.zeros(0) if ranks is None else np.sort(value)[ranks]
-            if any(like.size == value.size for like in likes):
-                answer[f"distances:{name}"] = np.array([_distance(value, like.ravel()) for like in likes])
+        answer.update({name: values[name] for name in shown if name != "output"})
         return {name: np.array(value, order="C") for name, value in answer.items()}
-
-
-def _distance(value: Any, like: Any) -> float:
-    """The length of the difference, as a share of that of like."""
-    return float(np.linalg.norm(value - like) / np.linalg.norm(like)) if value.size == like.size else np.inf
 
 
 def main() -> None:

@@ -111,6 +111,13 @@ func outlineOf(r *conformance.Report, room room) outline {
 	if r.Scope != nil {
 		o.Facts = append(o.Facts, field{Label: "Scope", Text: r.Scope.String()})
 	}
+	if r.Verdict != conformance.VerdictPass {
+		o.Facts = append(o.Facts, fields(field{Label: "Precision", Text: r.Precision})...)
+	}
+	if p := r.Predictions; p != nil {
+		text := fmt.Sprintf("KL divergence %.2g, and the same top token at %.0f%% of %s", p.KLDivergence, 100*p.SameTopToken, count(p.Tokens, "position"))
+		o.Facts = append(o.Facts, field{Label: "Logits", Text: text})
+	}
 	if d := r.Design; d != nil {
 		o.Facts = append(o.Facts, fields(field{Label: "Design", Text: d.Line}, field{Label: "Adapted", Text: strings.Join(d.Adapted, "; ")})...)
 	}

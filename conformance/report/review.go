@@ -33,6 +33,9 @@ func reviewHeadline(r *conformance.Report) string {
 	case len(allowed) > 0:
 		claim += " but for " + strings.Join(allowed, ", ")
 	}
+	if r.Verdict == conformance.VerdictPass && r.Precision != "" {
+		claim += ", with " + r.Precision
+	}
 	if r.Verdict == conformance.VerdictPass && r.Scope != nil && len(r.Scope.Limits) > 0 {
 		shown, more := r.Scope.Limits, ""
 		if len(shown) > 3 {
@@ -54,7 +57,7 @@ func reviewSections(r *conformance.Report, room room) []section {
 	for _, f := range r.Findings {
 		causes.Cards = append(causes.Cards, finding(f))
 	}
-	sections := []section{causes, errorByLayer(r.ErrorByLayer, room), checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(r, room)}
+	sections := []section{causes, errorByLayer(r.ErrorByLayer, room), stepMap(r.Steps, room), checklist(r.Checklist, room), reviewFailures(r, room), skips(r.Skips, room), module(r, room)}
 	if room.detail {
 		sections = append(sections, groups(r.Groups))
 	}

@@ -38,6 +38,7 @@ const (
 	LeftPadding Trait = "padding on the left"
 	SecondCall  Trait = "a second call"
 	Alone       Trait = "an example alone"
+	SharpScores Trait = "extreme scores"
 	AsLoaded    Trait = "the weights as loaded"
 )
 
@@ -87,9 +88,6 @@ type Step struct {
 	Source arch.Origin `json:"source"`
 	// From lists the earlier steps that it was computed from.
 	From []int `json:"from"`
-	// Ends names the layer whose result it is. Only a few cases say so, and have the Whole of that result.
-	Ends  string                 `json:"ends,omitempty"`
-	Whole tensor.Tensor[float64] `json:"-"`
 
 	Count int `json:"-"`
 	// OwnError is the reference's rounding error on it, in float32 or in the case's half precision.
@@ -133,11 +131,6 @@ func readModule(stored tensorfile.Tensors, entry *Entry, output tensor.Shape) (*
 		for _, from := range step.From {
 			if from < 0 || from >= i {
 				return nil, misfit
-			}
-		}
-		if step.Ends != "" {
-			if step.Whole, err = readFinite(stored, fmt.Sprint(entry.Name, ".step.", i)); err != nil {
-				return nil, err
 			}
 		}
 		m.Steps = append(m.Steps, step)

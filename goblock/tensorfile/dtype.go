@@ -1,6 +1,10 @@
 package tensorfile
 
-import "github.com/torchparity/torchparity/goblock/tensor"
+import (
+	"reflect"
+
+	"github.com/torchparity/torchparity/goblock/tensor"
+)
 
 // DType is an element type, under PyTorch's name for it.
 type DType string
@@ -110,15 +114,5 @@ func (d DType) holds(other DType) bool {
 	return d == Float64 || d == Float32 && other != Float64
 }
 
-func dtypeOf[T tensor.Element]() DType {
-	switch any(*new(T)).(type) {
-	case float32:
-		return Float32
-	case float64:
-		return Float64
-	case int64:
-		return Int64
-	default:
-		return Bool
-	}
-}
+// dtypeOf relies on Go naming these types as PyTorch does.
+func dtypeOf[T tensor.Element]() DType { return DType(reflect.TypeFor[T]().Name()) }

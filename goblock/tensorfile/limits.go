@@ -81,9 +81,9 @@ func checkFileExpansion(tensors Tensors, fileBytes int64) error {
 	return nil
 }
 
-// corrupted blames the file for an error in reading one of its parts, unless the error already gives the cause.
+// corrupted blames the file for an error in reading one of its parts, unless the error is nil or already gives the cause.
 func corrupted(part string, err error) error {
-	if errors.Is(err, errLimit) || errors.Is(err, errSeveral) || errors.Is(err, errTruncated) || errors.Is(err, errChecksum) {
+	if err == nil || errors.Is(err, errLimit) || errors.Is(err, errSeveral) || errors.Is(err, errTruncated) || errors.Is(err, errChecksum) {
 		return err
 	}
 	return fmt.Errorf("%s is corrupted: %w", part, err)

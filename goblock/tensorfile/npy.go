@@ -24,10 +24,7 @@ var npyField = sync.OnceValue(func() *regexp.Regexp {
 
 func readNpy(content *io.SectionReader) (*File, error) {
 	t, err := readArray(&storage{data: content, size: content.Size()})
-	if err != nil {
-		return nil, corrupted("the npy file", err)
-	}
-	return &File{Format: Npy, Tensors: Tensors{Unnamed: t}}, nil
+	return &File{Format: Npy, Tensors: Tensors{Unnamed: t}}, corrupted("the npy file", err)
 }
 
 func readNpz(a archive, names []string) (*File, error) {

@@ -90,14 +90,6 @@ func open(fsys fs.FS, name string) (*File, error) {
 }
 
 func openFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
-	file, err := readFile(fsys, name, info)
-	if err == nil {
-		file.Paths = []string{name}
-	}
-	return file, err
-}
-
-func readFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
 	if !info.Mode().IsRegular() { // opening a pipe could wait for ever
 		return nil, errors.New("it is not a regular file; save a pipe's output to a file first")
 	}
@@ -112,9 +104,9 @@ func readFile(fsys fs.FS, name string, info fs.FileInfo) (*File, error) {
 		if err := readFull(handle, data); err != nil {
 			return nil, withoutPath(err)
 		}
-		return readByContent(io.NewSectionReader(bytes.NewReader(data), 0, info.Size()))
+		return readByContent(name, io.NewSectionReader(bytes.NewReader(data), 0, info.Size()))
 	}
-	file, err := readByContent(io.NewSectionReader(content, 0, info.Size()))
+	file, err := readByContent(name, io.NewSectionReader(content, 0, info.Size()))
 	if err != nil {
 		handle.Close()
 		return nil, err

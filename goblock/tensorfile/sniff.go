@@ -25,7 +25,7 @@ var ErrONNX = errors.New("it is an ONNX file; `torchparity convert` writes its w
 // onnxStart is the version of that format and then any field, in hexadecimal.
 var onnxStart = regexp.MustCompile("^08[01].(12|1a|22|28|32|3a|42|72)")
 
-func readByContent(content *io.SectionReader) (file *File, err error) {
+func readByContent(name string, content *io.SectionReader) (file *File, err error) {
 	head := make([]byte, min(content.Size(), headBytes))
 	if err := readAt(content, head, 0); err != nil {
 		return nil, err
@@ -49,6 +49,7 @@ func readByContent(content *io.SectionReader) (file *File, err error) {
 	if err != nil {
 		return nil, err
 	}
+	file.Paths = []string{name}
 	return file, checkFileExpansion(file.Tensors, content.Size())
 }
 

@@ -51,12 +51,7 @@ func CompareNames(a, b string) int {
 	return strings.Compare(a[common:], b[common:])
 }
 
-func leadingDigits(text string) (count int) {
-	for count < len(text) && '0' <= text[count] && text[count] <= '9' {
-		count++
-	}
-	return count
-}
+func leadingDigits(text string) int { return len(text) - len(strings.TrimLeft(text, "0123456789")) }
 
 // Under returns the tensors below a prefix, with the prefix removed. The prefix's final dot is optional.
 func (ts Tensors) Under(prefix string) Tensors {

@@ -55,10 +55,7 @@ func readTorchZip(a archive, root string) (*File, error) {
 		file.Format = TorchScript
 		err = a.readPickle(file, root, "constants", step{key: "constants"}) // a frozen module's weights
 	}
-	if err != nil {
-		return nil, corrupted("the file", err)
-	}
-	return file, nil
+	return file, corrupted("the file", err)
 }
 
 // readPickle adds the tensors of NAME.pkl, whose storages are the entries NAME/KEY.
@@ -109,10 +106,7 @@ func (a archive) isBigEndian(root string) (bool, error) {
 
 func readTorchLegacy(content *io.SectionReader) (*File, error) {
 	file := &File{Format: TorchLegacy, Tensors: Tensors{}}
-	if err := readLegacyTensors(file, content); err != nil {
-		return nil, corrupted("the file", err)
-	}
-	return file, nil
+	return file, corrupted("the file", readLegacyTensors(file, content))
 }
 
 // readLegacyTensors reads five pickles, and then finds the storages that follow them, always little-endian.

@@ -10,6 +10,7 @@ import ast
 import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ import torch
 
 from pyref import checks
 from pyref.against import describing
-from pyref.against.cases import builds, hub, plan, recorder, structure
+from pyref.against.cases import builds, hub, plan, recorder, stored, structure
 from pyref.against.cases.builds import Build, Request
 from pyref.against.cases.recorder import DTYPES, NAMES, Case, Recorder
 from pyref.against.cases.sides import SIZES, Side
@@ -27,12 +28,13 @@ from pyref.against.edits import backward, stepping
 from pyref.against.edits.explaining import Explanation
 from pyref.against.edits.search import Target
 from pyref.against.sharpness import Judged, Sharpness
+from pyref.against.steps.measuring import Measuring
 from pyref.against.trace.parts import layers_of
 from pyref.against.weights import loading
 from pyref.base import lines, tensorfile, versions, vocabulary
 from pyref.base.errors import Refusal, attempt, guess, one_line
 from pyref.load import source
-from pyref.record import folder
+from pyref.record import borrowed, folder
 from pyref.subject import discovery
 from pyref.subject.failing import Question
 from pyref.subject.masks import Unsupported
@@ -40,6 +42,8 @@ from pyref.subject.runnable import Runnable
 
 # A larger module is not built again only to find how it takes a cache.
 _MOST_TO_PROBE = 30_000_000
+# The multiplications of the cases whose steps are followed, beside the first.
+_FOLLOWING = 3e9
 
 
 def request_of(asked: Mapping[str, Any]) -> Request:
@@ -63,11 +67,25 @@ def request_of(asked: Mapping[str, Any]) -> Request:
     given = recorder.read_inputs(Path(asked["inputs"])) if asked["inputs"] else {}
     dtype = DTYPES[settings["dtype"]] if settings.get("dtype", "").endswith("16") else torch.float32
     model = reference or hub.load(against["hub"], fields, asked["own_weights"], remarks)
-    stored = tensorfile.load(Path(asked["weights"])) if asked["weights"] else {}
-    own = stored if asked["own_weights"] and reference else None
+    shipped = tensorfile.load(Path(asked["weights"])) if asked["weights"] else {}
+    own = shipped if asked["own_weights"] and reference else None
     return Request(
-        model, candidate, settings, given, asked["seed"], dtype, own, remarks, asked.get("fixed") or ()
+        model,
+        candidate,
+        settings,
+        given,
+        asked["seed"],
+        dtype,
+        own,
+        remarks,
+        asked.get("fixed") or (),
+        asked.get("is_trace", False),
+        asked.get("is_gguf", False),
     )
+
+
+def _folder_of(model: str) -> str:
+    return str(Path(borrowed.library("transformers.utils").cached_file(model, "config.json")).parent)
 
 
 def _literal(text: str) -> Any:
@@ -121,7 +139,8 @@ class Comparison:
 
     def record(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         request, fitted = self._request, asked["sizes"]
-        usual, recording = self._usual.settle(fitted and fitted["usual"]), Recorder(request.dtype, not fitted)
+        usual = self._usual.settle(fitted and fitted["usual"])
+        recording = Recorder(request.dtype, asked["has_steps"], asked["has_weights"])
         usual.loaded = (
             loading.of_reference(usual.reference, DTYPES[asked["loaded"]]) if asked["loaded"] else None
         )
@@ -141,7 +160,7 @@ class Comparison:
             for build in every:
                 for case in (case for case in self._cases.values() if case.build is build):
                     recording.record(case)
-                if build is not usual:
+                if build is not usual or build.reference.first.size() > _MOST_TO_PROBE:
                     build.reference.forget()
             for field, length in structure.lengths(usual.reference).items():
                 if not recording.crosses(field):
@@ -151,7 +170,8 @@ class Comparison:
             return recording.write(staging, self._name, request.remarks)
 
         folder.write(Path(asked["out"]), fill, request.seed)
-        return {"built": usual.reference.recipe.spelled() if usual.reference.recipe else ""}
+        built = usual.reference.recipe.spelled() if usual.reference.recipe else ""
+        return {"built": built, "checkpoint": _folder_of(self._name) if request.is_gguf else ""}
 
     def check(self, _: Mapping[str, Any]) -> dict[str, Any]:
         """Compares the class with itself or, where there is none, the reference."""
@@ -204,13 +224,28 @@ class Comparison:
         ]
         return {"loudness": Sharpness(judged, self._request.dtype is not torch.float32).measure()}
 
+    def follow(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Measures the steps that a port shows of some cases, as far as that is affordable."""
+        known: dict[str, float] = {}
+        followed: dict[str, Any] = {}
+        room = _FOLLOWING
+        for name, path in asked["shown"]:
+            case = self._cases[name]
+            cost = math.prod(case.input.sizes()) * case.build.reference.first.size()
+            if cost <= room or not followed or self._request.is_gguf:  # its cases were chosen to be followed
+                measuring = Measuring(case, tensorfile.load(Path(path)), asked["margins"], known)
+                followed[name], room = measuring.describe(), room - cost
+        return {"followed": followed}
+
     def find_backward(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         return {"source": lines.line(guess(backward.line, self._cases[asked["name"]]))}
 
-    def run_zeroed(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        case, zeroed, out = self._cases[asked["name"]], asked["zeroed"] or [], Path(asked["out"])
+    def run_scaled(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        case, scaled, out = self._cases[asked["name"]], asked["scaled"] or [], Path(asked["out"])
         reference, weights = case.build.reference, case.build.load(case.input.weights)
-        reference.load({key: torch.zeros_like(w) if key in zeroed else w for key, w in weights.items()})
+        reference.load(
+            {key: stored.times(w, asked["factor"]) if key in scaled else w for key, w in weights.items()}
+        )
         dtypes = {"rough": self._request.dtype, "truth": torch.float64}
         outputs = {
             f"{key}.output": reference.run(case.input, dtype).detach() for key, dtype in dtypes.items()

@@ -205,6 +205,8 @@ def _rebuilt(reference: Subject, named: Mapping[str, Any], config: Any) -> Subje
         ) is models.config_of(reference.module):
             with borrowed.uninitialised():
                 model: Any = type(reference.module)(config)
+            if reference.is_checkpoint:  # its weights are shared, as they are stored
+                model.load_state_dict(reference.module.state_dict(), strict=False, assign=True)
             model.tie_weights()
             return cast(nn.Module, model)
         assert reference.recipe

@@ -64,8 +64,12 @@ def flatten(values: Any) -> list[Tensor]:
 
 
 def address(tensor: Tensor) -> int:
-    """A sparse tensor has no storage, nor has one inside vmap."""
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else id(tensor)
+    """A sparse tensor has no storage, nor has one inside vmap, nor one that wraps another."""
+    return (
+        tensor.untyped_storage().data_ptr()
+        if torch._C._has_storage(tensor) and tensor.data_ptr()
+        else id(tensor)
+    )
 
 
 class Watcher(TorchDispatchMode):

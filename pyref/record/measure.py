@@ -126,7 +126,7 @@ def long_sums_in_order() -> Iterator[None]:
     blocked = functional.linear
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.shape[-1] < _LONG_SUM:
+        if x.shape[-1] < _LONG_SUM or weight.numel() > 1 << 26:  # a vocabulary's head is too large to turn
             return blocked(x, weight, bias)
         total = x.new_zeros(*x.shape[:-1], len(weight))
         for term, row in zip(x.detach().split(1, -1), weight.detach().T.contiguous()):  # type: ignore[no-untyped-call]

@@ -85,6 +85,17 @@ class _Float64(TorchFunctionMode):
         return func(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
 
 
+@contextlib.contextmanager
+def lifted(casts: _Float64 | None = None) -> Iterator[None]:
+    """Makes float64 of whatever would be float32."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        with casts or _Float64(), patch.object(torch, "FloatTensor", torch.DoubleTensor):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def _is_loading() -> bool:
     """Whether a call comes from torch.load. Other modes may lie between."""
     frame = sys._getframe(2)
@@ -135,17 +146,8 @@ class Instance:
     def take_threads(self) -> None:
         torch.set_num_threads(_THREADS if self.size() > _HUGE else 1)
 
-    @contextlib.contextmanager
-    def precision(self) -> Iterator[None]:
-        if self.dtype is not torch.float64:
-            yield
-            return
-        torch.set_default_dtype(self.dtype)
-        try:
-            with self.casts, patch.object(torch, "FloatTensor", torch.DoubleTensor):
-                yield
-        finally:
-            torch.set_default_dtype(torch.float32)
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        return lifted(self.casts) if self.dtype is torch.float64 else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def running(self, keeps_gradients: bool = False, is_inference: bool = False) -> Iterator[None]:

@@ -20,6 +20,8 @@ MAY_IMPORT = {
     "record": {"base"},
     "replaying": {"base", "record"},
     "timing": {"base", "record"},
+    # It runs where there is no PyTorch.
+    "llama": {"base"},
     # The wheel holds none of the rest.
     "package": set(),
 }

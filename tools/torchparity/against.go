@@ -108,7 +108,7 @@ func (f *againstFlags) record(ctx context.Context, r recordRequest) (*recording,
 	}
 	python := pyclass.Start(ctx, r.python, r.timeout, r.log, r.say)
 	made := &recording{dir: r.out, close: func() { python.Close(); remove() }}
-	if made.dir == "" {
+	if r.reference.IsKept = made.dir != ""; !r.reference.IsKept {
 		made.dir = filepath.Join(dir, "cases")
 	}
 	if made.Comparison, err = python.Compare(r.reference, r.candidate, r.settings, made.dir); err != nil {

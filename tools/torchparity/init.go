@@ -14,24 +14,32 @@ import (
 	"github.com/spf13/cobra"
 )
 
-//go:embed adapters/python/adapter.py adapters/goadapter/*.go adapters/rust/Cargo.toml adapters/rust/src
+//go:embed adapters/*/adapter.py adapters/goadapter/*.go adapters/rust/Cargo.toml adapters/rust/src
 var adapterFiles embed.FS
 
 // adapters are the programs that init writes. Each stands alone, and passes review as written.
-var adapters = map[string]struct{ folder, edit, build, command string }{
-	"go":     {"adapters/goadapter", "block.go", "", "go run ."},
-	"python": {"adapters/python", "adapter.py", "", "python adapter.py"},
+var adapters = map[string]struct{ folder, edit, build, arguments string }{
+	"go":     {"adapters/goadapter", "block.go", "", "-- go run ."},
+	"python": {"adapters/python", "adapter.py", "", "-- python adapter.py"},
+	"mlx":    {"adapters/llama", "adapter.py", "", againstLlama},
+	"jax":    {"adapters/llama", "adapter.py", "", againstLlama},
 	// Under cargo run, a first build would count against the review's time-out.
-	"rust": {"adapters/rust", "src/block.rs", "cargo build --release && ", "target/release/adapter"},
+	"rust": {"adapters/rust", "src/block.rs", "cargo build --release && ", "-- target/release/adapter"},
 }
+
+const againstLlama = "--against hf:HuggingFaceTB/SmolLM2-135M-Instruct -- python adapter.py"
+
+// forJAX is all that sets its adapter apart from MLX's.
+var forJAX = strings.NewReplacer("mlx.core", "jax.numpy", "mlx", "jax", "MLX", "JAX")
 
 func newInitCommand(out *output) *cobra.Command {
 	return &cobra.Command{
-		Use:   "init go|python|rust DIR",
+		Use:   "init go|python|rust|mlx|jax DIR",
 		Short: "Write a working adapter to start from",
 		Long: `Write a program that answers review's cases and passes as it is. Then replace its forward function
 with a call to your own block. The Go adapter needs only the standard library; the Python one needs
 numpy and safetensors; the Rust one needs the safetensors crate, and the serde_json that it brings.
+The MLX and JAX ones are a Llama for --against, and name their steps by source line.
 No existing file is changed.`,
 		Example: `  torchparity init go adapter && cd adapter && torchparity review -- go run .
   torchparity init python . && torchparity review -- python adapter.py
@@ -50,7 +58,7 @@ No existing file is changed.`,
 func writeAdapter(out *output, language, dir string) error {
 	adapter, ok := adapters[language]
 	if !ok {
-		return fmt.Errorf("there is no %q adapter: choose go, python or rust", language)
+		return fmt.Errorf("there is no %q adapter: choose go, python, rust, mlx or jax", language)
 	}
 	files := map[string][]byte{}
 	if err := fs.WalkDir(adapterFiles, adapter.folder, func(source string, entry fs.DirEntry, err error) error {
@@ -61,6 +69,9 @@ func writeAdapter(out *output, language, dir string) error {
 	}); err != nil {
 		return err
 	}
+	if language == "jax" {
+		files[adapter.edit] = []byte(forJAX.Replace(string(files[adapter.edit])))
+	}
 	// Inside the user's module, a go.mod would cut the adapter off from the block that it is to import.
 	if language == "go" && !insideGoModule(dir) {
 		files["go.mod"] = []byte("module adapter\n\ngo 1.22\n")
@@ -69,7 +80,7 @@ func writeAdapter(out *output, language, dir string) error {
 	if err != nil {
 		return err
 	}
-	review := adapter.build + "torchparity review -- " + adapter.command
+	review := adapter.build + "torchparity review " + adapter.arguments
 	return out.sayf(map[string]any{"dir": dir, "files": written, "command": review},
 		"Wrote %s.\nIt passes as it is. In %s, run:\n\n    %s\n\nThen call your own block from forward, in %s.\n",
 		strings.Join(written, ", "), dir, review, adapter.edit)

@@ -1,8 +1,12 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -12,6 +16,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
+	"github.com/torchparity/torchparity/tools/internal/gguffile"
 	"github.com/torchparity/torchparity/tools/internal/inspect"
 	"github.com/torchparity/torchparity/tools/internal/table"
 )
@@ -25,11 +30,14 @@ func newInspectCommand(out *output) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "inspect FILE",
 		Short: "List a file's tensors, its architecture and its parameter count",
-		Long: "FILE is a torch.save, TorchScript, safetensors, npy, npz or ONNX file, or an index or a folder of shards.\n" +
+		Long: "FILE is a torch.save, TorchScript, safetensors, npy, npz, ONNX or GGUF file, or an index or a folder of shards.\n" +
 			"Nothing in it is executed. Of a large file only the list of tensors is read, unless --stats is given.",
 		Example: "  torchparity inspect model.safetensors\n  torchparity inspect --stats --prefix model checkpoint.pt",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if gguffile.Is(args[0]) {
+				return inspectGGUF(out, args[0], prefix, stats)
+			}
 			file, err := openTensors(args[0], prefix)
 			if err != nil {
 				return err
@@ -55,6 +63,24 @@ func newInspectCommand(out *output) *cobra.Command {
 	return cmd
 }
 
+func inspectGGUF(out *output, path, prefix string, stats bool) error {
+	if stats {
+		return errors.New("--stats cannot read a GGUF file's data; torchparity review compares that with the checkpoint's")
+	}
+	file, err := gguffile.Open(path)
+	if err != nil {
+		return err
+	}
+	summary := inspect.SummariseGGUF(file, prefix)
+	return out.show(summary, func(w io.Writer) {
+		for _, key := range slices.Sorted(maps.Keys(file.Metadata)) {
+			fmt.Fprintf(w, "%s = %.100s\n", oneCell(key), oneCell(file.Metadata[key]))
+		}
+		fmt.Fprintln(w)
+		printSummary(w, summary, false)
+	})
+}
+
 // printSummary puts the totals last, where they are still on the screen after a long list.
 func printSummary(w io.Writer, summary *inspect.Summary, stats bool) {
 	fmt.Fprint(w, tensorTable(summary.Tensors, stats))
@@ -64,7 +90,7 @@ func printSummary(w io.Writer, summary *inspect.Summary, stats bool) {
 		fmt.Fprintf(columns, ", in %s", counted(len(summary.Shards), "shard"))
 	}
 	fmt.Fprintf(columns, "\nTensors\t%s, holding %s", humanize.Comma(int64(len(summary.Tensors))), byteSize(summary.Bytes))
-	if !summary.DataRead {
+	if !summary.DataRead && summary.Format != inspect.GGUF {
 		fmt.Fprint(columns, " (not read; --stats reads it)")
 	}
 	fmt.Fprintf(columns, "\nParameters\t%s", humanize.Comma(summary.Parameters))
@@ -87,7 +113,7 @@ func printSummary(w io.Writer, summary *inspect.Summary, stats bool) {
 		}
 	}
 	if len(summary.Architectures) == 0 {
-		fmt.Fprint(columns, "\nArchitecture\tnot recognised")
+		fmt.Fprint(columns, "\nArchitecture\t", oneCell(cmp.Or(summary.Metadata["general.architecture"], "not recognised")))
 	}
 	for _, found := range summary.Architectures {
 		fmt.Fprintf(columns, "\nArchitecture\t%s", found.Name)

@@ -14,6 +14,8 @@ import (
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/ggufrun"
 	"github.com/torchparity/torchparity/tools/internal/onnxrun"
 	"github.com/torchparity/torchparity/tools/internal/pyclass"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
@@ -35,6 +37,9 @@ type review struct {
 
 	onnx       *onnxrun.File
 	onnxPython string
+	gguf       *ggufrun.File
+	ggufPython string
+	trace      *tensorfile.File
 
 	python string
 	class  pyclass.Class // as far as flags give it
@@ -43,7 +48,7 @@ type review struct {
 func newReviewCommand(out *output) *cobra.Command {
 	r := &review{out: out}
 	cmd := &cobra.Command{
-		Use:   "review [flags] (FILE.py:Class | package.module:Class | FILE.onnx | -- COMMAND...)",
+		Use:   "review [flags] (FILE.py:Class | package.module:Class | FILE.onnx | FILE.gguf | TRACE | -- COMMAND...)",
 		Short: "Check your block against PyTorch, and name its faults",
 		Long: `Check your block against PyTorch, say where it first differs, and name the causes.
 
@@ -53,6 +58,8 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
   torchparity review model.py:Block --against transformers.models.qwen3.modeling_qwen3:Qwen3DecoderLayer
   torchparity review --against hf:openai/whisper-tiny -- ./port
   torchparity review model.onnx --against hf:sentence-transformers/all-MiniLM-L6-v2
+  torchparity review model.gguf --against hf:HuggingFaceTB/SmolLM2-135M-Instruct
+  torchparity review run.npz --against hf:openai-community/gpt2
   torchparity review -- go run ./adapter
   torchparity review --set d_model=768,nhead=12,dim_feedforward=3072 --allow gelu-tanh -- ./port
   torchparity review --export cases      # answer them elsewhere, and then:
@@ -74,6 +81,7 @@ FILE.py:Class reviews a PyTorch class with no adapter. It runs that file, so use
 	flags.StringVar(&r.class.Call, "call", "", "for a class: the `EXPR` that calls it, from block, x, memory and mask")
 	flags.StringSliceVar(&r.class.Stubs, "stub", nil, "for a class: replace the import of `MODULE`, which it does not need")
 	flags.StringVar(&r.onnxPython, "onnx-python", "", "for an ONNX file: the `PATH` of an interpreter that has onnxruntime and safetensors")
+	flags.StringVar(&r.ggufPython, "gguf-python", "", "for a GGUF file: the `PATH` of an interpreter that has llama-cpp-python")
 	r.against.add(cmd)
 	cmd.MarkFlagsMutuallyExclusive("against", "fixtures")
 	out.reportFlags(cmd)
@@ -97,9 +105,15 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		}
 	}
 	reference, err := r.against.parse()
-	if err == nil && isONNX(cmd, args) {
+	switch {
+	case err != nil:
+	case isONNX(cmd, args):
 		err = r.openONNX(cmd.Context(), args[0], &options)
 		settings = options.Settings
+	case isGGUF(cmd, args):
+		err, reference.IsGGUF = r.openGGUF(cmd.Context(), args[0], &options), true
+	case isTrace(cmd, args):
+		err, reference.IsTrace = r.openTrace(args[0], &options), true
 	}
 	if err != nil {
 		return err
@@ -125,7 +139,7 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 }
 
 func isClass(cmd *cobra.Command, args []string) bool {
-	return cmd.ArgsLenAtDash() < 0 && len(args) == 1 && !isONNX(cmd, args)
+	return cmd.ArgsLenAtDash() < 0 && len(args) == 1 && !isONNX(cmd, args) && !isGGUF(cmd, args) && !isTrace(cmd, args)
 }
 
 func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance.ReviewOptions) error {
@@ -136,6 +150,11 @@ func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance
 		return r.judgeAnswers(cmd, options)
 	case isONNX(cmd, args):
 		return r.judgeONNX(cmd, args[0], options)
+	case r.gguf != nil:
+		return r.judge(cmd, args[0], r.gguf, options)
+	case r.trace != nil:
+		defer r.trace.Close()
+		return r.judge(cmd, args[0], conformance.Trace(r.trace.Tensors), options)
 	case isClass(cmd, args):
 		return r.judgeClass(cmd, args[0], options)
 	}
@@ -242,6 +261,9 @@ func (r *review) judgeAgainst(cmd *cobra.Command, args []string, reference pycla
 		return err
 	}
 	defer made.close()
+	if r.gguf != nil {
+		r.gguf.Checkpoint = made.Checkpoint
+	}
 	recorded, err := suite.Load(os.DirFS(made.dir))
 	if err != nil {
 		return err

@@ -188,14 +188,9 @@ func (s *search) isHarmless(c fault.Change) bool {
 
 // wouldShow scores how likely a change is to show in a case. That is likeliest where its part acts and the weights are ordinary.
 func (o *Observation) wouldShow(c fault.Change) int {
-	part, score := probe.PartOf(c.Site), 0
-	if o.Part == "" || o.Part == part || strings.HasPrefix(part, "norm") && o.Part != probe.Skeleton {
-		score += 2
-	}
-	if !o.Special {
-		score++
-	}
-	return score
+	part := probe.PartOf(c.Site)
+	acts := o.Part == "" || o.Part == part || strings.HasPrefix(part, "norm") && o.Part != probe.Skeleton
+	return int(2*oneIf(acts) + oneIf(!o.Special))
 }
 
 // isNewSite reports whether no observation so far has come to a change's site.

@@ -51,6 +51,8 @@ const (
 	WeightUnmatched = "weight-unmatched"
 	// RuntimeOptimiser is a graph whose answers depend on whether its runtime optimises it.
 	RuntimeOptimiser = "runtime-optimiser"
+	// MetadataDiffers is a number in a converted file that is not the one in the reference's config.
+	MetadataDiffers = "metadata-differs"
 )
 
 // Kinds of Finding.
@@ -140,11 +142,27 @@ func Figure(value float64) string {
 	return fmt.Sprintf("%.0e", value)
 }
 
-// LayerError is how far a quantised graph is from the reference after one layer.
+// LayerError is how far a quantised file is from the reference after one layer.
 type LayerError struct {
-	// Layer is the reference's path for it. Node is the one whose result is nearest to that layer's.
+	// Layer is the reference's path for it. Node is the one that gives that layer's result.
 	Layer string `json:"layer"`
 	Node  string `json:"node"`
 	// Error is the length of the difference, as a share of the length of the reference's result.
 	Error Number `json:"error"`
+}
+
+// Step is a tensor that a port showed, judged on the port's own inputs to that step.
+type Step struct {
+	// Stage is the reference's module that computes it, and Layer is the layer that holds that, if any does.
+	Stage  string `json:"stage"`
+	Layer  string `json:"layer,omitempty"`
+	Tensor string `json:"tensor"`
+	// Modules are all that compute something between the port's earlier tensors and this one.
+	Modules []string `json:"modules"`
+	// Error is the length of the difference as a share of the step's, with every row counting alike. Drift is the
+	// difference from the reference's own run, and so holds the errors of all earlier steps too.
+	Error Number `json:"error"`
+	Drift Number `json:"drift"`
+	// Precision is "float32", "float16", "bfloat16", "8 bits", "4 bits" or "wrong".
+	Precision string `json:"precision"`
 }

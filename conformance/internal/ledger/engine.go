@@ -39,13 +39,24 @@ type Account struct {
 	Unproved     []string
 	Checklist    []judge.ChecklistLine
 	ErrorByLayer []judge.LayerError
-	Design       *judge.Design
-	Config       *suite.Config
+	Predictions  *Predictions
+	// Steps are those of one case, and Precision says in a line how they are rounded, unless all are float32.
+	Steps     []judge.Step
+	Precision string
+	Design    *judge.Design
+	Config    *suite.Config
 	// Expected are the kinds of case that the scope lists as untried unless one was judged. Untried are listed anyway.
 	Expected, Untried []string
 	// Unseen are the faults that no case could show, and Excused the cases that the reference itself fails.
 	Unseen, Excused []string
 	Notes           []string
+}
+
+// Predictions compares a language model's next tokens with the reference's. Each figure is a mean over Tokens positions.
+type Predictions struct {
+	Tokens       int          `json:"tokens"`
+	KLDivergence judge.Number `json:"kl_divergence"`
+	SameTopToken float64      `json:"same_top_token"`
 }
 
 // Unstretched is what a review did not try if the block failed at small sizes.

@@ -1,7 +1,6 @@
 package probe
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -130,17 +129,8 @@ func (m *Maker) MaskOrders(size Size) []Probe {
 
 // InFloat32 returns a probe as it would have been made in float32. Probes that shared a weight still do.
 func (m *Maker) InFloat32(c *suite.Case) *suite.Case {
-	if m.narrowed == nil {
-		m.narrowed = map[*tensorfile.Tensor]*tensorfile.Tensor{}
-	}
 	narrow := *c
-	narrow.Config.DType, narrow.Weights, narrow.Inputs = suite.Float32, maps.Clone(c.Weights), maps.Clone(c.Inputs)
-	for _, tensors := range []tensorfile.Tensors{narrow.Weights, narrow.Inputs} {
-		for name, stored := range tensors {
-			m.narrowed[stored] = cmp.Or(m.narrowed[stored], stored.As(tensorfile.Float32))
-			tensors[name] = m.narrowed[stored]
-		}
-	}
+	narrow.Config.DType, narrow.Weights, narrow.Inputs = suite.Float32, m.cast(c.Weights, suite.Float32), m.cast(c.Inputs, suite.Float32)
 	return &narrow
 }
 

@@ -6,39 +6,20 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
-	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // Keeping returns a maker for a block that has the weights of a recorded case, and takes no others.
 // Its cases differ from that one only in their inputs.
 func (m *Maker) Keeping(recorded *suite.Case) *Maker {
-	return &Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, own: &ownWeights{
-		of: recorded, cast: map[string]tensorfile.Tensors{recorded.Config.DType: recorded.Weights},
-	}}
-}
-
-// ownWeights are those of a recorded case, in each dtype that was asked for.
-type ownWeights struct {
-	of   *suite.Case
-	cast map[string]tensorfile.Tensors
-}
-
-func (w *ownWeights) in(dtype string) tensorfile.Tensors {
-	if w.cast[dtype] == nil {
-		w.cast[dtype] = tensorfile.Tensors{}
-		for name, stored := range w.of.Weights {
-			w.cast[dtype][name] = stored.As(tensorfile.DType(dtype))
-		}
-	}
-	return w.cast[dtype]
+	return &Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, own: recorded}
 }
 
 // makeOwn is make for a block with its own weights. Layers of one size differ only in those, so the name tells them apart.
 func (m *Maker) makeOwn(size Size, group string, recipes []recipe) []Probe {
-	plain := Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, Weights: m.own.in(size.Config.DType)}
+	plain := Maker{Settings: m.Settings, Fixed: true, Causal: m.Causal, Weights: m.cast(m.own.Weights, size.Config.DType)}
 	probes := plain.make(size, group, list.Drop(recipes, func(r recipe) bool { return len(r.weights) > 0 })...)
 	for _, p := range probes {
-		p.WeightsPrefix = m.own.of.WeightsPrefix
+		p.WeightsPrefix = m.own.WeightsPrefix
 		p.Name = group + "-" + strings.ReplaceAll(p.WeightsPrefix, ".", "-") + strings.TrimPrefix(p.Name, group)
 	}
 	return probes

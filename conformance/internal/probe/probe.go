@@ -162,9 +162,9 @@ type Maker struct {
 	// Weights, if not nil, are given to every case in place of made ones.
 	Weights tensorfile.Tensors
 
-	weights  map[weightKey]*tensorfile.Tensor
-	narrowed map[*tensorfile.Tensor]*tensorfile.Tensor // see InFloat32
-	own      *ownWeights                               // see Keeping
+	weights map[weightKey]*tensorfile.Tensor
+	casts   map[castKey]*tensorfile.Tensor
+	own     *suite.Case // see Keeping
 }
 
 // Fixes reports whether the block has only one value for a key.

@@ -1,9 +1,9 @@
 package probe
 
 import (
+	"cmp"
 	"slices"
 
-	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -100,7 +100,6 @@ type weightKey struct {
 	name, shape string
 	look        look
 	dense       bool
-	dtype       string
 	// config is set where the values depend on more than the shape.
 	config    string
 	headWidth int
@@ -120,7 +119,7 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 	}
 	weights := tensorfile.Tensors{}
 	for _, p := range c.Model().Params() {
-		key := weightKey{name: p.Path, shape: p.Shape.String(), look: drawn(1), dtype: suite.Float64}
+		key := weightKey{name: p.Path, shape: p.Shape.String(), look: drawn(1)}
 		for _, rule := range rules {
 			if rule.selects(p) {
 				key.look = rule.look
@@ -139,11 +138,26 @@ func (m *Maker) makeWeights(size Size, r recipe, extreme bool) tensorfile.Tensor
 		if m.weights[key] == nil {
 			m.weights[key] = key.tensor(p)
 		}
-		wide := m.weights[key]
-		if key.dtype = c.DType; m.weights[key] == nil {
-			m.weights[key] = wide.As(tensorfile.DType(c.DType))
-		}
 		weights[p.Path] = m.weights[key]
 	}
-	return weights
+	return m.cast(weights, c.DType)
+}
+
+type castKey struct {
+	stored *tensorfile.Tensor
+	dtype  string
+}
+
+// cast returns some tensors in a dtype. Cases that shared a tensor still do.
+func (m *Maker) cast(tensors tensorfile.Tensors, dtype string) tensorfile.Tensors {
+	if m.casts == nil {
+		m.casts = map[castKey]*tensorfile.Tensor{}
+	}
+	cast := tensorfile.Tensors{}
+	for name, stored := range tensors {
+		key := castKey{stored, dtype}
+		m.casts[key] = cmp.Or(m.casts[key], stored.As(tensorfile.DType(dtype)))
+		cast[name] = m.casts[key]
+	}
+	return cast
 }

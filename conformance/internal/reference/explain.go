@@ -16,7 +16,7 @@ import (
 )
 
 // explain names the causes of the failing cases, and of those that pass faintly.
-func (a *against) explain(ctx context.Context) (err error) {
+func (a *against) explain(ctx context.Context) error {
 	wrong := a.chosen(isWrong)
 	for _, t := range wrong {
 		if !slices.ContainsFunc(t.Result.Stages, isWrongOutput) {
@@ -28,6 +28,9 @@ func (a *against) explain(ctx context.Context) (err error) {
 	}
 	isFaint := len(wrong) == 0
 	if isFaint {
+		if a.failsByItsSteps(ctx) {
+			return nil
+		}
 		wrong = a.chosen(a.isFaint)
 	}
 	if len(wrong) == 0 {
@@ -35,13 +38,23 @@ func (a *against) explain(ctx context.Context) (err error) {
 	}
 	// The first that stands well clear of rounding is the plainest to trace.
 	slices.SortStableFunc(wrong, func(a, b *trial) int { return cmp.Compare(min(b.loudness(), 1e3), min(a.loudness(), 1e3)) })
-	place := locate(wrong)
-	if a.placeOf != nil {
-		if place, err = a.placeOf(wrong); err != nil {
-			return err
-		}
+	var place steps.Place
+	followed := a.followShown(ctx, wrong)
+	switch {
+	case a.Against.Explainer == nil:
+		place = a.locate(ctx, wrong)
+	case followed != nil && !isFaint && followed.isConclusive():
+		followed.acceptRounding(wrong)
+		return ctx.Err()
+	case followed != nil:
+		followed.show()
+		place = followed.place()
 	}
+	place.Source = a.sourceOf(place.Tensor)
 	said := a.propose(ctx, wrong, place)
+	if len(said.Edited) == 0 && !isFaint && followed == nil && a.explainOverNoise(ctx, wrong) {
+		return ctx.Err()
+	}
 	if len(said.Edited) == 0 && place.Stage == "" && !isFaint && a.takesWeights() {
 		if place = a.findLayer(ctx, wrong[0], said.Layers); place.Layer != "" {
 			said = a.propose(ctx, wrong, place)
@@ -79,6 +92,18 @@ func (a *against) explain(ctx context.Context) (err error) {
 	}
 	a.account.Notes = append(a.account.Notes, said.Notes...)
 	return ctx.Err()
+}
+
+// failsByItsSteps follows one answer of a block whose outputs all pass, for a fault that is too faint for those.
+func (a *against) failsByItsSteps(ctx context.Context) bool {
+	right := followable(a.chosen(isRight))
+	if len(right) == 0 || slices.ContainsFunc(a.Counted, (*ledger.Entry).Fails) {
+		return false
+	}
+	if f := a.followShown(ctx, right[:1]); f != nil {
+		f.reportFaint(right[0])
+	}
+	return right[0].Fails()
 }
 
 func firstWrong(result judge.CaseResult) string {
@@ -120,12 +145,15 @@ func (a *against) propose(ctx context.Context, wrong []*trial, place steps.Place
 	return said
 }
 
-// locate reads the tensors of the first wrong answer that has any which the reference has too.
-func locate(wrong []*trial) steps.Place {
+// locate reads the tensors of the first wrong answer that has any which a recorded reference has too.
+func (a *against) locate(ctx context.Context, wrong []*trial) steps.Place {
+	if _, isGraph := a.Block.(Graph); isGraph {
+		wrong = []*trial{plainest(wrong)}
+	}
 	for _, t := range wrong {
 		// A faint fault must show in a step before it does in the output.
 		margin := min(tolerance.Margin, max(4, t.loudness()/10))
-		if place, found := steps.InTensors(t.Module.Steps, t.Answer.Tensors, margin); found {
+		if place, found := steps.InTensors(t.Module.Steps, a.shownIn(ctx, t), margin); found {
 			return place
 		}
 	}
@@ -156,14 +184,19 @@ func (a *against) isFaint(t *trial) bool {
 		for _, weight := range t.Weights {
 			count += weight.Shape.Len()
 		}
-		return count <= quickToSearch || a.Module != nil || t.loudness() > faintFrom
+		return count <= quickToSearch && !a.OwnWeights || a.Module != nil || t.loudness() > faintFrom
 	}
 	return t.Result.Status == judge.Passed && t.Config.DType == suite.Float32 && t.loudness() > 4*faintFrom
 }
 
 func (t *trial) outcome() Outcome {
 	want, stage := t.focus()
-	return Outcome{t.Case, want, t.Answer.Tensors[want.Name], float64(stage.Threshold)}
+	got, threshold := t.Answer.Tensors[want.Name], float64(stage.Threshold)
+	// An answer that is far larger than the reference's has that much more rounding. The proof has its own threshold.
+	if times := tolerance.Largest(got.Data) / tolerance.Largest(want.Value.Data); times > 2 && !isNotFinite(times) {
+		threshold *= times
+	}
+	return Outcome{t.Case, want, got, threshold}
 }
 
 func (a *against) question(wrong []*trial, suspects []string) Question {
@@ -238,7 +271,7 @@ func (a *against) edited(cause Cause, place steps.Place, wrong []*trial) judge.F
 // causalSetting returns the setting for a block that is right only where the reference is given a causal mask.
 func (a *against) causalSetting(wrong []*trial) string {
 	isCausal := func(t *trial) bool { return !t.Module.Has(suite.NotCausal) }
-	if !slices.ContainsFunc(wrong, isCausal) && slices.ContainsFunc(a.chosen(isRight), isCausal) && !isRight(a.trials[0]) {
+	if len(wrong) > 0 && !slices.ContainsFunc(wrong, isCausal) && slices.ContainsFunc(a.chosen(isRight), isCausal) && !isRight(a.trials[0]) {
 		return "causal=true"
 	}
 	return ""

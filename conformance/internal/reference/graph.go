@@ -17,9 +17,8 @@ type Graph interface {
 	Nodes() []steps.Node
 	// RunPartly answers a case with only the first few nodes left to the optimiser. With 0 it is off.
 	RunPartly(ctx context.Context, c *suite.Case, optimised int) (judge.Answer, error)
-	// Measure runs a case with the optimiser off, and describes the nodes' floating-point results, by their names.
-	// ranks says, for each number of elements, which of the sorted values are wanted.
-	Measure(ctx context.Context, c *suite.Case, ranks map[int][]int, like []tensor.Tensor[float64]) (map[string]steps.Measured, error)
+	// Results runs a case with the optimiser off, and returns the output and every node's floating-point results.
+	Results(ctx context.Context, c *suite.Case) (map[string]tensor.Tensor[float64], error)
 	// Remarks says how the cases were fitted to the graph, and what of it they left untried.
 	Remarks() (notes, untried []string)
 }

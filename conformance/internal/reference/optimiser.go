@@ -8,13 +8,13 @@ import (
 	"sort"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/steps"
-	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/arch"
-	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 // graphReview is the rest of a review against a reference, once a Graph has answered the cases.
@@ -30,9 +30,10 @@ func (a *against) explainGraph(ctx context.Context, graph Graph) error {
 	a.account.Notes, a.account.Untried = append(a.account.Notes, remarks...), untried
 	g.placeError()
 	switch t := plainest(g.chosen(isWrong)); {
-	case t != nil && slices.ContainsFunc(g.nodes, func(n steps.Node) bool { return n.Quantised }):
-		return g.explainQuantised(ctx)
-	case t != nil:
+	case t != nil && a.statesPrecision() && a.Against.Explainer == nil:
+		g.reportQuantised(t)
+		return nil
+	case t != nil && !a.statesPrecision():
 		plain, err := g.partly(ctx, t, 0)
 		if err != nil {
 			return err
@@ -43,8 +44,20 @@ func (a *against) explainGraph(ctx context.Context, graph Graph) error {
 	case !slices.ContainsFunc(g.Counted, (*ledger.Entry).Fails):
 		g.tryUnoptimised(ctx)
 	}
-	g.placeOf = func(wrong []*trial) (steps.Place, error) { return g.locate(ctx, plainest(wrong)) }
 	return g.explain(ctx)
+}
+
+func isQuantised(n steps.Node) bool { return n.Quantised }
+
+// reportQuantised is for recorded cases, in which rounding cannot be told from a fault.
+func (g *graphReview) reportQuantised(t *trial) {
+	f := judge.FindingOf(fault.ReducedPrecision)
+	f.Kind, f.Stage, f.Case, f.Size = judge.KindDesignChoice, suite.Output, t.ID(), t.Result.MaxDiff
+	f.Source.Node = list.First(g.nodes, isQuantised).Name
+	f.Summary = "the file is quantised, and its output is off by " + percent(t.relativeError())
+	f.Explanation, f.Fix = "End to end, that loss hides any smaller fault.", "Review it against the reference itself, which judges each step."
+	g.report(f)
+	g.account.Unproved = []string{f.ID}
 }
 
 // placeError reports the first case that ended in an error at a node.
@@ -73,9 +86,8 @@ func plainest(trials []*trial) *trial {
 	if len(trials) == 0 {
 		return nil
 	}
-	endsLayer := func(step suite.Step) bool { return step.Ends != "" }
 	drawbacks := func(t *trial) (all []int) {
-		for _, has := range []bool{t.Module.Steps == nil, !slices.ContainsFunc(t.Module.Steps, endsLayer), t.Module.Padded != nil, t.Module.Has(suite.LeftPadding)} {
+		for _, has := range []bool{t.Module.Steps == nil, t.HasTag(suite.Extreme), t.Module.Padded != nil, t.Module.Has(suite.LeftPadding)} {
 			all = append(all, map[bool]int{true: 1}[has])
 		}
 		return all
@@ -130,39 +142,12 @@ func (g *graphReview) explainOptimiser(ctx context.Context, t *trial) (err error
 		Fix:         "Export that part in another form, or lower the runtime's optimisation level. Report it to the runtime's makers.",
 	}
 	// The reference's name for the place is that of the first step that this node or a later one computes.
-	seen, err := g.measure(ctx, t)
-	for i := first; err == nil && i < len(g.nodes) && f.Stage == suite.Output; i++ {
-		if step, found := seen.StepOf(i); found {
-			f.Stage, f.ReferenceSource, f.Layer = step.Module, step.Source, steps.LayerOf(step.Module)
-		}
+	if followed := g.followShown(ctx, []*trial{t}); followed != nil {
+		step := list.First(followed.steps[t.Name], func(step Followed) bool {
+			return slices.ContainsFunc(g.nodes[first:], func(n steps.Node) bool { return slices.Contains(n.Outputs, step.Tensor) })
+		})
+		f.Stage, f.ReferenceSource, f.Layer = cmp.Or(step.Stage, f.Stage), step.ReferenceSource, step.Layer
 	}
 	g.report(f)
-	return err
-}
-
-// measure runs a trial's case with every node's result in sight.
-func (g *graphReview) measure(ctx context.Context, t *trial) (*steps.Inside, error) {
-	if t.Module.Steps == nil {
-		return &steps.Inside{}, nil
-	}
-	ranks, wholes := map[int][]int{}, []tensor.Tensor[float64]{}
-	for _, step := range t.Module.Steps {
-		if ranks[step.Count] = step.Ranks; step.Ends != "" {
-			wholes = append(wholes, step.Whole)
-		}
-	}
-	measured, err := g.graph.Measure(ctx, t.Case, ranks, wholes)
-	if err != nil {
-		// The verdict stands without a place, as when all the results do not fit in memory.
-		g.note("The nodes' results could not be looked at: " + judge.Gist(err.Error()))
-		return &steps.Inside{}, ctx.Err()
-	}
-	// A faint fault must show in a step before it does in the output.
-	return steps.InNodes(t.Case, g.nodes, measured, min(tolerance.Margin, max(2, t.loudness()/20)), t.relativeError()), nil
-}
-
-func (g *graphReview) locate(ctx context.Context, t *trial) (steps.Place, error) {
-	in, err := g.measure(ctx, t)
-	place, _ := in.Place()
-	return place, err
+	return nil
 }

@@ -15,9 +15,9 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
-	"github.com/torchparity/torchparity/conformance/internal/steps"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
+	"github.com/torchparity/torchparity/goblock/tensor"
 )
 
 // Against is a reference module, in place of torch.nn's layers.
@@ -37,8 +37,6 @@ type against struct {
 	planned []*suite.Case
 	trials  []*trial
 	account ledger.Account
-	// placeOf, if not nil, says where wrong answers start, in place of their other tensors.
-	placeOf func(wrong []*trial) (steps.Place, error)
 }
 
 // trial is an entry whose answer has the expected values at padded positions.
@@ -78,7 +76,7 @@ func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Acco
 	a.describe()
 	extremes := slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) })
 	err := a.send(ctx, slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return c.HasTag(suite.Extreme) }))
-	if err == nil && (!slices.ContainsFunc(a.Counted, (*ledger.Entry).Fails) || len(a.Allow) > 0) {
+	if err == nil && (!slices.ContainsFunc(a.Counted, (*ledger.Entry).Fails) || len(a.Allow) > 0 || a.statesPrecision()) {
 		err, extremes = a.send(ctx, extremes), nil
 	}
 	if err != nil {
@@ -88,6 +86,14 @@ func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Acco
 		e := &ledger.Entry{Case: c}
 		e.Skip(judge.Unsent, "real sizes follow once the causes are fixed")
 		a.count(e)
+	}
+	if trace, isTrace := a.Block.(Trace); isTrace {
+		err = a.explainTrace(ctx, trace)
+		return a.account, err
+	}
+	if file, isConverted := a.Block.(Converted); isConverted {
+		err = a.explainConverted(ctx, file)
+		return a.account, err
 	}
 	a.check()
 	checked := len(a.account.Findings)
@@ -191,6 +197,7 @@ func (a *against) isAnswerToPlain(t *trial) bool {
 // A class is run with its casts lifted, so it has less excuse than a program.
 func (a *against) judged(e *ledger.Entry) *trial {
 	t := &trial{Entry: e}
+	t.thin()
 	t.overlookPadded()
 	if t.Result = judge.Compare(t.Case, t.Answer); t.Fails() && t.Config.DType == suite.Float64 {
 		rough := *t.Case
@@ -214,6 +221,24 @@ func (a *against) judged(e *ledger.Entry) *trial {
 
 // An answer that passes with more than faintFrom times float32's own error fails if an edit reproduces it.
 const faintFrom = 2.0
+
+// thin keeps only the evenly spaced rows of a large vocabulary that an extreme case has of its logits.
+func (t *trial) thin() {
+	want, _ := t.Expect(suite.Output)
+	got, kept := t.Answer.Tensors[suite.Output], want.Value.Shape
+	if !t.HasTag(suite.Extreme) || len(kept) != 3 || len(got.Shape) != 3 || !got.Shape[:2].Equal(kept[:2]) || got.Shape[2] <= max(kept[2], 1<<14) {
+		return
+	}
+	step, few := (got.Shape[2]+kept[2]-1)/kept[2], make([]float64, 0, kept.Len())
+	for row := range slices.Chunk(got.Data, got.Shape[2]) {
+		for i := 0; i < len(row); i += step {
+			few = append(few, row[i])
+		}
+	}
+	if len(few) == kept.Len() {
+		t.Answer.Tensors[suite.Output] = tensor.Of(few, kept...)
+	}
+}
 
 // overlookPadded puts the expected values at the padded positions of each output, where correct code disagrees.
 func (t *trial) overlookPadded() {

@@ -3,9 +3,12 @@ package reference
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 	"slices"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
@@ -54,17 +57,33 @@ func (a *against) unexplained(ctx context.Context, wrong []*trial, left Cause, s
 	f.Summary, f.Setting = strings.Join(clauses, "; "), a.causalSetting(wrong)
 
 	half := a.halfLike(wrong)
-	if left.ID == fault.ReducedPrecision.ID || half != "" && a.Module == nil && a.isNoise(t) {
+	switch {
+	case left.ID == fault.ReducedPrecision.ID || half != "" && a.Module == nil && a.isNoise(t):
 		family := judge.FindingOf(fault.ReducedPrecision)
 		f.ID, f.Kind, f.Explanation, f.Fix = family.ID, family.Kind, family.Explanation, family.Fix
 		f.Summary = "the class is right in float64, and " + left.What + " at this line in " + t.Config.DType
 		if left.What == "" {
 			f.Summary, f.Setting = "the error is noise of the size of "+half+"'s rounding", "dtype="+half
 		}
-	} else if a.takesWeights() && place.Layer == "" && a.ignoresWeights(ctx, t) {
+	case half != "" && a.isOnlyRounded(ctx, wrong):
+		f.ID, f.Kind = fault.ReducedPrecision.ID, judge.KindDesignChoice
+		f.Summary = "the error is noise of the size of " + half + "'s rounding"
+		f.Explanation = "No edit reproduces it, and it becomes another when the weights move a little. Over a whole model, such noise can hide a fault."
+		f.Fix = "Answer with each layer's result too, under any names. Rounding can then be told from a fault, and allowed."
+		a.account.Unproved = append(a.account.Unproved, f.ID)
+	case a.takesWeights() && place.Layer == "" && a.ignoresWeights(ctx, t):
 		f.Summary += "; the block gives one answer to two sets of weights, so it loads its own, and those must be the reference's"
 	}
 	return f
+}
+
+// isOnlyRounded reports whether the plainest trial is wrong as noise is, and no ordinary one is far more so.
+func (a *against) isOnlyRounded(ctx context.Context, wrong []*trial) bool {
+	first := a.trials[0]
+	isLouder := func(t *trial) bool {
+		return len(t.Module.Traits) <= 1 && !t.Module.Has(suite.SharpScores) && t.relativeError() > 10*first.relativeError()
+	}
+	return slices.Contains(wrong, first) && !slices.ContainsFunc(wrong, isLouder) && a.changesLikeNoise(ctx, first)
 }
 
 // onlyWith says what the failing cases have in common, if the plainest passes.
@@ -99,4 +118,24 @@ func (a *against) isNoise(t *trial) bool {
 		}
 	}
 	return 2*short > len(output)
+}
+
+// relativeError is the length of the output's difference, as a share of its own.
+func (t *trial) relativeError() float64 {
+	want, got := t.Expected[0].Value.Data, t.Answer.Tensors[suite.Output].Data
+	if len(got) != len(want) {
+		return math.Inf(1)
+	}
+	share := floats.Distance(got, want, 2) / floats.Norm(want, 2)
+	if math.IsNaN(share) {
+		return math.Inf(1)
+	}
+	return share
+}
+
+func percent(share float64) string {
+	if share >= 0.1 {
+		return fmt.Sprintf("%.0f%%", 100*share)
+	}
+	return fmt.Sprintf("%.2g%%", 100*share)
 }

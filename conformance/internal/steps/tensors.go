@@ -1,5 +1,5 @@
-// Package steps finds where a block first departs from a reference module, by matching its values with the
-// reference's steps: those of a program's tensors, or of a graph's nodes.
+// Package steps finds where a block first departs from a reference module that is recorded, and so cannot be run on the
+// block's own values. It matches their sorted values with those of the recorded steps.
 package steps
 
 import (
@@ -57,7 +57,8 @@ func matchesOf(steps []suite.Step, tensors map[string]tensor.Tensor[float64]) []
 type Place struct {
 	// Stage is the smallest module that holds every step in doubt, and Layer is the layer that holds that.
 	Stage, Layer string
-	Summary      string
+	// Tensor is the block's first that is wrong, if that is known.
+	Tensor, Summary string
 	// Suspects are the modules of those steps.
 	Suspects                []string
 	Source, ReferenceSource arch.Origin
@@ -107,7 +108,7 @@ func InTensors(steps []suite.Step, tensors map[string]tensor.Tensor[float64], ma
 		return Place{Stage: suite.Output, Summary: "every step is right, and the output is laid out or finished in another way"}, true
 	}
 	place.Stage = cmp.Or(commonModule(place.Suspects), place.Suspects[0])
-	place.Layer = LayerOf(place.Stage)
+	place.Layer, place.Tensor = LayerOf(place.Stage), first.Tensor
 	place.Summary = "the difference starts in " + place.Stage
 	if first.Tensor != "" {
 		place.Summary += ": your tensor " + first.Tensor + " is the first that is wrong"

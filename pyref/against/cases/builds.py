@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyref.against.cases import fitting, miniature, models, shipped, sides, sources
 from pyref.against.cases.hub import Remarks
@@ -23,6 +25,7 @@ from pyref.base.lines import with_line
 from pyref.flow.tracing import flatten
 from pyref.subject import discovery
 from pyref.subject.building import Recipe
+from pyref.subject.calling import Call
 
 # Six heads, since a power of two hides faults. They are wide enough to tell RoPE's base from a scaling.
 USUAL = {"d_model": 96, "nhead": 6, "num_kv_heads": 2, "dim_feedforward": 208, "context": 320}
@@ -51,6 +54,27 @@ class Request:
     fixed: Sequence[
         Mapping[str, Any]
     ] = ()  # the shapes that a file demands of its inputs, with -1 for any size
+    is_trace: bool = False  # `given` is all that a port wrote, and the only case
+    is_gguf: bool = False
+
+    @property
+    def is_judged_by_steps(self) -> bool:
+        """Little is then recorded but the output."""
+        return self.is_trace or self.is_gguf
+
+
+def _with_inputs_alone(request: Request, reference: Subject) -> Request:
+    """Of a trace's tensors, those with the names of arguments. A port often has no axis for the batch."""
+    if not request.is_trace:
+        return request
+    names = list(reference.parameters()) or [argument.name for argument in reference.call.arguments]
+    given = {name: value for name, value in request.given.items() if name in names}
+    if not given:
+        raise Refusal(f"the trace has no input: name it as {reference.name} does, such as {names[0]}")
+    for name, value in given.items():
+        if isinstance(value, Tensor) and re.search("(_ids|mask)$|^idx$|^tokens$", name) and value.dim() < 3:
+            given[name] = (value if value.dtype is torch.bool else value.long()).view(-1, value.shape[-1])
+    return dataclasses.replace(request, given=given)
 
 
 def _with_fixed_sizes(request: Request, reference: Subject) -> Request:
@@ -84,7 +108,9 @@ class Build:
 
     def settle(self, fitted: Mapping[str, Any] | None = None) -> Build:
         """Fixes the sizes and draws the weights. `fitted` are those that another process chose."""
-        request = self.request = _with_fixed_sizes(self.request, self.reference)
+        request = self.request = _with_fixed_sizes(
+            _with_inputs_alone(self.request, self.reference), self.reference
+        )
         if request.candidate:
             self._build_candidate(request.candidate)
         if fitted is None and self._can_shorten_window():
@@ -112,6 +138,7 @@ class Build:
         if filled:
             filled.check(self.inputs.sized(2, 9))
         if self.candidate:
+            self._choose_channel(self.candidate)
             self._choose_output(self.candidate)
             self._match(self.candidate)
         return self
@@ -167,6 +194,9 @@ class Build:
             self.reference = side
             return
         like = self._like.reference if self._like else None
+        if self.request.own is None and not self.request.given and (config := side.config_class()):
+            small = guess(lambda: miniature.small_image(config()))
+            side = dataclasses.replace(side, fields={**small, **side.fields}) if small else side
         if settings.keys() & {"d_model", "nhead"} and "num_kv_heads" in sizes:
             # The other sizes were chosen to go together.
             heads = settings.get("nhead", 0)
@@ -260,6 +290,16 @@ class Build:
         if not candidate.runnable.is_causal and "window" not in candidate.recipe.claims:
             candidate.window = reference.window
 
+    def _choose_channel(self, candidate: Subject) -> None:
+        """A sound may come with an axis for its one channel, or without."""
+        input, own = self.inputs.sized(2, 9), candidate.call
+        if input.x is None and len(input.named) == 1 and own.expression is None:
+            others = (Call((), compile(f"block(x[:, {at}])", "--call", "eval")) for at in ("None", "0"))
+            for candidate.call in (own, *others):
+                if guess(candidate.run, input, torch.float32) is not None:
+                    return
+            candidate.call = own
+
     def _choose_output(self, candidate: Subject) -> None:
         """A class that gives another of the reference's outputs, such as a pooled one, is held to that."""
         input = self.inputs.sized(2, 9)
@@ -282,6 +322,7 @@ class Build:
                 f"It was built as {built}; --new and --call say how to build and call it"
             ) from found
         self.pairing = found
+        self._own = {name: weight for name, weight in self._own.items() if name not in found.named}
         if misfit := found.misfit(self.reference.module, candidate.module):
             raise Refusal(
                 f"the two were not built to the same sizes: {misfit}. {candidate.name} was built as "

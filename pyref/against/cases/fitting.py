@@ -145,7 +145,14 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
     nearest = [changes for _, changes in sorted(guesses, key=lambda near: (near[0], len(near[1])))[:40]]
     # One more changed size must make up for more than a few missing biases would.
     slack = wanted // 200
-    best = min([{}, *nearest], key=lambda changes: abs((count(changes) or 0) - wanted) + slack * len(changes))
+
+    def misfit(changes: dict[str, Any]) -> tuple[int, int]:
+        """Two totals can be equal by chance, and then the shapes decide."""
+        shapes = _built(recipe.changed({**sizes, **changes})) or Shapes()
+        return abs((count(changes) or 0) - wanted) + slack * len(changes), _total(shapes - own_shapes)
+
+    own_shapes = _shapes(candidate.module)
+    best = min([{}, *nearest], key=misfit)
     return {**sizes, **best}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pyref.against.cases import stored
 from pyref.against.cases.subject import Subject
 from pyref.base import versions
 from pyref.base.errors import Refusal, refusing
@@ -39,12 +41,10 @@ def described(name: str, fields: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if Path(name).is_dir():
-        stored = json.loads(_checked(Path(name)).read_bytes())
-        if stored.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise Refusal(
-                f"transformers {transformers.__version__} has no model_type {stored.get('model_type')!r}"
-            )
-        config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+        saved = json.loads(_checked(Path(name)).read_bytes())
+        if (kind := saved.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise Refusal(f"transformers {transformers.__version__} has no model_type {kind!r}")
+        config = transformers.CONFIG_MAPPING[kind].from_dict(saved)
     elif name.startswith((".", "/", "~")) or Path(name).exists() or name.count("/") > 1:
         raise Refusal("there is no such folder")
     else:
@@ -80,13 +80,14 @@ def load(name: str, fields: Mapping[str, Any], needs_all_weights: bool, remarks:
             torch.manual_seed(0)
             if not has_weights:
                 return cls._from_config(config, attn_implementation="eager")
-            model, loading = cls.from_pretrained(
-                name,
-                config=copy.deepcopy(config),
-                dtype=dtype,
-                attn_implementation="eager",
-                output_loading_info=True,
-            )
+            with stored.unwidened() if dtype.itemsize > 2 else contextlib.nullcontext():
+                model, loading = cls.from_pretrained(
+                    name,
+                    config=copy.deepcopy(config),
+                    dtype=dtype,
+                    attn_implementation="eager",
+                    output_loading_info=True,
+                )
             report.update(loading)
             return model
 

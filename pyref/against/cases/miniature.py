@@ -83,6 +83,15 @@ def has_unusual_heads(config: Any) -> bool:
     return any(n >= 32 and not vocabulary.meaning(name, ()) for name, n in counts.items())
 
 
+def small_image(config: Any) -> Fields:
+    """An image of over a thousand patches is cut to 16 a side, or to one window in the last stage."""
+    fields = getattr(config, "vision_config", config).to_dict()
+    size, patch, window = (fields.get(name) or 0 for name in ("image_size", "patch_size", "window_size"))
+    if {type(size), type(patch), type(window)} != {int} or not 0 < 32 * patch < size:
+        return {}
+    return {"image_size": min(size, patch * max(16, window * 2 ** (len(fields.get("depths") or [0]) - 1)))}
+
+
 def rebuilt(config: Any, fields: Fields) -> Any:
     made = type(config).from_dict(_changed(fields, lambda _, value: value))
     made._attn_implementation = "eager"
@@ -134,6 +143,7 @@ def _factors(fields: Fields, wish: Wish) -> tuple[int, int]:
         return max(fitting, default=1)
 
     of_heads = min(factor(heads, 2), factor([max(heads)], 4)) if heads and not wish.keeps_counts else 1
+    widths = widths or [n for n in _numbers(fields, "width") if n >= _LEAST_WIDTH]  # a net of convolutions
     return of_heads, factor(widths, wish.head_width) if widths else 1
 
 

@@ -8,19 +8,27 @@ from collections.abc import Iterator
 
 import torch
 
-from pyref.against.cases import arguments, sides
+from pyref.against.cases import arguments, sides, structure
 from pyref.against.cases.builds import Build
 from pyref.against.cases.inputs import ALONE, DECODED, OWN, Input
 from pyref.against.trace.parts import is_norm
 from pyref.against.weights.pairing import QUIET
-from pyref.base.errors import guess
+from pyref.base.errors import Refusal, guess
 
 # The builds that are there for their size alone. The others are sent enough tokens to cross a window.
 _OF_SIZE = ("many-heads", "wide")
+# llama.cpp takes other kernels from 32 tokens on.
+_SHORT_PROMPT, _LONG_PROMPT = 11, 37
+# A prompt is stretched past a window only within these tokens, multiplications and logits.
+_MOST_PROMPT, _PROMPT_PRODUCTS, _PROMPT_LOGITS = 600, 1e10, 7e6
 
 
 def inputs(build: Build, is_longest: bool) -> list[Input]:
     """One build of a review has the longest inputs."""
+    if build.request.is_trace:
+        return [_own(build, build.inputs.each("own-inputs", 2, 9)[-1])]
+    if build.request.is_gguf:
+        return _prompts(build)
     chosen = list(_of_usual(build)) if build.name == "usual" else []
     if build.name in _OF_SIZE:
         chosen = build.inputs.each(build.name, 2, 9, is_extreme=True)
@@ -30,6 +38,28 @@ def inputs(build: Build, is_longest: bool) -> list[Input]:
         chosen = [*whole, *(input for input in padded if input.padding is not None)]
         chosen += [_in_pieces(input) for input in chosen if input.is_causal and not build.is_for_class]
     return [*chosen, *(build.inputs.longest() if is_longest else ())]
+
+
+def _prompts(build: Build) -> list[Input]:
+    """A few single sequences, since every step of each is followed."""
+    reference, (short,) = build.reference, build.inputs.each("short", 1, _SHORT_PROMPT)
+    if not short.is_causal:
+        raise Refusal(f"a GGUF file is compared with a causal language model, and {reference.name} is none")
+    vocabulary = sides.stated(reference).get("vocab_size", 1)
+    affordable = min(_PROMPT_PRODUCTS / reference.first.size(), _PROMPT_LOGITS / vocabulary, _MOST_PROMPT)
+    lengths = [length + _SHORT_PROMPT for length in structure.lengths(reference).values()]
+    crossing = max((length for length in lengths if length <= affordable), default=0)
+    (long,) = build.inputs.each("long", 1, max(crossing, _LONG_PROMPT))
+    # The first piece of the short one is a prompt too.
+    chosen = [long, _then_decoded(short), *([_then_decoded(long)] if crossing else [])]
+    chosen += [_own(build, dataclasses.replace(short, name="own-inputs"))] if build.request.given else []
+    if any(input.sizes()[1] <= DECODED for input in chosen):
+        raise Refusal(f"the steps of a GGUF file can be told apart only with more than {DECODED} tokens")
+    return chosen
+
+
+def _then_decoded(input: Input) -> Input:
+    return _variant(input, "cached", chunks=(input.sizes()[1] - DECODED, 1, 1, DECODED - 2))
 
 
 def _of_usual(build: Build) -> Iterator[Input]:

@@ -18,8 +18,8 @@ from pyref.against.cases import sides, structure
 from pyref.against.cases.builds import Build
 from pyref.against.cases.hub import Remarks
 from pyref.against.cases.inputs import ALONE, OWN, Input, generator
-from pyref.against.cases.subject import Results, Subject, Weights
-from pyref.against.trace.parts import is_move, layer_of, layers_of
+from pyref.against.cases.subject import FEW, Results, Subject, Weights
+from pyref.against.trace.parts import is_move
 from pyref.against.trace.tape import Step, Tape, is_fill, reach, weights_of
 from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Place
 from pyref.base import lines, tensorfile
@@ -41,8 +41,8 @@ DTYPES = {name: dtype for dtype, name in NAMES.items()}
 _SKETCH = 64
 # One gap can be small by luck, so a small case is measured again at this many points a few ulps away.
 _NEARBY_POINTS = 2
-# A case is small up to this many tokens, and a module up to this many parameters.
-_FEW_TOKENS, _FEW_PARAMETERS = 64, 5_000_000
+# A case is small up to this many tokens.
+_FEW_TOKENS = 64
 
 
 @dataclasses.dataclass
@@ -77,7 +77,7 @@ class Case:
 
     def judged(self, results: Results) -> Results:
         """Leaves out the gradients that the reference freezes and, for a large one, those past a budget."""
-        reference, room = self.build.reference, _FEW_PARAMETERS
+        reference, room = self.build.reference, FEW
         kept = dict(results)
         for name, weight in weights_of(reference.module, once=True).items():
             if name in reference.frozen or weight.numel() > room:
@@ -106,14 +106,15 @@ def stage(path: str) -> str:
 
 
 class Recorder:
-    """`has_steps` also keeps a sketch of every step, by which a program's other tensors are recognised."""
+    """`has_steps` also keeps a sketch of every step, which places a fault once the reference is gone."""
 
-    def __init__(self, dtype: torch.dtype, has_steps: bool) -> None:
+    def __init__(self, dtype: torch.dtype, has_steps: bool, has_weights: bool) -> None:
         self._names: list[str] = []
         self._longest: dict[Build, Case] = {}
         self._moved: dict[tuple[Build, str, int], Weights] = {}  # weights a few ulps away
         self._basics: dict[str, Tensor] = {}  # the outputs that later cases may repeat
-        self._dtype, self._has_steps = dtype, has_steps
+        self._dtype, self._has_steps, self._has_weights = dtype, has_steps, has_weights
+        self._whole: dict[tuple[int, str], dict[str, Any]] = {}  # the entries of full passes, by their tokens
         self._entries: list[dict[str, Any]] = []
         self._skipped: list[dict[str, Any]] = []
         self._files: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
@@ -121,7 +122,9 @@ class Recorder:
         self._in_order: dict[Build, float] = {}
 
     def record(self, case: Case) -> None:
-        input, error = case.input, attempt(self._record, case)
+        input = case.input
+        whole = self._whole.get((id(input.x), input.weights)) if input.chunks else None
+        error = attempt(self._copy, whole, input) if whole else attempt(self._record, case)
         if error is None:
             self._names.append(input.name)
             longest = self._longest.setdefault(case.build, case)
@@ -154,11 +157,22 @@ class Recorder:
         self._files.clear()
         return folder.Contents(name, self._entries, self._skipped, remarks.notes, remarks.cautions)
 
+    def _copy(self, whole: dict[str, Any], input: Input) -> None:
+        """The truth for pieces is the full pass."""
+        group, prefix = "extreme" if input.is_extreme else "ordinary", f"{whole['name']}."
+        for key, value in list(self._files[whole["group"]].items()):
+            if key.startswith(prefix):
+                self._files[group][f"{input.name}.{key.removeprefix(prefix)}"] = value
+        tags = ["extreme"] * input.is_extreme + [tag for tag in whole["tags"] if tag != "extreme"]
+        own = {"name": input.name, "group": group, "tags": tags, "traits": input.traits(), "steps": []}
+        config = {**whole["config"], "chunks": input.chunks}
+        self._entries.append({**whole, **own, "config": config, "dtypes": whole["dtypes"][:1]})
+
     def _record(self, case: Case) -> None:
         input, build, reference = case.input, case.build, case.build.reference
         weights = build.load(input.weights)
         batch, length = input.sizes()
-        is_light = sum(weight.numel() for weight in weights.values()) <= _FEW_PARAMETERS
+        is_light = sum(weight.numel() for weight in weights.values()) <= FEW
         is_small = 0 < batch * length <= _FEW_TOKENS and all(t.numel() < 1 << 17 for t in input.data())
         is_variant = bool(input.repeats or input.chunks or input.has_gradients)
         rough, truth = (case.results(dtype) for dtype in (self._dtype, torch.float64))
@@ -167,7 +181,12 @@ class Recorder:
 
         is_half = self._dtype is not torch.float32
         is_plain = not input.is_extreme and (not is_variant or input.has_gradients)
-        has_float64 = not is_half and is_plain and (is_light or len(self._names) < 2)
+        has_float64 = (
+            not is_half
+            and is_plain
+            and not build.request.is_judged_by_steps
+            and (is_light or len(self._names) < 2)
+        )
         kept = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
         tensors = {
             f"{dtype}.{name}": value.nan_to_num(0, 0, 0)
@@ -175,7 +194,11 @@ class Recorder:
             for name, value in results.items()
         }
         gaps = [_gaps(case, rough, truth)]
-        gaps += [] if is_half else self._other_gaps(case, truth, gaps[0], is_small, is_light)
+        gaps += (
+            []
+            if is_half or build.request.is_judged_by_steps
+            else self._other_gaps(case, truth, gaps[0], is_small, is_light)
+        )
         tensors["gaps"] = torch.stack(gaps, 1)
         tensors.update({f"inputs.{name}": value for name, value in _exported(reference, input).items()})
         if input.has_gradients:
@@ -187,6 +210,8 @@ class Recorder:
 
         group, prefix = "extreme" if input.is_extreme else "ordinary", f"{build.name}-{input.weights}"
         state = {**reference.module.state_dict(), **weights}
+        if not self._has_weights:  # nobody is sent them, and a folder must have some
+            state = dict([min(weights.items(), key=lambda item: item[1].numel())])
         self._files["weights"].update({f"{prefix}.{k}": v for k, v in state.items() if _is_storable(v)})
         self._files[group].update({f"{input.name}.{key}": value for key, value in tensors.items()})
         config = {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)}
@@ -206,6 +231,8 @@ class Recorder:
                 "steps": steps,
             }
         )
+        if not is_variant:
+            self._whole[id(input.x), input.weights] = self._entries[-1]
 
     def _check(self, case: Case, rough: Results, truth: Results) -> None:
         """Raises if the reference gives nothing to compare with, or fails a check that needs no reference."""
@@ -232,12 +259,8 @@ class Recorder:
         found = list(
             _sketches(*(reference.tape(case.input, dtype) for dtype in (self._dtype, torch.float64)))
         )
-        steps = [step for step, _ in found]
-        has_ends = not self._names or (case.input.is_basic and "padding" in case.input.traits())
-        ends = _layer_ends(reference.module, steps) if has_ends else {}
-        tensors.update({f"step.{place}": steps[place].values[0].float() for place in ends})
         tensors.update({"sketches": torch.stack([sketch for _, sketch in found])} if found else {})
-        return _described(steps, ends)
+        return _described([step for step, _ in found])
 
     def _other_gaps(
         self, case: Case, truth: Results, gap: Tensor, is_small: bool, is_light: bool
@@ -295,28 +318,14 @@ def _widths(reference: Subject) -> dict[str, int]:
     }
 
 
-def _layer_ends(module: torch.nn.Module, steps: list[Step]) -> dict[int, str]:
-    """The steps that end each layer, or come just before a stack. A block's parts are its layers."""
-    layers = layers_of(module) or [name for name, _ in module.named_children()]
-    paths = [layer_of(s.site.module, layers) for s in steps]
-    lasts = {path: place for place, path in enumerate(paths) if path}
-    firsts = {paths.index(path): path for path in lasts if path.rpartition(".")[2] == "0"}
-    before = {place - 1: f"the input of {path}" for place, path in firsts.items() if place}
-    return {**before, **{place: path for path, place in lasts.items()}}
-
-
-def _described(steps: list[Step], ends: Mapping[int, str]) -> list[dict[str, Any]]:
+def _described(steps: list[Step]) -> list[dict[str, Any]]:
     places = {step: place for place, step in enumerate(steps)}
 
     def nearest(step: Step) -> list[int]:
         before = reach(step.data_parents(), lambda parent: [] if parent in places else parent.data_parents())
         return sorted(places[parent] for parent in before if parent in places)
 
-    return [
-        {"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)}
-        | ({"ends": ends[place]} if place in ends else {})
-        for place, s in enumerate(steps)
-    ]
+    return [{"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)} for s in steps]
 
 
 def _line(step: Step) -> Place | None:

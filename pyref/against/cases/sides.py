@@ -167,10 +167,10 @@ def stated(subject: Subject) -> dict[str, Any]:
         if not type(m).__module__.startswith("torch.nn.modules.linear")
     ]
     found: dict[str, Any] = {}
-    for record in (usual, own.get("rope_parameters") or {}, own, *kept):
+    told = usual, own.get("rope_parameters") or {}, own
+    for place, record in enumerate((*told, *kept)):
         for name, value in record.items():
-            meaning = vocabulary.meaning(name, record)
-            is_attribute = any(record is attributes for attributes in kept)
+            meaning, is_attribute = vocabulary.meaning(name, record), place >= len(told)
             if name == "hidden_size" and config is not None:
                 meaning = "d_model"  # whatever else an image model's config calls its channels
             if not meaning or (is_attribute and (meaning not in SIZES[1:4] or config is not None)):

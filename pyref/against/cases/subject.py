@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pyref.against.cases import gradients
+from pyref.against.cases import gradients, stored
 from pyref.against.cases.inputs import LONG, MEDIUM, MOST_SCORES, Input, generator
 from pyref.against.trace.tape import Keeper, Tape, weights_of
 from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Site, Watcher
@@ -34,6 +34,9 @@ Results = dict[str, Tensor]
 
 # A class with more parameters is not built again to see how it makes its tables.
 _SMALL = 2_000_000
+# The gradients of this many weights are judged.
+FEW = 5_000_000
+_MOST_LOGITS = 1 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,8 +88,9 @@ class Subject:
         instance = self._instances[dtype]
         if self._loaded.get(dtype) is not self._weights:
             for name, weight in weights_of(instance.module, once=True).items():
-                if name in self._weights and self.is_checkpoint:  # held once, so never written over
-                    weight.data = self._weights[name].to(weight.dtype)
+                is_shared = self.is_checkpoint or (weight.numel() > FEW and not self.original)
+                if name in self._weights and is_shared:  # held once, so never written over
+                    stored.assign(weight, self._weights[name])
                 elif name in self._weights and (name not in self.fixed_tables or self.original):
                     weight.data.copy_(self._weights[name])
             self._loaded[dtype] = self._weights
@@ -112,7 +116,8 @@ class Subject:
         if not input.has_gradients:
             return {name: value.detach() for name, value in self._resume(input, dtype, watcher).items()}
         input, leaves = gradients.with_leaves(input, (self.original or self).call, dtype)
-        trained = weights_of(instance.module, once=True)
+        large = {name for name, w in weights_of((self.original or self).module).items() if w.numel() > FEW}
+        trained = {name: w for name, w in weights_of(instance.module, once=True).items() if name not in large}
         with gradients.wanted(trained):
             outputs = self._resume(input, dtype, watcher)
             incoming = self.incoming(input, outputs["output"])
@@ -172,9 +177,10 @@ class Subject:
         alterations: Alterations | None = None,
         gradients: bool = False,
         lines: bool = False,
+        is_whole: bool = False,
     ) -> Tape:
         tape = Tape(self._ready(dtype).module, input.data(), alterations or Alterations())
-        tape.needs_gradients = gradients
+        tape.needs_gradients, tape.is_whole = gradients, is_whole
         with tape.noting_lines() if lines else contextlib.nullcontext():
             tape.finish(self.run(input, dtype, tape))
         return tape
@@ -251,7 +257,7 @@ class Subject:
             ]
             output = next((tensor for tensor in (*named, *floats) if tensor.dim()), floats[0])
         may_be_cache = not isinstance(result, Mapping) and self.call.named("cache", "cache_flag")
-        outputs = {"output": output}
+        outputs = {"output": _thinned(output) if input.is_extreme else output}
         for key, value in fields.items() if not may_be_cache else ():
             if any(value is tensor for tensor in floats) and value is not output and value.numel():
                 outputs[f"output.{key}"] = value
@@ -378,6 +384,12 @@ class _Sizes(Watcher):
         if isinstance(result := super().see(call), Tensor):
             self.sizes[call.site] = max(self.sizes.get(call.site, 0), result.numel())
         return result
+
+
+def _thinned(logits: Tensor) -> Tensor:
+    """Of a long case's logits, evenly spaced rows of a large vocabulary. The short cases have them all."""
+    step = min(logits.numel() // _MOST_LOGITS, logits.shape[-1] // 1024) if logits.dim() == 3 else 0
+    return logits[..., ::step].contiguous() if step > 1 and logits.shape[-1] > 16_384 else logits
 
 
 def _says_nothing(name: str, value: Tensor) -> bool:

@@ -57,13 +57,13 @@ def alterations(edits: Sequence[Edit]) -> Alterations:
     return Alterations(makers, attributes, {change.looks_back for change in changes if change.looks_back})
 
 
-def of(tape: Tape, onset: int) -> list[Edit]:
-    """onset is the first position at which the candidate is wrong."""
-    parts = Parts(tape)
+def of(tape: Tape, onset: int, parts: Parts | None = None, only: Sequence[Step] = ()) -> list[Edit]:
+    """onset is the first position at which the candidate is wrong. `only` narrows them to some steps."""
+    parts = parts or Parts(tape)
     groups: dict[tuple[str, Hashable], list[tuple[Step, Change]]] = {}
     with torch.no_grad():
         # A step with no line makes an input, which both sides were given. RoPE's tables may be made again.
-        for step in (step for step in tape.steps if step.site.stack or step.name in TRIGONOMETRY):
+        for step in (step for step in only or tape.steps if step.site.stack or step.name in TRIGONOMETRY):
             for change in _changes(step, parts, onset):
                 for scope in dict.fromkeys(_scopes(step.site, change, parts)):
                     groups.setdefault((change.what, scope), []).append((step, change))
@@ -72,7 +72,7 @@ def of(tape: Tape, onset: int) -> list[Edit]:
     for (what, scope), steps in groups.items():
         key = what, tuple(step.index for step, _ in steps)
         edits.setdefault(key, Edit(steps[0][1], steps, is_everywhere=scope == "everywhere"))
-    return [*edits.values(), *_of_attributes(parts)]
+    return [*edits.values(), *(() if only else _of_attributes(parts))]
 
 
 def _changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
@@ -90,7 +90,9 @@ def _scopes(site: Site, change: Change, parts: Parts) -> list[Hashable]:
     # A line of a helper may be called from several places, and be wrong in one.
     callers = [site.stack[:depth] for depth in range(1, min(len(site.stack), 4) + 1)]
     paths = generic(site.module), site.module
-    return wide + [("line", path, stack, site.inner) for path in paths for stack in callers]
+    # Or it is wrong in a module and in those beside it, as in the norms of both queries and keys.
+    beside = ("beside", generic(site.module).rpartition(".")[0], site.stack[:1], site.inner)
+    return [*wide, *(("line", path, stack, site.inner) for path in paths for stack in callers), beside]
 
 
 def _of_attributes(parts: Parts) -> Iterator[Edit]:

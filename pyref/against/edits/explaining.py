@@ -65,7 +65,12 @@ class Explanation:
         """The edits so far and those that the target needs. A class's steps lead from fault to fault."""
         if self._is_class:
             return guess(self._follow, target, self.made)
-        return Search(target, self._is_suspect, self._holds).run(self.made)
+        search = Search(target, self._is_suspect, self._holds)
+        if (found := search.run(self.made)) or not self.made:
+            return found
+        # The edits so far may only have resembled the fault, on the cases that they were found on.
+        found = search.run([])
+        return found if found and all(t.is_met_by(found) for t in self._found_on.values()) else None
 
     def _follow(self, target: Target, made: list[Edit]) -> list[Edit] | None:
         for _ in range(_MOST_FAULTS):

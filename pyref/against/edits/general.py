@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +43,11 @@ _INSTEAD = {
     "scatter_add": ("scatter",),
 }
 _USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
+# What may stand under a root in place of the squares and eps.
+_OTHER_EPS = {
+    "eps were added to the root, and not under it": lambda squares, eps: (squares.sqrt() + eps).square(),
+    "the root were held to at least eps, with none under it": lambda squares, eps: squares.clamp(min=eps**2),
+}
 _TILED = "the key heads were tiled, and not each repeated"
 # With another value no shape would fit.
 _SIZES = ("d_model", "nhead", "head_dim", "dim_feedforward", "num_kv_heads", "num_experts", "vocab_size")
@@ -54,7 +59,7 @@ def changes(step: Step, parts: Parts) -> Iterator[Change]:
     if len(step.values) > 1 and step.name in ("chunk", "split", "unbind"):
         yield Change(f"the parts of {quoted(step)} came in reverse", change.on_result(_backwards))
     if len(step.values) == 1:
-        for rule in (_left_out, _numbers, _operators, _layouts):
+        for rule in (_left_out, _numbers, _buffers, _operators, _layouts):
             yield from rule(step, parts)
 
 
@@ -121,6 +126,8 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
             for eps in _USUAL_EPS:  # a fit cannot start from one that does nothing
                 if eps != number:
                     yield named("norm-eps-value", f"eps were {eps:g}", change.given(key, eps))
+            for what, compute in _OTHER_EPS.items() if step.name == "add" else ():
+                yield named("norm-eps-outside-sqrt", what, change.instead(compute, number), is_smooth=False)
         elif step.name in _ARITHMETIC and is_float and 0 < abs(number) < 1e9:
             fault = _fault_of_number(step, number, parts)
             rank = NAMED - 1 if fault else PLAIN
@@ -135,6 +142,39 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
     if step.is_data and (step.is_weight_product() or step.name == "embedding"):
         what = f"the output of `{module_name(step) or step.name}` were multiplied by {{}}"
         yield Change(what, change.scaled, own=1.0, rank=ROUNDABOUT)
+
+
+def _buffers(step: Step, parts: Parts) -> Iterator[Change]:
+    """A table that a module keeps is rounded, or is another of its tables, or is scaled as that one is."""
+    held = dict(step.call.module.named_buffers(recurse=False)) if step.call.module else {}
+    own = step.call.args[0] if step.call.args and step.name != MODULE else None
+    name = next((name for name, buffer in held.items() if buffer is own), "")
+    if not name or step.weights or not held[name].is_floating_point():
+        return
+
+    def with_table(fault: str, words: str, alter: Callable[..., Tensor], *more: Any) -> Change:
+        # One line may read several tables in turn.
+        def chosen(table: Tensor) -> Tensor:
+            return alter(table, *more) if torch.allclose(table.float(), held[name]) else table
+
+        make, is_rope = change.on_argument(0, chosen), step in parts.angles
+        return named(fault * is_rope, f"`{name}` {words}", make, is_smooth=False, is_joint=True)
+
+    for dtype in ("bfloat16", "float16"):
+        yield with_table("", f"were rounded to {dtype}", _rounded, getattr(torch, dtype))
+    for other_name, other in held.items():
+        if other.shape == held[name].shape and other.is_floating_point() and not other.equal(held[name]):
+            factor = float(other.max() / held[name].max())
+            yield with_table("rope-base", f"were `{other_name}`", _replaced, other)
+            yield with_table("rope-scaling", f"were scaled as `{other_name}` is", operator.mul, factor)
+
+
+def _rounded(table: Tensor, dtype: torch.dtype) -> Tensor:
+    return table.to(dtype).to(table.dtype)
+
+
+def _replaced(table: Tensor, other: Tensor) -> Tensor:
+    return other.to(table.dtype)
 
 
 def _fault_of_number(step: Step, number: float, parts: Parts) -> str:

@@ -117,7 +117,9 @@ class Search:
                 for again in (index, len(found) - 1):
                     if found[again].change.own is not None:
                         others = found[:again] + found[again + 1 :]
-                        found[again], error = self._fit(others, found[again], self.target.error(others))
+                        found[again], error = self._fitting(others).fitted(
+                            found[again], self.target.error(others)
+                        )
                 if self._reproduces(error):
                     return found
         return None
@@ -146,7 +148,7 @@ class Search:
                 break
             if winner and not winner.may_yield_to(edit, misfit):
                 continue
-            edit, error = self._try(made, edit, start, before)
+            edit, error = self._fitting(made).tried(edit, start, before)
             if self._reproduces(error):
                 first_misfit = winner.first_misfit if winner else max(misfit, 0.0)
                 found = _Winner(edit, error, self.holds([*made, edit]), first_misfit)
@@ -176,23 +178,36 @@ class Search:
         self._runs_left += _RUNS_FOR_EACH * len(late)
         return [*late, *(guess for guess in order if guess not in late)]
 
-    def _try(self, made: list[Edit], edit: Edit, start: float, before: Tensor) -> tuple[Edit, Tensor | None]:
-        if edit.change.own is not None:
-            if not edit.change.is_smooth:  # angles wrap around, so a fit needs a start that is near
-                starts = (0.01, 0.1, 0.5, 10, 100) if edit.change.own > 99 else (0.125, 0.25, 0.5, 2, 4, 8)
-                start = min(starts, key=lambda factor: size(self.target.error([*made, edit.at(factor)])))
-                self._runs_left -= len(starts)
-            return self._fit(made, edit.at(start), before)
-        self._runs_left -= 1
-        return edit, self.target.error([*made, edit])
+    def _fitting(self, made: list[Edit]) -> Fitting:
+        def error(edit: Edit) -> Tensor | None:
+            self._runs_left -= 1
+            return self.target.error([*made, edit])
 
-    def _fit(self, made: list[Edit], edit: Edit, before: Tensor | None) -> tuple[Edit, Tensor | None]:
+        return Fitting(error, self._reproduces, self.target.is_met)
+
+
+@dataclasses.dataclass
+class Fitting:
+    """Tries one edit at a time, and fits its number if it has one."""
+
+    error: Callable[[Edit], Tensor | None]
+    reproduces: Callable[[Tensor | None], bool]
+    is_met: Callable[[Tensor | None], bool]  # by an error that is only rounding
+
+    def tried(self, edit: Edit, start: float, before: Tensor) -> tuple[Edit, Tensor | None]:
+        if edit.change.own is None:
+            return edit, self.error(edit)
+        if not edit.change.is_smooth:  # angles wrap around, so a fit needs a start that is near
+            starts = (0.01, 0.1, 0.5, 10, 100) if edit.change.own > 99 else (0.125, 0.25, 0.5, 2, 4, 8)
+            start = min(starts, key=lambda factor: size(self.error(edit.at(factor))))
+        return self.fitted(edit.at(start), before)
+
+    def fitted(self, edit: Edit, before: Tensor | None) -> tuple[Edit, Tensor | None]:
         """Follows the secant through the two best values of the factor's logarithm."""
         points: list[tuple[float, Tensor]] = [] if before is None else [(0.0, before)]
         guess = math.log(edit.factor) if abs(edit.factor - 1) > 1e-9 else 0.2
         for turn in range(14):
-            self._runs_left -= 1
-            error = self.target.error([*made, edit.at(math.exp(guess))])
+            error = self.error(edit.at(math.exp(guess)))
             if error is None or not points:
                 break
             least = size(points[0][1])
@@ -201,21 +216,21 @@ class Search:
             slope = (at_b - at_a).double() / (b - a or 1)
             step = -float((slope * at_a).sum() / (slope.square().sum() or 1))
             foreseen = size(at_a + step * slope)
-            is_stuck = turn > 0 and size(at_a) > 0.98 * least and (turn > 3 or self.target.is_met(at_a))
+            is_stuck = turn > 0 and size(at_a) > 0.98 * least and (turn > 3 or self.is_met(at_a))
             if abs(step) < 1e-9 or foreseen > 0.98 * size(at_a) or is_stuck:
                 break
             guess = a + max(-3.0, min(3.0, step))
         if not points or abs(points[0][0]) < _ROUNDING:
             return edit, None
         fitted, error = edit.at(math.exp(points[0][0])), points[0][1]
-        return self._rounded(made, fitted, error) if self._reproduces(error) else (fitted, error)
+        return self._rounded(fitted, error) if self.reproduces(error) else (fitted, error)
 
-    def _rounded(self, made: list[Edit], edit: Edit, error: Tensor) -> tuple[Edit, Tensor | None]:
+    def _rounded(self, edit: Edit, error: Tensor) -> tuple[Edit, Tensor | None]:
         """The number with the fewest digits that does as well."""
         for value in dict.fromkeys(float(f"{edit.value():.{digits}g}") for digits in (1, 2, 4)):
             rounded = edit.at(value / (edit.change.own or 1))
             if abs(math.log(rounded.factor / edit.factor)) < 0.05 * abs(math.log(edit.factor)):
-                again = self.target.error([*made, rounded])
-                if size(again) <= 1.3 * size(error) or (self.target.is_met(again) and size(again) < 1e-9):
+                again = self.error(rounded)
+                if size(again) <= 1.3 * size(error) or (self.is_met(again) and size(again) < 1e-9):
                     return rounded, again
         return edit, error

@@ -87,6 +87,7 @@ class Tape(Watcher):
         self.lines: list[tuple[int, Place]] = []  # those that ran, each with the index of the next step
         self.output: Tensor = torch.zeros(0)
         self.visits_every_expert = False
+        self.is_whole = False  # it keeps large values too
         self._calls = 0
         self._inputs = {id(tensor) for tensor in inputs}
         self._weights = {id(weight): name for name, weight in weights_of(root, once=True).items()}
@@ -158,9 +159,10 @@ class Tape(Watcher):
                 self._makers[result] = step
         if call.is_in_place:
             self._writers[address(results[0])] = step
-        if size > LARGE and not own:
+        if size > LARGE and not own and not self.is_whole:
             step.moments, step.results, step.values = moments(results[0]), [], []
-        if not self.needs_gradients and any(_is_large(t) and id(t) not in self._weights for t in operands):
+        keeps_operands = self.needs_gradients or self.is_whole
+        if not keeps_operands and any(_is_large(t) and id(t) not in self._weights for t in operands):
             small = [t.to("meta") if _is_large(t) else t for t in before.args]
             step.call = dataclasses.replace(before, args=tuple(small), passed={})
         for value in step.values:
@@ -184,8 +186,12 @@ class Tape(Watcher):
     @functools.cached_property
     def seconds(self) -> float:
         """Roughly what a run costs. It is counted and not timed, so that a search always ends alike."""
-        products = sum(s.size * s.call.tensors()[0].shape[-1] for s in self.steps if s.name in PRODUCTS)
-        return 8e-5 * self._calls + products / 3e10 + sum(step.size for step in self.steps) / 2e9
+        return 8e-5 * (self._calls - len(self.steps)) + seconds_of(self.steps)
+
+
+def seconds_of(steps: list[Step]) -> float:
+    products = sum(s.size * s.call.tensors()[0].shape[-1] for s in steps if s.name in PRODUCTS)
+    return 8e-5 * len(steps) + products / 3e10 + sum(step.size for step in steps) / 2e9
 
 
 class Keeper(Watcher):

@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from pyref.against.cases import stored
 from pyref.against.cases.inputs import Input, generator
-from pyref.against.cases.subject import Subject, Weights
+from pyref.against.cases.subject import FEW, Subject, Weights
 from pyref.against.trace.tape import weights_of
 from pyref.against.trace.watching import generic
 from pyref.against.weights import pieces
@@ -58,7 +59,11 @@ def scaled(subject: Subject, weights: Weights, kind: str, quiet: Mapping[str, fl
             return quiet.get(name, 1.0)
         return FACTORS[kind] if _is_matrix(weight) or (kind == "faint" and _is_shift(name)) else 1.0
 
-    return weights if kind == "usual" else {name: w * factor(name, w) for name, w in weights.items()}
+    return (
+        weights
+        if kind == "usual"
+        else {name: stored.times(w, factor(name, w)) for name, w in weights.items()}
+    )
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -92,15 +97,13 @@ class Pairing:
         """The candidate's gradients by the reference's names. A tied weight gets their sum."""
         theirs, mine = _first_names(reference), _first_names(candidate)
         weights = weights_of(reference, once=True)
-        sums = {
-            name: torch.zeros(weight.shape, dtype=found["output"].dtype) for name, weight in weights.items()
-        }
+        sums = {name: found["output"].new_zeros(w.shape) for name, w in weights.items() if w.numel() <= FEW}
         held = {(theirs[its], mine[name]): None for name, its in self.named.items()}
         parts = {(theirs[a.name], mine[b.name], int(b.rows[0])): (a, b) for a, b in self.links}
-        for their_name, my_name in held:
+        for their_name, my_name in (pair for pair in held if pair[0] in sums):
             sums[their_name] += found.get(f"grad.{my_name}", torch.nan)
         for (their_name, my_name, _), (a, b) in parts.items():
-            if (their_name, my_name) not in held:
+            if (their_name, my_name) not in held and their_name in sums:
                 gradient = found.get(f"grad.{my_name}")
                 a.write(
                     sums[their_name],

@@ -53,7 +53,8 @@ def save(module: nn.Module, path: Path) -> None:
 def load(path: str) -> nn.Module:
     """Makes a new copy, on the CPU, and out of sight of whatever is watching PyTorch's operations."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
-        patches, module = torch.load(path, map_location="cpu", weights_only=False)
+        mapped: Any = {"mmap": True} if torch.__version__ >= "2.1" else {}  # most copies are never written to
+        patches, module = torch.load(path, map_location="cpu", weights_only=False, **mapped)
     if path not in _filled:
         _filled.add(path)
         for owner, name, value in patches:

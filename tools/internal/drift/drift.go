@@ -87,14 +87,6 @@ type bisection struct {
 // Bisect compares the versions. The verdict is a failure if a result changed, and an error if too little
 // was steady to tell. A returned error means that one of the ends could not be run.
 func Bisect(ctx context.Context, options Options) (*conformance.Report, error) {
-	b, err := newBisection(options)
-	if err != nil {
-		return nil, err
-	}
-	return b.bisect(ctx)
-}
-
-func newBisection(options Options) (*bisection, error) {
 	options.Path, options.Device = cmp.Or(options.Path, Plain), cmp.Or(options.Device, "cpu")
 	options.Trials, options.Timeout = cmp.Or(options.Trials, DefaultTrials), cmp.Or(options.Timeout, DefaultTimeout)
 	if err := options.validate(); err != nil {
@@ -111,13 +103,13 @@ func newBisection(options Options) (*bisection, error) {
 	if options.Script != "" {
 		b.subjects = []subject{{name: options.Script, group: "script"}}
 		b.workload = script{file: options.Script, timeout: options.Timeout}
-		return b, nil
+		return b.bisect(ctx)
 	}
 	for _, c := range options.Cases {
 		b.subjects = append(b.subjects, subject{name: c.ID(), group: cmp.Or(c.Group, c.Name), stored: c})
 	}
 	b.workload = replay{options}
-	return b, nil
+	return b.bisect(ctx)
 }
 
 func (o Options) validate() error {
@@ -149,15 +141,14 @@ func (b *bisection) bisect(ctx context.Context) (*conformance.Report, error) {
 	}
 	search := newSearch(b, len(b.sides), len(b.subjects), sought, b.Trials)
 	spans, err := search.find(ctx, b.All)
-	if end := (*endError)(nil); errors.As(err, &end) {
-		return nil, fmt.Errorf("cannot run %s, and without both ends there is nothing to compare: %w", b.sides[end.version].name(), err)
-	}
 	if err != nil {
 		return nil, err
 	}
 	return b.report(ctx, search, spans)
 }
 
+// run makes one trial in a process of its own, and returns an outcome for each of the cases.
+// An error means that the version is of no use.
 func (b *bisection) run(ctx context.Context, version int, cases []int, why purpose) ([]*outcome, error) {
 	side := b.sides[version]
 	started := time.Now()

@@ -7,13 +7,6 @@ import (
 	"slices"
 )
 
-// runner is all that the search knows of versions and cases: both are indices.
-type runner interface {
-	// run makes one trial in a process of its own, and returns an outcome for each of the cases.
-	// An error means that the version is of no use.
-	run(ctx context.Context, version int, cases []int, why purpose) ([]*outcome, error)
-}
-
 // purpose is what a trial is for, which decides how much it records.
 type purpose int
 
@@ -26,7 +19,7 @@ const (
 // search visits as few versions as it can. Each visit runs every case, so one install narrows all the
 // changes at once, and a change that is undone later is followed up as soon as any visit falls inside it.
 type search struct {
-	runner runner
+	runner *bisection
 	cases  int
 	sought level // the smallest difference that counts
 	trials int   // how often an outcome that no neighbour shares is computed before it is believed
@@ -54,20 +47,12 @@ type span struct {
 	change
 }
 
-func newSearch(r runner, versions, cases int, sought level, trials int) *search {
+func newSearch(r *bisection, versions, cases int, sought level, trials int) *search {
 	return &search{
 		runner: r, cases: cases, sought: sought, trials: trials,
 		columns: make([]*column, versions), compared: map[[3]int]change{},
 	}
 }
-
-// endError is the failure of the first or the last version, without which nothing can be said.
-type endError struct {
-	version int
-	error
-}
-
-func (e *endError) Unwrap() error { return e.error }
 
 // find returns the changes, each narrowed as far as the usable versions allow and seen again on both sides.
 func (s *search) find(ctx context.Context, all bool) ([]span, error) {
@@ -75,7 +60,8 @@ func (s *search) find(ctx context.Context, all bool) ([]span, error) {
 	for {
 		for _, end := range ends {
 			if column := s.columns[end]; column != nil && column.unusable != nil && ctx.Err() == nil {
-				return nil, &endError{end, column.unusable}
+				name := s.runner.sides[end].name()
+				return nil, fmt.Errorf("cannot run %s, and without both ends there is nothing to compare: %w", name, column.unusable)
 			}
 		}
 		if err := ctx.Err(); err != nil {

@@ -12,23 +12,16 @@ import (
 	"strconv"
 )
 
-// externalFile is a file that holds tensors' data.
-type externalFile struct {
-	path string
-	size int64
-}
-
 // externalData returns a tensor's part of a file beside the model.
 func (r *reader) externalData(entries map[string]string, needed int64) (*io.SectionReader, error) {
 	location := entries["location"]
-	file, known := r.external[location]
-	if !known {
-		var err error
-		if file, err = beside(r.Paths[0], location); err != nil {
+	if r.External[location] == "" {
+		path, size, err := beside(r.Paths[0], location)
+		if err != nil {
 			return nil, err
 		}
-		if r.external[location], r.External[location] = file, file.path; !slices.Contains(r.Paths, file.path) {
-			r.Paths = append(r.Paths, file.path)
+		if r.External[location], r.sizes[location] = path, size; !slices.Contains(r.Paths, path) {
+			r.Paths = append(r.Paths, path)
 		}
 	}
 	offset, errOffset := strconv.ParseUint(cmp.Or(entries["offset"], "0"), 10, 62)
@@ -36,39 +29,39 @@ func (r *reader) externalData(entries map[string]string, needed int64) (*io.Sect
 	if errOffset != nil || errLength != nil {
 		return nil, fmt.Errorf("its place in %s is no offset and length: the model is corrupted", location)
 	}
-	if end := int64(offset + length); end > file.size {
-		return nil, fmt.Errorf("its data file %s is truncated: it has %d bytes, and needs at least %d", location, file.size, end)
+	if end := int64(offset + length); end > r.sizes[location] {
+		return nil, fmt.Errorf("its data file %s is truncated: it has %d bytes, and needs at least %d", location, r.sizes[location], end)
 	}
-	return io.NewSectionReader(reopened(file.path), int64(offset), int64(length)), nil
+	return io.NewSectionReader(reopened(r.External[location]), int64(offset), int64(length)), nil
 }
 
 // beside finds a data file, which must be in the model's folder. It may be a link only to a file in that folder or,
 // if the model is a link too, in the folder of what the model links to. That is how Hugging Face's cache keeps them.
-func beside(model, location string) (file externalFile, err error) {
+func beside(model, location string) (path string, size int64, err error) {
 	if !filepath.IsLocal(location) {
-		return file, fmt.Errorf("its data is at %q, which is not in the model's folder, so it is not read", location)
+		return "", 0, fmt.Errorf("its data is at %q, which is not in the model's folder, so it is not read", location)
 	}
-	file.path = filepath.Join(filepath.Dir(model), location)
-	target, err := resolve(file.path)
+	path = filepath.Join(filepath.Dir(model), location)
+	target, err := resolve(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return file, fmt.Errorf("its data file %s is missing: it must be copied along with the model", file.path)
+		return "", 0, fmt.Errorf("its data file %s is missing: it must be copied along with the model", path)
 	}
 	folder, errFolder := resolve(filepath.Dir(model))
 	original, errOriginal := resolve(model)
 	if err := cmp.Or(err, errFolder, errOriginal); err != nil {
-		return file, err
+		return "", 0, err
 	}
 	holds := func(folder string) bool {
 		relative, err := filepath.Rel(folder, target)
 		return err == nil && filepath.IsLocal(relative)
 	}
 	if !holds(folder) && !holds(filepath.Dir(original)) {
-		return file, fmt.Errorf("its data file %s is a link that leaves the model's folder, so it is not read", file.path)
+		return "", 0, fmt.Errorf("its data file %s is a link that leaves the model's folder, so it is not read", path)
 	}
-	if file.size, err = regularSize(file.path); err != nil {
-		return file, fmt.Errorf("its data file %s: %w", file.path, err)
+	if size, err = regularSize(path); err != nil {
+		return "", 0, fmt.Errorf("its data file %s: %w", path, err)
 	}
-	return file, nil
+	return path, size, nil
 }
 
 func resolve(path string) (string, error) {
@@ -95,8 +88,8 @@ func regularSize(path string) (int64, error) {
 func (r *reader) checkExpansion() {
 	const least, most = 4 << 30, 1000
 	stored, written := float64(r.size), 0.0
-	for _, file := range r.external {
-		stored = max(stored, float64(file.size))
+	for _, size := range r.sizes {
+		stored = max(stored, float64(size))
 	}
 	for _, t := range r.Tensors {
 		written += float64(t.Bytes())

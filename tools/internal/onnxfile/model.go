@@ -111,15 +111,15 @@ func open(path string) (*Model, error) {
 type reader struct {
 	wire
 	*Model
-	data     io.ReaderAt // the file, for as long as the model's tensors are used
-	items    int
-	external map[string]externalFile // by location
-	weights  map[string]bool         // the names that the main graph stores a tensor under
-	repeats  map[string]int          // how many tensors have had each name
+	data    io.ReaderAt // the file, for as long as the model's tensors are used
+	items   int
+	sizes   map[string]int64 // of the data files, by location
+	weights map[string]bool  // the names that the main graph stores a tensor under
+	repeats map[string]int   // how many tensors have had each name
 }
 
 func read(path string, file, data io.ReaderAt, size int64) (*Model, error) {
-	r := &reader{wire: wire{file: file, size: size}, data: data, external: map[string]externalFile{}, repeats: map[string]int{}, weights: map[string]bool{}, Model: &Model{
+	r := &reader{wire: wire{file: file, size: size}, data: data, sizes: map[string]int64{}, repeats: map[string]int{}, weights: map[string]bool{}, Model: &Model{
 		Operators: map[string]int{}, Tensors: tensorfile.Tensors{}, Constants: map[string]bool{}, Paths: []string{path}, External: map[string]string{},
 	}}
 	hasGraph := false

@@ -12,14 +12,12 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
-	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/onnxfile"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
@@ -51,7 +49,7 @@ func (f *File) Run(ctx context.Context, cases []*suite.Case) ([]conformance.Answ
 	if f.inputs != nil {
 		f.inputs.decoding = decodingOf(f.Model, f.output)
 	}
-	return f.run(ctx, cases, request{Optimise: true}, nil)
+	return f.run(ctx, cases, request{Optimise: true})
 }
 
 // RunPartly implements conformance.Graph.
@@ -60,47 +58,22 @@ func (f *File) RunPartly(ctx context.Context, c *suite.Case, optimised int) (con
 	if r.Optimise {
 		r.Exposed = f.results(f.Nodes()[optimised-1:])
 	}
-	answers, err := f.run(ctx, []*suite.Case{c}, r, nil)
+	answers, err := f.run(ctx, []*suite.Case{c}, r)
 	if err != nil {
 		return conformance.Answer{}, err
 	}
 	return answers[0], nil
 }
 
-// Measure implements conformance.Graph.
-func (f *File) Measure(ctx context.Context, c *suite.Case, ranks map[int][]int, like []tensor.Tensor[float64]) (map[string]conformance.Measured, error) {
-	asked := tensorfile.Tensors{}
-	for size, wanted := range ranks {
-		places := tensor.New[int64](len(wanted))
-		for i, rank := range wanted {
-			places.Data[i] = int64(rank)
-		}
-		asked["ranks:"+strconv.Itoa(size)] = tensorfile.From(places)
-	}
-	for i, t := range like {
-		asked["like:"+strconv.Itoa(i)] = tensorfile.From(t)
-	}
+// Results implements conformance.Graph.
+func (f *File) Results(ctx context.Context, c *suite.Case) (map[string]tensor.Tensor[float64], error) {
 	r := request{Exposed: f.results(f.Nodes())}
-	r.Measure = append(slices.Clone(r.Exposed), f.outputNames()...)
-	answers, err := f.run(ctx, []*suite.Case{c}, r, asked)
+	r.Shown = r.Exposed
+	answers, err := f.run(ctx, []*suite.Case{c}, r)
 	if err != nil {
 		return nil, err
 	}
-	all := map[string]conformance.Measured{}
-	for key, t := range answers[0].Tensors {
-		if rest, isRanked := strings.CutPrefix(key, "ranked:"); isRanked {
-			size, name, _ := strings.Cut(rest, ":")
-			m := all[name]
-			m.Size, _ = strconv.Atoi(size)
-			m.Ranked = t.Data
-			all[name] = m
-		} else if name, isDistance := strings.CutPrefix(key, "distances:"); isDistance {
-			m := all[name]
-			m.Distances = t.Data
-			all[name] = m
-		}
-	}
-	return all, answers[0].Err
+	return answers[0].Tensors, answers[0].Err
 }
 
 // results returns what some nodes compute, less what the file gives already.
@@ -154,12 +127,12 @@ type request struct {
 	Optimise bool              `json:"optimise"`
 	Outputs  []string          `json:"outputs"`
 	Exposed  []string          `json:"exposed"`
-	Measure  []string          `json:"measure"`
+	Shown    []string          `json:"shown"`
 	Decoding *decoding         `json:"decoding"`
 }
 
-// run answers the cases that fit the file. Each is given the further tensors too.
-func (f *File) run(ctx context.Context, cases []*suite.Case, r request, further tensorfile.Tensors) ([]conformance.Answer, error) {
+// run answers the cases that fit the file.
+func (f *File) run(ctx context.Context, cases []*suite.Case, r request) ([]conformance.Answer, error) {
 	answers := make([]conformance.Answer, len(cases))
 	var fitting []*suite.Case
 	var places []int
@@ -167,9 +140,6 @@ func (f *File) run(ctx context.Context, cases []*suite.Case, r request, further 
 		inputs, misfit := f.inputs.feed(c)
 		if answers[i].Skip = misfit; misfit != "" {
 			continue
-		}
-		for name, t := range further {
-			inputs[name] = t
 		}
 		fed := *c
 		fed.Weights, fed.Inputs = nil, inputs

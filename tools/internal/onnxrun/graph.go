@@ -8,12 +8,8 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-var (
-	copying     = strings.Fields("Cast CastLike Dropout Identity Squeeze Unsqueeze")
-	rearranging = strings.Fields("Concat Expand Flatten Reshape Slice Split Tile Transpose")
-	// quantising are the parts of the names of operators that work with quantised values.
-	quantising = strings.Fields("Quantize QLinear Integer NBits Bnb4 FpQ4 QAttention QGemm QEmbed QOrdered QMoE")
-)
+// quantising are the parts of the names of operators that work with quantised values.
+var quantising = strings.Fields("Quantize QLinear Integer NBits Bnb4 FpQ4 QAttention QGemm QEmbed QOrdered QMoE")
 
 // Nodes implements conformance.Graph.
 func (f *File) Nodes() (nodes []conformance.Node) {
@@ -32,9 +28,7 @@ func (f *File) Nodes() (nodes []conformance.Node) {
 		}
 	}
 	for i, n := range f.Model.Nodes {
-		node := conformance.Node{Name: n.Name, Operator: n.Operator, Inputs: n.Inputs, Outputs: n.Outputs, Module: n.Module}
-		node.Rearranges = slices.Contains(rearranging, n.Operator)
-		node.Moves = node.Rearranges || slices.Contains(copying, n.Operator)
+		node := conformance.Node{Name: n.Name, Operator: n.Operator, Outputs: n.Outputs, Module: n.Module}
 		node.Quantised = slices.ContainsFunc(quantising, func(part string) bool { return strings.Contains(n.Operator, part) }) ||
 			slices.ContainsFunc(n.Inputs, func(name string) bool { return quantised[name] })
 		depends := slices.ContainsFunc(n.Inputs, func(name string) bool { return varies[name] })

@@ -56,7 +56,7 @@ func (f *File) choose(ctx context.Context, cases []*suite.Case) (err error) {
 		return nil
 	}
 
-	answers, err := f.run(ctx, []*suite.Case{c}, request{Optimise: true, Outputs: fitting}, nil)
+	answers, err := f.run(ctx, []*suite.Case{c}, request{Optimise: true, Outputs: fitting})
 	if err != nil {
 		return err
 	}

@@ -29,6 +29,12 @@ type Reference struct {
 	Fields map[string]string
 	// Inputs is a safetensors file of the user's own arguments, or empty.
 	Inputs string
+	// IsTrace is set if Inputs holds all that a port wrote. Its inputs are then the only case.
+	IsTrace bool
+	// IsGGUF is set if the candidate is a GGUF file, which is sent a few prompts.
+	IsGGUF bool
+	// IsKept is set if the cases are to be judged later, when the reference cannot be run.
+	IsKept bool
 	// OwnWeights is set when the candidate has the checkpoint's weights, so that none may be drawn at random.
 	OwnWeights bool
 	// Weights is a safetensors file of the candidate's, or empty. A class that loads none is given them by name.
@@ -57,6 +63,9 @@ func (r Reference) String() string { return cmp.Or(r.Hub, r.Name) }
 // conformance.Implementation, and the reference's conformance.Explainer.
 type Comparison struct {
 	*Python
+	// Checkpoint is the folder of a Hugging Face model, if the candidate is a GGUF file.
+	Checkpoint string
+
 	name    string
 	opening request
 	built   string // the call that made the reference
@@ -118,7 +127,7 @@ func (p *Python) Compare(reference Reference, candidate *Class, settings suite.S
 	c := &Comparison{Python: p, name: reference.String(), opening: request{
 		"do": "open", "against": against, "candidate": nil, "settings": settings.Values(),
 		"inputs": reference.Inputs, "own_weights": reference.OwnWeights, "weights": reference.Weights, "seed": reference.Seed,
-		"fixed": reference.Fixed,
+		"fixed": reference.Fixed, "is_trace": reference.IsTrace, "is_gguf": reference.IsGGUF,
 	}}
 	long := patience * p.reference.timeout
 	var beside errgroup.Group
@@ -135,10 +144,14 @@ func (p *Python) Compare(reference Reference, candidate *Class, settings suite.S
 			return p.class.ask(p.class.timeout, "trying the cache and train mode of "+candidate.Name, request{"do": "check"}, &c.checks)
 		})
 	}
-	recording := request{"do": "record", "out": out, "sizes": c.pairing.Sizes, "loaded": c.pairing.Loaded}
+	recording := request{
+		"do": "record", "out": out, "sizes": c.pairing.Sizes, "loaded": c.pairing.Loaded,
+		"has_steps": reference.IsKept, "has_weights": reference.IsKept || candidate == nil && !reference.OwnWeights,
+	}
 	err := p.reference.ask(long, "recording "+c.name, recording, &struct {
-		Built *string `json:"built"`
-	}{&c.built})
+		Built      *string `json:"built"`
+		Checkpoint *string `json:"checkpoint"`
+	}{&c.built, &c.Checkpoint})
 	if c.trouble = beside.Wait(); err == nil && c.checks.fails() {
 		var its checks
 		err = p.reference.ask(long, "trying the cache and train mode of "+c.name, request{"do": "check"}, &its)

@@ -3,6 +3,7 @@ package pyclass
 import (
 	"context"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
@@ -63,16 +64,16 @@ func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*confor
 	return said, err
 }
 
-// Zeroed implements conformance.Explainer.
-func (c *Comparison) Zeroed(_ context.Context, asked *suite.Case, weights []string) (conformance.Edited, error) {
+// Scaled implements conformance.Explainer.
+func (c *Comparison) Scaled(_ context.Context, asked *suite.Case, weights []string, factor float32) (conformance.Edited, error) {
 	dir, remove, err := scratch.New()
 	if err != nil {
 		return conformance.Edited{}, err
 	}
 	defer remove()
-	out := filepath.Join(dir, "zeroed.safetensors")
-	zeroing := request{"do": "run_zeroed", "zeroed": weights, "name": asked.Name, "out": out}
-	if err := c.reference.ask(patience*c.reference.timeout, "running "+c.name, zeroing, &struct{}{}); err != nil {
+	out := filepath.Join(dir, "scaled.safetensors")
+	scaling := request{"do": "run_scaled", "scaled": weights, "factor": factor, "name": asked.Name, "out": out}
+	if err := c.reference.ask(patience*c.reference.timeout, "running "+c.name, scaling, &struct{}{}); err != nil {
 		return conformance.Edited{}, err
 	}
 	read, err := readAll(out)
@@ -99,6 +100,31 @@ func (c *Comparison) Loudness(_ context.Context, judged []conformance.Outcome) (
 	}
 	err := c.reference.ask(patience*c.reference.timeout, "testing the cases", request{"do": "measure_sharpness", "judged": cases}, &reply)
 	return reply.Loudness, err
+}
+
+// Follow implements conformance.Explainer.
+func (c *Comparison) Follow(_ context.Context, shown []conformance.Shown, margins map[string]float64) (map[string][]conformance.Followed, error) {
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return nil, err
+	}
+	defer remove()
+	var files [][2]string
+	for i, each := range shown {
+		tensors := tensorfile.Tensors{}
+		for name, t := range each.Tensors {
+			tensors[name] = t.As(tensorfile.Float32)
+		}
+		files = append(files, [2]string{each.Case.Name, filepath.Join(dir, strconv.Itoa(i)+".safetensors")})
+		if err := tensorfile.Save(files[i][1], tensors); err != nil {
+			return nil, err
+		}
+	}
+	var reply struct {
+		Followed map[string][]conformance.Followed `json:"followed"`
+	}
+	err = c.reference.ask(patience*c.reference.timeout, "following the steps", request{"do": "follow", "shown": files, "margins": margins}, &reply)
+	return reply.Followed, err
 }
 
 func editedOf(read map[string]tensor.Tensor[float64], prefix string) conformance.Edited {

@@ -33,24 +33,18 @@ func (t training) hasGradients() bool {
 
 // checklist returns the lines that training shows. Any of the findings about train mode fails the first.
 func (t training) checklist(findings []conformance.Finding) []conformance.ChecklistLine {
-	line := func(id string, judge func() (status, measurement string)) conformance.ChecklistLine {
-		status, measurement := judge()
-		return conformance.ChecklistLine{ID: id, Status: status, Measurement: measurement}
-	}
-	return []conformance.ChecklistLine{
-		line(conformance.CheckDropout, func() (status, measurement string) {
-			if len(findings) > 0 {
-				return conformance.CheckFailed, findings[0].Summary
-			}
-			return t.dropout()
-		}),
-		line(conformance.CheckGradientFlow, t.gradientFlow),
-		line(conformance.CheckOverfit, t.overfit),
-	}
+	type line = conformance.ChecklistLine
+	dropout, flow, overfit := line{ID: conformance.CheckDropout}, line{ID: conformance.CheckGradientFlow}, line{ID: conformance.CheckOverfit}
+	dropout.Status, dropout.Measurement = t.dropout(findings)
+	flow.Status, flow.Measurement = t.gradientFlow()
+	overfit.Status, overfit.Measurement = t.overfit()
+	return []line{dropout, flow, overfit}
 }
 
-func (t training) dropout() (status, measurement string) {
+func (t training) dropout(findings []conformance.Finding) (status, measurement string) {
 	switch {
+	case len(findings) > 0:
+		return conformance.CheckFailed, findings[0].Summary
 	case t.TrainDifference == nil:
 		return conformance.NotChecked, "in train mode it raises " + t.Error
 	case *t.TrainDifference > 0:

@@ -78,7 +78,7 @@ func (s Spec) condaPackages() (packages, wheels []string) {
 	}
 	for _, requirement := range s.Packages {
 		switch name, _, _ := strings.Cut(requirement, "=="); name {
-		case "onnx", "onnxscript", "onnxruntime", "openvino": // conda-forge's lag, and need another protobuf than its PyTorch does
+		case "onnx", "onnxscript", "onnxruntime", "openvino", "gguf": // conda-forge's lag, and most need another protobuf than its PyTorch does
 			packages = append(packages, "pip")
 			wheels = append(wheels, requirement)
 		default:
@@ -92,6 +92,9 @@ func (s Spec) pipPackages() []string {
 	packages := s.companions()
 	if s.hasTorch() {
 		packages = append(packages, "torch=="+s.Torch.String())
+	}
+	if slices.Contains(s.Packages, "llama-cpp-python") { // PyPI has only its source
+		packages = append(packages, "--no-binary=llama-cpp-python")
 	}
 	return append(packages, s.Packages...)
 }

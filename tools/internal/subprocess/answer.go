@@ -95,9 +95,7 @@ func answerLimit(c *suite.Case) int {
 		count += len(expected.Value.Data)
 	}
 	if c.Module != nil {
-		for _, step := range c.Module.Steps {
-			count += step.Count
-		}
+		count += 2 * spareValues // for all its steps
 	}
 	return 2*count + spareValues
 }

@@ -34,7 +34,6 @@ var errHung = errors.New("hung")
 // Command is a program under test. It is run with a folder of cases as its last argument.
 type Command struct {
 	Args []string
-	Dir  string   // the working directory; empty for the caller's
 	Env  []string // KEY=value entries, added to the caller's environment
 	// Timeout is how long the program may go without answering a further case. Zero means DefaultTimeout.
 	Timeout time.Duration
@@ -151,7 +150,7 @@ func (r *run) start(ctx context.Context, folder string, given []int) (o outcome,
 	running, stop := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { r.watch(running, given, timeout, stop) })
-	o.tail, err = Process{Args: append(slices.Clip(c.Args), folder), Dir: c.Dir, Env: c.Env, Log: c.Log}.Run(running)
+	o.tail, err = Process{Args: append(slices.Clip(c.Args), folder), Env: c.Env, Log: c.Log}.Run(running)
 	stop(nil)
 	watching.Wait()
 

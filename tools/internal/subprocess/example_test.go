@@ -11,7 +11,7 @@ import (
 )
 
 func ExampleCommand() {
-	program := &subprocess.Command{Args: []string{"cargo", "run", "--release", "--"}, Dir: "my-port"}
+	program := &subprocess.Command{Args: []string{"cargo", "run", "--release", "--"}}
 	r, err := conformance.Review(context.Background(), program, conformance.ReviewOptions{})
 	if err == nil {
 		err = report.Text(os.Stdout, r)

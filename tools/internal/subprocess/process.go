@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"time"
 )
 
@@ -24,7 +23,6 @@ const (
 // No shell reads its arguments.
 type Process struct {
 	Args    []string
-	Dir     string        // the working directory; empty for the caller's
 	Env     []string      // KEY=value entries, added to the caller's environment
 	Timeout time.Duration // zero sets no deadline
 	Stdout  io.Writer     // if set, takes standard output, which is then no part of the log
@@ -62,7 +60,6 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 	}
 	log := &tailWriter{copy: p.Log}
 	cmd := exec.CommandContext(ctx, p.Args[0], p.Args[1:]...)
-	cmd.Dir = p.Dir
 	cmd.Env = append(cmd.Environ(), p.Env...)
 	cmd.Stdout, cmd.Stderr = log, log
 	if p.stdin != nil {
@@ -90,15 +87,13 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 }
 
 // tailWriter keeps the end of what is written to it, so a program can print without limit.
+// It needs no lock: exec.Cmd writes to it from one goroutine, which Wait waits for.
 type tailWriter struct {
-	mu   sync.Mutex
 	end  []byte
 	copy io.Writer
 }
 
 func (t *tailWriter) Write(p []byte) (int, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	if t.copy != nil {
 		_, _ = t.copy.Write(p) // a closed terminal is no reason to fail the child
 	}
@@ -108,8 +103,6 @@ func (t *tailWriter) Write(p []byte) (int, error) {
 }
 
 func (t *tailWriter) String() string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	lines := strings.Split(readable(t.end), "\n")
 	return strings.Join(lines[max(0, len(lines)-tailLines):], "\n")
 }

@@ -67,6 +67,12 @@ def misread(config, field):
     return config
 
 
+def is_read(path, source):
+    """Only a field of an inner record is read by its key."""
+    before = r'(config\.|\[")' if len(path) > 1 else r"config\."
+    return re.search(rf"{before}{path[-1]}\b", source)
+
+
 def listed():
     for name in [*dict.fromkeys(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), *OTHERS]:
         cls = getattr(transformers, name)
@@ -74,9 +80,7 @@ def listed():
             "vision" in key or "audio" in key for key in cls.config_class.sub_configs
         ):
             config, source = cls.config_class(), inspect.getsource(sys.modules[cls.__module__])
-            read = [
-                path for path in leaves(config.to_dict()) if re.search(rf'(config\.|\["){path[-1]}\b', source)
-            ]
+            read = [path for path in leaves(config.to_dict()) if is_read(path, source)]
             fields = random.Random(name).sample(sorted(map(".".join, read)), min(2, len(read)))
             yield {"module": cls.__module__, "class": name, "fields": fields}
 

@@ -1,0 +1,25 @@
+package tolerance
+
+// The precisions of a step that are no dtype: those of quantised weights, and none at all.
+const (
+	EightBits = "8 bits"
+	FourBits  = "4 bits"
+	Wrong     = "wrong"
+)
+
+// StepPrecisions are those that a step may have, the finest first.
+var StepPrecisions = []string{Float32, Float16, BFloat16, EightBits, FourBits}
+
+// StepMargins says by how many times a step's error may exceed the reference's own in each precision. Float32's error
+// depends on the order of sums. The others are lengths of many roundings, which vary little.
+var StepMargins = map[string]float64{Float32: Margin, Float16: 4, BFloat16: 4, EightBits: 2.5, FourBits: 2.5}
+
+// StepPrecision returns the finest precision that accounts for a step's error, given the reference's own in each, or Wrong.
+func StepPrecision(err float64, own map[string]float64) string {
+	for _, precision := range StepPrecisions {
+		if err <= StepMargins[precision]*own[precision] {
+			return precision
+		}
+	}
+	return Wrong
+}
