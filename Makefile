@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-corpus test-zoo test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-corpus test-zoo test-traces test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -47,6 +47,11 @@ test-corpus:
 test-zoo:
 	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
 		go test -v -timeout 0 ./tools/internal/pyclass -run TestZoo -zoo "$(CURDIR)/bin/zoo"
+
+# Prints the figures of docs/steps.md. It downloads three small models.
+test-traces:
+	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
+		go test -v -timeout 60m ./tools/internal/pyclass -run 'TracesOfReal|RoundInAnyPlace' -every-trace
 
 # Reviews against a reference with the oldest versions that it takes.
 test-oldest:
@@ -108,7 +113,8 @@ dist:
 		CGO_ENABLED=0 GOOS=$${platform%-*} GOARCH=$${platform#*-} \
 			go build -trimpath -ldflags "-s -w -X main.version=$(VERSION)" -o dist/$$binary ./tools/torchparity; \
 		git archive --prefix=$$name/ --add-file=dist/$$binary -o dist/$$name.$$format HEAD LICENSE '*.md' docs; \
-		"$(or $(PYTHON),python3)" pyref/package/backend/wheels.py dist/$$binary $$platform dist; \
+		TORCHPARITY_WHEEL_BINARY=dist/$$binary TORCHPARITY_WHEEL_PLATFORM=$$platform \
+			"$(or $(PYTHON),python3)" -m pip wheel --quiet --no-deps --wheel-dir dist .; \
 		rm dist/$$binary; \
 	done
 	cd dist && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) torchparity-* > SHA256SUMS

@@ -1,13 +1,10 @@
 """The Python package. The commands in docs/python.md also run it, from a wheel."""
 
 import abc
-import base64
 import contextlib
-import csv
 import dataclasses
 import enum
 import functools
-import hashlib
 import importlib
 import os
 import random
@@ -16,18 +13,18 @@ import sys
 import threading
 import time
 import typing
-import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-import wheels
 from torch import nn
 
 import torchparity
 from torchparity import _carrying, _precision, _review
 
+ROOT = Path(__file__).parents[2]
 GAIN = 3.0
 T = typing.TypeVar("T")
 
@@ -162,7 +159,7 @@ def test_no_dtype_is_finer_than_a_table(table, dtype, expected):
 @pytest.fixture(scope="module")
 def binary(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bin")
-    subprocess.run(["go", "build", "-o", folder, "./tools/torchparity"], cwd=wheels.ROOT, check=True)
+    subprocess.run(["go", "build", "-o", folder, "./tools/torchparity"], cwd=ROOT, check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_review, "BINARY", folder / _review.BINARY.name)
         yield _review.BINARY
@@ -232,7 +229,7 @@ def test_a_caller_that_is_terminated_leaves_nothing_behind(binary, tmp_path):
 
     (temporary := tmp_path / "temporary").mkdir()
     started = tmp_path / "started"
-    environment = {**os.environ, "TMPDIR": str(temporary), "PYTHONPATH": str(wheels.PACKAGE.parent)}
+    environment = {**os.environ, "TMPDIR": str(temporary), "PYTHONPATH": str(ROOT / "pyref" / "package")}
     with subprocess.Popen([sys.executable, "-c", CALLER, binary, started], env=environment) as caller:
         wait_for(lambda: started.exists() or caller.poll())
         caller.terminate()
@@ -265,30 +262,3 @@ def test_a_patched_model_differs_from_its_original_and_nothing_changes(binary):
     assert finding.stage.startswith("model.layers.1.mlp")
     assert finding.source.file == __file__ and "F.gelu" in finding.source.text
     assert finding.summary in str(report)
-
-
-@pytest.mark.parametrize(
-    ("described", "version"),
-    [
-        ("v1.2.0", "1.2.0"),
-        ("v1.2.0-3-gabc1234-dirty", "1.2.0+3.gabc1234.dirty"),
-        ("0123456", "0.0.0+g0123456"),
-        ("", "0.0.0"),
-    ],
-)
-def test_versions(described, version):
-    assert wheels.version_of(described) == version
-
-
-def test_a_wheel_records_each_file_and_needs_nothing(tmp_path):
-    (tmp_path / "torchparity").write_bytes(b"a binary")
-    name = wheels.pack(tmp_path / "torchparity", wheels.TAGS["linux-arm64"], tmp_path)
-    info = "-".join(name.split("-")[:2]) + ".dist-info"
-    with zipfile.ZipFile(tmp_path / name) as wheel:
-        rows = list(csv.reader(wheel.read(f"{info}/RECORD").decode().splitlines()))
-        assert [row[0] for row in rows] == wheel.namelist()
-        for path, digest, _ in rows[:-1]:
-            recorded = base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=")
-            assert recorded == hashlib.sha256(wheel.read(path)).digest()
-        assert "torchparity/py.typed" in wheel.namelist()
-        assert b"Requires-Dist" not in wheel.read(f"{info}/METADATA")

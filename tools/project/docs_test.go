@@ -39,9 +39,14 @@ func pages(t *testing.T) map[string]string {
 
 // unpackedWheel packs the binary into a wheel as make dist does, and returns a folder with its contents.
 func unpackedWheel(t *testing.T, python, binary string) string {
-	dist, site := t.TempDir(), t.TempDir()
-	packer := filepath.Join(root, "pyref", "package", "backend", "wheels.py")
-	output, err := exec.CommandContext(t.Context(), python, packer, binary, runtime.GOOS+"-"+runtime.GOARCH, dist).CombinedOutput()
+	venv, dist, site := t.TempDir(), t.TempDir(), t.TempDir()
+	// An environment that uv made has no pip of its own.
+	output, err := exec.CommandContext(t.Context(), python, "-m", "venv", venv).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	pip := exec.CommandContext(t.Context(), filepath.Join(venv, "bin", "python"), "-m", "pip", "wheel", "--no-deps", "--wheel-dir", dist, ".")
+	pip.Dir = root
+	pip.Env = append(os.Environ(), "TORCHPARITY_WHEEL_BINARY="+binary, "TORCHPARITY_WHEEL_PLATFORM="+runtime.GOOS+"-"+runtime.GOARCH)
+	output, err = pip.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	wheels, err := filepath.Glob(filepath.Join(dist, "torchparity-*.whl"))
 	require.NoError(t, err)
