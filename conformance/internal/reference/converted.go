@@ -59,8 +59,8 @@ func (a *against) explainConverted(ctx context.Context, file Converted) error {
 		return err
 	}
 	f.holdTo(contents.Tensors)
-	if f.has(func(step Followed) bool { return step.Layers > 1 }) || !f.has(func(step Followed) bool { return step.Layer != "" }) {
-		a.Trouble = errors.New("too little was checked for a pass: the result of some layer was not found among the runtime's tensors, and over several layers rounding hides a fault")
+	if !f.has(func(step Followed) bool { return step.Layer != "" }) {
+		a.Trouble = errTooCoarse
 	}
 	f.acceptRounding(list.Drop(answered, isRight))
 	if _, rest, _ := strings.Cut(a.account.Precision, ", "); rest != "" {

@@ -3,6 +3,7 @@ package reference
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -110,6 +111,14 @@ func (a *against) follow(ctx context.Context, shown []Shown) (f *following, err 
 			settlePrecisions(steps)
 		}
 	}
+	// A step that is wrong in one case is not merely rounded in another.
+	for _, steps := range f.steps {
+		for i, step := range steps {
+			if isRounded(step) && f.has(func(o Followed) bool { return isUnexplained(o) && o.Kind == step.Kind && o.Stage == step.Stage }) {
+				steps[i].Precision = tolerance.Wrong
+			}
+		}
+	}
 	return f, nil
 }
 
@@ -122,9 +131,9 @@ func settlePrecisions(steps []Followed) {
 			floats[step.Kind]++
 		}
 	}
-	// No port quantises a few layers only.
+	// No port leaves half of its layers unquantised.
 	for i, step := range steps {
-		if isInteger(step) && 2*floats[step.Kind] > all[step.Kind] {
+		if isInteger(step) && 2*floats[step.Kind] >= all[step.Kind] {
 			steps[i].Precision = tolerance.Wrong
 		}
 	}
@@ -141,6 +150,11 @@ func isInteger(step Followed) bool {
 func isUnexplained(step Followed) bool { return step.Precision == tolerance.Wrong }
 
 func isRounded(step Followed) bool { return level(step) > 0 && !isUnexplained(step) }
+
+// isCoarse reports whether a step has the noise of several layers, which would hide a fault.
+func isCoarse(step Followed) bool { return isRounded(step) && step.Layers > 1 }
+
+var errTooCoarse = errors.New("too little was checked for a pass: the result of some layer was not found among the runtime's tensors, and over several layers rounding hides a fault")
 
 func isNamed(step Followed) bool { return len(step.Causes) > 0 && !isUnexplained(step) }
 
@@ -259,7 +273,9 @@ func (f *following) report(wrong []*trial) {
 
 // acceptRounding is report, and passes the trials that a file's own precision accounts for.
 func (f *following) acceptRounding(wrong []*trial) {
-	f.report(wrong)
+	if f.report(wrong); f.statesPrecision() && f.has(isCoarse) {
+		f.Trouble = errTooCoarse
+	}
 	for _, t := range wrong {
 		if t.Reproduced && t.Causes == nil {
 			t.Result.Status, t.Result.Stages, t.Result.Divergence = judge.Passed, nil, nil
@@ -344,8 +360,7 @@ func (f *following) reportRounding() {
 	finding.Summary = "it rounds more than float32 does, first at " + step.Tensor + ": " + f.account.Precision
 	finding.Explanation = "Each such step has the error that the reference has when it is rounded so."
 	finding.Fix = "If that is meant, allow reduced-precision. Every step is then held to its own rounding."
-	// Over many layers, that much noise would hide any fault.
-	if f.has(func(step Followed) bool { return isRounded(step) && step.Layers > 1 }) {
+	if f.has(isCoarse) {
 		finding.Fix = "Show each layer's result too, under any names. Rounding can then be told from a fault, and allowed."
 		f.account.Unproved = append(f.account.Unproved, finding.ID)
 	}

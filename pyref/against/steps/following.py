@@ -152,8 +152,12 @@ class Following:
                 (far for index, far in self._plain[near.name] if index > step.index), default=math.inf
             )
             is_likely = (gap < _NEAR or _is_usually_shown(step)) and gap < later
+            # A mixture's second tape has the port's tensors in their places already.
+            is_there = any(index == step.index and far < _EXACT for index, far in self._plain[near.name])
             if weight * gap < self._least[near.name] and (
-                gap < _EXACT or (is_likely and not self._is_nearer_later(step, near.name, weight * gap))
+                gap < _EXACT
+                or is_there
+                or (is_likely and not self._is_nearer_later(step, near.name, weight * gap))
             ):
                 return near
         return None

@@ -84,6 +84,13 @@ def rounded(steps: list[Step], pins: Values, precision: str) -> Values:
 
 def _rounded(step: Step, known: Values, precision: str) -> list[Tensor]:
     is_product = step.name in PRODUCTS
+    # The tape has only the experts that were chosen, so no rounding may choose others.
+    if step.is_data and not any(value.is_floating_point() for value in step.values):
+        return step.values
+    if step.is_data and step.name == "topk":
+        votes, chosen = known.get(step.parents[0], step.parents[0].values)[0], step.values[1]
+        if votes.shape[:-1] == chosen.shape[:-1]:
+            return [votes.gather(-1, chosen), chosen]
     if precision == "float32" or (is_move(step) and step.weights):
         return computed(step, known)
     if step.name == "embedding":  # a table is large, and only the rows that are read count

@@ -104,6 +104,11 @@ func TestATraceIsJudgedStepByStep(t *testing.T) {
 	assert.Equal(t, conformance.VerdictFail, r.Verdict)
 }
 
+func TestAFaultInAMixtureOfExpertsIsNamed(t *testing.T) {
+	wanted := map[string]string{"seed=7": "", "seed=10": "", "q8+relu@1": "activation-swapped@model.layers.1.mlp.experts"}
+	tracesOf(t, "tiny-experts", slices.Sorted(maps.Keys(wanted))...).check(t, wanted)
+}
+
 func TestCorrectPortsThatRoundInAnyPlacePass(t *testing.T) {
 	for model, count := range map[string]int{"tiny-llama": 200, "tiny-experts": 100} {
 		if !*everyTrace {
