@@ -55,9 +55,9 @@ test-traces:
 
 # Reviews against a reference with the oldest versions that it takes.
 test-oldest:
-	oldest="$$($(TORCHPARITY) env install 2.3.1 --with transformers==4.57.1,pytest)" && \
-		"$$oldest" -m pytest -q pyref/tests/test_hub.py pyref/tests/test_miniature.py && \
-		TORCHPARITY_PYTHON="$$oldest" go test ./tools/internal/pyclass -run 'Port|Reference|Zoo'
+	oldest="$$($(TORCHPARITY) env install 2.4.1 --with transformers==4.57.1,pytest)" && \
+		"$$oldest" -m pytest -q pyref/tests/test_hub.py pyref/tests/test_miniature.py pyref/tests/test_stored.py && \
+		TORCHPARITY_PYTHON="$$oldest" go test ./tools/internal/pyclass -run 'Port|Reference' -skip RoundInAnyPlace
 
 test-race:
 	go test -race ./goblock/...

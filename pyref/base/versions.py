@@ -23,9 +23,9 @@ def versions() -> dict[str, str]:
 
 
 def require_for_a_reference() -> None:
-    """Refuses versions that `make test-oldest` does not cover. PyTorch 2.0 hides indexing from a trace."""
-    if torch.__version__ < "2.3":
-        raise Refusal(f"--against needs PyTorch 2.3 or later, and this is {torch.__version__}. {_ADVICE}")
+    """Refuses versions that `make test-oldest` does not cover. Before 2.4, a trace misses indexing."""
+    if torch.__version__ < "2.4":
+        raise Refusal(f"--against needs PyTorch 2.4 or later, and this is {torch.__version__}. {_ADVICE}")
 
 
 def require_of_transformers(version: str) -> None:

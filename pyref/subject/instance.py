@@ -158,7 +158,7 @@ class Instance:
             if is_inference:
                 stack.enter_context(torch.no_grad())
                 stack.enter_context(_PlainPath())
-            elif not keeps_gradients:
+            elif not keeps_gradients and torch.__version__ >= "2.5":  # before it, such hooks forbid vmap
                 # Switching gradients off would select the fused path, so only what they need is thrown away.
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))

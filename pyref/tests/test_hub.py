@@ -49,6 +49,7 @@ def test_a_byte_order_mark_changes_nothing(folder):
     assert load(folder)[0].module.config.hidden_size == 16
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers then refuses every pickle")
 def test_a_pickled_checkpoint_loads_in_float64(folder):
     stored = load_file(folder / "model.safetensors")
     torch.save(stored, folder / "pytorch_model.bin")
