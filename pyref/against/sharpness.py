@@ -205,8 +205,9 @@ def _rebuilt(reference: Subject, named: Mapping[str, Any], config: Any) -> Subje
         ) is models.config_of(reference.module):
             with borrowed.uninitialised():
                 model: Any = type(reference.module)(config)
-            if reference.is_checkpoint:  # its weights are shared, as they are stored
-                model.load_state_dict(reference.module.state_dict(), strict=False, assign=True)
+            # A checkpoint's weights are shared as they are stored. A frozen table is never drawn.
+            own = {name: weight.detach() for name, weight in weights_of(reference.module).items()}
+            model.load_state_dict(own, strict=False, assign=reference.is_checkpoint)
             model.tie_weights()
             return cast(nn.Module, model)
         assert reference.recipe

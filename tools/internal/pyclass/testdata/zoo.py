@@ -1,12 +1,14 @@
 """Lists the models of transformers for zoo_test.go, and makes the ports that misread a field of one."""
 
 import copy
+import functools
 import inspect
 import json
 import random
 import re
 import sys
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -73,6 +75,20 @@ def is_read(path, source):
     return re.search(rf"{before}{path[-1]}\b", source)
 
 
+@functools.cache
+def source_of_parts(cls):
+    """Less the file's other classes, such as a head that this one lacks. None if it cannot be built."""
+    try:
+        with torch.device("meta"):
+            kinds = {base for part in cls(cls.config_class()).modules() for base in type(part).__mro__}
+    except Exception:
+        return None
+    module = sys.modules[cls.__module__]
+    own = [value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__]
+    used = [v for v in own if inspect.isfunction(v) or v in kinds or not issubclass(v, torch.nn.Module)]
+    return "".join(map(inspect.getsource, used))
+
+
 def listed():
     for name in [*dict.fromkeys(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), *OTHERS]:
         cls = getattr(transformers, name)
@@ -82,6 +98,7 @@ def listed():
             config, source = cls.config_class(), inspect.getsource(sys.modules[cls.__module__])
             read = [path for path in leaves(config.to_dict()) if is_read(path, source)]
             fields = random.Random(name).sample(sorted(map(".".join, read)), min(2, len(read)))
+            fields = [field for field in fields if is_read(field.split("."), source_of_parts(cls) or source)]
             yield {"module": cls.__module__, "class": name, "fields": fields}
 
 
