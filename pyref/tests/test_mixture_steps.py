@@ -36,7 +36,15 @@ def test_a_fault_in_the_experts_shows_there_and_nowhere_else(tmp_path):
     comparison = Comparison(
         {**asked, "against": {"hub": model, "name": model, "class": None}, "inputs": str(path)}
     )
-    comparison.record({"sizes": None, "loaded": "", "out": str(tmp_path / "cases")})
+    comparison.record(
+        {
+            "sizes": None,
+            "loaded": "",
+            "has_steps": False,
+            "has_weights": False,
+            "out": str(tmp_path / "cases"),
+        }
+    )
     steps = comparison.follow({"shown": [("own-inputs", path)], "margins": MARGINS})["followed"]["own-inputs"]
 
     assert {step["tensor"] for step in steps} == trace.keys() - {"input_ids"}
