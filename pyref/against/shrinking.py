@@ -13,7 +13,7 @@ import torch
 from pyref.against.cases import hub, miniature, models
 from pyref.against.cases.subject import Subject
 from pyref.against.weights import pairing
-from pyref.base.errors import Refusal, guess, refusing
+from pyref.base.errors import Refusal, attempt, one_line, refusing
 from pyref.record import borrowed
 from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
@@ -30,6 +30,8 @@ _BESIDE = (
     "chat_template.jinja",
 )
 _MOST_PARAMETERS = 29_900_000
+# Quantisers take rows in blocks of this many weights.
+_BLOCK = 32
 
 
 def shrink(asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,11 +46,8 @@ def shrink(asked: Mapping[str, Any]) -> dict[str, Any]:
             if (path := find(name, file, _raise_exceptions_for_missing_entries=False))
         }
         # A tokenizer needs every row of its vocabulary.
-        wish = miniature.Wish(True, bool(files.keys() & _TOKENIZERS), 16, _MOST_PARAMETERS)
-        made = (guess(_running, cls, small) for small in miniature.configs(config, cls._from_config, wish))
-        model = next((model for model in made if model is not None), None)
-        if model is None:
-            raise Refusal(f"no small config that was tried gives a {cls.__name__} that runs")
+        wish = miniature.Wish(True, bool(files.keys() & _TOKENIZERS), 16, _MOST_PARAMETERS, _BLOCK)
+        model = _first_running(cls, config, wish)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".torchparity-shrink-", dir=out.parent) as aside:
             staging = Path(aside, "new")
@@ -65,6 +64,17 @@ def shrink(asked: Mapping[str, Any]) -> dict[str, Any]:
         "changed": {k: [before[k], v] for k, v in after.items() if type(v) is int and before.get(k, v) != v},
         "tokenizer": list(files),
     }
+
+
+def _first_running(cls: Any, original: Any, wish: miniature.Wish) -> Any:
+    errors = []
+    for config in miniature.configs(original, cls._from_config, wish):
+        if not isinstance(model := attempt(_running, cls, config), Exception):
+            return model
+        errors.append(f": {one_line(model.__cause__ or model)}")
+    with refusing(f"its own config does not give a {cls.__name__}"), torch.device("meta"):
+        cls._from_config(original)
+    raise Refusal(f"no small config that was tried gives a {cls.__name__} that runs{''.join(errors[:1])}")
 
 
 def _running(cls: Any, config: Any) -> Any:

@@ -48,6 +48,7 @@ class Wish:
     keeps_vocabulary: bool = False
     head_width: int = 8  # the least
     most_parameters: int = 4_000_000
+    block: int = 1  # widths are multiples of it, where the model allows
 
 
 def configs(config: Any, build: Callable[[Any], nn.Module], wish: Wish) -> Iterator[Any]:
@@ -71,10 +72,11 @@ def configs(config: Any, build: Callable[[Any], nn.Module], wish: Wish) -> Itera
             _shallower(narrow, layers or 2),
             *[narrow] * (count(narrow) < 8 * wish.most_parameters),
         ]:
-            small = _within(small, count, wish.most_parameters)
-            if 0 < count(small) <= wish.most_parameters and str(small) not in made:
-                made.add(str(small))
-                yield rebuilt(config, small)
+            whole = _within(small, count, wish.most_parameters)
+            for option in (_in_blocks(whole, wish.block), whole):
+                if str(option) not in made and 0 < count(option) <= wish.most_parameters:
+                    made.add(str(option))
+                    yield rebuilt(config, option)
 
 
 def has_unusual_heads(config: Any) -> bool:
@@ -155,6 +157,8 @@ def _narrowed(fields: Fields, by_heads: int, by_width: int, wish: Wish) -> Field
         kind, factor = _kind(name), by_heads * by_width
         if kind == "token" and value in late:
             return _VOCABULARY - len(late) + late.index(value)
+        if name.startswith("original_max") and value == fields.get("max_position_embeddings"):
+            return value  # a shorter one would say that the model was stretched
         if kind == "width" and value >= _LEAST_WIDTH:
             return value // factor if value % factor == 0 else 4 * math.ceil(value / factor / 4)
         most = {"vocabulary": size, "length": SHORT, "state": _STATE, **({} if wish.keeps_counts else _FEW)}
@@ -168,6 +172,17 @@ def _narrowed(fields: Fields, by_heads: int, by_width: int, wish: Wish) -> Field
     for record in _records(small):  # such as LongRoPE's, which has one for each frequency
         record.update({k: v[::by_width] for k, v in record.items() if isinstance(v, list) and "_factor" in k})
     return small
+
+
+def _in_blocks(fields: Fields, block: int) -> Fields:
+    """Rounds each width that does not have to be the sum of its heads."""
+    is_free = any(record.get("head_dim") for record in _records(fields))
+
+    def change(name: str, value: int) -> int:
+        is_rounded = re.search("intermediate|ffn|_ff$", name) or (is_free and name == "hidden_size")
+        return max(value // block, 1) * block if is_rounded and _kind(name) == "width" else value
+
+    return _changed(fields, change)
 
 
 def _shallower(fields: Fields, layers: int) -> Fields:

@@ -1,0 +1,88 @@
+"""Reviews public runtimes on miniatures, and holds each verdict to a comparison by hand and to docs/ports.md.
+
+`make test-ports` runs it. Each port's folder under $PORTS_FOLDER keeps its model and its report.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import converters
+import designs
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+PROGRAM = Path(__file__).with_name("port.py")
+PAGE = Path(__file__).parents[3] / "docs" / "ports.md"
+PORTS = [
+    f"{name}/{design}" for name, listed in converters.FAMILIES.items() for design in designs.of(listed())
+]
+# More than this is no rounding. llama.cpp keeps its cache in float16.
+ROUNDING = {"llama.cpp": 5e-3}
+
+
+def by_hand(runtime, design, folder):
+    """The relative error of the logits, with nothing of torchparity: the larger of a prompt's and of decoding's."""
+    cls = getattr(transformers, designs.class_of(design.partition(":")[0]))
+    model = cls.from_pretrained(folder / "model", dtype=torch.float32, attn_implementation="eager")
+    ids = np.random.default_rng(0).integers(3, 200, (1, 80))
+    with torch.no_grad():
+        want = model(input_ids=torch.tensor(ids), use_cache=False).logits.numpy()
+    for name, chunks in (("prompt", None), ("decoded", [10, *[1] * 70])):
+        case = folder / "by-hand" / name
+        case.mkdir(parents=True)
+        (case / "config.json").write_text(json.dumps({"dtype": "float32", "chunks": chunks}))
+        save_file({"input_ids": ids}, case / "inputs.safetensors")
+    ran = run(sys.executable, PROGRAM, runtime, folder / "model", folder / "by-hand")
+    if ran.returncode:
+        pytest.skip(f"{runtime} stops: {ran.stdout.strip().splitlines()[-1][:200]}")
+    answers = [load_file(path)["output"] for path in folder.glob("by-hand/*/outputs.safetensors")]
+    return max(float(np.linalg.norm(got - want) / np.linalg.norm(want)) for got in answers)
+
+
+def run(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
+def review(runtime, model):
+    against = ["torchparity", "review", "--python", sys.executable, "--against", f"hf:{model}"]
+    if runtime == "llama.cpp":
+        return run(*against, "--gguf-python", sys.executable, model / "model.gguf")
+    return run(*against, "--own-weights", "--", sys.executable, PROGRAM, runtime, model)
+
+
+def listed():
+    """The findings that the page gives each port."""
+    findings = {}
+    for section in PAGE.read_text().split("\n## "):
+        for ports, finding in re.findall(r"^\| (`.*?) \| `(.*?)` \|", section, re.MULTILINE):
+            for design in re.findall("`(.*?)`", ports):
+                findings.setdefault(f"{section.split()[0].lower()}/{design}", set()).add(finding)
+    return findings
+
+
+@pytest.mark.parametrize("port", PORTS)
+def test_port(port):
+    runtime, design = port.split("/")
+    folder = Path(os.environ["PORTS_FOLDER"], port)
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        designs.write(design, folder / "model")
+        converters.CONVERT.get(runtime, lambda _: None)(folder / "model")
+    except Exception as error:
+        pytest.skip(f"there is no miniature in {runtime}'s format: {error!r:.200}")
+    error, reviewed = by_hand(runtime, design, folder), review(runtime, folder / "model")
+    report = f"{reviewed.stdout}\nBy hand, the logits differ by {error:.1e}.\n"
+    (folder / "report.txt").write_text(report)
+    print(report)
+
+    assert reviewed.returncode == (error > ROUNDING.get(runtime, 2e-5))
+    verdict = re.search(r"^FAIL .*?: (.*?)(?: \(|$)", report, re.MULTILINE)
+    assert (set(verdict[1].split(", ")) if verdict else set()) == listed().get(port, set())
