@@ -6,7 +6,6 @@ import ast
 import copy
 import dataclasses
 import functools
-import inspect
 import itertools
 import math
 import re
@@ -18,32 +17,11 @@ from torch import nn
 
 from pyref.base import vocabulary
 from pyref.base.errors import Refusal
-from pyref.subject import options
+from pyref.subject import options, signatures, sizing
 from pyref.subject.instance import BUILT_FOR
 from pyref.subject.options import EMPTY
-from pyref.subject.signatures import (
-    fields_of,
-    foreignness,
-    indexes_config,
-    is_config_class,
-    is_config_value,
-    is_of_transformers,
-    is_transformers_module,
-    parameters_of,
-    replaced,
-    set_inner_fields,
-    with_defaults,
-)
+from pyref.subject.signatures import indexes_config, is_config_class, is_of_transformers, parameters_of
 from pyref.subject.tables import Tables
-
-# Small, so that a review is quick; all different, so that no two axes can be taken for each other.
-_SMALL = {"d_model": 24, "nhead": 6, "dim_feedforward": 52}
-_LARGER = {"d_model": 128, "nhead": 8, "dim_feedforward": 208}
-_USUAL = {"d_model": 768, "nhead": 12, "dim_feedforward": 3072}
-_MODEL = {"num_layers": 2, "vocab_size": 37, "context": 160}
-
-# Other settings whose values advice spells out.
-_SHOWN = (*_MODEL, "dropout", "device", "head_dim", "layer_norm_eps")
 
 # The settings that are passed on where --new leaves them out.
 _OPTIONS = (
@@ -59,24 +37,6 @@ _OPTIONS = (
     "rope_base",
     "window",
 )
-
-# For arguments that have no default and that --set does not give.
-_FALLBACKS = {
-    "activation": "gelu",
-    "batch_first": True,
-    "bias": True,
-    "causal": False,
-    "drop_path": 0.0,
-    "experts_per_token": 2,
-    "final_norm": True,
-    "layer_index": 0,
-    "layer_norm_eps": 1e-5,
-    "norm_first": True,
-    "num_experts": 4,
-    "ratio": 4,
-    "rope_base": 10000.0,
-    "tie_weights": False,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +66,7 @@ class Recipe:
     named: dict[str, Any] = dataclasses.field(default_factory=dict)  # values for single arguments
     aliased: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, by names in transformers
     lent_config: Any = None  # a reference's, for a class that takes a config and has none of its own
-    tables: Tables | None = (
-        None  # what is known of those that forward takes: their frequencies, or their form too
-    )
+    tables: Tables | None = None  # what is known of those that forward takes: frequencies, or form too
     most_values: int | None = None  # what its constructor may allocate, in place of the usual budget
     is_sized_by_user: bool = False
     flag: str = "--"  # how the flags for this side begin
@@ -129,7 +87,9 @@ class Recipe:
         """The recipe with other settings, and with the sizes that follow from those."""
         values, offered = dict(settings), {**self.offered, **settings}
         if {"d_model", "nhead"} & values.keys():
-            derived = {key: size for key, size in _derived(offered).items() if key not in self.demanded()}
+            derived = {
+                key: size for key, size in sizing.derived(offered).items() if key not in self.demanded()
+            }
             values = {**derived, **values}
         return dataclasses.replace(
             self,
@@ -143,10 +103,9 @@ class Recipe:
         module = self.construct(self.namespace[self.name]) if self.new is None else self._evaluate(self.new)
         if not isinstance(module, nn.Module):
             raise Refusal(f"{self.new or self.name} gives a {type(module).__name__}, not an nn.Module")
-        if is_transformers_module(module) and is_of_transformers(type(self.arguments.get("config"))):
-            vars(module).setdefault(
-                "config", self.arguments["config"]
-            )  # most keep it, and it is looked for there
+        config = self.arguments.get("config")
+        if signatures.is_transformers_module(module) and is_of_transformers(type(config)):
+            vars(module).setdefault("config", config)  # most keep it, and it is looked for there
         return module
 
     def rotary(self) -> dict[str, float]:
@@ -178,30 +137,9 @@ class Recipe:
             if made is value:
                 return f"{name}({', '.join(f'{k}={self._spell(v)}' for k, v in arguments.items())})"
         if value is not None and type(value) is type(self.lent_config):
-            return (
-                "the reference's config" if self.flag == "--" else f"a miniature of {type(value).__name__}()"
-            )
+            is_candidate = self.flag == "--"
+            return "the reference's config" if is_candidate else f"a miniature of {type(value).__name__}()"
         return getattr(value, "__name__", None) or repr(value)
-
-    def advice(self) -> str:
-        """A --new for the user to complete. As it stands it would only repeat what was tried."""
-        text = self._filled_in(self.namespace[self.name])
-        return f"{self.flag}new '{text if '...' in text else f'{text[:-1]}, ...)'.replace('(, ', '(')}'"
-
-    def _filled_in(self, cls: Any) -> str:
-        """A call with what is known of its sizes and its required arguments, and ... for the rest."""
-        arguments, parameters = [], parameters_of(cls)
-        config = self.config_class(cls) if cls is self.namespace[self.name] else None
-        for name, parameter in parameters.items():
-            meaning = vocabulary.meaning(name, parameters)
-            if config and (meaning == "config" or self._declared_class(parameter.annotation, cls) is config):
-                arguments.append(f"{name}={self._filled_in(config)}")
-            elif meaning in _SMALL:
-                arguments.append(f"{name}={meaning}")
-            elif parameter.default is EMPTY:
-                value = self.named.get(name, self.offered[meaning] if meaning in _SHOWN else ...)
-                arguments.append(f"{name}={value!r}".replace("'", '"').replace("Ellipsis", "..."))
-        return f"{getattr(cls, '__name__', self.name)}({', '.join(arguments)})"
 
     def _evaluate(self, expression: str) -> Any:
         """The settings that --new names are claims. So are the class's arguments, if it is one call."""
@@ -224,7 +162,7 @@ class Recipe:
                 elif name not in given and options.setting(meaning) in _OPTIONS:
                     value = self.value(name, meaning, parameter.default, is_field=False)
                     added.update({} if value is parameter.default else {name: value})
-            self.arguments = with_defaults({**given, **added}, parameters)
+            self.arguments = signatures.with_defaults({**given, **added}, parameters)
             self._made.append((cls(*args, **kwargs, **added), self.name, added))
             return self._made[-1][0]
 
@@ -240,7 +178,7 @@ class Recipe:
         passed = {}
         for name, parameter in parameters.items():
             meaning = vocabulary.meaning(name, parameters)
-            declared = self._declared_class(parameter.annotation, cls)
+            declared = signatures.declared_class(parameter, cls)
             is_module = declared is not None and issubclass(declared, nn.Module) and meaning != "activation"
             is_part = is_module or (vocabulary.part(name) is not None and (takes_parts or meaning is None))
             is_config = meaning == "config" or (declared is not None and is_config_class(declared))
@@ -259,11 +197,13 @@ class Recipe:
             if parameter.kind is parameter.POSITIONAL_ONLY or value is not parameter.default:
                 passed[name] = value
         by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        passed.update(_by_layer({k: passed.get(k, p.default) for k, p in parameters.items()}, self.defaults))
+        passed.update(
+            sizing.by_layer({k: passed.get(k, p.default) for k, p in parameters.items()}, self.defaults)
+        )
         made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
         self._made.append((made, cls.__name__, passed))
         if cls is self.namespace[self.name]:
-            self.arguments = with_defaults(passed, parameters)
+            self.arguments = signatures.with_defaults(passed, parameters)
         return made
 
     def _is_for_models(self, meaning: str | None, owner: Any) -> bool:
@@ -285,12 +225,9 @@ class Recipe:
         if setting in ("num_experts", "experts_per_token") and type(default) is int:
             is_needed = default > self.offered[setting]  # fewer will do, but a dense layer stays dense
         values = self.offered if is_needed else self.imposed
-        is_derived = default is None and setting in _derived(self.offered).keys() - self.demanded()
-        if (
-            self.fills_none
-            and default is None
-            and setting in ("head_dim", "num_experts", "experts_per_token")
-        ):
+        is_derived = default is None and setting in sizing.derived(self.offered).keys() - self.demanded()
+        is_filled = self.fills_none and setting in ("head_dim", "num_experts", "experts_per_token")
+        if is_filled and default is None:
             values, is_derived = self.offered, False
         if setting and type(default) is int:
             self.defaults.setdefault(setting, default)
@@ -308,10 +245,8 @@ class Recipe:
         is_option = setting or (type(value) in (bool, functools.partial) and name in self.named)
         is_plain = type(value) in (bool, int, float, str, functools.partial)
         if default is not EMPTY and is_option and is_plain and value != default:
-            self._overruled[name] = (
-                setting or "switch",
-                f"{name}={value!r} in place of its default {default!r}",
-            )
+            words = f"{name}={value!r} in place of its default {default!r}"
+            self._overruled[name] = setting or "switch", words
         if meaning and is_derived:
             self._claim(name, meaning, self.offered[meaning], is_field)
         elif meaning in (None, "drop_path") or not self._claim(name, str(meaning), value, is_field):
@@ -330,12 +265,7 @@ class Recipe:
 
     def demanded(self) -> set[str]:
         """The derived sizes that differ from what the class would derive."""
-        return {key for key, value in _derived(self.offered).items() if self.offered[key] != value}
-
-    def _declared_class(self, annotation: Any, owner: Any) -> type | None:
-        if isinstance(annotation, str):
-            annotation = getattr(inspect.getmodule(owner), annotation.strip("'\""), None)
-        return annotation if isinstance(annotation, type) and annotation is not EMPTY else None
+        return {key for key, value in sizing.derived(self.offered).items() if self.offered[key] != value}
 
     def _part(self, name: str, declared: type | None, outer: tuple[Any, ...]) -> Any:
         """Builds a submodule that the constructor wants, if only one class in the file can be meant."""
@@ -344,11 +274,8 @@ class Recipe:
             return self.construct(declared, outer)
         if kind == "norm":
             return nn.LayerNorm(self.offered["d_model"])
-        classes = [
-            cls
-            for cls in self._classes()
-            if issubclass(cls, nn.Module) and cls not in outer and vocabulary.part(cls.__name__) == kind
-        ]
+        modules = [cls for cls in self._classes() if issubclass(cls, nn.Module) and cls not in outer]
+        classes = [cls for cls in modules if vocabulary.part(cls.__name__) == kind]
         if kind == "layer":
             classes = [cls for cls in classes if cls.__name__.startswith(outer[-1].__name__)] or classes
         return self.construct(classes[0], outer) if kind and len(classes) == 1 else EMPTY
@@ -365,13 +292,14 @@ class Recipe:
             return self._lent()
         if cls:
             return self._resized(self.construct(cls, outer))
-        own = [v for k, v in self.namespace.items() if not k.startswith("__") and is_config_value(v)]
+        values = [value for name, value in self.namespace.items() if not name.startswith("__")]
+        own = list(filter(signatures.is_config_value, values))
         own = [value for value in own if isinstance(value, dict) or not indexes_config(outer[-1])]
         return self._resized(own[0]) if own and self.own_config else self._any_config()
 
     def config_class(self, owner: Any) -> type | None:
         """The one that a class declares, or else the likeliest in its file."""
-        declared = [self._declared_class(p.annotation, owner) for p in parameters_of(owner).values()]
+        declared = [signatures.declared_class(p, owner) for p in parameters_of(owner).values()]
         for cls in (*declared, getattr(owner, "config_class", None)):
             if isinstance(cls, type) and is_config_class(cls):
                 return cls
@@ -379,7 +307,8 @@ class Recipe:
         if not takes_one or not self.own_config or indexes_config(owner):
             return None
         # Of several, a base class has the fields that all share and a subclass has the rest.
-        return min(filter(is_config_class, self._classes()), key=foreignness(owner), default=None)
+        configs = filter(is_config_class, self._classes())
+        return min(configs, key=signatures.foreignness(owner), default=None)
 
     def _lent(self) -> Any:
         self.is_lent = True
@@ -390,11 +319,8 @@ class Recipe:
         return self.is_lent or any(not claim.is_fixed for claim in self.claims.get(setting, ()))
 
     def _any_config(self) -> Any:
-        if (
-            self.lent_config is not None
-            and self.borrows_config
-            and not indexes_config(self.namespace[self.name])
-        ):
+        may_borrow = self.lent_config is not None and self.borrows_config
+        if may_borrow and not indexes_config(self.namespace[self.name]):
             return self._lent()
         read: dict[str, Any] = {}
         config = AnyConfig(self, read)
@@ -404,37 +330,23 @@ class Recipe:
     def _resized(self, config: Any) -> Any:
         """Sets the fields that a config's constructor does not reach, such as class attributes."""
         if is_of_transformers(type(config)):
-            self.met |= set_inner_fields(config, self.named)
+            self.met |= signatures.set_inner_fields(config, self.named)
             # A model would choose this for its layers. Its special tokens may lie past a small vocabulary.
             config._attn_implementation = "eager"
             if (vars(config).get("pad_token_id") or 0) >= vars(config).get("vocab_size", math.inf):
                 config.pad_token_id = None
             return config
-        fields = fields_of(config)
+        fields = signatures.fields_of(config)
         changed = {}
         # A scale was worked out from the sizes as they are.
         if not any("scale" in name.lower() and type(value) is float for name, value in fields.items()):
             values = {k: self.value(k, vocabulary.meaning(k, fields), v, True) for k, v in fields.items()}
-            values.update(_by_layer(values, self.defaults))
+            values.update(sizing.by_layer(values, self.defaults))
             changed = {name: value for name, value in values.items() if value != fields[name]}
         passed = next((arguments for made, _, arguments in self._made if made is config), {})
-        resized = replaced(config, changed)
+        resized = signatures.replaced(config, changed)
         self._made.append((resized, type(config).__name__, {**passed, **changed}))
         return resized
-
-
-def _by_layer(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The lists that have an entry for each layer, cut to the layers that are built."""
-    counts = [
-        v for name, v in values.items() if vocabulary.meaning(name, values) == "num_layers" and type(v) is int
-    ]
-    return {
-        name: (value * counts[0])[: counts[0]]
-        for name, value in values.items()
-        if counts
-        and isinstance(value, (list, tuple))
-        and len(value) == defaults.get("num_layers") != counts[0]
-    }
 
 
 class AnyConfig:
@@ -445,9 +357,8 @@ class AnyConfig:
 
     def get(self, name: str, default: Any = None) -> Any:
         if name not in self._read:
-            value = self._recipe.value(
-                name, vocabulary.meaning(name, [*self._read, name]), default, is_field=True
-            )
+            meaning = vocabulary.meaning(name, [*self._read, name])
+            value = self._recipe.value(name, meaning, default, is_field=True)
             if value is default:
                 return default
             self._read[name] = value
@@ -475,54 +386,24 @@ def recipes(
     if not callable(namespace.get(name)):
         modules = [k for k, v in namespace.items() if isinstance(v, type) and issubclass(v, nn.Module)]
         raise Refusal(f"the file has no class {name}. Its modules are: {', '.join(modules) or 'none'}")
-    constants: dict[Any, int] = {
-        meaning: value
-        for key, value in namespace.items()
-        if type(value) is int and (meaning := vocabulary.meaning(key, namespace)) in _SMALL and len(key) > 1
-    }
-    floats = {
-        key: float(settings[key]) for key in ("dropout", "layer_norm_eps", "rope_base") if key in settings
-    }
+    floats = {k: float(settings[k]) for k in ("dropout", "layer_norm_eps", "rope_base") if k in settings}
     always = {"dropout": 0.1, "device": "cpu", **settings, **floats}
-    candidates = [_SMALL, _LARGER]
-    if constants:  # other constants may be derived from these, so they come first if they are small enough
-        candidates.insert(constants.get("d_model", 0) > _LARGER["d_model"], {**_SMALL, **constants})
+
+    def sized(sizes: Mapping[str, int], **how: Any) -> Recipe:
+        imposed = {**sizing.fitted(sizes, settings), **always}
+        return Recipe(namespace, name, new, imposed, {**sizing.FALLBACKS, **imposed}, **how)
+
     parameters = parameters_of(namespace[name])
     required = [vocabulary.meaning(key, parameters) for key, p in parameters.items() if p.default is EMPTY]
     forms = options.ACTIVATION_FORMS if "activation" in required else options.ACTIVATION_FORMS[:1]
-    for sizes, form in itertools.product(candidates, forms):
-        imposed = {**_sizes(sizes, settings), **always}
-        offered, is_sized = {**_FALLBACKS, **imposed}, "d_model" in settings
-        yield Recipe(namespace, name, new, imposed, offered, activation_form=form, is_sized_by_user=is_sized)
-    imposed = {**_sizes(_SMALL, settings), **always}
-    yield Recipe(namespace, name, new, imposed, {**_FALLBACKS, **imposed}, fills_none=True)
-    usual = {**_FALLBACKS, **_sizes(_USUAL, settings), **always}
-    yield Recipe(namespace, name, new, always, usual, own_sizes=True)
+    for sizes, form in itertools.product(sizing.candidates(namespace), forms):
+        yield sized(sizes, activation_form=form, is_sized_by_user="d_model" in settings)
+    yield sized(sizing.SMALL, fills_none=True)
+    yield dataclasses.replace(sized(sizing.USUAL, own_sizes=True), imposed=always)
     for borrows in (True, False):
-        yield Recipe(
-            namespace, name, new, imposed, {**_FALLBACKS, **imposed}, own_config=False, borrows_config=borrows
-        )
+        yield sized(sizing.SMALL, own_config=False, borrows_config=borrows)
 
 
 def _names(expression: str) -> list[str]:
     tree = ast.parse(expression.strip(), mode="eval")
     return list(dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)))
-
-
-def _derived(sizes: Mapping[str, Any]) -> dict[str, int]:
-    width = sizes["d_model"] // sizes["nhead"]
-    return {"head_dim": width, "rope_width": width // 2, "num_kv_heads": sizes["nhead"]}
-
-
-def _sizes(base: Mapping[Any, int], settings: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {**_MODEL, **base, **settings}
-    is_unfit = sizes["d_model"] % sizes["nhead"] or sizes["d_model"] < 4 * sizes["nhead"]
-    if "d_model" not in settings and is_unfit and "nhead" in settings:
-        sizes["d_model"] = 4 * sizes["nhead"]
-    if "nhead" not in settings:
-        groups = settings.get("num_kv_heads", 1)
-        fitting = [n for n in (sizes["nhead"], 4, 8, 12, 2, 3, 5) if sizes["d_model"] % n == 0 == n % groups]
-        sizes["nhead"] = fitting[0] if fitting else groups
-    if "context" not in settings:
-        sizes["context"] = max(sizes["context"], settings.get("seq", 0))
-    return {**_derived(sizes), **sizes}

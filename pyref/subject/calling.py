@@ -135,15 +135,6 @@ class Call:
         """The required arguments that nothing here knows how to fill."""
         return [a.name for a in self.named("maybe_mask", "unused") if a.required]
 
-    def advice(self) -> str:
-        """A --call for the user to complete. As it stands it would only repeat what was tried."""
-        spelled = {"input": "x", "memory": "memory", "mask": "mask"}
-        shown = [a for a in self.arguments if a.required or a.role in spelled]
-        masks = iter(["mask", *(f"mask{number}" for number in range(2, len(shown) + 1))])
-        values = [next(masks) if a.role == "mask" else spelled.get(a.role, "...") for a in shown]
-        arguments = [v if a.positional else f"{a.name}={v}" for a, v in zip(shown, values)]
-        return f"call 'block({', '.join(arguments if '...' in values else [*arguments, '...'])})'"
-
 
 def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> Any:
     if role == "positions":

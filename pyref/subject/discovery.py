@@ -17,6 +17,7 @@ from pyref.base.errors import Refusal, Result, attempt, guess, one_line
 from pyref.base.lines import with_line
 from pyref.flow.graph import Projection
 from pyref.subject import failing, probing, tables
+from pyref.subject.advising import advice, side
 from pyref.subject.building import Recipe
 from pyref.subject.calling import Call, calls
 from pyref.subject.instance import Instance
@@ -106,7 +107,7 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
     cause = built if isinstance(built, Refusal) else with_line(built)
     if recipe.new is not None:
         raise _NotBuilt(f"{recipe.flag}new failed: {cause}") from built
-    raise _NotBuilt(f"cannot build {_side(recipe)}: {cause}.{advice(recipe, None)}") from built
+    raise _NotBuilt(f"cannot build {side(recipe)}: {cause}.{advice(recipe, None)}") from built
 
 
 def runnable(
@@ -128,7 +129,7 @@ def runnable(
                 )
         except Refusal as failure:
             failures.append(failure)
-    raise failures[0] if failures else Refusal(f"cannot call {_side(recipe)}.{advice(recipe, None)}")
+    raise failures[0] if failures else Refusal(f"cannot call {side(recipe)}.{advice(recipe, None)}")
 
 
 def _ignores_memory(trial: Trial) -> bool:
@@ -168,7 +169,7 @@ def find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping
         cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
-    raise _NotRun(f"cannot call {_side(recipe)}: {cause}.{advice(recipe, call)}", result)
+    raise _NotRun(f"cannot call {side(recipe)}: {cause}.{advice(recipe, call)}", result)
 
 
 def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
@@ -201,24 +202,6 @@ def _turns_by_tables(trial: Trial, bare: Trial) -> bool:
     if torch.equal(trial.run(), bare.run()):
         return False
     return any(node.partners.any() for node in trial.trace().of_kind(Projection))
-
-
-def _side(recipe: Recipe) -> str:
-    return recipe.name if recipe.flag == "--" else f"the reference {recipe.name}"
-
-
-def advice(recipe: Recipe, call: Call | None) -> str:
-    """The flags that could help, and have not been given."""
-    lines = []
-    if call and call.expression is None:
-        lines.append(
-            f"To say how to call it with block, x, memory and mask, complete {recipe.flag}{call.advice()}"
-        )
-    if recipe.new is None:
-        lines.append(
-            f"To say how to build it from d_model, nhead and dim_feedforward, complete {recipe.advice()}"
-        )
-    return "".join(f"\n{line}" for line in lines)
 
 
 def _attends_along_sequence(trial: Trial) -> bool:

@@ -72,6 +72,13 @@ def _keywords_read(cls: Any) -> dict[str, inspect.Parameter]:
     }
 
 
+def declared_class(parameter: inspect.Parameter, owner: Any) -> type | None:
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        annotation = getattr(inspect.getmodule(owner), annotation.strip("'\""), None)
+    return annotation if isinstance(annotation, type) and annotation is not EMPTY else None
+
+
 def fields_of(config: Any) -> dict[str, Any]:
     if isinstance(config, dict):
         items = [(key, value) for key, value in config.items() if isinstance(key, str)]
