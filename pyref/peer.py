@@ -7,26 +7,19 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import sys
 import time
 
 from pyref.base.errors import Refusal
-from pyref.timing import Engine
 
-
-def load(name: str, threads: int) -> Engine:
-    """Imports only the engine asked for, since each has an environment of its own."""
-    if name == "onnxruntime":
-        from pyref.timing.onnx_engine import OnnxRuntime
-
-        return OnnxRuntime(threads)
-    if name == "openvino":
-        from pyref.timing.openvino_engine import OpenVino
-
-        return OpenVino(threads)
-    from pyref.timing.torch_engine import Compiled, PyTorch
-
-    return {"pytorch": PyTorch, "torch.compile": Compiled}[name](threads)
+# Only the engine that is asked for is imported, since each has an environment of its own.
+_ENGINES = {
+    "pytorch": "pyref.timing.torch_engine:PyTorch",
+    "torch.compile": "pyref.timing.torch_engine:Compiled",
+    "onnxruntime": "pyref.timing.onnx_engine:OnnxRuntime",
+    "openvino": "pyref.timing.openvino_engine:OpenVino",
+}
 
 
 def settle() -> None:
@@ -42,7 +35,7 @@ def settle() -> None:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints is only a log
-    engine = load(sys.argv[1], int(sys.argv[2]))
+    engine = pkgutil.resolve_name(_ENGINES[sys.argv[1]])(int(sys.argv[2]))
     for line in sys.stdin:
         request = json.loads(line)
         try:

@@ -103,6 +103,7 @@ _ALIASES = [
 
 # The activation that each function makes when it is applied to a gate.
 GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+UNGATED = {gated: function for function, gated in GATED.items()}
 
 _PARTS = [
     ("attention", r".*(attn|attention)(block|layer|module)?|mha"),

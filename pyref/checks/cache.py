@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -37,14 +38,15 @@ _PIECES = (
 )
 
 Caches = Sequence[Any]  # one for each argument that takes a cache
+Pick = Callable[[list[Any]], Caches]  # finds them in what was returned
+
+_gap = operator.itemgetter("gap")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Custom:
     make: Callable[[], Any]  # the cache for the first piece
-    pick: (
-        Callable[[list[Any]], Caches] | None
-    )  # the next, from what was returned; None if it is filled in place
+    pick: Pick | None  # the cache for the next piece; None if it is filled in place
     counting: str  # how positions are given: "number", "tensor", "guessed" or "start only"
     cuts_tables: bool  # the class is given RoPE's tables from position 0, and takes its own rows
 
@@ -91,10 +93,8 @@ class _Decoder:
             # Once one way to hand over the cache is exact, the others are not worth their time.
             if (exact is None or (custom.make, custom.pick) == exact) and self.remembers(custom):
                 customs.append(custom)
-                if any(
-                    _gap(rounding.compare(*p)) <= 10 * rounding.size
-                    for p in self.results(custom, *_PIECES[0])
-                ):
+                pairs = self.results(custom, *_PIECES[0])
+                if any(_gap(rounding.compare(*pair)) <= 10 * rounding.size for pair in pairs):
                     exact = custom.make, custom.pick
         for pieces, side in _PIECES if customs else [((3, 1), "")]:
             self._errors = [] if customs else self._errors
@@ -122,16 +122,15 @@ class _Decoder:
         return self._holders[0] if is_idle else ""
 
     def customs(self) -> Iterator[_Custom]:
-        picks: list[Callable[[list[Any]], Caches] | None] = [None]
+        picks: list[Pick | None] = [None]
         makes: list[Callable[[], Any]] = [lambda: None]
         if self._holders:
             picks += [lambda rest: rest[:1], lambda rest: rest[-1:], lambda rest: [tuple(rest)]]
             picks += [lambda rest: rest, lambda rest: rest[-1]] if self._holders[1:] else []
             makes += [list, dict, lambda: [None, None], *self._cache_classes()]
             makes += [functools.partial(_repeat, make, self._layers) for make in makes]
-        countings = (
-            ["number", "tensor", "start only"] if self._call.named("start", "positions") else ["number"]
-        )
+        countings = ["number"]
+        countings += ["tensor", "start only"] if self._call.named("start", "positions") else []
         countings += ["guessed"] if self._counters() else []
         cuts = [False, True] if self._found.trial.tables.packing else [False]
         return itertools.starmap(_Custom, itertools.product(makes, picks, countings, cuts))
@@ -142,11 +141,8 @@ class _Decoder:
             yield utils.DynamicCache
             yield lambda: utils.EncoderDecoderCache(utils.DynamicCache(), utils.DynamicCache())
         for name, cls in recipe.namespace.items():
-            if (
-                isinstance(cls, type)
-                and "cache" in name.lower()
-                and cls.__module__ == recipe.namespace["__name__"]
-            ):
+            is_cache = isinstance(cls, type) and "cache" in name.lower()
+            if is_cache and cls.__module__ == recipe.namespace["__name__"]:
                 yield functools.partial(recipe.construct, cls)
 
     def _counters(self) -> list[str]:
@@ -200,10 +196,8 @@ class _Decoder:
         if causal is not None and not (is_causal and is_stepwise):
             stages = [["piece", "square", "flag", *(unmasked if is_causal or is_stepwise else [])]]
         for maskings in stages[: 1 if causal is None else None]:
-            decoded = (
-                self._decoded(custom, _Feeding(pieces, way, *trial.inputs(), hidden)) for way in maskings
-            )
-            outputs = [output for output, _ in filter(None, decoded)]
+            feedings = (_Feeding(pieces, way, *trial.inputs(), hidden) for way in maskings)
+            outputs = [decoded[0] for feeding in feedings if (decoded := self._decoded(custom, feeding))]
             yield from ((output[compared], full[compared]) for output in outputs)
             if outputs:
                 return
@@ -247,14 +241,13 @@ class _Decoder:
 
     def _positions(self, counting: str, start: int, size: int) -> dict[str, Any]:
         places = torch.arange(start, start + size)
-        values: dict[str, Any] = {
-            a.name: places if counting == "tensor" else start for a in self._call.named("start")
+        starts = [a.name for a in self._call.named("start")]
+        positions = [a.name for a in self._call.named("positions") if counting != "start only"]
+        return {
+            **dict.fromkeys(starts, places if counting == "tensor" else start),
+            **dict.fromkeys(positions, places.expand(self._found.trial.batch, -1)),
+            **dict.fromkeys(self._counters() if counting == "guessed" else [], start),
         }
-        if counting != "start only":
-            values.update(
-                {a.name: places.expand(self._found.trial.batch, -1) for a in self._call.named("positions")}
-            )
-        return {**values, **dict.fromkeys(self._counters() if counting == "guessed" else [], start)}
 
     def _masks(self, feeding: _Feeding, start: int, size: int) -> dict[str, Any]:
         """The masks of a piece that follows others. A class may want the piece's rows, or cut them itself."""
@@ -272,10 +265,6 @@ class _Decoder:
                 raise Unsupported("the class has no causal flag")
             values[self._masker.flag] = True
         return values
-
-
-def _gap(comparison: Mapping[str, float]) -> float:
-    return comparison["gap"]
 
 
 def _padding(hidden: Tensor | None, keys: slice) -> Mask | None:

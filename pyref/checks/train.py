@@ -49,7 +49,7 @@ class Averaging(Watcher):  # type: ignore[no-untyped-call]
     """Multiplies by `factor(drop)` where the class would multiply by a random mask."""
 
     def __init__(self, factor: Callable[[_Drop], float] = lambda drop: drop.average) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.drops: list[_Drop] = []
         self._factor = factor
         self._has_multiplied = False
@@ -69,19 +69,12 @@ class Averaging(Watcher):  # type: ignore[no-untyped-call]
         chances = set().union(*(self._random[address(t)][1] for t in drawn))
         if name == "local_scalar_dense" and (chances or drawn[0].dtype is not torch.bool):
             raise Unfamiliar("a random branch")  # unless it is one with no chance, as at a rate of 0
-        data = [
-            t for t in tensors if t.is_floating_point() and t.numel() > 1 and address(t) not in self._random
-        ]
-        if data:
-            return self._drop(
-                func, args, kwargs, max(data, key=lambda t: float(t.abs().max())), chances, drawn[0].numel()
-            )
-        numbers = [
-            v
-            for v in args
-            if isinstance(v, float)
-            or (isinstance(v, Tensor) and v.dim() == 0 and address(v) not in self._random)
-        ]
+        others = [t for t in tensors if address(t) not in self._random]
+        if data := [t for t in others if t.is_floating_point() and t.numel() > 1]:
+            largest = max(data, key=lambda t: float(t.abs().max()))
+            return self._drop(func, args, kwargs, largest, chances, drawn[0].numel())
+        scalars = {id(t) for t in others if t.dim() == 0}
+        numbers = [v for v in args if isinstance(v, float) or id(v) in scalars]
         result = func(*args, **kwargs)
         for tensor in flatten(result):
             self._random[address(tensor)] = tensor, chances | {float(n) for n in numbers if 0 < n < 1}
@@ -110,15 +103,8 @@ class Averaging(Watcher):  # type: ignore[no-untyped-call]
         seen = float((factors != 0).float().mean())
         kept = min((*chances, *(1 - c for c in chances)), key=lambda c: abs(c - seen), default=seen)
         average = kept * float(factors.max())
-        drop = _Drop(
-            len(self.drops),
-            1 - kept,
-            average,
-            draws,
-            data.shape,
-            bool((data < 0).any()),
-            not self._has_multiplied,
-        )
+        is_signed, is_first = bool((data < 0).any()), not self._has_multiplied
+        drop = _Drop(len(self.drops), 1 - kept, average, draws, data.shape, is_signed, is_first)
         self.drops.append(drop)
         values = data * self._factor(drop)
         result = func(*args, **kwargs)
@@ -142,9 +128,9 @@ def measure(builds: list[Runnable]) -> dict[str, Any]:
         return {"unfamiliar": str(what)}
     if isinstance(calls, _Raised):
         return {"train_raised": calls.args[0]}
-    return (
-        {"unfamiliar": one_line(calls)} if isinstance(calls, Exception) else {"calls": calls, "drops": drops}
-    )
+    if isinstance(calls, Exception):
+        return {"unfamiliar": one_line(calls)}
+    return {"calls": calls, "drops": drops}
 
 
 def _drops(found: Runnable) -> list[int]:
@@ -187,9 +173,8 @@ def _calls(found: Runnable) -> Iterator[dict[str, Any]]:
     masker, rounding = found.masker, trial.rounding()
 
     def padding(length: int) -> Mask:
-        return Mask.from_pytorch(
-            (torch.arange(length) >= length - 2).expand(trial.batch, -1), trial.batch, True
-        )
+        hidden = torch.arange(length) >= length - 2
+        return Mask.from_pytorch(hidden.expand(trial.batch, -1), trial.batch, is_padding=True)
 
     for name, wanted in {
         "no mask": Wanted(found.is_causal),
@@ -205,10 +190,9 @@ def _calls(found: Runnable) -> Iterator[dict[str, Any]]:
         for extra in ways:
             if trial.attempt(extra) is None:
                 continue
-            if isinstance(error := attempt(training.run, extra), Exception):
-                raise _Raised(
-                    failing.described(error, failing.stated(error, functools.partial(training.run, extra)))
-                )
+            run = functools.partial(training.run, extra)
+            if isinstance(error := attempt(run), Exception):
+                raise _Raised(failing.described(error, failing.stated(error, run)))
             expected = averaged(trial, Averaging(), extra)
             mean, shallow, undropped = (
                 rounding.compare(averaged(training, Averaging(factor), extra), expected)

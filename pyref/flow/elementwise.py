@@ -146,7 +146,7 @@ class Elementwise:
         depth = max(first.node.depth, last.node.depth)
         if name == "mul" and isinstance(first.node, Projection) and isinstance(last.node, Projection):
             values = first.values.expand(shape), last.values.expand(shape)
-            return self._graph.add(Gate(shape, depth, (a, b), *values)).labels()
+            return self._graph.add(Gate(shape, depth, (a, b), values)).labels()
         if first.node is last.node and self._rotate(a, b):
             return a
         latest = torch.maximum(a, b)

@@ -79,12 +79,10 @@ class Projection(Product):
     partners: Tensor  # flat: the label of the element that each was rotated with
 
 
-@dataclasses.dataclass(eq=False)
 class Scores(Product):
     """Queries times keys, in either order."""
 
 
-@dataclasses.dataclass(eq=False)
 class Context(Product):
     """Attention weights on the left, values on the right."""
 
@@ -98,8 +96,7 @@ class Sum(Node):
 @dataclasses.dataclass(eq=False)
 class Gate(Node):
     factors: tuple[Tensor, Tensor]
-    first_values: Tensor
-    second_values: Tensor
+    values: tuple[Tensor, Tensor]
 
 
 @dataclasses.dataclass(eq=False)

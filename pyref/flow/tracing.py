@@ -65,18 +65,12 @@ def flatten(values: Any) -> list[Tensor]:
 
 def address(tensor: Tensor) -> int:
     """A sparse tensor has no storage, nor has one inside vmap, nor one that wraps another."""
-    return (
-        tensor.untyped_storage().data_ptr()
-        if torch._C._has_storage(tensor) and tensor.data_ptr()
-        else id(tensor)
-    )
+    has_storage = torch._C._has_storage(tensor) and tensor.data_ptr()
+    return tensor.untyped_storage().data_ptr() if has_storage else id(tensor)
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees each basic operation, by its name without underscores."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -97,7 +91,7 @@ class Watcher(TorchDispatchMode):
 
 class _Tracer(Watcher):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self._elementwise = Elementwise(self.graph)
         # Labels by storage, so that views and in-place writes need no rules. Holding the tensor keeps its

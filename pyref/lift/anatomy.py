@@ -167,7 +167,7 @@ def _add_layers(
         prefix, place = f"{scope}layers.{index // size}." if is_stack else "", index % size + 1
         if isinstance(sublayer, Attention):
             _add_attention(anatomy, prefix + ("self_attn" if place == 1 else "multihead_attn"), sublayer)
-        else:
+        elif isinstance(sublayer, FeedForward):
             _add_network(anatomy, prefix, sublayer)
         if placed.after:
             anatomy.norms[f"{prefix}post_norm{place}"] = placed.after[index]

@@ -34,6 +34,8 @@ _MANY_SCORES = 1 << 22
 # Above this many, a build is kept only until the next is needed.
 _MANY_PARAMETERS = 500_000
 
+_equal = functools.partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
+
 
 @dataclasses.dataclass(frozen=True)
 class Demanded:
@@ -91,16 +93,11 @@ class Answerer:
 
     def _changes(self, config: Mapping[str, Any], length: int) -> dict[str, Any]:
         """The settings in which a case differs from the class as it was first built."""
-        first = {"rope_base": 10000.0, "tie_weights": False, **self._config}
-        asked = {"rope_base": 10000.0, "tie_weights": False, "num_kv_heads": config["nhead"], **config}
-        keys = [
-            key for key in (*SIZES, *OPTIONS, *GIVEN, "context") if key in self._varies and key != "causal"
-        ]
-        changes = {key: asked[key] for key in keys if key in asked and asked[key] != first.get(key)}
-        if "num_kv_heads" in self._varies and asked["num_kv_heads"] != first.get(
-            "num_kv_heads", asked["nhead"]
-        ):
-            changes["num_kv_heads"] = asked["num_kv_heads"]
+        usual = {"rope_base": 10000.0, "tie_weights": False, "num_kv_heads": config["nhead"]}
+        first, asked = {**usual, **self._config}, {**usual, **config}
+        keys = [key for key in (*SIZES, *OPTIONS, *GIVEN, "context", "num_kv_heads") if key != "causal"]
+        varying = [key for key in keys if key in self._varies and key in asked]
+        changes = {key: asked[key] for key in varying if asked[key] != first.get(key)}
         if "d_model" in changes:  # for a class that derives it, this only says how large it will be
             changes["dim_feedforward"] = asked["dim_feedforward"]
         if self._demanded and self._demanded.widths.items() <= asked.items():
@@ -113,15 +110,12 @@ class Answerer:
         return changes
 
     def _base(self, config: Mapping[str, Any]) -> Inference:
-        return (
-            self._bases.get(config["causal"] or config["layer"] == "gpt")
-            or self._bases[self._found.is_causal]
-        )
+        is_causal = config["causal"] or config["layer"] == "gpt"
+        return self._bases.get(is_causal) or self._bases[self._found.is_causal]
 
     def _build(self, config: Mapping[str, Any], inputs: Mapping[str, Tensor], dtype: torch.dtype) -> _Build:
-        length = max(
-            t.shape[config["batch_first"]] for name, t in inputs.items() if name in (*_MAIN, "memory")
-        )
+        sequences = [inputs[name] for name in (*_MAIN, "memory") if name in inputs]
+        length = max(sequence.shape[config["batch_first"]] for sequence in sequences)
         base, changes = self._base(config), self._changes(config, length)
         key = dtype, base.is_causal, *sorted(changes.items())
         if key not in self._builds:
@@ -141,31 +135,26 @@ class Answerer:
         if sibling is None and (wide := widen(base, changes, dtype)):
             return _Build(wide, wide.trial.instance)
         found = sibling or (rebuild(base, changes) if changes else base)
-        return _Build(
-            found, found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype)
-        )
+        instance = found.trial.instance if dtype is torch.float32 else inferring.in_dtype(found, dtype)
+        return _Build(found, instance)
 
     def _run(
         self, folder: Path, config: Mapping[str, Any], inputs: dict[str, Tensor], dtype: torch.dtype
     ) -> dict[str, Tensor]:
         name = next(name for name in _MAIN if name in inputs)
         other = "src" if name == "tgt" and "src" in inputs else "memory"
-        given = {
-            key: inputs[key].detach().to(dtype).requires_grad_()
-            if inputs[key].is_floating_point()
-            else inputs[key]
-            for key in (name, other)
-            if key in inputs
-        }
+        given = {key: inputs[key] for key in (name, other) if key in inputs}
+        floats = [key for key in given if given[key].is_floating_point()]
+        leaves = {key: given[key].detach().to(dtype).requires_grad_() for key in floats}
+        given.update(leaves)
         x, memory = given[name], given.get(other)
         time = 1 if config["batch_first"] else 0
         batch, length, memory_length = x.shape[1 - time], x.shape[time], given.get(other, x).shape[time]
         self._check_taken(x, config)
         base, sizes = self._base(config), (batch, config["nhead"], length, memory_length)
         is_long = batch * config["nhead"] * length * length > _MANY_SCORES
-        first, *others = base.masker.ways(
-            Wanted.of_case(config, inputs, batch), sizes, dtype, 1 if is_long else None
-        )
+        wanted = Wanted.of_case(config, inputs, batch)
+        first, *others = base.masker.ways(wanted, sizes, dtype, 1 if is_long else None)
 
         build = self._build(config, inputs, dtype)
         instance, weights = build.instance, folder / "weights.safetensors"
@@ -184,7 +173,6 @@ class Answerer:
             return {**results, **backward(results)} if config.get("gradients") else results
 
         def backward(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            leaves = {f"grad.{key}": leaf for key, leaf in given.items() if leaf.is_floating_point()}
             for tensor in (*instance.module.parameters(), *leaves.values()):
                 tensor.grad = None
             total = (
@@ -193,7 +181,8 @@ class Answerer:
             if error := attempt(total.backward):
                 raise InBackward from error
             shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}
-            of_inputs = {key: torch.zeros_like(t) if t.grad is None else t.grad for key, t in leaves.items()}
+            found = {key: torch.zeros_like(t) if t.grad is None else t.grad for key, t in leaves.items()}
+            of_inputs = {f"grad.{key}": gradient for key, gradient in found.items()}
             return {**build.found.weights.gradients(instance, shapes), **of_inputs}
 
         with instance.running(keeps_gradients=bool(config.get("gradients"))):
@@ -203,13 +192,10 @@ class Answerer:
                 results.update({f"way{way}/{name}": t for name, t in (guess(answer, masks) or {}).items()})
         if not config.get("gradients") and not is_long and instance.size() <= _MANY_PARAMETERS:
             with instance.running(is_inference=True):
-                inferred = answer(first)["output"]
+                usual, inferred = results["output"], answer(first)["output"]
             with instance.running():
                 # A class whose state leaks gives another output on any further call.
-                is_same = torch.allclose(inferred, results["output"], 0, 0, equal_nan=True)
-                if not is_same and torch.allclose(
-                    answer(first)["output"], results["output"], 0, 0, equal_nan=True
-                ):
+                if not _equal(inferred, usual) and _equal(answer(first)["output"], usual):
                     results["way-inference/output"] = inferred
         return results
 
@@ -219,7 +205,7 @@ class Answerer:
         for key, what in _BEYOND.items():
             if config.get(key):
                 raise Unsupported(f"a class is not reviewed with {what}")
-        special = self._found.special_ids
+        special = self._found.anatomy.graph.special_ids
         if config.get("skip_padding") and not config.get("gradients"):
             special = special - {config["position_offset"] - 1}  # the reference knows this one
         if not x.is_floating_point() and special & set(x.flatten().tolist()):

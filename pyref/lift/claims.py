@@ -10,15 +10,14 @@ import dataclasses
 import math
 from typing import Any
 
-import torch
-
 from pyref.base import vocabulary
 from pyref.base.errors import guess
-from pyref.base.vocabulary import GATED
+from pyref.base.vocabulary import GATED, UNGATED
 from pyref.lift import designs, inferring
 from pyref.lift.inferring import Inference
 from pyref.lift.rebuilding import rebuild
 from pyref.subject.building import Claim
+from pyref.subject.probing import same
 
 OPTIONS = (
     *("norm_first", "activation", "layer_norm_eps", "bias", "batch_first"),
@@ -111,8 +110,7 @@ def _acts(found: Inference, other: Inference) -> bool:
     if other.trial.instance.shapes() != found.trial.instance.shapes():
         return True
     layout = found.trial.batch_first
-    before, after = found.trial.attempt(), dataclasses.replace(other.trial, batch_first=layout).attempt()
-    return before is None or after is None or not torch.equal(before.nan_to_num(), after.nan_to_num())
+    return not same(found.trial.attempt(), dataclasses.replace(other.trial, batch_first=layout).attempt())
 
 
 def _read_tables(found: Inference, config: dict[str, Any]) -> None:
@@ -178,7 +176,7 @@ def _read_held(found: Inference, claims: Claims, key: str) -> None:
         for holder, name in places:
             holder[name] = 1 if key == "window" else 1e-3
         after = found.trial.attempt()
-        if before is None or after is None or torch.equal(before.nan_to_num(), after.nan_to_num()):
+        if before is None or after is None or same(before, after):
             return
         if key == "window":
             for holder, name in places:
@@ -214,8 +212,7 @@ def _read_window(found: Inference, narrow: Inference, claims: Claims) -> None:
 
 def _read_activation(found: Inference, claims: Claims, key: str) -> None:
     made, config = found.recipe.claims[key], claims.config
-    functions = {gated: function for function, gated in GATED.items()}
-    is_gated, seen = config[key] in functions, functions.get(config[key], config[key])
+    is_gated, seen = config[key] in UNGATED, UNGATED.get(config[key], config[key])
     value = _agreed(made)
     # GELU's name is also given to its approximation.
     if value in (None, "other") or (value, seen) == ("gelu", "gelu_tanh"):
@@ -226,7 +223,7 @@ def _read_activation(found: Inference, claims: Claims, key: str) -> None:
     if _are_fields(made) and not (other and _acts(found, other)):
         return
     config[key] = GATED.get(value, config[key]) if is_gated else value
-    if other and (other.config[key] in functions) == is_gated:
+    if other and (other.config[key] in UNGATED) == is_gated:
         is_approximate = found.anatomy.is_another_design and "tanh" in other.config[key]
         claims.varies += [] if is_approximate else [key]
 

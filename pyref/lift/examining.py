@@ -1,4 +1,7 @@
-"""Examines the class that a request names, at narrower widths than it demands where that is possible."""
+"""Examines the class that a request names, and describes it for the Go side.
+
+It is examined at narrower widths than the request demands where that is possible.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,14 @@ from typing import Any
 
 import torch
 
+from pyref import checks
 from pyref.base.errors import Refusal, guess
-from pyref.lift import claims, describing, inferring, rebuilding
+from pyref.base.lines import line, methods
+from pyref.base.versions import versions
+from pyref.lift import inferring, rebuilding, training
 from pyref.lift.answering import Answerer, Demanded
+from pyref.lift.claims import Claims, read
+from pyref.lift.inferring import Inference
 from pyref.load import source
 from pyref.subject import live
 from pyref.subject.building import Recipe
@@ -32,8 +40,8 @@ def examine(request: Mapping[str, Any]) -> tuple[dict[str, Any], Answerer]:
         found = inferring.infer(recipes, request["call"] or None, settings)
     except Refusal as failure:
         raise Refusal("\n".join([str(failure), *source.skipped(namespace)])) from failure
-    claimed = claims.read(found)
-    return describing.describe(found, claimed), Answerer(found, claimed)
+    claims = read(found)
+    return _describe(found, claims, found), Answerer(found, claims)
 
 
 def _examine_narrow(
@@ -48,14 +56,21 @@ def _examine_narrow(
     if not _may_be_narrow(recipes[0], demanded["d_model"]):
         return None
     found = inferring.infer(recipes, request["call"] or None, others)
-    claimed = claims.read(found)
-    wide = rebuilding.widen(found, demanded, torch.float32) if "d_model" in claimed.varies else None
+    claims = read(found)
+    wide = rebuilding.widen(found, demanded, torch.float32) if "d_model" in claims.varies else None
     if wide is None:
         return None
-    description = describing.describe_wide(found, claimed, wide)
-    widths = {key: description["config"][key] for key in _WIDTHS}
+    description = _describe(found, claims, wide)
     description["narrow"] = {key: found.config[key] for key in _WIDTHS}
-    return description, Answerer(found, claimed, Demanded(demanded, widths))
+    widths = {
+        key: shape[axis]
+        for key, role, axis in (("d_model", "in_proj_weight", 1), ("dim_feedforward", "linear1.weight", 0))
+        for name, shape in wide.weights.shapes.items()
+        if name.endswith(role)
+    }
+    config = {**claims.config, **widths}
+    description.update(config=config, seen={**found.config, **widths})
+    return description, Answerer(found, claims, Demanded(demanded, {key: config[key] for key in _WIDTHS}))
 
 
 def _may_be_narrow(recipe: Recipe, d_model: int) -> bool:
@@ -65,3 +80,70 @@ def _may_be_narrow(recipe: Recipe, d_model: int) -> bool:
     with rebuilding.undrawn():
         built = guess(recipe.build)
     return built is None or all(sum(size >= d_model for size in p.shape) < 2 for p in built.parameters())
+
+
+def _describe(found: Inference, claims: Claims, built: Inference) -> dict[str, Any]:
+    """`built` is the class at the widths that are demanded."""
+    only, longest = found.lengths
+    builds = [found, *claims.others.values()]
+    measured = checks.measure([*builds])
+    has_cache = any("gap" in result for result in measured.get("pieces", ()))
+    steps = {path: line(origin) for path, origin in found.anatomy.origins.items() if origin}
+    return {
+        "config": claims.config,
+        "another_design": found.anatomy.is_another_design,
+        "seen": found.anatomy.config,
+        "sources": {**methods(found.trial.instance.module), **steps},
+        "offset_gains": found.anatomy.offsets,
+        "given_tables": bool(found.trial.tables.packing),
+        "varies": claims.varies,
+        "fixed_feedforward": claims.fixed_feedforward,
+        "built": built.recipe.spelled(),
+        "weight_map": built.weights.describe(),
+        "parameters": _parameters(built),
+        "counts": claims.counts,
+        "heads": claims.heads,
+        "masks": [argument.describe() for argument in found.masks],
+        "idle_masks": [argument.name for argument in found.masks if argument.state == "ignored"],
+        "only_length": only,
+        "max_length": longest,
+        "training": training.measure(found),
+        "dropout": training.measure_dropout(found, builds[1:]),
+        "checks": measured,
+        "environment": versions(),
+        "upcasts": bool(guess(lambda: inferring.in_dtype(found, torch.float64).casts.lifted_data)),
+        "untried": claims.untried + _untried(found, has_cache),
+        "notes": [*found.anatomy.notes, *found.weights.notes, *source.skipped(found.recipe.namespace)],
+    }
+
+
+def _parameters(found: Inference) -> list[int]:
+    """The number of parameters that PyTorch sees, and that number evened out for what is no fault."""
+    instance = found.trial.instance
+    hidden = tuple(f"{path}." for path in instance.unregistered)
+    counted = [name for name in instance.parameters if not name.startswith(hidden) and name not in found.idle]
+    count = sum(instance.parameters[name].numel() for name in counted)
+    for attention in found.anatomy.attentions:
+        # The softmax cancels a bias on the keys, so leaving that one out changes nothing.
+        if attention.q.bias.any() and not attention.k.bias.any() and not attention.rope:
+            name = next(name for name in found.weights.roles if name.endswith("in_proj_weight"))
+            count += len(attention.k.bias) * found.weights.shapes[name][0] // len(found.weights.roles[name])
+    return [
+        sum(p.numel() for name, p in instance.parameters.items() if not name.startswith(hidden)),
+        count - found.anatomy.head_biases,
+    ]
+
+
+def _untried(found: Inference, has_cache: bool) -> list[str]:
+    call, masker = found.trial.call, found.masker
+    exercised = {argument.name for argument in found.masks} | {masker.flag}
+    roles = ["input", "memory", "training", "targets", "types", "echo"]
+    roles += ["boundaries"] if any(a.required for a in call.named("boundaries")) else []
+    roles += ["rotation"] if found.trial.tables.packing else ["alibi"] if found.trial.tables.alibi else []
+    roles += ["cache", "cache_flag", "start", "positions"] if has_cache else []
+    left = [a.name for a in call.arguments if a.role not in roles and a.name not in exercised]
+    untried = [f"forward's {name}" for name in left]
+    if masker.flag and not masker.flag_acts_alone:
+        untried.append(f"{masker.flag} with no mask")
+    fixed = [name for name in dict.fromkeys(found.recipe.left_alone) if name not in ("device", "dtype")]
+    return untried + [f"the constructor's {name}" for name in fixed]

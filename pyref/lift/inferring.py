@@ -32,7 +32,6 @@ class Inference(Runnable):
 
     anatomy: Anatomy
     weights: WeightMap
-    special_ids: set[int]
     # Parameters that only serve another output, or a cross-attention which this build lacks.
     idle: list[str]
 
@@ -120,9 +119,7 @@ def match(
         weights = WeightMap(anatomy)
         if anatomy.config["layer"].startswith(("decoder", "transformer")) != bool(trial.call.named("memory")):
             raise Refusal("it has two attentions and no memory, or a memory and one attention")
-        return Inference(
-            recipe, trial, settings, [], False, (0, 0), anatomy, weights, graph.special_ids, anatomy.beside
-        )
+        return Inference(recipe, trial, settings, [], False, (0, 0), anatomy, weights, anatomy.beside)
 
     found = attempt(dissected)  # code can be stranger than any rule here expects
     if isinstance(found, Inference):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Union
 
 import torch
 import torch.nn.functional as F
@@ -31,15 +30,23 @@ class Linear:
 
 
 @dataclasses.dataclass
-class Attention:
+class Sublayer:
+    entry: Node  # what its queries, or its hidden features, are projected from
+    start: int
+    last: Node
+
+    @property
+    def end(self) -> int:
+        return self.last.start
+
+
+@dataclasses.dataclass
+class Attention(Sublayer):
     q: Linear
     k: Linear
     v: Linear
     out: Linear | None
     head_dim: int
-    entry: Node  # what the queries are projected from
-    start: int
-    last: Node
     q_norm: Norm | None
     k_norm: Norm | None
     rope: str | None
@@ -49,27 +56,16 @@ class Attention:
     reach: int | None  # how many keys the last query sees, if there is a softmax to tell from
     origins: dict[str, Origin | None]
 
-    @property
-    def end(self) -> int:
-        return self.last.start
-
 
 @dataclasses.dataclass
-class FeedForward:
+class FeedForward(Sublayer):
     up: Linear
     gate: Linear | None
     down: Linear
     activation: str
     is_exact: bool  # the activation is that one, and not only nearest to it
     activated_at: Origin | None
-    entry: Node
-    start: int
-    last: Node
     mixture: Mixture | None = None  # of which this is the first expert
-
-    @property
-    def end(self) -> int:
-        return self.last.start
 
 
 @dataclasses.dataclass
@@ -79,8 +75,6 @@ class Mixture:
     per_token: int
     renormalises: bool
 
-
-Sublayer = Union[Attention, FeedForward]
 
 _COPIES = ("to_copy", "clone")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -182,9 +176,9 @@ class Wiring:
         origins = {"": next(iter(sides)).origin, "in_proj": entry.origin, "rope": turned_at}
         weights = [step.result for step in self.graph.steps_on(scores[-1]) if "softmax" in step.name]
         q_norm, k_norm = (self.graph.latest(side[0]) for side in (queries, keys))
+        last = max((*contexts, *outs), key=lambda node: node.start)
         return Attention(
-            *(self.linear(q), self.linear(k), self.linear(v), out, head_dim, entry.source, entry.start),
-            last=max((*contexts, *outs), key=lambda node: node.start),
+            *(entry.source, entry.start, last, self.linear(q), self.linear(k), self.linear(v), out, head_dim),
             q_norm=q_norm.norm if isinstance(q_norm, Normed) else None,
             k_norm=k_norm.norm if isinstance(k_norm, Normed) else None,
             rope=rope,
@@ -286,18 +280,18 @@ class Wiring:
         node = downs[0].source
         activated, values, gate = downs[0].left, downs[0].consumed, None
         if isinstance(node, Gate):
-            first, second = (factor.flatten()[hidden - node.start] for factor in node.factors)
-            activated, values = node.factors[0], node.first_values
-            if not self._activating(activated) and self._activating(node.factors[1]):
-                first, second, activated, values = second, first, node.factors[1], node.second_values
-            gate, hidden = self._projected(first), second
+            # The gate is the factor that is activated, or else the first.
+            gated = int(not self._activating(node.factors[0]) and bool(self._activating(node.factors[1])))
+            activated, values = node.factors[gated], node.values[gated]
+            factors = [factor.flatten()[hidden - node.start] for factor in node.factors]
+            gate, hidden = self._projected(factors[gated]), factors[1 - gated]
         up = self.graph.latest(hidden)
         assert isinstance(up, Projection)
         steps = self._activating(activated)
         origin = steps[0].origin if steps else up.origin
         activation = self._activation(activated, values)
         linears = self._projected(hidden), gate, down
-        return FeedForward(*linears, *activation, origin, up.source, up.start, downs[-1])
+        return FeedForward(up.source, up.start, downs[-1], *linears, *activation, origin)
 
     def _activating(self, labels: Tensor) -> list[Step]:
         """What was done to projected features, other than adding a bias, copying or scaling them."""

@@ -29,9 +29,8 @@ def library(module: str = "transformers") -> Any:
 def uninitialised() -> Any:
     """The context in which a model is built with no weights drawn. It moved in version 5."""
     is_old = library().__version__.startswith("4.")
-    return library(
-        "transformers.modeling_utils" if is_old else "transformers.initialization"
-    ).no_init_weights()
+    owner = "transformers.modeling_utils" if is_old else "transformers.initialization"
+    return library(owner).no_init_weights()
 
 
 def _family(name: str) -> Any:

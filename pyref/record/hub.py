@@ -101,6 +101,12 @@ def pieces(state: Tensors, shape: list[int], places: list[Any]) -> list[Tensor]:
     return [value.reshape(-1, *shape[1:]).narrow(0, p["from"], p["rows"]) for p, value in stored]
 
 
+def under_our_names(state: Tensors, weights: list[Any]) -> Tensors:
+    """Returns each of a recipe's weights. One that is stored whole is not copied."""
+    found = {w["path"]: pieces(state, w["shape"], w["places"]) for w in weights}
+    return {path: (torch.cat(rows) if rows[1:] else rows[0]).detach() for path, rows in found.items()}
+
+
 def _state(model: Any) -> Tensors:
     """The parameters, by the names of a recipe."""
     return {**model.state_dict(keep_vars=True), **model.base_model.state_dict(keep_vars=True)}
@@ -126,11 +132,7 @@ class Model:
         if head is not None and head.weight is self.narrow.get_input_embeddings().weight:
             self.config["tie_weights"] = True
             self.places = [w for w in self.places if w["path"] != "head.weight"]
-        self.weights = self._under_our_names(_state(self.narrow))
-
-    def _under_our_names(self, state: Tensors) -> Tensors:
-        found = {w["path"]: pieces(state, w["shape"], w["places"]) for w in self.places}
-        return {path: (torch.cat(rows) if rows[1:] else rows[0]).detach() for path, rows in found.items()}
+        self.weights = under_our_names(_state(self.narrow), self.places)
 
     def call(self, model: Any, inputs: Tensors, **options: Any) -> Any:
         """Runs the whole model on inputs under our names."""
@@ -182,7 +184,8 @@ class Model:
             output = self.call(model.requires_grad_(), arguments)[0]
             with borrowed.ExactConstants():  # type: ignore[no-untyped-call]
                 output.backward(arguments["grad_output"])
-            found = self._under_our_names({k: p.grad for k, p in _state(model).items() if p.grad is not None})
+            gradients = {key: p.grad for key, p in _state(model).items() if p.grad is not None}
+            found = under_our_names(gradients, self.places)
             model.requires_grad_(False).zero_grad()
             return {"output": output.detach(), **{f"grad.{path}": found[path] for path in reversed(found)}}
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pyref.base.vocabulary import UNGATED
+
 from . import Config, Tensors, borrowed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -25,7 +27,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu_squared": borrowed.relu_squared,
 }
-_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Options:
 
 def needed(config: Config) -> bool:
     """Whether the config goes beyond what torch.nn's layers can be asked for."""
-    new_activation = config["activation"] in (*_GATES, "silu", "relu_squared")
+    new_activation = config["activation"] in (*UNGATED, "silu", "relu_squared")
     return new_activation or Options.of(config) != Options() or config["layer"] == "attention"
 
 
@@ -128,9 +129,9 @@ def score_offsets(q: Tensor, mask: Tensor | None, padding: Tensor | None) -> Ten
     """What PyTorch's two masks add to the scores of queries shaped (batch, heads, length, width)."""
 
     def additive(m: Tensor) -> Tensor:
-        return (
-            m.to(q.dtype) if m.is_floating_point() else q.new_zeros(m.shape).masked_fill(m.bool(), -math.inf)
-        )
+        if m.is_floating_point():
+            return m.to(q.dtype)
+        return q.new_zeros(m.shape).masked_fill(m.bool(), -math.inf)
 
     total = q.new_zeros(1, 1, 1, 1)
     if mask is not None:
@@ -235,15 +236,15 @@ class FeedForward(nn.Module):
         super().__init__()
         width, hidden = config["d_model"], config["dim_feedforward"]
         self.kind = config["activation"]
-        if self.kind in _GATES:
+        if self.kind in UNGATED:
             self.linear_gate = nn.Linear(width, hidden, has_bias(config, "up"))
         self.linear1 = nn.Linear(width, hidden, has_bias(config, "up"))
         self.linear2 = nn.Linear(hidden, width, has_bias(config, "down"))
         self.dropout = nn.Dropout(config["dropout"])
 
     def dense(self, x: Tensor) -> Tensor:
-        if self.kind in _GATES:
-            hidden = _ACTIVATIONS[_GATES[self.kind]](self.linear_gate(x)) * self.linear1(x)
+        if self.kind in UNGATED:
+            hidden = _ACTIVATIONS[UNGATED[self.kind]](self.linear_gate(x)) * self.linear1(x)
         else:
             hidden = _ACTIVATIONS[self.kind](self.linear1(x))
         out: Tensor = self.linear2(self.dropout(hidden))

@@ -74,11 +74,7 @@ class Call:
     def __call__(
         self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
     ) -> Tensor:
-        return output_of(self.result(module, x, memory, extra), x)
-
-    def result(self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]) -> Any:
-        """All that the module returns."""
-        return self.invoke(module, self.values(module, x, memory, extra))
+        return output_of(self.invoke(module, self.values(module, x, memory, extra)), x)
 
     def values(
         self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
@@ -227,11 +223,8 @@ def _role(parameter: inspect.Parameter, first: str) -> str:
         return ("input" if required else "unused") if attends_to_itself else "memory"
     if role == "cache" and isinstance(parameter.default, bool):
         return "cache_flag"
-    if (
-        role in ("mask", "memory", "lengths", "rotation", "alibi")
-        and not required
-        and parameter.default is not None
-    ):
+    has_own_value = not required and parameter.default is not None
+    if has_own_value and role in ("mask", "memory", "lengths", "rotation", "alibi"):
         return "causal_flag" if role == "mask" and parameter.default is False else "unused"
     if role == "causal_flag" and parameter.default is True:
         return "unused"

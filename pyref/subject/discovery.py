@@ -54,9 +54,8 @@ def first_success(recipes: Iterable[Recipe], use: Callable[[Recipe], Result]) ->
     failures: list[Refusal] = []
     defaults: dict[str, Any] = {}
     for recipe in recipes:
-        if recipe.own_sizes and not _may_need_own_sizes(
-            failures, defaults.get("d_model", recipe.offered["d_model"])
-        ):
+        width = defaults.get("d_model", recipe.offered["d_model"])
+        if recipe.own_sizes and not _may_need_own_sizes(failures, width):
             continue
         try:
             return use(recipe)
@@ -124,9 +123,8 @@ def runnable(
             trial = find_trial(recipe, instance, call, settings)
             if not _ignores_memory(trial):
                 masks, trial = probing.mask_arguments(trial, owed=owed)
-                return Runnable(
-                    recipe, trial, settings, masks, probing.hides_future(trial), lengths(trial, settings)
-                )
+                is_causal = probing.hides_future(trial)
+                return Runnable(recipe, trial, settings, masks, is_causal, lengths(trial, settings))
         except Refusal as failure:
             failures.append(failure)
     raise failures[0] if failures else Refusal(f"cannot call {side(recipe)}.{advice(recipe, None)}")
@@ -188,9 +186,8 @@ def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]
         calls = (dataclasses.replace(trial, tables=form) for trial in bare[:1] or plain[:_CALLS_PER_FORM])
         if trial := next((trial for trial in calls if instance.make_parameters(trial.attempt)), None):
             if trial.is_relative():
-                is_reversed = (
-                    form.packing == "pair" and not (known and known.packing) and guess(trial.takes_sine_first)
-                )
+                is_unordered = form.packing == "pair" and not (known and known.packing)
+                is_reversed = is_unordered and guess(trial.takes_sine_first)
                 first = dataclasses.replace(form, packing="sine first") if is_reversed else form
                 break
             # Where no form is right, the cases will show what the class does with the likeliest.

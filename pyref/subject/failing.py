@@ -38,6 +38,7 @@ _READS = {
     "nonzero",
     "unique",
 }
+_CASTS = (Tensor.bool, Tensor.int, Tensor.float)
 
 
 class InBackward(Exception):
@@ -134,11 +135,7 @@ class _Reads(TorchFunctionMode):
         self.by: set[CodeType] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in _READS and func not in (
-            Tensor.bool,
-            Tensor.int,
-            Tensor.float,
-        ):
+        if getattr(func, "__name__", "").strip("_") in _READS and func not in _CASTS:
             running = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
             self.by.update([code for code in running if not code.co_filename.startswith(lines.LIBRARIES)][:2])
         return func(*args, **(kwargs or {}))

@@ -56,11 +56,10 @@ class Masker:
     ) -> list[dict[str, Any]]:
         """Arguments for forward. The class must take the first; it may refuse the others."""
         arguments = self._found.masks
+        of_memory = [argument for argument in arguments if argument.is_cross]
         own = self._route_self(wanted, sizes[2])
         try:
-            crossing = masks.routes(
-                [a for a in arguments if a.is_cross], wanted.memory, wanted.memory_padding
-            )
+            crossing = masks.routes(of_memory, wanted.memory, wanted.memory_padding)
         except Unsupported as reason:
             raise Unsupported(f"{reason} for the memory") from None
         pairs = [(way, crossing[0]) for way in own] + [(own[0], other) for other in crossing[1:]]

@@ -15,13 +15,11 @@ PADDING_SHAPES = ("BS", "B1S", "B11S")
 # These often run by an accident of broadcasting, so they count only where they are seen to work.
 RARE_SHAPES = ("1TS", "11TS", "SB", "TSB", "TS1")
 
-TRUE_HIDES, TRUE_KEEPS, ONE_KEEPS, ONE_HIDES, ADDED = (
-    "true hides",
-    "true keeps",
-    "1 keeps",
-    "1 hides",
-    "floats are added",
-)
+TRUE_HIDES = "true hides"
+TRUE_KEEPS = "true keeps"
+ONE_KEEPS = "1 keeps"
+ONE_HIDES = "1 hides"
+ADDED = "floats are added"
 ENCODINGS = (TRUE_HIDES, TRUE_KEEPS, ONE_KEEPS, ONE_HIDES, ADDED)
 LENGTHS = "counts the keys before the padding"
 
@@ -163,11 +161,9 @@ def write(
     arguments: Sequence[MaskArgument], routed: Mapping[str, Mask], sizes: Sequence[int], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """The value of each argument that has a mask, or must have one. Sizes end with the memory's length."""
-    batch, heads, length, memory_length = sizes
+    batch, heads, length, _ = sizes
     return {
-        a.name: a.write(
-            routed.get(a.name), (batch, heads, length, memory_length if a.is_cross else length), dtype
-        )
+        a.name: a.write(routed.get(a.name), sizes if a.is_cross else (batch, heads, length, length), dtype)
         for a in arguments
         if a.name in routed or a.required
     }

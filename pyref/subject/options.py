@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from pyref.base.vocabulary import GATED
+from pyref.base.vocabulary import GATED, UNGATED, squeeze
 
 EMPTY = inspect.Parameter.empty
 
@@ -58,12 +58,9 @@ def read(meaning: str, argument: Any) -> Any:
     """The value that an argument asks for, or None if it does not plainly ask for one."""
     if meaning == "activation":
         function = argument.func if isinstance(argument, functools.partial) else argument
-        name = (
-            argument if isinstance(argument, str) else getattr(function, "__name__", type(function).__name__)
-        )
-        name = name.lower().replace("_", "") + (
-            "tanh" if getattr(function, "approximate", "") == "tanh" else ""
-        )
+        own = getattr(function, "__name__", type(function).__name__)
+        name = squeeze(argument if isinstance(argument, str) else own)
+        name += "tanh" if getattr(function, "approximate", "") == "tanh" else ""
         return next((known for known, pattern in _FUNCTIONS.items() if re.fullmatch(pattern, name)), None)
     if meaning == "renormalises":
         return {True: "", False: "plain"}.get(argument)
@@ -88,10 +85,10 @@ def _cased(word: str, like: str) -> str:
 
 
 def _activation(name: str, like: Any) -> Any:
-    name = next((function for function, gated in GATED.items() if gated == name), name)
+    name = UNGATED.get(name, name)
     if like is not EMPTY and read("activation", like) == name:
         return like
-    if isinstance(like, str) and like.lower() in GATED.values():
+    if isinstance(like, str) and like.lower() in UNGATED:
         return _cased(GATED.get(name, name), like)
     if name not in _MODULES or like is None:
         return name if isinstance(like, str) else EMPTY

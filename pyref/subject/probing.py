@@ -22,16 +22,7 @@ from pyref.base.lines import with_line
 from pyref.flow.graph import Graph
 from pyref.subject import masks
 from pyref.subject.calling import Argument
-from pyref.subject.masks import (
-    ADDED,
-    LENGTHS,
-    ONE_HIDES,
-    ONE_KEEPS,
-    TRUE_HIDES,
-    TRUE_KEEPS,
-    Form,
-    MaskArgument,
-)
+from pyref.subject.masks import ADDED, ONE_HIDES, ONE_KEEPS, TRUE_HIDES, TRUE_KEEPS, Form, MaskArgument
 from pyref.subject.trial import Trial, is_of_memory, nudge
 
 PYTORCH_MASK = re.compile(r"(src|tgt|memory)_(key_padding_)?mask")
@@ -40,7 +31,7 @@ _SOUNDS_LIKE_A_MASK = re.compile(r"keep|valid|visible|allow|ignore|attend|real")
 _SELF = re.compile(r"tgt|trg|target|self|dec|causal|look|future|subsequent", re.IGNORECASE)
 
 
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
+def same(a: Tensor | None, b: Tensor | None) -> bool:
     return a is not None and b is not None and torch.equal(a.nan_to_num(), b.nan_to_num())
 
 
@@ -59,7 +50,7 @@ class _Probe:
         by_example = "B" in shape or "*" in shape
         bias = torch.zeros(sizes[0] if by_example else 1, 1, 1, sizes[3])
         bias[1:, ..., 2], bias[0, ..., 1] = fill, fill
-        if encoding == LENGTHS:
+        if encoding == masks.LENGTHS:
             bias[..., 2:] = fill
         return masks.encode(bias, shape, encoding, sizes, torch.float32)
 
@@ -81,13 +72,13 @@ class _Probe:
 
     def hides(self, shape: str, encoding: str) -> bool:
         output = self.output(shape, encoding)
-        if output is None or _same(output, self.unmasked):
+        if output is None or same(output, self.unmasked):
             return False
         return self._influence(shape, encoding, 1) < 1e-6 and self._influence(shape, encoding, 0) > 1e-5
 
     def acts(self, shape: str, encoding: str) -> bool:
         output = self.output(shape, encoding)
-        return output is not None and not _same(output, self.output(shape, encoding, fill=0))
+        return output is not None and not same(output, self.output(shape, encoding, fill=0))
 
     def _attends(self, shape: str, encoding: str) -> bool:
         """Whether the queries matter under a mask that should hide nothing. They do not if it hides all."""
@@ -104,13 +95,13 @@ class _Probe:
 
     def _likeliest(self, shape: str, encodings: list[str]) -> str:
         """The encoding in which a mask that hides nothing changes nothing."""
-        neutral = [e for e in encodings if _same(self.output(shape, e, fill=0), self.unmasked)]
+        neutral = [e for e in encodings if same(self.output(shape, e, fill=0), self.unmasked)]
         return (neutral or [e for e in encodings if self._attends(shape, e)] or encodings)[0]
 
     def _adds(self, shape: str) -> bool:
         """Whether the size of a float matters, as it does not to code that only compares it with 0 or 1."""
         some, more = (self.output(shape, ADDED, fill) for fill in (-0.5, -1.5))
-        return some is not None and more is not None and not _same(some, more)
+        return some is not None and more is not None and not same(some, more)
 
     def form(self, shape: str) -> tuple[Form, bool] | None:
         """The form that the class takes in this shape, if any, and whether it works."""
@@ -120,9 +111,8 @@ class _Probe:
             return None
         bools = [encoding for encoding in running if encoding in (TRUE_HIDES, TRUE_KEEPS)]
         # Code that treats a bool and the same mask as floats differently was written for both.
-        branches = ONE_HIDES in running and not _same(
-            self.output(shape, TRUE_HIDES), self.output(shape, ONE_HIDES)
-        )
+        as_bools, as_floats = self.output(shape, TRUE_HIDES), self.output(shape, ONE_HIDES)
+        branches = ONE_HIDES in running and not same(as_bools, as_floats)
         takes_bools = bool(bools) and branches and self.acts(shape, bools[0])
         binary = [encoding for encoding in working if encoding != ADDED]
         takes_floats = not {ONE_KEEPS, ONE_HIDES} & set(working) and self._adds(shape)
@@ -149,10 +139,8 @@ class _Probe:
             return False
         flat = self._mask(form.shape, form.encoding, 0).reshape(batch, -1).clone()
         flat[:, :keys] = mask.reshape(batch, -1)[:, :keys]
-        output = self.output(form.shape, form.encoding)
-        return all(
-            _same(output, self.trial.attempt({self.name: given})) for given in (flat, flat.view(mask.shape))
-        )
+        outputs = (self.trial.attempt({self.name: given}) for given in (flat, flat.view(mask.shape)))
+        return all(same(self.output(form.shape, form.encoding), output) for output in outputs)
 
     def _scrambles(self, form: Form, usual: Form) -> bool:
         """Rules out a rare shape that adds an axis to the scores, and so changes what it does not hide."""
@@ -187,9 +175,10 @@ class _Probe:
         return f"most raise {statistics.mode(errors)}" if errors else "its output then has another shape"
 
     def _lengths(self) -> tuple[list[Form], str]:
-        if self.output("BS", LENGTHS, fill=0) is None:
+        if self.output("BS", masks.LENGTHS, fill=0) is None:
             return [], "ignored"
-        return [Form("BS", LENGTHS, takes_floats=False)], "works" if self.acts("BS", LENGTHS) else "ignored"
+        state = "works" if self.acts("BS", masks.LENGTHS) else "ignored"
+        return [Form("BS", masks.LENGTHS, takes_floats=False)], state
 
     def promised(self, form: Form, with_floats: bool) -> Form:
         """The form with PyTorch's meaning: true hides, and floats are added unless the class refuses them."""
@@ -202,7 +191,7 @@ class _Probe:
         """Whether another argument stops acting once this one is given, as a mask does beside T5's bias."""
         mine = {self.name: self._mask(form.shape, form.encoding, 0)}
         theirs = {other.name: self._mask(other.forms[0].shape, other.forms[0].encoding, -torch.inf)}
-        return _same(self.trial.attempt(mine), self.trial.attempt({**mine, **theirs}))
+        return same(self.trial.attempt(mine), self.trial.attempt({**mine, **theirs}))
 
 
 def mask_arguments(
@@ -218,9 +207,8 @@ def mask_arguments(
     candidates = [*trial.call.named("mask"), *trial.call.named("maybe_mask", "lengths")]
     names = [argument.name for argument in candidates]
     # A signature copied from PyTorch's layers, or spelled in --call, promises PyTorch's meaning.
-    is_pytorchs = trial.call.expression is not None or any(
-        "padding" in name and PYTORCH_MASK.fullmatch(name) for name in names
-    )
+    is_copied = any("padding" in name and PYTORCH_MASK.fullmatch(name) for name in names)
+    is_pytorchs = is_copied or trial.call.expression is not None
     for argument in candidates:
         probe, forms, state = _examine(trial, queries, argument, found)
         is_named = argument.name in (owed or ()) or _SOUNDS_LIKE_A_MASK.search(argument.name)
@@ -241,9 +229,8 @@ def mask_arguments(
         if not forms and not argument.required and found and argument.name not in (owed or ()):
             continue  # the scope lists it
         if not forms:
-            raise Refusal(
-                f"no form of mask runs as forward's argument {argument.name}: {probe.commonest_error()}"
-            )
+            cause = probe.commonest_error()
+            raise Refusal(f"no form of mask runs as forward's argument {argument.name}: {cause}")
         if state == "ignored" and not probe.is_cross and _MEMORY.match(argument.name) and len(names) > 1:
             continue  # for a memory that this build of the class does not attend to
         if state == "ignored" and not is_causal and hides_future(trial, {argument.name: True}):
@@ -252,9 +239,8 @@ def mask_arguments(
             arguments = tuple(flag if other is argument else other for other in trial.call.arguments)
             trial = dataclasses.replace(trial, call=dataclasses.replace(trial.call, arguments=arguments))
             continue
-        is_padding = (argument.role == "lengths" or "pad" in argument.name.lower()) and any(
-            form.shape in masks.PADDING_SHAPES for form in forms
-        )
+        may_pad = argument.role == "lengths" or "pad" in argument.name.lower()
+        is_padding = may_pad and any(form.shape in masks.PADDING_SHAPES for form in forms)
         if state == "ignored" and owed is None:
             # Its kind can only be told from its name. These are padding masks by custom.
             is_customary = probe.is_cross or (is_causal and argument.name == "attention_mask")
@@ -285,10 +271,9 @@ def _examine(
     results = []
     # A mask that reaches the wrong attention runs only where the two lengths are equal.
     for memory_length in dict.fromkeys([trial.memory_length, trial.length]):
+        sized = dataclasses.replace(trial, memory_length=memory_length)
         for is_cross in sides:
-            probe = _Probe(
-                dataclasses.replace(trial, memory_length=memory_length), queries, argument.name, is_cross
-            )
+            probe = _Probe(sized, queries, argument.name, is_cross)
             results.append((probe, *probe.forms()))
         if any(forms for _, forms, _ in results):
             break
@@ -323,12 +308,8 @@ def _has_switch(root: nn.Module) -> bool:
 
 
 def _is_triangular(tensor: Tensor) -> bool:
-    if (
-        tensor.dim() < 2
-        or tensor.shape[-1] != tensor.shape[-2]
-        or tensor.shape[-1] < 3
-        or tensor.is_complex()
-    ):
+    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2] >= 3
+    if not is_square or tensor.is_complex():
         return False
     square = tensor.reshape(-1, *tensor.shape[-2:])[0]
     below, above = square[-1, 0], square[0, -1]

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ _MAX_STAND_INS = 600
 _MAX_TRIALS = 2500
 # Other tokens move this far when an expert is given one token more.
 _ROUNDING = 4e-6
+
+Inputs = tuple[Tensor, Optional[Tensor]]  # x and the memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +82,8 @@ class Trial:
     def takes_sine_first(self) -> bool:
         """Whether the first of a pair of tables is used as the sine, and the second is not."""
         given = self.supplied(range(self.length), self.batch, torch.float32)
-        finders = [
-            tables.SineFinder(table) for table in next(v for v in given.values() if isinstance(v, tuple))
-        ]
+        pair = next(value for value in given.values() if isinstance(value, tuple))
+        finders = [tables.SineFinder(table) for table in pair]
         with finders[0], finders[1]:
             self.run(given)
         return finders[0].is_sine and not finders[1].is_sine
@@ -90,7 +91,7 @@ class Trial:
     def sizes(self, is_cross: bool) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.length, self.memory_length if is_cross else self.length
 
-    def inputs(self) -> tuple[Tensor, Tensor | None]:
+    def inputs(self) -> Inputs:
         generator = torch.Generator().manual_seed(1)
         if not self.width:
             return torch.randint(3, 6, (self.batch, self.length), generator=generator), None
@@ -100,27 +101,19 @@ class Trial:
         )
         return x, memory if self.call.named("memory") else None
 
-    def run(
-        self,
-        extra: Mapping[str, Any] | None = None,
-        inputs: tuple[Tensor, Tensor | None] | None = None,
-    ) -> Tensor:
+    def run(self, extra: Mapping[str, Any] | None = None, inputs: Inputs | None = None) -> Tensor:
         """Calls the class afresh."""
         self.restart()
         return self.resume(extra, inputs or self.inputs())[0]
 
-    def resume(
-        self, extra: Mapping[str, Any] | None, inputs: tuple[Tensor, Tensor | None]
-    ) -> tuple[Tensor, Any]:
+    def resume(self, extra: Mapping[str, Any] | None, inputs: Inputs) -> tuple[Tensor, Any]:
         """Calls the class as the last call left it. Returns the output, and all that came back."""
-        x, memory = self._lay_out(inputs[0]), None if inputs[1] is None else self._lay_out(inputs[1])
+        x, memory = self._laid_out(inputs)
         result = self._call(x, memory, extra)
         output = output_of(result, x)
         return self._lay_out(output) if output.dim() > 1 else output, result
 
-    def attempt(
-        self, extra: Mapping[str, Any] | None = None, inputs: tuple[Tensor, Tensor | None] | None = None
-    ) -> Tensor | None:
+    def attempt(self, extra: Mapping[str, Any] | None = None, inputs: Inputs | None = None) -> Tensor | None:
         """The output, or None if the class raises or the output is not one row for each position."""
         output = guess(self.run, extra, inputs)
         is_fit = output is not None and output.dim() == 3 and output.shape[:2] == (self.batch, self.length)
@@ -133,8 +126,7 @@ class Trial:
         return self.sized(batch, length).attempt() is not None
 
     def writes_input(self) -> bool:
-        x, memory = (None if given is None else self._lay_out(given) for given in self.inputs())
-        assert x is not None
+        x, memory = self._laid_out(self.inputs())
         before = x.clone()
         self.restart()
         self._call(x, memory, None)
@@ -149,8 +141,7 @@ class Trial:
         return Rounding(float((after - before).nan_to_num(0, 0, 0).abs().max()))
 
     def trace(self) -> Graph:
-        x, memory = (None if given is None else self._lay_out(given) for given in self.inputs())
-        assert x is not None
+        x, memory = self._laid_out(self.inputs())
         self.restart()
         graph = trace(self.instance.parameters, x, memory, lambda: output_of(self._call(x, memory, None), x))
         graph.numbers = self.instance.held_numbers()
@@ -161,6 +152,10 @@ class Trial:
         x, memory = self.inputs()
         before, after = (self.attempt(extra, (given, memory)) for given in (x, nudge(x, 1, self.length // 2)))
         return None if before is None or after is None else (after - before).abs().amax(-1) > _ROUNDING
+
+    def _laid_out(self, inputs: Inputs) -> Inputs:
+        x, memory = inputs
+        return self._lay_out(x), None if memory is None else self._lay_out(memory)
 
     def _lay_out(self, tensor: Tensor) -> Tensor:
         laid_out = tensor if self.batch_first else tensor.transpose(0, 1)
@@ -175,16 +170,15 @@ class Trial:
         torch.default_generator.manual_seed(self.training_seed)
 
     def _call(self, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any] | None) -> Any:
+        blank, module, dtype = torch.zeros(1, 1, 1, 1), self.instance.module, self.instance.dtype
         values = {
-            name: masks.encode(
-                torch.zeros(1, 1, 1, 1), shape, encoding, self.sizes(is_cross), self.instance.dtype
-            )
+            name: masks.encode(blank, shape, encoding, self.sizes(is_cross), dtype)
             for name, (shape, encoding, is_cross) in self.stand_ins.items()
         }
-        values.update(self.supplied(range(self.length), self.batch, self.instance.dtype))
+        values.update(self.supplied(range(self.length), self.batch, dtype))
         progress.report()
         with self.instance.precision():
-            return self.call.result(self.instance.module, x, memory, {**values, **(extra or {})})
+            return self.call.invoke(module, self.call.values(module, x, memory, {**values, **(extra or {})}))
 
 
 def nudge(given: Tensor, example: int, position: int) -> Tensor:
@@ -205,9 +199,8 @@ def trials(instance: Instance, call: Call, width: int, heads: int, length: int |
         lengths = [(n, n) for n, _ in lengths]
     required = [argument.name for argument in call.named("mask", "maybe_mask") if argument.required]
     widths = _widths(instance, width)
-    counted = {
-        a.name: ("BS", masks.LENGTHS, is_of_memory(call, a.name)) for a in call.named("lengths") if a.required
-    }
+    counts_needed = [argument.name for argument in call.named("lengths") if argument.required]
+    counted = {name: ("BS", masks.LENGTHS, is_of_memory(call, name)) for name in counts_needed}
     found = (
         Trial(instance, call, size, heads, batch, *sizes, batch_first, {**stand_ins, **counts})
         for sizes in dict.fromkeys(lengths)

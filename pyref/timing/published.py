@@ -35,8 +35,7 @@ class Published(nn.Module):
         return {name.removeprefix("model.").removeprefix(base): value for name, value in values.items()}
 
     def under_our_names(self, gradients: Tensors) -> Tensors:
-        state = self._by_recipe(gradients)
-        return {w["path"]: torch.cat(hub.pieces(state, w["shape"], w["places"])) for w in self.weights}
+        return hub.under_our_names(self._by_recipe(gradients), self.weights)
 
     def forward(self, input_ids: Tensor, src_key_padding_mask: Tensor | None = None) -> Any:
         if self.steps:

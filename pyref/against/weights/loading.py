@@ -35,9 +35,8 @@ def find(reference: Subject, candidate: Subject, pairing: Pairing, dtype: torch.
     loaded, mine = of_reference(reference, dtype), _rounded(stored, dtype)
     meant = pairing.fill(loaded.reference, mine)
     placed = {*pairing.named, *(piece.name for _, piece in pairing.links)}
-    known = torch.cat(
-        [sums for w in (*loaded.reference.values(), *map(meant.__getitem__, placed)) for sums in _sums(w)]
-    )
+    expected = [*loaded.reference.values(), *(meant[name] for name in placed)]
+    known = torch.cat([sums for weight in expected for sums in _sums(weight)])
     telling = [weight for weight in mine.values() if weight.min() != weight.max()]
     copied = sum(any(torch.isin(sums, known).float().mean() > 0.5 for sums in _sums(w)) for w in telling)
     if not copied or 2 * copied < len(telling):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
@@ -36,13 +35,8 @@ def draw(subject: Subject, seed: int) -> dict[str, Tensor]:
         if name in subject.fixed_tables:
             drawn[id(weight)] = weight.detach().clone()
         elif _is_matrix(weight):
-            fan_in = (
-                len(weight)
-                if owner == "Conv1D"
-                else weight[0].numel()
-                if "Conv" in owner
-                else weight.shape[-1]
-            )
+            inner = weight[0].numel() if "Conv" in owner else weight.shape[-1]
+            fan_in = len(weight) if owner == "Conv1D" else inner
             drawn[id(weight)] = noise * (0.5 if "Embedding" in owner else fan_in**-0.5)
         else:
             drawn[id(weight)] = 0.3 * noise if _is_shift(name) else (0.25 * noise).exp()
@@ -59,11 +53,9 @@ def scaled(subject: Subject, weights: Weights, kind: str, quiet: Mapping[str, fl
             return quiet.get(name, 1.0)
         return FACTORS[kind] if _is_matrix(weight) or (kind == "faint" and _is_shift(name)) else 1.0
 
-    return (
-        weights
-        if kind == "usual"
-        else {name: stored.times(w, factor(name, w)) for name, w in weights.items()}
-    )
+    if kind == "usual":
+        return weights
+    return {name: stored.times(weight, factor(name, weight)) for name, weight in weights.items()}
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -105,15 +97,11 @@ class Pairing:
         for (their_name, my_name, _), (a, b) in parts.items():
             if (their_name, my_name) not in held and their_name in sums:
                 gradient = found.get(f"grad.{my_name}")
-                a.write(
-                    sums[their_name],
-                    a.read(sums[their_name]) + (torch.nan if gradient is None else b.read(gradient)),
-                )
+                total, more = sums[their_name], torch.nan if gradient is None else b.read(gradient)
+                a.write(total, a.read(total) + more)
         others = {name: value for name, value in found.items() if name not in {f"grad.{key}" for key in mine}}
-        return {
-            **others,
-            **{f"grad.{name}": total for name, total in sums.items() if not total.isnan().all()},
-        }
+        known = {f"grad.{name}": total for name, total in sums.items() if not total.isnan().all()}
+        return {**others, **known}
 
     def misfit(self, reference: nn.Module, candidate: nn.Module) -> str:
         """Names two weights that play one part and differ in size, if there are any."""
@@ -134,11 +122,8 @@ class Pairing:
     def swaps(self) -> Iterator[tuple[int, int]]:
         """Pairs of the reference's pieces that might change places. The missing follow the linked."""
         theirs = [piece for piece, _ in self.links] + self.missing
-        free = [
-            i
-            for i in range(len(theirs))
-            if i >= len(self.links) or not all(p.is_claimed for p in self.links[i])
-        ]
+        claimed = {i for i, (its, mine) in enumerate(self.links) if its.is_claimed and mine.is_claimed}
+        free = [i for i in range(len(theirs)) if i not in claimed]
         for a, b in itertools.combinations(free, 2):
             if a < len(self.links) and _shape(theirs[a]) == _shape(theirs[b]):
                 yield a, b
@@ -172,17 +157,16 @@ def match(reference: Subject, candidate: Subject, input: Input) -> Pairing:
         return Pairing(named, [], [], [], [])
     cut = [pieces.cut(side.survey(input)) for side in (reference, candidate)]
     used = {id(mine[piece.name]) for piece in cut[1]}
-    filled = {*named.values()}, {*named}
-    missing, extra = (
-        [piece for piece in side if piece.name not in names] for side, names in zip(cut, filled)
-    )
+    taken = set(named.values())
+    missing = [piece for piece in cut[0] if piece.name not in taken]
+    extra = [piece for piece in cut[1] if piece.name not in named]
     idle = [name for name, weight in mine.items() if id(weight) not in used and name not in named]
     found = Pairing(named, [], missing, extra, idle)
     # From the surest likeness to the least sure.
     names = _last_names(theirs, cut[0]), _last_names(mine, cut[1])
     _pair(found, lambda p: (_shape(p), names[0].get(p) or names[1].get(p) or p), _in_order)
     # A name that both sides give a module is a claim, whatever part it plays.
-    found.links = [(_claimed(a), _claimed(b)) for a, b in found.links]
+    found.links = [(a.claimed(a.role), b.claimed(b.role)) for a, b in found.links]
     _pair(found, lambda p: (_shape(p), p.role), _in_order)
     _pair(found, lambda p: (p.kind, p.role, p.width), _end_to_end)
     _pair(found, _shape, _in_order)
@@ -207,11 +191,8 @@ def _by_name(theirs: Weights, mine: Weights) -> dict[str, str]:
 
     def under(my_prefix: str, their_prefix: str) -> dict[str, str]:
         meant = {name: their_prefix + name.removeprefix(my_prefix) for name in mine}
-        return {
-            name: its
-            for name, its in meant.items()
-            if its in theirs and theirs[its].shape == mine[name].shape
-        }
+        shared = {name: its for name, its in meant.items() if its in theirs}
+        return {name: its for name, its in shared.items() if theirs[its].shape == mine[name].shape}
 
     def prefixes(names: Weights) -> list[str]:
         starts = (name.split(".")[:depth] for name in names for depth in range(3) if name.count(".") > depth)
@@ -243,20 +224,14 @@ def _pair(
     found: Pairing, likeness: Callable[[Piece], Hashable], link: Callable[[list[Piece], list[Piece]], Links]
 ) -> None:
     for key in dict.fromkeys(map(likeness, found.missing)):
-        theirs, mine = (
-            [piece for piece in side if likeness(piece) == key] for side in (found.missing, found.extra)
-        )
+        theirs = [piece for piece in found.missing if likeness(piece) == key]
+        mine = [piece for piece in found.extra if likeness(piece) == key]
         links = link(theirs, mine)
         is_whole = link is _end_to_end and bool(links)
         taken = {*theirs, *mine} if is_whole else {piece for pair in links for piece in pair}
         found.links += links
-        found.missing, found.extra = (
-            [p for p in side if p not in taken] for side in (found.missing, found.extra)
-        )
-
-
-def _claimed(piece: Piece) -> Piece:
-    return dataclasses.replace(piece, is_claimed=True)
+        found.missing = [piece for piece in found.missing if piece not in taken]
+        found.extra = [piece for piece in found.extra if piece not in taken]
 
 
 def _last_names(weights: Weights, cut: list[Piece]) -> dict[Piece, str]:
@@ -266,11 +241,8 @@ def _last_names(weights: Weights, cut: list[Piece]) -> dict[Piece, str]:
         paths[".".join(name.split(".")[-2:])].add(generic(name))
     portions = collections.Counter(piece.name for piece in cut)
     ends = {piece: ".".join(piece.name.split(".")[-2:]) for piece in cut if portions[piece.name] == 1}
-    return {
-        piece: end
-        for piece, end in ends.items()
-        if len(paths[end]) == 1 and not end[0].isdigit() and "." in end
-    }
+    telling = {end for end, held in paths.items() if len(held) == 1 and not end[0].isdigit() and "." in end}
+    return {piece: end for piece, end in ends.items() if end in telling}
 
 
 def _in_order(theirs: list[Piece], mine: list[Piece]) -> Links:
@@ -297,6 +269,6 @@ def _by_depth(theirs: list[Piece], mine: list[Piece]) -> Links:
     links, start = [], 0
     for index, piece in enumerate(fewer):
         choices = range(start, len(more) - len(fewer) + index + 1)
-        start = 1 + min(choices, key=lambda choice: math.fabs(more[choice].depth - piece.depth))
+        start = 1 + min(choices, key=lambda choice: abs(more[choice].depth - piece.depth))
         links.append((piece, more[start - 1]) if fewer is theirs else (more[start - 1], piece))
     return links
