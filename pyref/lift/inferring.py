@@ -14,9 +14,10 @@ from pyref.base.lines import with_line
 from pyref.lift.anatomy import Anatomy, dissect
 from pyref.lift.weights import WeightMap
 from pyref.subject import probing
+from pyref.subject.advising import advice
 from pyref.subject.building import Recipe
 from pyref.subject.calling import calls
-from pyref.subject.discovery import LONG, NotABlock, advice, build, find_trial, first_success, lengths
+from pyref.subject.discovery import LONG, NotABlock, build, find_trial, first_success, lengths
 from pyref.subject.instance import Instance
 from pyref.subject.runnable import Runnable
 from pyref.subject.trial import Trial
@@ -31,7 +32,6 @@ class Inference(Runnable):
 
     anatomy: Anatomy
     weights: WeightMap
-    special_ids: set[int]
     # Parameters that only serve another output, or a cross-attention which this build lacks.
     idle: list[str]
 
@@ -119,9 +119,7 @@ def match(
         weights = WeightMap(anatomy)
         if anatomy.config["layer"].startswith(("decoder", "transformer")) != bool(trial.call.named("memory")):
             raise Refusal("it has two attentions and no memory, or a memory and one attention")
-        return Inference(
-            recipe, trial, settings, [], False, (0, 0), anatomy, weights, graph.special_ids, anatomy.beside
-        )
+        return Inference(recipe, trial, settings, [], False, (0, 0), anatomy, weights, anatomy.beside)
 
     found = attempt(dissected)  # code can be stranger than any rule here expects
     if isinstance(found, Inference):

@@ -74,11 +74,7 @@ class Call:
     def __call__(
         self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
     ) -> Tensor:
-        return output_of(self.result(module, x, memory, extra), x)
-
-    def result(self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]) -> Any:
-        """All that the module returns."""
-        return self.invoke(module, self.values(module, x, memory, extra))
+        return output_of(self.invoke(module, self.values(module, x, memory, extra)), x)
 
     def values(
         self, module: nn.Module, x: Tensor, memory: Tensor | None, extra: Mapping[str, Any]
@@ -134,15 +130,6 @@ class Call:
     def unknown(self) -> list[str]:
         """The required arguments that nothing here knows how to fill."""
         return [a.name for a in self.named("maybe_mask", "unused") if a.required]
-
-    def advice(self) -> str:
-        """A --call for the user to complete. As it stands it would only repeat what was tried."""
-        spelled = {"input": "x", "memory": "memory", "mask": "mask"}
-        shown = [a for a in self.arguments if a.required or a.role in spelled]
-        masks = iter(["mask", *(f"mask{number}" for number in range(2, len(shown) + 1))])
-        values = [next(masks) if a.role == "mask" else spelled.get(a.role, "...") for a in shown]
-        arguments = [v if a.positional else f"{a.name}={v}" for a, v in zip(shown, values)]
-        return f"call 'block({', '.join(arguments if '...' in values else [*arguments, '...'])})'"
 
 
 def _value(role: str, module: nn.Module, x: Tensor, memory: Tensor | None) -> Any:
@@ -236,11 +223,8 @@ def _role(parameter: inspect.Parameter, first: str) -> str:
         return ("input" if required else "unused") if attends_to_itself else "memory"
     if role == "cache" and isinstance(parameter.default, bool):
         return "cache_flag"
-    if (
-        role in ("mask", "memory", "lengths", "rotation", "alibi")
-        and not required
-        and parameter.default is not None
-    ):
+    has_own_value = not required and parameter.default is not None
+    if has_own_value and role in ("mask", "memory", "lengths", "rotation", "alibi"):
         return "causal_flag" if role == "mask" and parameter.default is False else "unused"
     if role == "causal_flag" and parameter.default is True:
         return "unused"
