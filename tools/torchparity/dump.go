@@ -12,7 +12,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -62,7 +61,7 @@ func newDumpCommand(out *output) *cobra.Command {
 				return fmt.Errorf("%s: %w", request.out, err)
 			}
 			result := dumped{request.out, len(manifest.Cases), manifest.Skipped, manifest.Notes, manifest.Environment}
-			return out.result(result, result.print)
+			return out.show(result, result.print)
 		},
 	}
 	flags := cmd.Flags()
@@ -118,7 +117,7 @@ func (r dumpRequest) run(ctx context.Context, out *output) error {
 		return err
 	}
 	defer remove()
-	args = append(args, "--out="+r.out, "--seed="+strconv.FormatInt(r.seed, 10))
+	args = append(args, "--out="+r.out, fmt.Sprint("--seed=", r.seed))
 	for flag, value := range map[string]string{"case": r.pattern, "checkpoint": r.checkpoint, "hf": r.hf} {
 		if value != "" {
 			args = append(args, "--"+flag+"="+value)
@@ -235,15 +234,11 @@ func asSafetensors(ctx context.Context, path, dir string) (string, error) {
 	return copied, nil
 }
 
-func (d dumped) print(w io.Writer) error {
-	for _, note := range d.Notes {
+func (d dumped) print(w io.Writer) {
+	for _, note := range slices.Concat(d.Notes, unrecordedNotes(d.Skipped)) {
 		fmt.Fprintln(w, note)
 	}
-	for _, note := range unrecordedNotes(d.Skipped) {
-		fmt.Fprintln(w, note)
-	}
-	_, err := fmt.Fprintf(w, "Recorded %s to %s, from %s.\n", counted(d.Cases, "case"), d.Out, d.Environment)
-	return err
+	fmt.Fprintf(w, "Recorded %s to %s, from %s.\n", counted(d.Cases, "case"), d.Out, d.Environment)
 }
 
 // unrecordedNotes sums up, by reason, the cases that a dump had to skip.

@@ -79,9 +79,9 @@ func newEnvReleasesCommand(out *output) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			names := make([]string, len(releases))
-			for i, release := range releases {
-				names[i] = release.String()
+			var names []string
+			for _, release := range releases {
+				names = append(names, release.String())
 			}
 			return out.sayf(map[string]any{"releases": names}, "%s\n", strings.Join(names, "\n"))
 		},
@@ -137,11 +137,16 @@ func newEnvClearCommand(out *output) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if environments, err = namedEnvironments(environments, names); err != nil {
-				return err
+			for _, name := range names {
+				if !slices.ContainsFunc(environments, func(env pyenv.Environment) bool { return isAmong(env, name) }) {
+					return fmt.Errorf("no cached environment is called %q: `torchparity env` lists them", name)
+				}
 			}
 			removed := []string{}
 			for _, env := range environments {
+				if len(names) > 0 && !isAmong(env, names...) {
+					continue
+				}
 				if err := cache.Remove(cmd.Context(), env); err != nil {
 					return err
 				}
@@ -152,22 +157,7 @@ func newEnvClearCommand(out *output) *cobra.Command {
 	}
 }
 
-// namedEnvironments keeps those whose name or release is among names. No names means all.
-func namedEnvironments(environments []pyenv.Environment, names []string) ([]pyenv.Environment, error) {
-	if len(names) == 0 {
-		return environments, nil
-	}
-	var named []pyenv.Environment
-	unused := slices.Clone(names)
-	for _, env := range environments {
-		matches := func(name string) bool { return name != "" && (name == env.Name || name == pyenv.Release(env.Torch)) }
-		if slices.ContainsFunc(names, matches) {
-			named = append(named, env)
-			unused = slices.DeleteFunc(unused, matches)
-		}
-	}
-	if len(unused) > 0 {
-		return nil, fmt.Errorf("no cached environment is called %q: `torchparity env` lists them", unused[0])
-	}
-	return named, nil
+// isAmong reports whether an environment's name or release is one of the names.
+func isAmong(env pyenv.Environment, names ...string) bool {
+	return slices.Contains(names, env.Name) || env.Torch != "" && slices.Contains(names, pyenv.Release(env.Torch))
 }

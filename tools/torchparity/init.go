@@ -88,15 +88,11 @@ func writeAdapter(out *output, language, dir string) error {
 
 func insideGoModule(dir string) bool {
 	dir, err := filepath.Abs(dir)
-	for ; err == nil; dir = filepath.Dir(dir) {
-		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
-			return true
-		}
-		if dir == filepath.Dir(dir) {
-			break
-		}
+	if err != nil {
+		return false
 	}
-	return false
+	_, err = os.Stat(filepath.Join(dir, "go.mod"))
+	return err == nil || dir != filepath.Dir(dir) && insideGoModule(filepath.Dir(dir))
 }
 
 // createAll creates every file or none, and never replaces one. It returns their paths.

@@ -39,6 +39,7 @@ var commands = []func(*output) *cobra.Command{
 	newBenchCommand,
 	newLabCommand,
 	newEnvCommand,
+	newCompletionCommand,
 }
 
 func main() {

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -10,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torchparity/torchparity/conformance"
-	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/tools/internal/onnxfile"
 	"github.com/torchparity/torchparity/tools/internal/onnxrun"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
@@ -39,11 +37,4 @@ func (r *review) openONNX(ctx context.Context, path string, options *conformance
 	environment, err := r.out.cache().Ensure(ctx, onnxrun.Environment)
 	r.onnx.Python = environment.Python
 	return err
-}
-
-func (r *review) judgeONNX(cmd *cobra.Command, path string, options conformance.ReviewOptions) error {
-	if options.Cases[0].Config.Layer != suite.Reference {
-		return errors.New("an ONNX file takes a model's own arguments, so its fixtures must be recorded with dump --against")
-	}
-	return r.judge(cmd, path, r.onnx, options)
 }

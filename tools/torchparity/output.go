@@ -23,31 +23,21 @@ type output struct {
 	printed        bool // a result is on stdout, so --json may add nothing more
 }
 
-// result prints value as JSON under --json, and otherwise what text writes.
+// show prints value as JSON under --json, and otherwise what text writes.
 // That is plain text: it may quote users' names, so any control character in it is spelled out.
-func (o *output) result(value any, text func(io.Writer) error) error {
+func (o *output) show(value any, text func(io.Writer)) error {
 	if o.json {
 		err := report.JSON(o.stdout, value)
 		o.printed = err == nil
 		return err
 	}
 	var plain strings.Builder
-	if err := text(&plain); err != nil {
-		return err
-	}
+	text(&plain)
 	_, err := io.WriteString(o.stdout, report.Printable(plain.String()))
 	return err
 }
 
-// show is result for a text that cannot fail.
-func (o *output) show(value any, text func(io.Writer)) error {
-	return o.result(value, func(w io.Writer) error {
-		text(w)
-		return nil
-	})
-}
-
-// sayf is result for a text of one format.
+// sayf is show for a text of one format.
 func (o *output) sayf(value any, format string, args ...any) error {
 	return o.show(value, func(w io.Writer) { fmt.Fprintf(w, format, args...) })
 }

@@ -23,20 +23,13 @@ type progress struct {
 }
 
 // progress starts a bar that counts up to total, or a spinner if total is -1. Close it before printing.
+// With no label, it shows nothing until it is told what is being done.
 func (o *output) progress(label string, total int64, options ...progressbar.Option) *progress {
 	p := &progress{}
 	if file, ok := o.stderr.(*os.File); ok && total != 0 && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb" {
 		p.start(file, label, total, options...)
 	}
 	return p
-}
-
-// spinner starts one that shows nothing until it is told what is being done.
-func (o *output) spinner(isWanted bool) *progress {
-	if !isWanted {
-		return &progress{}
-	}
-	return o.progress("", -1)
 }
 
 // byteProgress starts a bar that shows sizes and a rate.

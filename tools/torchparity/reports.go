@@ -96,10 +96,8 @@ func (o *output) saveReports(cmd *cobra.Command, r *conformance.Report) error {
 }
 
 func reportPath(cmd *cobra.Command, name string) string {
-	if flag := cmd.Flags().Lookup(name); flag != nil {
-		return flag.Value.String()
-	}
-	return ""
+	path, _ := cmd.Flags().GetString(name) // not every command has it
+	return path
 }
 
 // saveFile writes a file whole or not at all, making its folder if need be. It writes through a link, and

@@ -46,7 +46,7 @@ type review struct {
 }
 
 func newReviewCommand(out *output) *cobra.Command {
-	r := &review{out: out}
+	r := &review{out: out, spinner: &progress{}}
 	cmd := &cobra.Command{
 		Use:   "review [flags] (FILE.py:Class | package.module:Class | FILE.onnx | FILE.gguf | TRACE | -- COMMAND...)",
 		Short: "Check your block against PyTorch, and name its faults",
@@ -96,7 +96,9 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	r.spinner = r.out.spinner(!r.verbose)
+	if !r.verbose {
+		r.spinner = r.out.progress("", -1)
+	}
 	defer r.spinner.Close()
 	options := conformance.ReviewOptions{Settings: settings, Allow: r.allow, OwnWeights: r.ownWeights, Progress: r.spinner.Say, SetWith: "--set"}
 	if r.glob != "" {
@@ -109,7 +111,6 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 	case err != nil:
 	case isONNX(cmd, args):
 		err = r.openONNX(cmd.Context(), args[0], &options)
-		settings = options.Settings
 	case isGGUF(cmd, args):
 		err, reference.IsGGUF = r.openGGUF(cmd.Context(), args[0], &options), true
 	case isTrace(cmd, args):
@@ -121,7 +122,7 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 		return r.judgeAgainst(cmd, args, reference, options)
 	}
 	if r.fixtures != "" {
-		recorded, err := suite.Load(os.DirFS(r.fixtures), func(c *suite.Case) bool { return settings.Match(c.Config) })
+		recorded, err := suite.Load(os.DirFS(r.fixtures), func(c *suite.Case) bool { return options.Settings.Match(c.Config) })
 		if recorded != nil {
 			defer recorded.Close()
 		}
@@ -129,7 +130,7 @@ func (r *review) run(cmd *cobra.Command, args []string) error {
 			return fmt.Errorf("--fixtures %s: %w", r.fixtures, err)
 		}
 		if options.Cases, options.Against = recorded.Cases, conformance.AgainstOf(recorded.Manifest); len(options.Cases) == 0 {
-			return fmt.Errorf("no case in %s has the settings %s", r.fixtures, settings)
+			return fmt.Errorf("no case in %s has the settings %s", r.fixtures, options.Settings)
 		}
 		if options.Cases[0].Module != nil && isClass(cmd, args) {
 			return fmt.Errorf("%s was recorded from %s, and a class is run beside its reference: give that with --against", r.fixtures, recorded.Manifest.Source)
@@ -148,8 +149,10 @@ func (r *review) dispatch(cmd *cobra.Command, args []string, options conformance
 		return r.exportCases(cmd, options)
 	case r.answers != "":
 		return r.judgeAnswers(cmd, options)
-	case isONNX(cmd, args):
-		return r.judgeONNX(cmd, args[0], options)
+	case r.onnx != nil && options.Cases[0].Config.Layer != suite.Reference:
+		return errors.New("an ONNX file takes a model's own arguments, so its fixtures must be recorded with dump --against")
+	case r.onnx != nil:
+		return r.judge(cmd, args[0], r.onnx, options)
 	case r.gguf != nil:
 		return r.judge(cmd, args[0], r.gguf, options)
 	case r.trace != nil:
@@ -297,9 +300,7 @@ func (r *review) exportCases(cmd *cobra.Command, options conformance.ReviewOptio
 	if r.spinner.Close(); err != nil {
 		return err
 	}
-	return r.out.result(map[string]any{"exported": len(cases), "folder": r.export}, func(w io.Writer) error {
-		_, err := fmt.Fprintf(w, "Wrote %d cases to %s. Run your program with that folder as its last argument,\n"+
+	return r.out.sayf(map[string]any{"exported": len(cases), "folder": r.export},
+		"Wrote %d cases to %s. Run your program with that folder as its last argument,\n"+
 			"and then this command again with --answers in place of --export.\n", len(cases), r.export)
-		return err
-	})
 }

@@ -27,10 +27,14 @@ Exit status: 0 conforms or done, 1 differs, 2 could not run.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if showVersion {
-				return printVersion(out)
+			if !showVersion {
+				return cmd.Help()
 			}
-			return cmd.Help()
+			name := version
+			if info, ok := debug.ReadBuildInfo(); ok && name == "" {
+				name = info.Main.Version
+			}
+			return out.sayf(map[string]string{"version": name}, "torchparity %s\n", name)
 		},
 	}
 	root.SetOut(out.stdout)
@@ -52,16 +56,7 @@ Exit status: 0 conforms or done, 1 differs, 2 could not run.`,
 	for _, command := range commands {
 		root.AddCommand(command(out))
 	}
-	root.AddCommand(newCompletionCommand(out))
 	return root
-}
-
-func printVersion(out *output) error {
-	name := version
-	if info, ok := debug.ReadBuildInfo(); ok && name == "" {
-		name = info.Main.Version
-	}
-	return out.sayf(map[string]string{"version": name}, "torchparity %s\n", name)
 }
 
 // newCompletionCommand stands in for cobra's own, which knows nothing of --json.

@@ -40,7 +40,7 @@ func newShrinkCommand(out *output) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			spinner := out.spinner(true)
+			spinner := out.progress("", -1)
 			session := pyclass.Start(cmd.Context(), interpreter, 0, nil, spinner.Say)
 			defer session.Close()
 			made, err := session.Shrink(name, dir)

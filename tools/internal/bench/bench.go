@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -58,9 +59,7 @@ func Run(ctx context.Context, jobs []Job, o Options) (*Report, error) {
 }
 
 func run[T tensor.Float](ctx context.Context, jobs []Job, o Options) (*Report, error) {
-	if o.Kernels == "" {
-		o.Kernels = op.Kernels()[0]
-	}
+	o.Kernels = cmp.Or(o.Kernels, op.Kernels()[0])
 	pass, err := op.NewPass[T](o.Options)
 	if err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -76,12 +77,9 @@ func (j Job) compare(got, want tensorfile.Tensors, engine, against string) error
 		if got[name] == nil || !got[name].Shape.Equal(want[name].Shape) {
 			return &Mismatch{j.shape(), engine, against, fmt.Sprintf("it has no %s of shape %v", name, want[name].Shape)}
 		}
-		a, err := j.comparable(name, got[name])
-		if err != nil {
-			return err
-		}
-		b, err := j.comparable(name, want[name])
-		if err != nil {
+		a, errGot := j.comparable(name, got[name])
+		b, errWant := j.comparable(name, want[name])
+		if err := cmp.Or(errGot, errWant); err != nil {
 			return err
 		}
 		if gap, limit := j.gap(name, a, b); !(gap <= limit) {

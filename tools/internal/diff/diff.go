@@ -31,7 +31,7 @@ const (
 )
 
 // Tensors compares two sets of tensors by name. Any difference in a value, a shape or a name fails.
-// progress, which may be nil, is told of the bytes read from a, by several goroutines.
+// progress is told of the bytes read from a, by several goroutines.
 func Tensors(ctx context.Context, a, b tensorfile.Tensors, progress func(bytes int64)) (*conformance.Report, error) {
 	a, b = nameUnnamed(a, b), nameUnnamed(b, a)
 	diffs, err := compareAll(ctx, a, b, progress)

@@ -35,7 +35,7 @@ func random(seed uint64, shape ...int) tensor.Tensor[float32] {
 
 func compare(t *testing.T, a, b tensorfile.Tensors) *conformance.Report {
 	t.Helper()
-	report, err := diff.Tensors(t.Context(), a, b, nil)
+	report, err := diff.Tensors(t.Context(), a, b, func(int64) {})
 	require.NoError(t, err)
 	return report
 }
@@ -169,7 +169,7 @@ func TestCancelling(t *testing.T) {
 
 func ExampleTensors() {
 	weight := tensorfile.From(tensor.Of([]float32{1, 2, 3, 4, 5, 6}, 2, 3))
-	report, err := diff.Tensors(context.Background(), tensorfile.Tensors{"w": weight}, tensorfile.Tensors{"w": weight.Transposed()}, nil)
+	report, err := diff.Tensors(context.Background(), tensorfile.Tensors{"w": weight}, tensorfile.Tensors{"w": weight.Transposed()}, func(int64) {})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -41,14 +41,8 @@ type folderComparison struct {
 // A case is skipped if the folders come from different environments, and those drew different dropout masks for it.
 //
 // only chooses the cases, on both sides; it must keep no state, as a shard does. progress is told of the bytes read from a.
-// Either may be nil.
 func Fixtures(ctx context.Context, a, b fs.FS, only suite.Filter, progress func(bytes int64)) (*conformance.Report, error) {
-	c := folderComparison{
-		meter: newMeter(progress), report: &conformance.Report{}, weightSets: map[[3]string]string{},
-	}
-	if only == nil {
-		only = func(*suite.Case) bool { return true }
-	}
+	c := folderComparison{meter: newMeter(progress), report: &conformance.Report{}, weightSets: map[[3]string]string{}}
 	var err error
 	if c.a, err = loadFolder("A", a, only); err != nil {
 		return nil, err

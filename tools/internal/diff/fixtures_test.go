@@ -73,7 +73,7 @@ func (r *regenerated) compare(only suite.Filter) *conformance.Report {
 	text, err := json.Marshal(r.manifest)
 	require.NoError(r.t, err)
 	r.files[suite.ManifestName] = &fstest.MapFile{Data: text}
-	report, err := diff.Fixtures(r.t.Context(), os.DirFS("../../../fixtures"), r.files, only, nil)
+	report, err := diff.Fixtures(r.t.Context(), os.DirFS("../../../fixtures"), r.files, only, func(int64) {})
 	require.NoError(r.t, err)
 	return report
 }
@@ -83,7 +83,7 @@ func add(amount float64) func(float64) float64 { return func(v float64) float64 
 func flip(v float64) float64 { return 1 - v }
 
 func TestTheSameFixtures(t *testing.T) {
-	report := regenerate(t).compare(nil)
+	report := regenerate(t).compare(func(*suite.Case) bool { return true })
 	assert.Equal(t, conformance.VerdictPass, report.Verdict)
 	assert.Greater(t, report.Passed, 1000)
 	assert.Empty(t, report.Tensors)

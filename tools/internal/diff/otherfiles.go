@@ -54,13 +54,13 @@ func (c *folderComparison) compareFile(ctx context.Context, result *conformance.
 		return fmt.Errorf("in B, %w", err)
 	}
 	defer b.Close()
-	var order []allowance
+	var order []suite.Expected
 	for _, name := range namesIn(a.Tensors, b.Tensors) {
 		ownError, err := ownErrorOf(a.Tensors, name)
 		if err != nil {
 			return fmt.Errorf("in A, %s: %w", result.Name, err)
 		}
-		order = append(order, allowance{name, conformance.Threshold(ownError)})
+		order = append(order, suite.Expected{Name: name, OwnError: ownError})
 	}
 	return c.judge(ctx, result, result.Name, order, a.Tensors, b.Tensors)
 }

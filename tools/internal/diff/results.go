@@ -9,29 +9,20 @@ import (
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
-// allowance is how far a tensor may move by rounding.
-type allowance struct {
-	name      string
-	threshold float64
-}
-
 // compareResults covers every tensor that either side recorded, in the order computed.
 func (c *folderComparison) compareResults(ctx context.Context, result *conformance.CaseResult, a, b *suite.Case) error {
 	inA, inB := resultTensors(a), resultTensors(b)
 	onlyInB := slices.DeleteFunc(slices.Clone(b.Expected), func(e suite.Expected) bool { return inA[e.Name] != nil })
-	var order []allowance
-	for _, e := range slices.Concat(a.Expected, onlyInB) {
-		order = append(order, allowance{e.Name, conformance.Threshold(e.OwnError)})
-	}
-	return c.judge(ctx, result, a.ID(), order, inA, inB)
+	return c.judge(ctx, result, a.ID(), slices.Concat(a.Expected, onlyInB), inA, inB)
 }
 
+// judge lets each of the tensors in order move by as much as its own error explains.
 func (c *folderComparison) judge(
-	ctx context.Context, result *conformance.CaseResult, label string, order []allowance, a, b tensorfile.Tensors,
+	ctx context.Context, result *conformance.CaseResult, label string, order []suite.Expected, a, b tensorfile.Tensors,
 ) error {
 	result.Status = conformance.Passed
-	for _, allowed := range order {
-		name, threshold := allowed.name, allowed.threshold
+	for _, e := range order {
+		name, threshold := e.Name, conformance.Threshold(e.OwnError)
 		d, err := c.meter.compare(ctx, label+": "+name, a[name], b[name])
 		if err != nil {
 			return err

@@ -40,9 +40,6 @@ type meter struct {
 }
 
 func newMeter(progress func(int64)) *meter {
-	if progress == nil {
-		progress = func(int64) {}
-	}
 	const widest = 16 // complex128
 	return &meter{
 		a:        side{label: "A", raw: make([]byte, widest*chunkElements), values: make([]float64, chunkElements)},

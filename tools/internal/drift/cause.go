@@ -25,7 +25,7 @@ type cause struct {
 }
 
 // causes groups the spans, oldest first, and then behaviour before rounding and common before rare.
-func (s *search) causes(spans []span, subjects []subject) []*cause {
+func (b *bisection) causes(spans []span) []*cause {
 	type place struct {
 		good, bad int
 		level     level
@@ -35,7 +35,7 @@ func (s *search) causes(spans []span, subjects []subject) []*cause {
 	suspects := make([][]string, len(spans))
 	votes := map[place]int{}
 	for i, span := range spans {
-		effects[i] = effect{span: span, older: s.columns[span.from].staged[span.index], newer: s.columns[span.bad].staged[span.index]}
+		effects[i] = effect{span: span, older: b.columns[span.from].staged[span.index], newer: b.columns[span.bad].staged[span.index]}
 		suspects[i] = effects[i].suspects()
 		votes[place{span.good, span.bad, span.level, operation(suspects[i][len(suspects[i])-1])}]++
 	}
@@ -55,7 +55,7 @@ func (s *search) causes(spans []span, subjects []subject) []*cause {
 		}
 		bySignature[signature].effects = append(bySignature[signature].effects, effect)
 	}
-	causes = splitKnown(causes, subjects)
+	causes = splitKnown(causes, b.subjects)
 	slices.SortStableFunc(causes, func(a, b *cause) int {
 		return cmp.Or(a.bad-b.bad, int(b.level-a.level), len(b.effects)-len(a.effects))
 	})

@@ -13,6 +13,8 @@ import (
 	"io"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
+
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -66,9 +68,7 @@ type Options struct {
 }
 
 // workload is what each version runs.
-type workload interface {
-	run(ctx context.Context, s *side, cases []int, why purpose) ([]*outcome, error)
-}
+type workload func(ctx context.Context, s *side, cases []int, why purpose) ([]*outcome, error)
 
 // subject is a case as the report knows it.
 type subject struct {
@@ -76,12 +76,17 @@ type subject struct {
 	stored      *suite.Case // nil for a script
 }
 
-// bisection is one call of Bisect. It is the search's runner.
+// bisection is one call of Bisect. It visits as few versions as it can. Each visit runs every case, so one install
+// narrows all the changes at once, and a change that is undone later is followed up as soon as any visit falls inside it.
 type bisection struct {
 	Options
 	sides    []*side
 	subjects []subject
 	workload workload
+
+	sought   level     // the smallest difference that counts
+	columns  []*column // by version; nil until visited
+	compared map[[3]int]change
 }
 
 // Bisect compares the versions. The verdict is a failure if a result changed, and an error if too little
@@ -92,7 +97,7 @@ func Bisect(ctx context.Context, options Options) (*conformance.Report, error) {
 	if err := options.validate(); err != nil {
 		return nil, err
 	}
-	b := &bisection{Options: options}
+	b := &bisection{Options: options, workload: options.replay}
 	for _, version := range options.Versions {
 		b.sides = append(b.sides, &side{Version: version, fused: options.Path == Fused})
 	}
@@ -102,13 +107,11 @@ func Bisect(ctx context.Context, options Options) (*conformance.Report, error) {
 	}
 	if options.Script != "" {
 		b.subjects = []subject{{name: options.Script, group: "script"}}
-		b.workload = script{file: options.Script, timeout: options.Timeout}
-		return b.bisect(ctx)
+		b.workload = script{file: options.Script, timeout: options.Timeout}.run
 	}
 	for _, c := range options.Cases {
 		b.subjects = append(b.subjects, subject{name: c.ID(), group: cmp.Or(c.Group, c.Name), stored: c})
 	}
-	b.workload = replay{options}
 	return b.bisect(ctx)
 }
 
@@ -135,16 +138,15 @@ func (o Options) validate() error {
 }
 
 func (b *bisection) bisect(ctx context.Context) (*conformance.Report, error) {
-	sought := behaviour
+	b.sought, b.columns, b.compared = behaviour, make([]*column, len(b.sides)), map[[3]int]change{}
 	if b.Bitwise {
-		sought = rounding
+		b.sought = rounding
 	}
-	search := newSearch(b, len(b.sides), len(b.subjects), sought, b.Trials)
-	spans, err := search.find(ctx, b.All)
+	spans, err := b.find(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return b.report(ctx, search, spans)
+	return b.report(ctx, spans)
 }
 
 // run makes one trial in a process of its own, and returns an outcome for each of the cases.
@@ -152,7 +154,7 @@ func (b *bisection) bisect(ctx context.Context) (*conformance.Report, error) {
 func (b *bisection) run(ctx context.Context, version int, cases []int, why purpose) ([]*outcome, error) {
 	side := b.sides[version]
 	started := time.Now()
-	outcomes, err := b.workload.run(ctx, side, cases, why)
+	outcomes, err := b.workload(ctx, side, cases, why)
 	what := count(len(cases), "case")
 	if b.Script != "" {
 		what = "the script"
@@ -174,9 +176,4 @@ func (b *bisection) logf(format string, args ...any) {
 	}
 }
 
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
+func count(n int, noun string) string { return fmt.Sprint(n, " ", english.PluralWord(n, noun, "")) }

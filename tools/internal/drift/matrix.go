@@ -9,7 +9,7 @@ import (
 )
 
 // matrix has a column for each version that was visited, and a row for each group of cases.
-func (b *bisection) matrix(s *search, spans []span) ([]conformance.DriftVersion, []conformance.DriftRow) {
+func (b *bisection) matrix(spans []span) ([]conformance.DriftVersion, []conformance.DriftRow) {
 	var rows []conformance.DriftRow
 	members := map[string][]int{}
 	for index, subject := range b.subjects {
@@ -20,7 +20,7 @@ func (b *bisection) matrix(s *search, spans []span) ([]conformance.DriftVersion,
 	}
 
 	var versions []conformance.DriftVersion
-	for version, column := range s.columns {
+	for version, column := range b.columns {
 		if column == nil {
 			continue
 		}
@@ -38,7 +38,7 @@ func (b *bisection) matrix(s *search, spans []span) ([]conformance.DriftVersion,
 			}
 		}
 		for i, row := range rows {
-			rows[i].Cells = append(rows[i].Cells, column.cell(members[row.Group], changed, s.sought))
+			rows[i].Cells = append(rows[i].Cells, column.cell(members[row.Group], changed, b.sought))
 		}
 	}
 	return versions, rows

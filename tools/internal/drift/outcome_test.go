@@ -54,12 +54,12 @@ func TestFaintCasesJoinTheCauseThatMostPointTo(t *testing.T) {
 	const nearly = 1 + 20*testError
 	before := []*outcome{staged(1, 1, 1), staged(1, 1, 1), staged(1, 1, 1), staged(1, 1, 1)}
 	after := []*outcome{staged(2, 2, 2), staged(2, 2, 2), staged(nearly, 2, 2), staged(1+testError, 2, 2)}
-	s := newSearch(nil, 2, len(before), behaviour, DefaultTrials)
+	s := &bisection{subjects: make([]subject, len(before)), sought: behaviour, columns: make([]*column, 2), compared: map[[3]int]change{}}
 	for i, outcomes := range [][]*outcome{before, after} {
 		s.columns[i] = &column{outcomes: outcomes, staged: outcomes, noise: make([]level, len(outcomes))}
 	}
 	var stages [][]string
-	for _, cause := range s.causes(s.spans(), make([]subject, len(before))) {
+	for _, cause := range s.causes(s.spans()) {
 		var ofCause []string
 		for _, effect := range cause.effects {
 			ofCause = append(ofCause, effect.stage)

@@ -6,7 +6,6 @@ import (
 	"encoding/base64"
 	"fmt"
 	"io"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -126,7 +125,7 @@ func (s *reproducerScript) spell(stored *tensorfile.Tensor) string {
 
 func nestedLists(t tensor.Tensor[float64]) string {
 	if len(t.Shape) == 0 {
-		return pythonFloat(t.Data[0])
+		return notFinite.Replace(fmt.Sprint(t.Data[0]))
 	}
 	var parts []string
 	for row := range slices.Chunk(t.Data, max(t.Shape[1:].Len(), 1)) {
@@ -138,12 +137,7 @@ func nestedLists(t tensor.Tensor[float64]) string {
 	return "[" + strings.Join(parts, ", ") + "]"
 }
 
-func pythonFloat(x float64) string {
-	if math.IsInf(x, 0) || math.IsNaN(x) {
-		return strings.NewReplacer("+Inf", "math.inf", "-Inf", "-math.inf", "NaN", "math.nan").Replace(fmt.Sprint(x))
-	}
-	return fmt.Sprint(x)
-}
+var notFinite = strings.NewReplacer("+Inf", "math.inf", "-Inf", "-math.inf", "NaN", "math.nan")
 
 // constructor returns the statements that bind model, with only the arguments that are not defaults.
 func constructor(c *suite.Case) string {

@@ -16,9 +16,6 @@ import (
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
 )
 
-// replay is the workload of stored cases, which pyref/replay.py answers as any candidate would.
-type replay struct{ Options }
-
 func checkCases(cases []*suite.Case) error {
 	if len(cases) == 0 {
 		return errors.New("there is no case to run")
@@ -34,30 +31,31 @@ func checkCases(cases []*suite.Case) error {
 
 const keepPrefix = "keep."
 
-func (r replay) run(ctx context.Context, s *side, indices []int, why purpose) ([]*outcome, error) {
-	flags := []string{"--device", r.Device}
+// replay is the workload of stored cases, which pyref/replay.py answers as any candidate would.
+func (o Options) replay(ctx context.Context, s *side, indices []int, why purpose) ([]*outcome, error) {
+	flags := []string{"--device", o.Device}
 	if s.fused {
 		flags = append(flags, "--fused")
 	}
-	if r.Module != "" {
-		flags = append(flags, "--against", r.Module)
+	if o.Module != "" {
+		flags = append(flags, "--against", o.Module)
 	}
 	if why != repeating {
 		flags = append(flags, "--measure")
 	}
-	if why == tracing && r.Path == Plain {
+	if why == tracing && o.Path == Plain {
 		flags = append(flags, "--stages", "hooks")
 	} else if why == tracing {
 		flags = append(flags, "--stages", "isolated")
 	}
 	cases := make([]*suite.Case, len(indices))
 	for i, index := range indices {
-		cases[i] = r.Cases[index]
+		cases[i] = o.Cases[index]
 	}
 
 	var answers []conformance.Answer
 	failure, err := s.launch(ctx, "replay.py", func(args []string) (err error) {
-		answers, err = r.answerInParallel(ctx, append(args, flags...), cases)
+		answers, err = o.answerInParallel(ctx, append(args, flags...), cases)
 		return err
 	})
 	if err := cmp.Or(err, failure); err != nil {
@@ -71,7 +69,7 @@ func (r replay) run(ctx context.Context, s *side, indices []int, why purpose) ([
 }
 
 // answerInParallel shares the cases among a few processes, since each computes on one thread.
-func (r replay) answerInParallel(ctx context.Context, args []string, cases []*suite.Case) ([]conformance.Answer, error) {
+func (o Options) answerInParallel(ctx context.Context, args []string, cases []*suite.Case) ([]conformance.Answer, error) {
 	const worthAnImport, maxProcesses = 100, 4 // cases that take as long as importing PyTorch
 	processes := max(1, min(len(cases)/worthAnImport, runtime.GOMAXPROCS(0), maxProcesses))
 	share := (len(cases) + processes - 1) / processes
@@ -79,7 +77,7 @@ func (r replay) answerInParallel(ctx context.Context, args []string, cases []*su
 	group, ctx := errgroup.WithContext(ctx)
 	for start := 0; start < len(cases); start += share {
 		group.Go(func() error {
-			some, err := (&subprocess.Command{Args: args, Timeout: r.Timeout}).Run(ctx, cases[start:min(start+share, len(cases))])
+			some, err := (&subprocess.Command{Args: args, Timeout: o.Timeout}).Run(ctx, cases[start:min(start+share, len(cases))])
 			copy(answers[start:], some)
 			return err
 		})

@@ -11,16 +11,16 @@ import (
 	"github.com/torchparity/torchparity/conformance"
 )
 
-func (b *bisection) report(ctx context.Context, s *search, spans []span) (*conformance.Report, error) {
+func (b *bisection) report(ctx context.Context, spans []span) (*conformance.Report, error) {
 	drift := conformance.Drift{Boundaries: []conformance.Boundary{}}
-	for _, cause := range s.causes(spans, b.subjects) {
+	for _, cause := range b.causes(spans) {
 		boundary, err := b.boundary(ctx, cause)
 		if err != nil {
 			return nil, err
 		}
 		drift.Boundaries = append(drift.Boundaries, boundary)
 	}
-	drift.Versions, drift.Matrix = b.matrix(s, spans)
+	drift.Versions, drift.Matrix = b.matrix(spans)
 	for _, side := range b.sides {
 		if side.installed {
 			drift.Installs++
@@ -28,10 +28,8 @@ func (b *bisection) report(ctx context.Context, s *search, spans []span) (*confo
 	}
 
 	oldest, newest := b.sides[0].name(), b.sides[len(b.sides)-1].name()
-	report := &conformance.Report{
-		Subject: "PyTorch " + newest, Reference: "PyTorch " + oldest, Notes: b.notes(s),
-	}
-	undecided := b.tally(report, s, spans)
+	report := &conformance.Report{Subject: "PyTorch " + newest, Reference: "PyTorch " + oldest, Notes: b.notes()}
+	undecided := b.tally(report, spans)
 	switch {
 	case len(drift.Boundaries) > 0:
 		first := drift.Boundaries[0]
@@ -45,12 +43,12 @@ func (b *bisection) report(ctx context.Context, s *search, spans []span) (*confo
 			count(undecided, "case"))
 	case report.Passed == 0:
 		report.Verdict = conformance.VerdictError
-		first := s.columns[len(b.sides)-1].outcomes[0]
-		report.Error = "no case gave a result to compare: " + cmp.Or(first.raised, first.skipped, s.columns[0].outcomes[0].skipped)
+		first := b.columns[len(b.sides)-1].outcomes[0]
+		report.Error = "no case gave a result to compare: " + cmp.Or(first.raised, first.skipped, b.columns[0].outcomes[0].skipped)
 	default:
 		report.Verdict = conformance.VerdictPass
-		drift.Conclusion = fmt.Sprintf("No change of %s from %s to %s in %s.", soughtWords[s.sought], oldest, newest, count(report.Passed, "case"))
-		if slices.Contains(s.columns, nil) {
+		drift.Conclusion = fmt.Sprintf("No change of %s from %s to %s in %s.", soughtWords[b.sought], oldest, newest, count(report.Passed, "case"))
+		if slices.Contains(b.columns, nil) {
 			report.Notes = append(report.Notes, "The ends agree, so the versions between were not run. --all also finds a change that was undone.")
 		}
 	}
@@ -64,13 +62,13 @@ func (b *bisection) report(ctx context.Context, s *search, spans []span) (*confo
 var soughtWords = map[level]string{behaviour: "behaviour", rounding: "behaviour or rounding"}
 
 // tally counts the cases, and returns how many were left undecided by noise at an end.
-func (b *bisection) tally(report *conformance.Report, s *search, spans []span) (undecided int) {
-	first, last := s.columns[0], s.columns[len(s.columns)-1]
+func (b *bisection) tally(report *conformance.Report, spans []span) (undecided int) {
+	first, last := b.columns[0], b.columns[len(b.columns)-1]
 	for index := range b.subjects {
 		switch {
 		case slices.ContainsFunc(spans, func(span span) bool { return span.index == index }):
 			report.Failed++
-		case max(first.noise[index], last.noise[index]) >= s.sought:
+		case max(first.noise[index], last.noise[index]) >= b.sought:
 			undecided++
 			report.Skipped++
 		case len(first.outcomes[index].results) == 0 || len(last.outcomes[index].results) == 0:
@@ -83,7 +81,7 @@ func (b *bisection) tally(report *conformance.Report, s *search, spans []span) (
 }
 
 // notes says which cases were left out of the comparison, and why.
-func (b *bisection) notes(s *search) []string {
+func (b *bisection) notes() []string {
 	var reasons []string
 	cases := map[string][]string{}
 	add := func(reason string, index int) {
@@ -92,15 +90,15 @@ func (b *bisection) notes(s *search) []string {
 		}
 		cases[reason] = append(cases[reason], b.subjects[index].name)
 	}
-	first, last := s.columns[0], s.columns[len(s.columns)-1]
+	first, last := b.columns[0], b.columns[len(b.columns)-1]
 	for index := range b.subjects {
 		if skipped := cmp.Or(first.outcomes[index].skipped, last.outcomes[index].skipped); skipped != "" {
 			add("Skipped: "+skipped, index)
 		} else if raised := last.outcomes[index].raised; raised != "" && first.outcomes[index].raised != "" {
 			add("Both ends raise an error: "+raised, index)
 		}
-		for version, column := range s.columns {
-			if column != nil && column.unusable == nil && column.noise[index] >= s.sought {
+		for version, column := range b.columns {
+			if column != nil && column.unusable == nil && column.noise[index] >= b.sought {
 				add(b.sides[version].name()+" did not give the same result twice, and was left out", index)
 			}
 		}

@@ -34,18 +34,14 @@ func awkwardness(c *suite.Case, e effect) []int64 {
 	if c == nil {
 		return nil
 	}
+	var size int64
+	for _, tensors := range []tensorfile.Tensors{c.Weights, c.Inputs} {
+		for _, t := range tensors {
+			size += t.Bytes()
+		}
+	}
 	// A size says more than a NaN does, and a layer of width 1 convinces nobody.
-	return []int64{
-		flag(!canReproduce(c.Config)), flag(e.symptom == becomesNaN), flag(c.Config.DropsOut() || c.Config.DModel == 1),
-		bytesOf(c.Weights) + bytesOf(c.Inputs),
-	}
-}
-
-func bytesOf(tensors tensorfile.Tensors) (total int64) {
-	for _, t := range tensors {
-		total += t.Bytes()
-	}
-	return total
+	return []int64{flag(!canReproduce(c.Config)), flag(e.symptom == becomesNaN), flag(c.Config.DropsOut() || c.Config.DModel == 1), size}
 }
 
 // reproduce returns a script that was seen to show the same change on the two sides, or nil. It first

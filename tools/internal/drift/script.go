@@ -77,7 +77,7 @@ func (s script) once(ctx context.Context, side *side, flags ...string) (result *
 		result = raisedOutcome(string(raised))
 		return result, result.raised, nil
 	}
-	if process := (*subprocess.Failure)(nil); errors.As(failure, &process) {
+	if process, failed := errors.AsType[*subprocess.Failure](failure); failed {
 		return &outcome{raised: process.Reason.Error(), raisedAt: "script"}, process.Reason.Error(), nil
 	}
 	result, err = readSaved(dir)
@@ -107,13 +107,12 @@ func readSaved(dir string) (*outcome, error) {
 	}
 
 	result := &outcome{}
-	seen := map[string]bool{}
 	for _, name := range append(order, file.Tensors.Names()...) {
 		stored := file.Tensors[name]
-		if stored == nil || seen[name] {
+		if stored == nil {
 			continue
 		}
-		seen[name] = true
+		delete(file.Tensors, name) // so that it is read once
 		values, err := tensorfile.Values[float64](stored)
 		if err != nil {
 			return nil, fmt.Errorf("reading %s from what the script saved: %w", name, err)

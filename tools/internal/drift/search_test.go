@@ -74,7 +74,7 @@ func result(values ...float64) *outcome {
 func bisectHistory(options Options, cases ...string) (*conformance.Report, *history, error) {
 	h := &history{cases: cases, trials: map[int]int{}}
 	options.Trials = DefaultTrials
-	b := &bisection{Options: options, workload: h}
+	b := &bisection{Options: options, workload: h.run}
 	for version := range cases[0] {
 		b.sides = append(b.sides, &side{Version: Version{release: fmt.Sprint("v", version)}})
 	}

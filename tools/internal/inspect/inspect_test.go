@@ -138,14 +138,14 @@ func TestStats(t *testing.T) {
 		"a": tensorfile.From(tensor.Of(long.Data, 50_001)),
 		"b": tensorfile.From(tensor.Of([]float64{math.NaN()}, 1)),
 	}})
-	require.NoError(t, summary.Read(t.Context(), true, nil))
+	require.NoError(t, summary.Read(t.Context(), true, func(int64) {}))
 	a, b := summary.Tensors[0].Stats, summary.Tensors[1].Stats
 	assert.Equal(t, []any{-3.0, 50_001.0, 1, 2}, []any{a.Min, a.Max, a.NaN, a.Inf})
 	assert.InDelta(t, 1, a.Mean, 1e-12)
 	assert.True(t, math.IsNaN(b.Min) && math.IsNaN(b.Mean) && b.NaN == 1)
 
 	for _, name := range []string{"exotic.pt", "dtypes.safetensors", "compressed.npz"} {
-		assert.NoError(t, summarise(t, saved+name).Read(t.Context(), true, nil), name)
+		assert.NoError(t, summarise(t, saved+name).Read(t.Context(), true, func(int64) {}), name)
 	}
 }
 
@@ -155,7 +155,7 @@ func TestReadFindsDamage(t *testing.T) {
 	data[bytes.Index(data, []byte("/data/0"))+200] ^= 1
 	file, err := tensorfile.OpenFS(fstest.MapFS{"f": {Data: data}}, "f")
 	require.NoError(t, err)
-	assert.ErrorContains(t, inspect.Summarise(file).Read(t.Context(), false, nil), "checksum")
+	assert.ErrorContains(t, inspect.Summarise(file).Read(t.Context(), false, func(int64) {}), "checksum")
 }
 
 func ExampleSummarise() {

@@ -29,11 +29,8 @@ type Stats struct {
 
 // Read goes through the data of every readable tensor, and fails if any is damaged.
 // With stats, it also sets the Stats of those that hold real numbers.
-// progress, which may be nil, is told of the bytes read, by several goroutines.
+// progress is told of the bytes read, by several goroutines.
 func (s *Summary) Read(ctx context.Context, stats bool, progress func(bytes int64)) error {
-	if progress == nil {
-		progress = func(int64) {}
-	}
 	group, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
 	for range min(runtime.GOMAXPROCS(0), maxWorkers) {

@@ -5,6 +5,7 @@
 package onnxfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -57,13 +58,10 @@ type Axis struct {
 func (v Value) String() string {
 	var axes []string
 	for _, axis := range v.Axes {
-		switch {
-		case axis.Size >= 0:
+		if axis.Size >= 0 {
 			axes = append(axes, strconv.Itoa(axis.Size))
-		case axis.Name == "":
-			axes = append(axes, "?")
-		default:
-			axes = append(axes, axis.Name)
+		} else {
+			axes = append(axes, cmp.Or(axis.Name, "?"))
 		}
 	}
 	if v.Axes == nil {
@@ -218,9 +216,7 @@ func (r *reader) node(node field, depth int) (n Node) {
 	if n.Name == "" && len(n.Outputs) > 0 {
 		n.Name = n.Outputs[0]
 	}
-	if n.Module == "" {
-		n.Module = moduleInName(n.Name)
-	}
+	n.Module = cmp.Or(n.Module, moduleInName(n.Name))
 	r.count()
 	r.Operators[n.Operator]++
 	for f := range r.message(node) {

@@ -55,11 +55,8 @@ func (m *Model) Linears() map[string]string {
 			continue
 		}
 		own, name := n.Inputs[1], biases[n.Outputs[0]]
-		if name == "" && n.Module != "" {
-			name = n.Module + ".weight"
-		}
 		// An exporter stores equal biases once, so a bias may be another module's.
-		if n.Module != "" && uses[name] > 1 {
+		if n.Module != "" && (name == "" || uses[name] > 1) {
 			name = n.Module + ".weight"
 		}
 		if t := m.Tensors[own]; t != nil && len(t.Shape) == 2 && isGenerated(own) && name != "" && m.Tensors[name] == nil && names[own] == "" {

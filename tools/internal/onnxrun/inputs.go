@@ -47,8 +47,6 @@ func meaningOf(name string) string {
 	return ""
 }
 
-func isCache(name string) bool { return meaningOf(name) == "cache" }
-
 // suffix is what exporters add to keep a name unique.
 var suffix = regexp.MustCompile(`[.:]\d+$`)
 
@@ -266,7 +264,7 @@ func (b *binding) remarks() (notes, untried []string) {
 	if usual != nil {
 		notes = append(notes, "The reference is not given "+andMore(usual)+", so the file got what stands for none, such as positions from 0 or an empty cache.")
 	}
-	if usual = slices.DeleteFunc(usual, func(name string) bool { return isCache(name) && b.decoding != nil }); len(usual) > 0 {
+	if usual = slices.DeleteFunc(usual, func(name string) bool { return meaningOf(name) == "cache" && b.decoding != nil }); len(usual) > 0 {
 		untried = append(untried, "other values of "+andMore(usual))
 	}
 	return notes, untried
