@@ -50,7 +50,7 @@ func check(ctx context.Context, impl Implementation, cases []*suite.Case, compar
 		}
 		report.Cases, entries = append(report.Cases, e.Result), append(entries, e)
 	}
-	report.Scope = scopeOf(entries, ledger.Account{Expected: catalogue.Label(entries)}, nil)
+	report.Scope = scopeOf(entries, ledger.Account{Expected: catalogue.Label(entries)}, &Module{})
 	report.Tally()
 	return report, nil
 }

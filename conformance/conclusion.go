@@ -9,6 +9,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -43,7 +44,7 @@ func conclude(book *ledger.Ledger, account ledger.Account, options ReviewOptions
 
 // ofErrors returns one finding for the cases that ended in an error which the engine could not name.
 func ofErrors(book *ledger.Ledger) []Finding {
-	raised := slices.DeleteFunc(slices.Clone(book.Counted), func(e *ledger.Entry) bool { return e.Ending != Raised || e.Causes != nil })
+	raised := list.Keep(book.Counted, func(e *ledger.Entry) bool { return e.Ending == Raised && e.Causes == nil })
 	// A fault that ends ordinary cases in errors ends extreme ones so too, and cannot be allowed.
 	if slices.ContainsFunc(book.Counted, func(e *ledger.Entry) bool { return e.Ending == Raised && e.Causes != nil }) {
 		raised = slices.DeleteFunc(raised, func(e *ledger.Entry) bool { return e.HasTag(suite.Extreme) })
@@ -85,15 +86,9 @@ func (r *Report) enter(book *ledger.Ledger) {
 
 // SkipsOf counts the cases that were skipped for each reason, the commonest first.
 func SkipsOf(cases []CaseResult) (skips []Skip) {
-	for _, c := range cases {
-		if c.Status != Skipped {
-			continue
-		}
-		index := slices.IndexFunc(skips, func(s Skip) bool { return s.Reason == c.Message })
-		if index < 0 {
-			index, skips = len(skips), append(skips, Skip{Ending: c.Ending, Reason: c.Message})
-		}
-		skips[index].Cases++
+	skipped := list.Keep(cases, func(c CaseResult) bool { return c.Status == Skipped })
+	for _, alike := range list.Groups(skipped, func(c CaseResult) string { return c.Message }) {
+		skips = append(skips, Skip{Ending: alike[0].Ending, Reason: alike[0].Message, Cases: len(alike)})
 	}
 	slices.SortStableFunc(skips, func(a, b Skip) int { return b.Cases - a.Cases })
 	return skips
@@ -152,7 +147,7 @@ func (r *Report) decide(book *ledger.Ledger, trouble error) error {
 	if slices.ContainsFunc(r.Findings, func(f Finding) bool { return !f.Allowed }) {
 		r.Verdict, r.Error = VerdictFail, ""
 	}
-	judged := slices.DeleteFunc(slices.Clone(book.Counted), func(e *ledger.Entry) bool { return e.Ending != Judged })
+	judged := list.Keep(book.Counted, func(e *ledger.Entry) bool { return e.Ending == Judged })
 	// A norm does nothing to one feature, and attention has no choice with one token.
 	isTelling := func(e *ledger.Entry) bool {
 		size := ledger.SizesOf(e.Case)
@@ -187,16 +182,10 @@ func (r *Report) decide(book *ledger.Ledger, trouble error) error {
 
 // proof says how closely the changed reference matches the failing cases.
 func proof(entries []*ledger.Entry, account ledger.Account) string {
-	worst, usual, reproduced, failing := map[string]float64{}, map[string]float64{}, 0, 0
-	causes := map[string]bool{}
-	for _, e := range entries {
-		if !e.Fails() || e.Ending != Judged {
-			continue
-		}
-		if failing++; !e.Reproduced || e.MatchedWithin == 0 {
-			continue
-		}
-		reproduced++
+	failing := list.Keep(entries, func(e *ledger.Entry) bool { return e.Fails() && e.Ending == Judged })
+	reproduced := list.Keep(failing, func(e *ledger.Entry) bool { return e.Reproduced && e.MatchedWithin != 0 })
+	worst, usual, causes := map[string]float64{}, map[string]float64{}, map[string]bool{}
+	for _, e := range reproduced {
 		for _, id := range e.Causes {
 			causes[id] = true
 		}
@@ -206,18 +195,18 @@ func proof(entries []*ledger.Entry, account ledger.Account) string {
 			usual[dtype] = max(usual[dtype], e.MatchedTo)
 		}
 	}
-	if reproduced == 0 {
+	if len(reproduced) == 0 {
 		return ""
 	}
-	changes, cases, figures, rest := "these changes", "all "+judge.Plural(failing, "failing case"), byDType(worst), ""
+	changes, cases, figures, rest := "these changes", "all "+judge.Plural(len(failing), "failing case"), byDType(worst), ""
 	if len(causes) == 1 {
 		changes = "this change"
 	}
 	if len(usual) > 0 {
 		figures = byDType(usual) + " on inputs of the usual size"
 	}
-	if reproduced < failing {
-		cases = fmt.Sprintf("%d of the %d failing cases", reproduced, failing)
+	if len(reproduced) < len(failing) {
+		cases = fmt.Sprintf("%d of the %d failing cases", len(reproduced), len(failing))
 		if !slices.ContainsFunc(account.Findings, func(f Finding) bool { return f.ID == Unexplained }) {
 			rest = " The others are too large to run again, or are left with nothing to compare."
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/catalogue"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/reference"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -49,7 +50,8 @@ func AgainstOf(m suite.Manifest) Against { return Against{Manifest: m} }
 func Review(ctx context.Context, impl Implementation, options ReviewOptions) (*Report, error) {
 	for _, id := range options.Allow {
 		if fault.Lookup(id) == nil {
-			return nil, fmt.Errorf("%q is not the id of a fault, so it cannot be allowed; the ids are %s", id, strings.Join(faultIDs(), ", "))
+			ids := list.Map(fault.Catalogue, func(f *fault.Family) string { return f.ID })
+			return nil, fmt.Errorf("%q is not the id of a fault, so it cannot be allowed; the ids are %s", id, strings.Join(ids, ", "))
 		}
 	}
 	engine, err := options.engine()
@@ -95,10 +97,3 @@ func (o ReviewOptions) request() ledger.Request {
 }
 
 func isOfModule(cases []*suite.Case) bool { return len(cases) > 0 && cases[0].Module != nil }
-
-func faultIDs() (ids []string) {
-	for _, family := range fault.Catalogue {
-		ids = append(ids, family.ID)
-	}
-	return ids
-}

@@ -1,13 +1,13 @@
 package conformance
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -58,9 +58,8 @@ func (s *Scope) String() string {
 	return line
 }
 
-// scopeOf describes the cases that were judged, out of those that were planned. class may be nil.
+// scopeOf describes the cases that were judged, out of those that were planned.
 func scopeOf(entries []*ledger.Entry, account ledger.Account, class *Module) *Scope {
-	class = cmp.Or(class, &Module{})
 	tried, planned, barred := slices.Clone(class.Modes), slices.Clone(account.Expected), []string{}
 	var reached, stopped suite.Sizes
 	for _, e := range entries {
@@ -82,13 +81,10 @@ func scopeOf(entries []*ledger.Entry, account ledger.Account, class *Module) *Sc
 		}
 		return left
 	}
-	among := func(kinds []string) []string {
-		return slices.DeleteFunc(slices.Clone(kinds), func(kind string) bool { return !isTried(kind) })
-	}
 	s := &Scope{
 		MaxLength: reached.Length, MaxBatch: reached.Batch, MaxDModel: reached.DModel,
 		MaxHeads: reached.Heads, MaxHeadWidth: reached.HeadWidth, MaxFeedForward: reached.FeedForward,
-		DTypes: among(tolerance.CoarsestFirst()), Modes: among([]string{"eval", "train", "gradients", "cache"}),
+		DTypes: list.Keep(tolerance.CoarsestFirst(), isTried), Modes: list.Keep([]string{"eval", "train", "gradients", "cache"}, isTried),
 		Untried: slices.Concat(untried(slices.Concat(tolerance.Names(), []string{"train", "gradients"}, planned)), account.Untried, class.Untried),
 		Unseen:  account.Unseen, Excused: slices.Concat(account.Excused, class.Excused),
 	}

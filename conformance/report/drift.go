@@ -21,7 +21,7 @@ func driftSections(d *conformance.Drift, room room) []section {
 }
 
 func boundary(b conformance.Boundary, room room) card {
-	c := card{Tone: driftTone(b.Kind), Title: b.LastGood + " → " + b.FirstBad, Tags: []string{b.Kind}, Lead: b.Summary}
+	c := card{Tone: toneOf(b.Kind), Title: b.LastGood + " → " + b.FirstBad, Tags: []string{b.Kind}, Lead: b.Summary}
 	if b.Stage != "" {
 		c.Tags = append(c.Tags, "at "+b.Stage)
 	}
@@ -72,7 +72,7 @@ func matrix(d *conformance.Drift, room room) section {
 		first, s.Table.Columns = v.Version, append(s.Table.Columns, column{Title: v.Version})
 		for n, row := range rows {
 			c := row.Cells[i]
-			s.Table.Rows[n] = append(s.Table.Rows[n], cell{marks[c.Status] + c.Text, driftTone(c.Status)})
+			s.Table.Rows[n] = append(s.Table.Rows[n], cell{marks[c.Status] + c.Text, toneOf(c.Status)})
 			if marks[c.Status] != "" {
 				s.More = "→ behaviour changed here, ≈ rounding changed here, ? the version disagrees with itself"
 			}
@@ -88,7 +88,7 @@ func changedFirst(rows []conformance.DriftRow, room room) []conformance.DriftRow
 	for _, row := range rows {
 		i := slices.IndexFunc(steady, func(other conformance.DriftRow) bool { return slices.Equal(other.Cells, row.Cells) })
 		switch {
-		case slices.ContainsFunc(row.Cells, func(c conformance.DriftCell) bool { return driftTone(c.Status) != quiet }):
+		case slices.ContainsFunc(row.Cells, func(c conformance.DriftCell) bool { return toneOf(c.Status) != quiet }):
 			changed = append(changed, row)
 		case i < 0 || room.detail:
 			steady, alike = append(steady, row), append(alike, 0)
@@ -102,14 +102,4 @@ func changedFirst(rows []conformance.DriftRow, room room) []conformance.DriftRow
 		}
 	}
 	return append(changed, steady...)
-}
-
-func driftTone(status string) tone {
-	switch status {
-	case conformance.DriftBehaviour:
-		return bad
-	case conformance.DriftRounding, conformance.DriftUnstable:
-		return warn
-	}
-	return quiet
 }

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -148,26 +149,16 @@ func versions(e suite.Environment) string {
 	return "PyTorch " + e.Torch + ", transformers " + e.Transformers
 }
 
-func toneOf(status string) tone {
-	switch status {
-	case "pass":
-		return good
-	case "fail":
-		return bad
-	case "error":
-		return warn
-	}
-	return quiet
+func toneOf(status string) tone { return cmp.Or(statusTones[status], quiet) }
+
+var statusTones = map[string]tone{
+	"pass": good, "fail": bad, "error": warn,
+	conformance.DriftBehaviour: bad, conformance.DriftRounding: warn, conformance.DriftUnstable: warn,
 }
 
 // fields keeps those that have something to say.
-func fields(all ...field) (kept []field) {
-	for _, f := range all {
-		if f.Text != "" {
-			kept = append(kept, f)
-		}
-	}
-	return kept
+func fields(all ...field) []field {
+	return slices.DeleteFunc(all, func(f field) bool { return f.Text == "" })
 }
 
 // clauses joins the parts of a sentence that are not empty.

@@ -166,10 +166,7 @@ func (s Settings) Match(c Config) bool {
 		return !s.Has("dtype") || s.Value("dtype") == c.DType
 	}
 	want := s.Apply(c)
-	if want.Layer != c.Layer {
-		return false
-	}
-	return !slices.ContainsFunc(want.resolved().Differences(c.resolved()), s.Has)
+	return want.Layer == c.Layer && !slices.ContainsFunc(want.resolved().Differences(c.resolved()), s.Has)
 }
 
 // Cover reports whether c needs only keys that every adapter knows, or that the settings name or bring along.

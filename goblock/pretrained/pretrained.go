@@ -7,6 +7,7 @@
 package pretrained
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -175,12 +176,9 @@ func checkTied[T tensor.Float](tied []*tensorfile.Tensor) error {
 		if tensorfile.SameStorage(other, tied[0]) {
 			continue
 		}
-		table, err := tensorfile.Values[T](tied[0])
-		if err != nil {
-			return err
-		}
-		twin, err := tensorfile.Values[T](other)
-		if err != nil {
+		table, errTable := tensorfile.Values[T](tied[0])
+		twin, errTwin := tensorfile.Values[T](other)
+		if err := cmp.Or(errTable, errTwin); err != nil {
 			return err
 		}
 		if !slices.Equal(table.Data, twin.Data) {

@@ -135,7 +135,7 @@ func writeTensor(ctx context.Context, w *bufio.Writer, t *Tensor, progress func(
 }
 
 // writeAtomically writes beside path and renames, so that a failure leaves whatever was there.
-func writeAtomically(path string, write func(io.Writer) error) (err error) {
+func writeAtomically(path string, write func(io.Writer) error) error {
 	previous, statErr := os.Stat(path)
 	replacing, mode := statErr == nil, fs.FileMode(0o666)
 	if replacing {
@@ -149,12 +149,8 @@ func writeAtomically(path string, write func(io.Writer) error) (err error) {
 	if err != nil {
 		return fmt.Errorf("cannot write %s: %w", path, errors.Unwrap(err))
 	}
-	defer func() {
-		if err != nil {
-			file.Close()
-			os.Remove(temporary)
-		}
-	}()
+	defer os.Remove(temporary) // there is none after the rename
+	defer file.Close()
 	if err := write(struct{ io.Writer }{file}); err != nil {
 		return err
 	}

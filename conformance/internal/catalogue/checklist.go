@@ -9,6 +9,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/diagnose"
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/probe"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -61,14 +62,8 @@ func (r *review) checklist() []judge.ChecklistLine {
 }
 
 func (r *review) measured(id string) (mark, bool) {
-	if r.Module != nil {
-		for _, line := range r.Module.Measured {
-			if line.ID == id {
-				return mark{line.Status, line.Measurement}, true
-			}
-		}
-	}
-	return mark{}, false
+	line := list.First(cmp.Or(r.Module, &judge.Module{}).Measured, func(line judge.ChecklistLine) bool { return line.ID == id })
+	return mark{line.Status, line.Measurement}, line.ID == id
 }
 
 // blame returns the failing mark for the first of these faults that was found, or else m.

@@ -103,8 +103,6 @@ func (q *Inquiry) observations() []*Observation {
 	return slices.Concat(list.Map(q.groups, func(g *group) []*Observation { return slices.Concat(g.ladder, g.checks, g.cases) })...)
 }
 
-func (q *Inquiry) differs() bool { return slices.ContainsFunc(q.result.Counted, differs) }
-
 func (q *Inquiry) differsWhenShort() bool {
 	return slices.ContainsFunc(q.result.Counted, func(o *Observation) bool { return o.Differs && !isLong(o) })
 }
@@ -139,7 +137,7 @@ func (q *Inquiry) Run(ctx context.Context, cases []*suite.Case) (*Result, error)
 			return nil, err
 		}
 	}
-	if q.differs() {
+	if slices.ContainsFunc(q.result.Counted, differs) {
 		if err := q.send(slices.Concat(q.planRepeats(), q.planLadders())); err != nil {
 			return nil, err
 		}

@@ -43,21 +43,19 @@ func groupsOf(observations []*Observation) []*group {
 }
 
 func newGroup(cases []*Observation) *group {
-	template := slices.MinFunc(cases, func(a, b *Observation) int { return slices.CompareFunc(drawbacks(a), drawbacks(b), falseFirst) })
+	template := slices.MinFunc(cases, func(a, b *Observation) int { return slices.Compare(drawbacks(a), drawbacks(b)) })
 	return &group{cases: cases, template: template}
 }
 
 // drawbacks lists what would make a case a poor template, with the worst first.
-func drawbacks(o *Observation) []bool {
+func drawbacks(o *Observation) []float64 {
 	size, c := probe.SizeOf(o.Case), o.Config
-	return []bool{
+	return list.Map([]bool{
 		o.Tensors == nil, o.HasTag(suite.Extreme), c.Optimizer != "", c.Generate > 0, min(c.NHead, c.HeadWidth(), c.DimFeedforward) < 2, size.Length < 3, size.Batch < 2,
 		!c.Bias, c.NumKVHeads == 1, c.Activation == "relu", c.LayerNormEps != suite.Default().LayerNormEps, !c.BatchFirst,
 		c.Training, c.Dropout > 0, c.Gradients, size.Large(), c.DType != suite.Float64,
-	}
+	}, oneIf)
 }
-
-func falseFirst(a, b bool) int { return cmp.Compare(oneIf(a), oneIf(b)) }
 
 func (g *group) counted() []*Observation { return slices.Concat(g.checks, g.cases) }
 

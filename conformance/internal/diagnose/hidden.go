@@ -204,7 +204,7 @@ func layerWithin(o *Observation, recorded, layer *suite.Case) *Observation {
 	}
 	c := &suite.Case{Name: o.Name, Group: o.Group, Config: layer.Config, Weights: layer.Weights, WeightsPrefix: layer.WeightsPrefix, Inputs: inputs}
 	if c.Config.Causal = o.Config.Causal && (own == "tgt" || !o.Config.HasEncoder()); c.Config.Causal && inputs[own+"_mask"] == nil {
-		inputs[own+"_mask"] = causalMask(probe.SizeOf(c).Length)
+		inputs[own+"_mask"] = probe.CausalMask(probe.SizeOf(c).Length)
 	}
 
 	part := newObservation(probe.Probe{Case: c}, o.loader, true)
@@ -236,12 +236,4 @@ func unchanged(o *Observation, recorded, layer *suite.Case, name string) *tensor
 		return o.Inputs[name]
 	}
 	return nil
-}
-
-func causalMask(length int) *tensorfile.Tensor {
-	hidden := tensor.New[bool](length, length)
-	for i := range hidden.Data {
-		hidden.Data[i] = i%length > i/length
-	}
-	return tensorfile.From(hidden)
 }

@@ -201,16 +201,13 @@ func (s *search) isNewSite(c fault.Change) bool {
 // suspectScopes returns the layers of a stack in which a fault might sit alone.
 func suspectScopes(layers []*arch.Block, observations []*Observation) []string {
 	const few = 4
-	var scopes []string
-	for _, layer := range layers {
-		if slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) }) {
-			scopes = append(scopes, layer.Scope())
-		}
+	suspects := list.Keep(layers, func(layer *arch.Block) bool {
+		return slices.ContainsFunc(observations, func(o *Observation) bool { return o.Differs && o.Role == probe.Only(layer) })
+	})
+	if len(suspects) == 0 && len(layers) > 1 {
+		suspects = layers
 	}
-	if len(scopes) == 0 && len(layers) > 1 {
-		scopes = list.Map(layers, (*arch.Block).Scope)
-	}
-	scopes = scopes[:min(len(scopes), few)]
+	scopes := list.Map(suspects[:min(len(suspects), few)], (*arch.Block).Scope)
 	if strings.HasPrefix(layers[0].Scope(), "encoder.") {
 		scopes = append([]string{"encoder.", "decoder."}, scopes...)
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
@@ -101,10 +102,7 @@ var Forms = func() []*Form {
 
 // Lookup returns the family with this id, or nil.
 func Lookup(id string) *Family {
-	if index := slices.IndexFunc(Catalogue, func(f *Family) bool { return f.ID == id }); index >= 0 {
-		return Catalogue[index]
-	}
-	return nil
+	return list.First(Catalogue, func(f *Family) bool { return f.ID == id })
 }
 
 // AppliesAt reports whether the form can be committed at a site.
@@ -157,9 +155,6 @@ func (c Change) Stage() string {
 	}
 	return c.Site.Stage
 }
-
-// at returns a Stage that is the same at every site.
-func at(stage string) func(spec.Site) string { return func(spec.Site) string { return stage } }
 
 // fixed returns a form with no value to fit.
 func fixed(what string, at spec.Kind, needs spec.Trait, change func(*spec.Steps)) *Form {

@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/goblock/arch"
@@ -36,8 +38,8 @@ var halfPrecision = []*Family{
 		Fix:         "Cast the norm's input to float32, and cast its result back.",
 		Forms: []*Form{
 			overflowing("the norm's squares overflow float16", slices.Max),
-			overflowing("the norm's sum of squares overflows float16", sum),
-			overflowing("the norm's variance overflows float16", func(squares []float64) float64 { return sum(squares) / float64(len(squares)) }),
+			overflowing("the norm's sum of squares overflows float16", floats.Sum),
+			overflowing("the norm's variance overflows float16", func(squares []float64) float64 { return floats.Sum(squares) / float64(len(squares)) }),
 		},
 	},
 	FillOverflow,
@@ -76,13 +78,6 @@ var halfPrecision = []*Family{
 			halfSums("the matrix products' sums are kept in half precision", spec.AtWeight),
 		},
 	},
-}
-
-func sum(values []float64) (total float64) {
-	for _, value := range values {
-		total += value
-	}
-	return total
 }
 
 // overflowing makes a token's variance infinite if what the block holds of its squares is past float16.

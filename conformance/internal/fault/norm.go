@@ -233,7 +233,7 @@ func normOrder(what string, needs spec.Trait, order ...int) *Form {
 		firstWrong++
 	}
 	return &Form{
-		What: what, At: spec.AtLayer, Needs: needs, Stage: at(fmt.Sprint("norm", firstWrong)),
+		What: what, At: spec.AtLayer, Needs: needs, Stage: func(spec.Site) string { return fmt.Sprint("norm", firstWrong) },
 		Change: func(s *spec.Steps, _ float64) { s.NormOrder = [3]int(order) },
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/spec"
 )
 
@@ -39,12 +40,10 @@ func (s Set) With(changes ...Change) Set {
 }
 
 // Without returns the set less the changes that drop selects.
-func (s Set) Without(drop func(Change) bool) Set { return slices.DeleteFunc(slices.Clone(s), drop) }
+func (s Set) Without(drop func(Change) bool) Set { return list.Drop(s, drop) }
 
 // Only returns the changes that keep selects.
-func (s Set) Only(keep func(Change) bool) Set {
-	return s.Without(func(c Change) bool { return !keep(c) })
-}
+func (s Set) Only(keep func(Change) bool) Set { return list.Keep(s, keep) }
 
 // Holds reports whether the set has this form at this site, at any value.
 func (s Set) Holds(c Change) bool {
@@ -79,16 +78,8 @@ type Cause struct {
 // Causes sorts the changes under as few ids as cover them, in the catalogue's order.
 func (s Set) Causes() []Cause {
 	wider := s.widerFamilies()
-	var causes []Cause
-	for _, c := range s {
-		family := cmp.Or(wider[c.Form.Family], c.Form.Family)
-		index := slices.IndexFunc(causes, func(cause Cause) bool { return cause.Family == family })
-		if index < 0 {
-			index, causes = len(causes), append(causes, Cause{Family: family})
-		}
-		causes[index].Changes = append(causes[index].Changes, c)
-	}
-	return causes
+	idOf := func(c Change) *Family { return cmp.Or(wider[c.Form.Family], c.Form.Family) }
+	return list.Map(list.Groups(s, idOf), func(changes []Change) Cause { return Cause{idOf(changes[0]), changes} })
 }
 
 // widerFamilies handles the three ids for ignored masks, which overlap. Padding that is ignored in both

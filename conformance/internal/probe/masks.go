@@ -84,6 +84,11 @@ func addMask(made tensorfile.Tensors, size Size, mask string) {
 	}
 }
 
+// CausalMask hides from each query the keys after it.
+func CausalMask(length int) *tensorfile.Tensor {
+	return tensorfile.From(drawMask("causal", []int{length, length}, true, nil))
+}
+
 func drawFloatMask(mask string, shape []int) tensor.Tensor[float64] {
 	switch _, kind := parseMask(mask); kind {
 	case "finite":
@@ -135,30 +140,27 @@ func drawMask[T bool | float64](mask string, shape []int, hidden T, shown func(r
 }
 
 func addKeepMasks(made tensorfile.Tensors, size Size) {
-	c := size.Config
-	m := c.Model()
-	for _, stack := range m.Stacks() {
-		for i := range stack.Blocks {
-			keep := func(site string, shape ...int) {
-				if site == "" {
-					return
-				}
-				site = stack.Blocks[i].Scope() + site
-				made["keep."+site] = onDemand(shape, func() tensor.Tensor[bool] {
-					mask, generator := tensor.New[bool](shape...), random(site)
-					for i := range mask.Data {
-						mask.Data[i] = generator.Float64() >= c.Dropout
-					}
-					return mask
-				})
+	m := size.Config.Model()
+	for _, block := range m.Blocks() {
+		keep := func(site string, shape ...int) {
+			if site == "" {
+				return
 			}
-			for _, branch := range stack.Blocks[i].Branches() {
-				length, keys := size.lengths(stack == m.Encoder, branch.Attention)
-				if keep(branch.Dropout.Path, size.laidOut(length, m.Width)...); branch.Attention != nil {
-					keep(branch.Attention.Path, size.Batch, branch.Attention.Heads, length, keys)
-				} else {
-					keep(branch.MLP.Dropout.Path, size.laidOut(length, branch.MLP.Up.Out)...)
+			site = block.Scope() + site
+			made["keep."+site] = onDemand(shape, func() tensor.Tensor[bool] {
+				mask, generator := tensor.New[bool](shape...), random(site)
+				for i := range mask.Data {
+					mask.Data[i] = generator.Float64() >= m.Dropout
 				}
+				return mask
+			})
+		}
+		for _, branch := range block.Branches() {
+			length, keys := size.lengths(m, block, branch.Attention)
+			if keep(branch.Dropout.Path, size.laidOut(length, m.Width)...); branch.Attention != nil {
+				keep(branch.Attention.Path, size.Batch, branch.Attention.Heads, length, keys)
+			} else {
+				keep(branch.MLP.Dropout.Path, size.laidOut(length, branch.MLP.Up.Out)...)
 			}
 		}
 	}

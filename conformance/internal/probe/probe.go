@@ -112,13 +112,11 @@ func (s Size) Work() float64 {
 // Scores counts the attention scores of a forward pass.
 func (s Size) Scores() (scores float64) {
 	m := s.Config.Model()
-	for _, stack := range m.Stacks() {
-		for i := range stack.Blocks {
-			for _, branch := range stack.Blocks[i].Branches() {
-				if a := branch.Attention; a != nil {
-					queries, keys := s.lengths(stack == m.Encoder, a)
-					scores += float64(s.Batch) * float64(a.Heads) * float64(queries) * float64(keys)
-				}
+	for _, block := range m.Blocks() {
+		for _, branch := range block.Branches() {
+			if a := branch.Attention; a != nil {
+				queries, keys := s.lengths(m, block, a)
+				scores += float64(s.Batch) * float64(a.Heads) * float64(queries) * float64(keys)
 			}
 		}
 	}
@@ -126,9 +124,9 @@ func (s Size) Scores() (scores float64) {
 }
 
 // lengths returns how many tokens go through a branch, and how many its attention, which may be nil, looks at.
-func (s Size) lengths(inEncoder bool, a *arch.Attention) (queries, keys int) {
+func (s Size) lengths(m *arch.Model, block *arch.Block, a *arch.Attention) (queries, keys int) {
 	switch {
-	case inEncoder:
+	case m.Encoder != nil && !block.Decodes():
 		return s.Memory, s.Memory
 	case a != nil && a.Cross:
 		return s.Length, s.Memory

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
@@ -82,18 +83,14 @@ func branchBiases(p arch.Param) bool { return p.Bias && p.Part != "" }
 
 // silentParts returns the branches that a recipe ends by setting to zero.
 func (r recipe) silentParts() []string {
-	var parts []string
-	for _, part := range []string{SelfAttention, CrossAttention, FeedForward} {
+	return list.Keep([]string{SelfAttention, CrossAttention, FeedForward}, func(part string) bool {
 		for _, rule := range slices.Backward(r.weights) {
-			if rule.look != (look{}) {
-				break
-			}
-			if rule.selects(arch.Param{Part: arch.Part(part)}) && !slices.Contains(parts, part) {
-				parts = append(parts, part)
+			if isZero := rule.look == (look{}); !isZero || rule.selects(arch.Param{Part: arch.Part(part)}) {
+				return isZero
 			}
 		}
-	}
-	return parts
+		return false
+	})
 }
 
 type weightKey struct {

@@ -119,12 +119,10 @@ func (p *Pass) Scale(x *Array, factor float64) *Array {
 }
 
 // Shift adds a number.
-func (p *Pass) Shift(x *Array, offset float64) *Array { return p.Add(x, p.scalar(offset)) }
-
-func (p *Pass) scalar(value float64) *Array {
-	a := p.unset()
-	a.Data[0] = value
-	return a
+func (p *Pass) Shift(x *Array, offset float64) *Array {
+	scalar := p.unset()
+	scalar.Data[0] = offset
+	return p.Add(x, scalar)
 }
 
 // Add returns a + b. Here and in Sub, Mul and Div, b is shaped as a, as a's last axes, or as a with a

@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
@@ -52,11 +54,7 @@ func (p *Pass) tie(values []float64) float64 {
 	if !p.options.flipTies {
 		return 0
 	}
-	sum := 0.0
-	for _, value := range values {
-		sum += value * value
-	}
-	return tieRoundings * p.half.Roundoff * math.Sqrt(sum/float64(len(values)))
+	return tieRoundings * p.half.Roundoff * math.Sqrt(floats.Dot(values, values)/float64(len(values)))
 }
 
 // flipTop notes a row of scores so large that rounding may choose the key. If the pass flips ties, it lowers the top
