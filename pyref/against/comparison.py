@@ -32,7 +32,7 @@ from pyref.against.steps.measuring import Measuring
 from pyref.against.trace.parts import layers_of
 from pyref.against.weights import loading
 from pyref.base import lines, tensorfile, versions, vocabulary
-from pyref.base.errors import Refusal, attempt, guess, one_line
+from pyref.base.errors import Refusal, attempt, guess, one_line, refusing
 from pyref.load import source
 from pyref.record import borrowed, folder
 from pyref.subject import discovery
@@ -199,6 +199,8 @@ class Comparison:
         input, candidate, outputs = case.input, case.build.candidate, []
         assert candidate
         case.build.load(input.weights)
+        if dtype is torch.float32 and input.is_extreme and candidate.first.size() > _MOST_TO_PROBE:
+            candidate.forget()  # a long case needs the room
 
         def run(dtype: torch.dtype) -> dict[str, torch.Tensor]:
             results = candidate.answer(input, dtype)
@@ -233,8 +235,9 @@ class Comparison:
             case = self._cases[name]
             cost = math.prod(case.input.sizes()) * case.build.reference.first.size()
             if cost <= room or not followed or self._request.is_gguf:  # its cases were chosen to be followed
-                measuring = Measuring(case, tensorfile.load(Path(path)), asked["margins"], known)
-                followed[name], room = measuring.describe(), room - cost
+                with refusing(f"the case {name}"):  # the reference is still needed to try edits
+                    measuring = Measuring(case, tensorfile.load(Path(path)), asked["margins"], known)
+                    followed[name], room = measuring.describe(), room - cost
         return {"followed": followed}
 
     def find_backward(self, asked: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 # Above this many parameters, a call is worth all the threads that PyTorch starts with.
 _HUGE, _THREADS = 30_000_000, torch.get_num_threads()
+# A weight with more elements is held once.
+_LARGE = 1_000_000
 
 
 PRODUCTS = frozenset(
@@ -226,9 +228,8 @@ class Instance:
 
     def load(self, flat: Tensor) -> None:
         parameters = list(self.parameters.values())
-        with torch.no_grad():
-            for parameter, values in zip(parameters, torch.split(flat[1:], [p.numel() for p in parameters])):
-                parameter.copy_(values.view(parameter.shape))
+        for parameter, values in zip(parameters, torch.split(flat[1:], [p.numel() for p in parameters])):
+            self.write(parameter, values.view(parameter.shape).clone())
 
     def _randomise(self) -> None:
         """Gives every parameter a value that lets signals through: default zeros would hide whole paths."""
@@ -237,7 +238,19 @@ class Instance:
             for parameter in self.parameters.values():
                 noise = torch.randn(parameter.shape, generator=generator)
                 is_matrix = sum(size > 1 for size in parameter.shape) > 1
-                parameter.copy_(noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise)
+                self.write(parameter, noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise)
+
+    def write(self, weight: Tensor, values: Tensor) -> None:
+        """A large weight shares the values' memory, unless the module keeps a view of it."""
+        if weight.numel() > _LARGE and not self._is_viewed(weight):
+            weight.data = values.to(weight.dtype)
+        else:
+            weight.data.copy_(values)
+
+    def _is_viewed(self, weight: Tensor) -> bool:
+        others = (t for t in (*self.held_tensors(), *self._all_parameters) if t is not weight)
+        plain = (t for t in others if type(t) in (Tensor, nn.Parameter))
+        return weight.untyped_storage().data_ptr() in (t.untyped_storage().data_ptr() for t in plain)
 
 
 def _numbers(value: Any, depth: int) -> Iterator[float]:

@@ -27,7 +27,7 @@ def test_every_kind_of_layer_and_every_count_is_kept(tmp_path):
     small = model.config
     assert small.layer_types == ["sliding_attention"] * 5 + ["full_attention"]
     assert (small.num_attention_heads, small.num_key_value_heads) == (8, 4)
-    assert small.hidden_size / small.head_dim == original.hidden_size / original.head_dim
+    assert small.hidden_size > small.num_attention_heads * small.head_dim
     assert small.sliding_window == miniature.SHORT
     assert model.model.norm.weight.std() > 0.1, "a gain that is constant hides faults"
 
@@ -44,3 +44,23 @@ def test_a_failure_leaves_nothing(tmp_path):
     with pytest.raises(Refusal, match="no such folder"):
         shrinking.shrink({"name": str(tmp_path / "mistyped"), "out": str(tmp_path / "small")})
     assert not list(tmp_path.iterdir())
+
+
+def test_widths_are_whole_blocks_of_a_quantiser(tmp_path):
+    small = shrunk(tmp_path, transformers.GptOssConfig(), "GptOssForCausalLM").config
+    assert small.hidden_size % 32 == small.intermediate_size % 32 == 0
+
+
+def test_a_saved_infinity_is_read(tmp_path):
+    small = shrunk(tmp_path, transformers.Mamba2Config(), "Mamba2ForCausalLM").config
+    assert small.time_step_limit[1] == float("inf")
+
+
+def test_a_model_that_was_not_stretched_is_not_made_to_look_so(tmp_path):
+    small = shrunk(tmp_path, transformers.Phi3Config(), "Phi3ForCausalLM").config
+    assert small.original_max_position_embeddings == small.max_position_embeddings
+
+
+def test_a_config_that_builds_nothing_is_blamed(tmp_path):
+    with pytest.raises(Refusal, match="its own config does not give a LlamaForCausalLM: KeyError"):
+        shrunk(tmp_path, transformers.LlamaConfig(hidden_act="none"), "LlamaForCausalLM")

@@ -5,6 +5,9 @@ import torch.nn.functional as F
 from pyref.against.cases import hub, stored
 from pyref.against.cases.inputs import Input
 from pyref.against.cases.stored import Stored
+from pyref.against.cases.subject import Subject
+from pyref.subject.calling import Call
+from pyref.subject.instance import Instance
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -36,3 +39,24 @@ def test_a_checkpoint_is_never_widened(tmp_path):
     plain = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     got = reference.run(Input("", named={"input_ids": ids}), torch.float32)
     torch.testing.assert_close(got, plain(ids).logits)
+
+
+class Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(1024, 5120), torch.nn.Linear(5120, 1024, bias=False)
+        self.turned = self.down.weight.detach().T
+
+    def forward(self, x):
+        return self.up(x) @ self.turned
+
+
+def test_a_large_weight_is_held_once_unless_its_module_keeps_a_view_of_it():
+    subject = Subject("Wide", lambda _: Wide(), Instance(Wide, torch.float32), Call(()))
+    weights, x = {name: w.detach() for name, w in Wide().named_parameters()}, torch.randn(2, 1024)
+    subject.load(weights)
+    want = F.linear(F.linear(x, weights["up.weight"], weights["up.bias"]), weights["down.weight"])
+    torch.testing.assert_close(subject.run(Input("", named={"x": x}), torch.float32), want)
+    for dtype in (torch.float32, torch.float64):
+        held = stored.as_stored(subject.instance(dtype).module.up.weight)
+        assert held.data_ptr() == weights["up.weight"].data_ptr()

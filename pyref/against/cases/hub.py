@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,8 +41,7 @@ def described(name: str, fields: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if Path(name).is_dir():
-        _check(Path(name))
-        saved, _ = transformers.PretrainedConfig.get_config_dict(name)  # it has its own spelling of infinity
+        saved = json.loads(_checked(Path(name)).read_bytes(), object_hook=_with_infinity)
         if (kind := saved.get("model_type")) not in transformers.CONFIG_MAPPING:
             raise Refusal(f"transformers {transformers.__version__} has no model_type {kind!r}")
         config = transformers.CONFIG_MAPPING[kind].from_dict(saved)
@@ -107,8 +107,13 @@ def load(name: str, fields: Mapping[str, Any], needs_all_weights: bool, remarks:
     return Subject(name, build, first, Call(()), is_checkpoint=has_weights)
 
 
-def _check(folder: Path) -> None:
-    """Refuses a folder that is plainly not what it seems."""
+def _with_infinity(record: dict[str, Any]) -> Any:
+    """transformers saves a number that JSON lacks as a record."""
+    return float(record["__float__"]) if "__float__" in record else record
+
+
+def _checked(folder: Path) -> Path:
+    """A folder's config.json, unless the folder is plainly not what it seems."""
     if (folder / "adapter_config.json").exists():
         raise Refusal("it holds an adapter, which would be left out. Merge it into the model, and save that")
     if not (folder / "config.json").exists():
@@ -116,6 +121,7 @@ def _check(folder: Path) -> None:
     for path in (path for pattern in ("config.json", *_READ) for path in sorted(folder.glob(pattern))):
         if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
             raise Refusal(f"{path.name} is a Git LFS pointer, and not the file itself. Run git lfs pull")
+    return folder / "config.json"
 
 
 def _has_weights(folder: Path, config: Any) -> bool:

@@ -179,8 +179,9 @@ def _in_blocks(fields: Fields, block: int) -> Fields:
     is_free = any(record.get("head_dim") for record in _records(fields))
 
     def change(name: str, value: int) -> int:
-        is_rounded = re.search("intermediate|ffn|_ff$", name) or (is_free and name == "hidden_size")
-        return max(value // block, 1) * block if is_rounded and _kind(name) == "width" else value
+        if is_free and name == "hidden_size":
+            return math.ceil(value / block) * block
+        return max(value // block, 1) * block if re.search("intermediate_size|ffn.*(size|dim)$", name) else value
 
     return _changed(fields, change)
 

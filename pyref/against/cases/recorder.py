@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pyref.against.cases import sides, structure
+from pyref.against.cases import sides, stored, structure
 from pyref.against.cases.builds import Build
 from pyref.against.cases.hub import Remarks
 from pyref.against.cases.inputs import ALONE, OWN, Input, generator
@@ -212,7 +212,8 @@ class Recorder:
         state = {**reference.module.state_dict(), **weights}
         if not self._has_weights:  # nobody is sent them, and a folder must have some
             state = dict([min(weights.items(), key=lambda item: item[1].numel())])
-        self._files["weights"].update({f"{prefix}.{k}": v for k, v in state.items() if _is_storable(v)})
+        state = {name: stored.narrowest(value) for name, value in state.items() if _is_storable(value)}
+        self._files["weights"].update({f"{prefix}.{name}": value for name, value in state.items()})
         self._files[group].update({f"{input.name}.{key}": value for key, value in tensors.items()})
         config = {"protocol": 1, "layer": "reference", "reference": sides.fields(reference)}
         self._entries.append(

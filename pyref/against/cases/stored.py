@@ -73,6 +73,11 @@ def as_stored(tensor: Tensor) -> Tensor:
     return tensor.stored if isinstance(tensor, Stored) else tensor
 
 
+def narrowest(tensor: Tensor) -> Tensor:
+    """The same values, in the dtype that holds them."""
+    return tensor if getattr(tensor, "alter", None) else as_stored(tensor)
+
+
 def times(weight: Tensor, factor: float) -> Tensor:
     """A large matrix is multiplied only as it is read."""
     is_large = weight.dim() > 1 and weight.numel() > _BLOCK

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -82,20 +83,28 @@ class Subject:
 
     def instance(self, dtype: torch.dtype) -> Instance:
         if dtype not in self._instances:
-            self._instances[dtype] = made = Instance(lambda: self.build(dtype), dtype)
+            self._instances[dtype] = made = Instance(lambda: self._built(dtype), dtype)
             if self.runnable and made.shapes() != self.first.shapes():  # it is lazy
                 made.make_parameters(dataclasses.replace(self.runnable.trial, instance=made).attempt)
         instance = self._instances[dtype]
         if self._loaded.get(dtype) is not self._weights:
             for name, weight in weights_of(instance.module, once=True).items():
-                is_shared = self.is_checkpoint or (weight.numel() > FEW and not self.original)
-                if name in self._weights and is_shared:  # held once, so never written over
+                if name in self._weights and (self.is_checkpoint or isinstance(weight, stored.Stored)):
                     stored.assign(weight, self._weights[name])
                 elif name in self._weights and (name not in self.fixed_tables or self.original):
-                    weight.data.copy_(self._weights[name])
+                    instance.write(weight, stored.widened(self._weights[name]))
             self._loaded[dtype] = self._weights
             instance.module.requires_grad_()  # frozen parameters would select PyTorch's fused path
         return instance
+
+    def _built(self, dtype: torch.dtype) -> nn.Module:
+        """In float64, a reference's largest matrices are those of float32, widened as they are read."""
+        module = self.build(dtype)
+        held = collections.Counter(map(id, module.state_dict(keep_vars=True).values()))
+        for part in module.modules() if dtype is torch.float64 and not self.original else ():
+            if type(part) is nn.Linear and held[id(part.weight)] == 1 and part.weight.numel() > FEW:
+                part.weight = nn.Parameter(stored.Stored(stored.as_stored(part.weight.detach()), dtype))
+        return module
 
     def forget(self) -> None:
         """Frees the builds that can be made again."""

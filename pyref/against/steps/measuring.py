@@ -292,7 +292,7 @@ class Measuring:
             if self._room > 0:
                 # An eps may be off by many powers of ten, and do nothing until it is near.
                 own = edit.change.own or 1
-                starts = [10.0**-power / own for power in range(2, 8)] if own < 1e-2 else []
+                starts = [10.0**-power / own for power in range(2, 8)] if 0 < own < 1e-2 else []
                 start = min(starts, key=lambda factor: size(error(edit.at(factor))), default=1.25)
                 edit, left = fitting.tried(edit, start, before)
                 yield from [] if left is None else [(edit, left)]

@@ -58,7 +58,7 @@ def _rounded(weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:
 def _sums(weight: Tensor) -> Iterator[Tensor]:
     """Checksums that no order changes: of the whole, and for a matrix of each row and each column."""
     bits = weight.contiguous().view(torch.int32).long()
-    mixed = bits * bits * (bits + 0x9E3779B1)
+    mixed = (bits + 0x9E3779B1).mul_(bits).mul_(bits)
     yield mixed.sum().view(1)
     if weight.dim() > 1:
         yield from (mixed.flatten(1).sum(axis) for axis in (0, 1))
