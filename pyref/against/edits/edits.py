@@ -112,4 +112,4 @@ def _of_attributes(parts: Parts) -> Iterator[Edit]:
 def _other_values(value: Any) -> list[Any]:
     if isinstance(value, float):
         return [value] if value else []  # it is fitted, and no factor moves 0
-    return [not value] if type(value) is bool else [value + 1, value - 1, 2 * value, value // 2]
+    return [not value] if type(value) is bool else [value + 1, value - 1, 2 * value, value // 2, 0]

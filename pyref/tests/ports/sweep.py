@@ -32,19 +32,21 @@ def by_hand(runtime, design, folder):
     """The relative error of the logits, with nothing of torchparity: the larger of a prompt's and of decoding's."""
     cls = getattr(transformers, designs.class_of(design.partition(":")[0]))
     model = cls.from_pretrained(folder / "model", dtype=torch.float32, attn_implementation="eager")
-    ids = np.random.default_rng(0).integers(3, 200, (1, 80))
-    with torch.no_grad():
-        want = model(input_ids=torch.tensor(ids), use_cache=False).logits.numpy()
-    for name, chunks in (("prompt", None), ("decoded", [10, *[1] * 70])):
+    wanted = {}
+    for name, length, chunks in (("short", 12, None), ("long", 80, None), ("decoded", 40, [10, *[1] * 30])):
+        ids = np.random.default_rng(0).integers(3, 200, (1, length))
+        with torch.no_grad():
+            want = model(input_ids=torch.tensor(ids), use_cache=False).logits.numpy()
         case = folder / "by-hand" / name
+        wanted[case / "outputs.safetensors"] = want
         case.mkdir(parents=True)
         (case / "config.json").write_text(json.dumps({"dtype": "float32", "chunks": chunks}))
         save_file({"input_ids": ids}, case / "inputs.safetensors")
     ran = run(sys.executable, PROGRAM, runtime, folder / "model", folder / "by-hand")
     if ran.returncode:
         pytest.skip(f"{runtime} stops: {ran.stdout.strip().splitlines()[-1][:200]}")
-    answers = [load_file(path)["output"] for path in folder.glob("by-hand/*/outputs.safetensors")]
-    return max(float(np.linalg.norm(got - want) / np.linalg.norm(want)) for got in answers)
+    pairs = [(load_file(path)["output"], want) for path, want in wanted.items() if path.exists()]
+    return max(float(np.linalg.norm(got - want) / np.linalg.norm(want)) for got, want in pairs)
 
 
 def run(*command):
