@@ -30,34 +30,21 @@ def describe(build: Build, inputs: list[Input]) -> dict[str, Any]:
     links = sorted(found.links, key=lambda link: link[0].step.index)
     others = {its: name for name, its in found.named.items() if name.split(".")[-2:] != its.split(".")[-2:]}
     count = len(found.named) - len(others)
-    by_name = [{"name": f"{count} weights", "source": "the same names"}] if count else []
-    by_name += [{"name": its, "source": name} for its, name in others.items()]
+    pairs: list[dict[str, Any]] = [{"name": f"{count} weights", "source": "the same names"}] if count else []
+    pairs += [{"name": its, "source": name} for its, name in others.items()]
+    for a, b in links:
+        pair = {"name": a.spell(theirs[a.name]), "source": b.spell(mine[b.name])}
+        pairs.append({**pair, "surprising": _is_surprising(build, a, b)})
     # The optional arguments that both sides name, and that no case gives.
-    shared = [
-        name
-        for name, p in build.reference.parameters().items()
-        if p.default is not p.empty and name in candidate.parameters()
-    ]
-    given = [
-        guess(build.reference.arguments, input, torch.float32) or {}
-        for input in inputs
-        if input.sizes()[1] < 50
-    ]
-    tried = {name for arguments in given for name in arguments} | {
-        name for name in shared if role_of(name) in _OF_THE_CACHE
-    }
+    optional = [name for name, p in build.reference.parameters().items() if p.default is not p.empty]
+    shared = [name for name in optional if name in candidate.parameters()]
+    short = [input for input in inputs if input.sizes()[1] < 50]
+    tried = {name for input in short for name in guess(build.reference.arguments, input, torch.float32) or ()}
+    tried |= {name for name in shared if role_of(name) in _OF_THE_CACHE}
     attention = guess(_attention, candidate, build.inputs.sized(2, 9))
     return {
         "built": candidate.recipe.spelled(),
-        "weight_map": by_name
-        + [
-            {
-                "name": a.spell(theirs[a.name]),
-                "source": b.spell(mine[b.name]),
-                "surprising": _is_surprising(build, a, b),
-            }
-            for a, b in links
-        ],
+        "weight_map": pairs,
         "missing": [_unpaired(piece, theirs) for piece in found.missing],
         "extra": [_unpaired(piece, mine) for piece in found.extra],
         "idle": found.idle,
@@ -75,12 +62,8 @@ def describe(build: Build, inputs: list[Input]) -> dict[str, Any]:
 def _is_surprising(build: Build, theirs: Piece, mine: Piece) -> bool:
     """Whether a plain loader would get a pair wrong in silence: it is square and turned, or out of order."""
     is_turned = theirs.axes != mine.axes and len(mine.rows) == mine.width > 1
-    return is_turned or any(
-        build.pairing.links[i][1] is mine
-        for swap in build.swaps
-        for i in swap
-        if i < len(build.pairing.links)
-    )
+    links = build.pairing.links
+    return is_turned or any(links[i][1] is mine for swap in build.swaps for i in swap if i < len(links))
 
 
 def _attention(candidate: Subject, input: Input) -> dict[str, Any]:
@@ -90,10 +73,8 @@ def _attention(candidate: Subject, input: Input) -> dict[str, Any]:
 
 def first_nan(candidate: Subject, input: Input, dtype: torch.dtype) -> dict[str, Any]:
     """The line at which a class first makes a NaN."""
-    steps = candidate.tape(input, dtype).steps
-    first = next(
-        step for step in steps if step.site.stack and any(value.isnan().any() for value in step.values)
-    )
+    steps = (step for step in candidate.tape(input, dtype).steps if step.site.stack)
+    first = next(step for step in steps if any(value.isnan().any() for value in step.values))
     return recorder.source(first.site.stack[0])
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,7 @@ class Replay:
         self._build = builds.Build(comparison.request_of(request), "usual", builds.USUAL).settle()
         self._reference = self._build.reference
         example = self._reference.arguments(self._build.inputs.each("example", 2, 9)[-1], torch.float32)
-        self._complex = {
-            name for name, value in example.items() if isinstance(value, Tensor) and value.is_complex()
-        }
+        self._complex = {k for k, v in example.items() if isinstance(v, Tensor) and v.is_complex()}
 
     @property
     def module(self) -> nn.Module:
@@ -40,10 +39,8 @@ class Replay:
         if (folder / "weights.safetensors").exists():
             self._reference.load(tensorfile.load(folder / "weights.safetensors"))
         named = recorder.read_inputs(folder / "inputs.safetensors")
-        input = Input(
-            folder.name,
-            named={k: torch.view_as_complex(v) if k in self._complex else v for k, v in named.items()},
-        )
+        named = {k: torch.view_as_complex(v) if k in self._complex else v for k, v in named.items()}
+        input = Input(folder.name, named=named)
         with torch.set_grad_enabled(not is_fused):
             # Hooks switch the fused path off, so the output comes from a run without them.
             output = self._reference.run(input, torch.float32).detach()
@@ -62,17 +59,14 @@ class Replay:
     def _stages(self, input: Input, dtype: torch.dtype) -> dict[str, Tensor]:
         stages: dict[str, Tensor] = {}
 
-        def keeping(path: str) -> Callable[..., None]:
-            def keep(_: nn.Module, __: Any, result: Any) -> None:
-                first = next((t for t in tensors_in(result) if t.is_floating_point()), None)
-                if first is not None and 0 < first.numel() <= _MOST_VALUES:
-                    stages.setdefault(path, first.detach().clone())
-
-            return keep
+        def keep(path: str, _: nn.Module, __: Any, result: Any) -> None:
+            first = next((t for t in tensors_in(result) if t.is_floating_point()), None)
+            if first is not None and 0 < first.numel() <= _MOST_VALUES:
+                stages.setdefault(path, first.detach().clone())
 
         with contextlib.ExitStack() as hooks:
             for path, module in self._reference.instance(dtype).module.named_modules():
                 if path not in ("", "output"):
-                    hooks.enter_context(module.register_forward_hook(keeping(path)))
+                    hooks.enter_context(module.register_forward_hook(functools.partial(keep, path)))
             self._reference.run(input, dtype)
         return stages

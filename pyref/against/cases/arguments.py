@@ -21,28 +21,20 @@ def optional(reference: Subject, example: Input) -> list[str]:
     """The arguments that are None unless they are given, and that no other case is about."""
     filled = reference.arguments(example, torch.float32).keys()
     masks = {mask.name for mask in reference.runnable.masks} if reference.runnable else set()
-    return [
-        name
-        for name, parameter in reference.parameters().items()
-        if parameter.default is None
-        and name not in filled
-        and name not in masks
-        and not name.endswith("embeds")
-        if role_of(name) in (None, "boundaries", "targets")
-        or (role_of(name) == "positions" and not reference.runnable)
-    ]
+    unset = [name for name, p in reference.parameters().items() if p.default is None]
+    free = [name for name in unset if name not in {*filled, *masks} and not name.endswith("embeds")]
+    roles = [None, "boundaries", "targets", *([] if reference.runnable else ["positions"])]
+    return [name for name in free if role_of(name) in roles]
 
 
 def exercised(reference: Subject, basics: Sequence[Input]) -> Iterator[Input]:
     """For each kind of value that an argument responds to, one of the basic inputs with such a value."""
     for name in optional(reference, basics[0]):
         for number, kind in enumerate(_kinds(name, basics)):
-            input = next((input for input in kind if _responds(reference, input)), None)
-            if input:
+            if input := next((input for input in kind if _responds(reference, input)), None):
                 label = re.sub(r"[^A-Za-z0-9_]", "-", f"with-{name}-{number + 1}")
-                yield dataclasses.replace(
-                    input, name=label, repeats=input.name, is_basic=False, is_extreme=True
-                )
+                repeated = dataclasses.replace(input, name=label, repeats=input.name)
+                yield dataclasses.replace(repeated, is_basic=False, is_extreme=True)
 
 
 def _responds(reference: Subject, input: Input) -> bool:
@@ -50,9 +42,8 @@ def _responds(reference: Subject, input: Input) -> bool:
     plain = given and reference.answer(dataclasses.replace(input, options={}), torch.float32)
     if not given or not plain or given["output"].shape != plain["output"].shape:
         return False
-    return given.keys() > plain.keys() or not torch.allclose(
-        given["output"], plain["output"], atol=1e-4, equal_nan=True
-    )
+    has_more = given.keys() > plain.keys()
+    return has_more or not torch.allclose(given["output"], plain["output"], atol=1e-4, equal_nan=True)
 
 
 def _kinds(name: str, basics: Sequence[Input]) -> Iterator[Iterator[Input]]:

@@ -53,25 +53,20 @@ def leading(recipe: Recipe, reference: Subject) -> Recipe:
     def misfit(found: Shapes) -> tuple[int, int]:
         return abs(_total(found) - _total(wanted)), _total(wanted - found)
 
-    sizes = {n for shape in wanted for n in shape} | {
-        v for v in sides.fields(reference).values() if type(v) is int
-    }
+    numbers = {value for value in sides.fields(reference).values() if type(value) is int}
+    sizes = sorted(numbers.union(*wanted))
     for name, value in [*recipe.loose.items()] * 2 if shapes else ():
-        for other in _others(recipe, name, value, sorted(sizes)) if shapes and misfit(shapes)[0] else ():
-            if (
-                not shapes
-                or not misfit(shapes)[0]
-                or not (found := _built(recipe.changed({}, **{name: other})))
-            ):
+        for other in _others(recipe, name, value, sizes) if shapes and misfit(shapes)[0] else ():
+            found = _built(recipe.changed({}, **{name: other})) if shapes and misfit(shapes)[0] else None
+            if not shapes or not found:
                 continue
             (apart, unlike), (_, unlike_before) = misfit(found), misfit(shapes)
             # A total can come nearer by chance, so some shape must come right too, and none go wrong.
             if (apart == 0 or unlike < unlike_before) and not (shapes & wanted) - found:
                 recipe, shapes = recipe.changed({}, **{name: other}), found
     # A guess that no shape confirms could be anything, such as a count of heads.
-    idle = [
-        name for name in guessed if _built(recipe.changed({}, **{name: 2 * recipe.named[name]})) == shapes
-    ]
+    doubled = {name: _built(recipe.changed({}, **{name: 2 * recipe.named[name]})) for name in guessed}
+    idle = [name for name, found in doubled.items() if found == shapes]
     recipe.named = {name: value for name, value in recipe.named.items() if name not in idle}
     return _with_eps(recipe)
 
@@ -102,11 +97,8 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         return {}
     recipe, its, theirs = reference.recipe, stated(candidate), stated(reference)
     free = (free & recipe.claims.keys()) - candidate.recipe.claims.keys()
-    sizes = {
-        key: its[key]
-        for key in free & {"d_model", "nhead"}
-        if its.get(key, theirs.get(key)) != theirs.get(key)
-    }
+    written = free & its.keys() & {"d_model", "nhead"}
+    sizes = {key: its[key] for key in written if its[key] != theirs.get(key)}
     if "nhead" in sizes and "num_kv_heads" in recipe.claims:
         sizes["num_kv_heads"] = its.get("num_kv_heads", sizes["nhead"])
 
@@ -134,14 +126,11 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         for key, values in choices.items()
         if key in free
     ]
-    guesses = [
-        (
-            abs(base + sum(gain for _, gain in picks) - wanted),
-            {k: v for change, _ in picks for k, v in change.items()},
-        )
-        for picks in itertools.product(*gains)
-        if sum(bool(change) for change, _ in picks) < 4
-    ]
+    guesses = []
+    for picks in itertools.product(*gains):
+        if sum(bool(change) for change, _ in picks) < 4:
+            distance = abs(base + sum(gain for _, gain in picks) - wanted)
+            guesses.append((distance, {key: n for change, _ in picks for key, n in change.items()}))
     nearest = [changes for _, changes in sorted(guesses, key=lambda near: (near[0], len(near[1])))[:40]]
     # One more changed size must make up for more than a few missing biases would.
     slack = wanted // 200
@@ -152,8 +141,7 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         return abs((count(changes) or 0) - wanted) + slack * len(changes), _total(shapes - own_shapes)
 
     own_shapes = _shapes(candidate.module)
-    best = min([{}, *nearest], key=misfit)
-    return {**sizes, **best}
+    return {**sizes, **min([{}, *nearest], key=misfit)}
 
 
 def _count(module: nn.Module, without: list[torch.Size]) -> int:

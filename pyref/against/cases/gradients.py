@@ -20,9 +20,8 @@ def with_leaves(input: Input, call: Call, dtype: torch.dtype) -> tuple[Input, di
     data = {id(t): t.to(dtype).detach().requires_grad_() for t in input.data() if t.is_floating_point()}
     named = {name: data.get(id(value), value) for name, value in input.named.items()}
     x, memory = (data.get(id(given), given) for given in (input.x, input.memory))
-    given = {
-        a.name: value for role, value in (("input", x), ("memory", memory)) for a in call.named(role)[:1]
-    }
+    by_role = {"input": x, "memory": memory}
+    given = {argument.name: value for role, value in by_role.items() for argument in call.named(role)[:1]}
     leaves = {name: t for name, t in {**given, **named}.items() if isinstance(t, Tensor) and t.requires_grad}
     return dataclasses.replace(input, x=x, memory=memory, named=named), leaves
 

@@ -69,25 +69,19 @@ class Input:
         return [trait for trait, is_had in has.items() if is_had]
 
     def has_masks(self) -> bool:
-        return (
-            self.is_causal
-            or bool(self.options)
-            or any(mask is not None for mask in (self.padding, self.memory_padding, self.mask))
-        )
+        masks = self.padding, self.memory_padding, self.mask
+        return self.is_causal or bool(self.options) or any(mask is not None for mask in masks)
 
     def data(self) -> list[Tensor]:
         """The tensors that are neither masks nor positions."""
-        named = [
-            value for name, value in self.named.items() if not any(word in name for word in ("mask", "pos"))
-        ]
+        named = [value for name, value in self.named.items() if "mask" not in name and "pos" not in name]
         return flatten([self.x, self.memory, *named])
 
     def sizes(self) -> tuple[int, int]:
         """The batch and the length. An image or a sound has no length."""
         sequences = [t for t in self.data() if t.dim() > 1 and (t is self.x or not t.is_floating_point())]
-        return max((len(t) for t in self.data() if t.dim()), default=1), max(
-            (t.shape[1] for t in sequences), default=0
-        )
+        batch = max((len(t) for t in self.data() if t.dim()), default=1)
+        return batch, max((t.shape[1] for t in sequences), default=0)
 
     def example(self, index: int) -> Input:
         """The input with one example of its batch."""
@@ -164,18 +158,16 @@ class Sequences:
             yield self.one(own, *sizes, is_causal=is_causal, **fields)
 
     def unpinned(self, batch: int, length: int, side: str) -> Input:
-        return dataclasses.replace(self, lengths=(self.lengths[0], 0), pinned={}).one(
-            "trial", batch, length, side=side
-        )
+        free = dataclasses.replace(self, lengths=(self.lengths[0], 0), pinned={})
+        return free.one("trial", batch, length, side=side)
 
     def longest(self, length: int, shortest_step: int = 1) -> Iterator[Input]:
         """The longest input, and one below each usual limit, so that a block is tried near its own."""
         length = min(length, self.lengths[1] or length)
         if self.lengths[0] or "seq" in self.pinned:
             return
-        yield from (
-            self.one(f"length-{n}", 1, n, is_extreme=True) for n in _LADDER if n * shortest_step < length
-        )
+        shorter = [n for n in _LADDER if n * shortest_step < length]
+        yield from (self.one(f"length-{n}", 1, n, is_extreme=True) for n in shorter)
         yield from self.each("long", 1, length, is_extreme=True)
 
     def usual(self) -> Iterator[Input]:
@@ -196,10 +188,8 @@ class Sequences:
 
     def tokens(self) -> Iterator[Input]:
         """The padding token comes beside real padding, so that a class which masks it by itself declines."""
-        for name, ids, side in (
-            ("special-tokens", self.special[:-1], ""),
-            ("padding-token", self.special[-1:], "right"),
-        ):
+        special, pad = self.special[:-1], self.special[-1:]
+        for name, ids, side in (("special-tokens", special, ""), ("padding-token", pad, "right")):
             input = self.one(name, 2, max(9, len(ids) // 2 + 2), side=side, trait="special tokens")
             if not self.width and input.x is not None and input.x.shape[1] > 1:
                 room = input.x.view(-1)[1:]

@@ -18,19 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from pyref.against.cases.inputs import (
-    LARGE,
-    LONG,
-    MEDIUM,
-    MOST_OUTPUTS,
-    MOST_PRODUCTS,
-    MOST_SCORES,
-    Input,
-    Sequences,
-    generator,
-    padded,
-    special_ids,
-)
+from pyref.against.cases import inputs
+from pyref.against.cases.inputs import LARGE, LONG, MEDIUM, Input, Sequences, generator, padded, special_ids
 from pyref.against.cases.subject import Subject
 from pyref.base import vocabulary
 from pyref.base.errors import Refusal, attempt, guess, one_line
@@ -69,11 +58,8 @@ def fields(config: Any) -> dict[str, Any]:
 
 
 def _size(config: Any, setting: str, otherwise: int) -> int:
-    values = fields(config.get_text_config())
-    names = [name for name, value in values.items() if type(value) is int]
-    return int(
-        next((values[name] for name in names if vocabulary.meaning(name, names) == setting), otherwise)
-    )
+    sizes = {name: value for name, value in fields(config.get_text_config()).items() if type(value) is int}
+    return next((n for name, n in sizes.items() if vocabulary.meaning(name, sizes) == setting), otherwise)
 
 
 class Inputs:
@@ -82,8 +68,8 @@ class Inputs:
     def __init__(self, subject: Subject, pinned: Mapping[str, Any], seed: int) -> None:
         self._subject, self._seed = subject, seed
         self._model: Any = subject.module
-        self._config: Any = vars(subject.module)["config"]
-        config = self._config
+        self._config = config = vars(subject.module)["config"]
+        self._vision = getattr(config, "vision_config", config)
         self._takes = inspect.signature(self._model.forward).parameters
         text = config.get_text_config()
         every = {**fields(config), **fields(text)}
@@ -107,9 +93,8 @@ class Inputs:
         first = self._sequences.unpinned(1, 6, "")
         assert first.x is not None
         other = dataclasses.replace(first, x=torch.cat([first.x[:, :3], first.x[:, 3:].roll(1, 1)], 1))
-        before, after = (
-            self._subject.run(self._fill(input), torch.float32).detach() for input in (first, other)
-        )
+        outputs = (self._subject.run(self._fill(input), torch.float32) for input in (first, other))
+        before, after = (output.detach() for output in outputs)
         if before.shape[:2] != (1, 6):
             return is_decoder(self._model)
         moved = (after - before).abs().flatten(2).amax(2)[0] / before.abs().max()
@@ -117,11 +102,8 @@ class Inputs:
 
     def _find_needed(self) -> tuple[str, ...]:
         main = self._model.main_input_name
-        others = [
-            name
-            for name in ("input_ids", *_MEDIA, "decoder_input_ids")
-            if name in self._takes and name != main
-        ]
+        usual = "input_ids", *_MEDIA, "decoder_input_ids"
+        others = [name for name in usual if name in self._takes and name != main]
         errors = []
         for count in range(len(others) + 1):
             for more in itertools.combinations(others, count):
@@ -140,8 +122,7 @@ class Inputs:
 
     def _image_sizes(self) -> list[tuple[int, ...]]:
         """The config's size, and that of its image processor if that is another."""
-        vision = getattr(self._config, "vision_config", self._config)
-        size = getattr(vision, "image_size", None) or 224
+        size = getattr(self._vision, "image_size", None) or 224
         sizes = [(size, size) if isinstance(size, int) else tuple(size)]
         if "pixel_values" in self._takes and self._subject.is_checkpoint:
             sizes[:0] = filter(None, [guess(_crop_size, self._subject.name)])
@@ -150,9 +131,8 @@ class Inputs:
     def _medium(self, name: str, image: int) -> tuple[int, ...]:
         """The shape of one example."""
         if name == "pixel_values":
-            vision = getattr(self._config, "vision_config", self._config)
-            frames = [vision.num_frames] if getattr(vision, "num_frames", None) else []
-            return *frames, getattr(vision, "num_channels", 3), *self._images[image]
+            frames = [self._vision.num_frames] if getattr(self._vision, "num_frames", None) else []
+            return *frames, getattr(self._vision, "num_channels", 3), *self._images[image]
         if name == "input_values":
             return (_SECONDS_OF_SOUND * _SAMPLE_RATE,)
         own = fields(self._config)
@@ -164,21 +144,18 @@ class Inputs:
         """Turns an input of token ids into the model's arguments."""
         assert input.x is not None
         random, (batch, length) = generator(self._seed, f"{input.name} named"), input.x.shape
+        hidden = torch.zeros_like(input.x, dtype=torch.bool) if input.padding is None else input.padding
         named: dict[str, Tensor] = {}
         for name in self.needed:
             if name in _MEDIA:
                 named[name] = torch.randn(batch, *self._medium(name, image), generator=random) * scale
             elif name == "input_ids":
-                hidden = (
-                    torch.zeros_like(input.x, dtype=torch.bool) if input.padding is None else input.padding
-                )
                 named[name] = input.x.masked_fill(hidden, self._pad)
                 named.update({"attention_mask": (~hidden).long()} if "attention_mask" in self._takes else {})
                 kinds = getattr(self._config, "type_vocab_size", 0)
                 if kinds and "token_type_ids" in self._takes:
-                    named["token_type_ids"] = torch.randint(
-                        kinds if has_types else 1, (batch, length), generator=random
-                    )
+                    drawn = kinds if has_types else 1
+                    named["token_type_ids"] = torch.randint(drawn, (batch, length), generator=random)
             else:  # the decoder's ids are another length than the encoder's, which shows a mix-up
                 shorter = "input_ids" in self.needed and length > 2 and "seq" not in self._sequences.pinned
                 named[name] = input.x.roll(1, 1)[:, : length - 2 * shorter].contiguous()
@@ -208,9 +185,8 @@ class Inputs:
         if self.needed in (("input_features",), ("input_values",)) and "attention_mask" in self._takes:
             sounds = self._fill(one("padded-sounds", 3, 9))
             hidden = padded(3, sounds.data()[0].shape[1], is_left=False)[: sounds.sizes()[0]]
-            yield dataclasses.replace(
-                sounds, named={**sounds.named, "attention_mask": (~hidden).long()}, padding=hidden
-            )
+            named = {**sounds.named, "attention_mask": (~hidden).long()}
+            yield dataclasses.replace(sounds, named=named, padding=hidden)
         if is_limit:
             yield self._fill(one("other-size", 1, 9, is_extreme=True), image=1)
 
@@ -232,9 +208,9 @@ class Inputs:
     def _length(self) -> int:
         """Up to a budget of work, which is stretched to get past a window."""
         limit = min(
-            MOST_PRODUCTS / sum(p.numel() for p in self._model.parameters()),
-            math.sqrt(MOST_SCORES / _size(self._config, "nhead", 8)),
-            MOST_OUTPUTS / (self._output.numel() / 5),
+            inputs.MOST_PRODUCTS / sum(p.numel() for p in self._model.parameters()),
+            math.sqrt(inputs.MOST_SCORES / _size(self._config, "nhead", 8)),
+            inputs.MOST_OUTPUTS / (self._output.numel() / 5),
         )
         window = _size(self._config, "window", 0)
         longest = int(min(LONG, window + 37 if limit < window + 37 < 3 * limit else limit))

@@ -65,10 +65,8 @@ def _then_decoded(input: Input) -> Input:
 def _of_usual(build: Build) -> Iterator[Input]:
     request, usual = build.request, list(build.inputs.usual())
     basics = [input for input in usual if input.is_basic]
-    own = {
-        input.name: input
-        for input in (_own(build, like) for like in build.inputs.each("own-inputs", 2, 9) if request.given)
-    }
+    likes = build.inputs.each("own-inputs", 2, 9)
+    own = {input.name: input for input in (_own(build, like) for like in likes if request.given)}
     yield from (*usual, *own.values(), *_repeats(build, basics))
     build.load("usual")
     yield from guess(list, arguments.exercised(build.reference, basics)) or ()
@@ -76,10 +74,8 @@ def _of_usual(build: Build) -> Iterator[Input]:
         # Every other one has no padding, or has it on the right.
         yield from (_variant(input, "gradients", has_gradients=True) for input in basics[::2])
     # Float32 shows an eps of the usual size in other cases.
-    eps, is_half = (
-        sides.stated(build.reference).get("layer_norm_eps") or 1,
-        request.dtype is not torch.float32,
-    )
+    eps = sides.stated(build.reference).get("layer_norm_eps") or 1
+    is_half = request.dtype is not torch.float32
     if (is_half or eps < 1e-8) and not build.reference.is_checkpoint:
         yield from _near_eps(build, QUIET if is_half else eps**0.5)
     for input in (build.inputs.for_matching(), *own.values()) if build.loaded else ():
@@ -97,9 +93,8 @@ def _repeats(build: Build, basics: list[Input]) -> Iterator[Input]:
     for index, first in enumerate(firsts):
         # What leaks is often kept by shape, so the last calls have this one's, with and without a mask.
         alike = (build.inputs.sized(*first.sizes(), side) for side in ("left", ""))
-        yield _variant(
-            first, "again", repeats=first.name, after=(*firsts[index + 1 :], *firsts[:index], *alike)
-        )
+        earlier = *firsts[index + 1 :], *firsts[:index], *alike
+        yield _variant(first, "again", repeats=first.name, after=earlier)
     batch, _ = basics[0].sizes()
     if batch > 1 and "batch" not in build.request.settings:
         yield _variant(basics[0].example(batch - 1), "alone", repeats=basics[0].name, trait=ALONE)
@@ -121,12 +116,8 @@ def _decoded(build: Build, usual: list[Input]) -> Iterator[Input]:
     prefilled = build.inputs.each("padded-prefill", 3, 13, side="prefill")[-1]
     left = [input for input in causal if "padding on the left" in input.traits()]
     long = [input for input in causal if input.is_extreme and input.padding is None and input.sizes()[0] == 1]
-    for index, input in enumerate([causal[0], *left[:1], prefilled, *long[:1], *left[1:2]]):
-        yield (
-            _in_pieces(input)
-            if index
-            else dataclasses.replace(_in_pieces(input), name="cached", is_extreme=False)
-        )
+    yield dataclasses.replace(_in_pieces(causal[0]), name="cached", is_extreme=False)
+    yield from map(_in_pieces, [*left[:1], prefilled, *long[:1], *left[1:2]])
 
 
 def _in_pieces(input: Input) -> Input:

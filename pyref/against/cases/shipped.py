@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,10 +26,7 @@ def recipe(side: Side, settings: Mapping[str, Any]) -> Recipe:
     own = next(found for found in side.recipes({}, settings) if found.own_sizes)
     parameters = signatures.parameters_of(side.namespace[side.name])
     for name, parameter in {} if side.new else parameters.items():
-        if (
-            parameter.default is inspect.Parameter.empty
-            and vocabulary.meaning(name, parameters) not in settings
-        ):
+        if parameter.default is parameter.empty and vocabulary.meaning(name, parameters) not in settings:
             raise Refusal(
                 f"{side.name} must be built as the candidate was, and its argument {name} has no default. "
                 f"Give the call with --against-new, as in '{side.name}(...)'"
@@ -58,17 +54,14 @@ class Filled:
             reference.build = lambda dtype: copy.deepcopy(modules[0]).to(dtype)
 
     def _fill(self, stored: Weights) -> None:
-        found = {name: _named(stored, name) for name in self.weights}
-        by_address = {
-            self.weights[name].data_ptr(): value for name, value in found.items() if value is not None
-        }
+        found = [(own, _named(stored, name)) for name, own in self.weights.items()]
+        by_address = {own.data_ptr(): value for own, value in found if value is not None}
         for name, own in self.weights.items():
             value = by_address.get(own.data_ptr())  # a tied weight is stored under one of its names
             if value is None:
                 # Exporters drop a bias of zeros, and store equal weights once.
-                is_implied = not own.any() or any(
-                    own.equal(other.float()) for other in stored.values() if other.shape == own.shape
-                )
+                alike = (other.float() for other in stored.values() if other.shape == own.shape)
+                is_implied = not own.any() or any(map(own.equal, alike))
                 self._lacking += [] if is_implied else [name]
             elif value.shape != own.shape:
                 raise Refusal(
@@ -84,9 +77,8 @@ class Filled:
 
     def check(self, input: Input) -> None:
         """Raises if the output depends on a weight that the file lacks, as when an exporter has folded it."""
-        self._reference.load(
-            {**self.weights, **{name: self.weights[name] * torch.nan for name in self._lacking}}
-        )
+        poisoned = {name: self.weights[name] * torch.nan for name in self._lacking}
+        self._reference.load({**self.weights, **poisoned})
         # Recording says why it does not run, if it does not.
         output = guess(self._reference.run, input, torch.float32) if self._lacking else None
         self._reference.load(self.weights)

@@ -22,19 +22,8 @@ from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
 from pyref.subject.runnable import Runnable
 
-SIZES = (
-    *(
-        "d_model",
-        "nhead",
-        "num_kv_heads",
-        "head_dim",
-        "dim_feedforward",
-        "num_layers",
-        "vocab_size",
-        "context",
-    ),
-    *("num_experts", "experts_per_token"),
-)
+_OF_HEADS, OF_EXPERTS = ("nhead", "num_kv_heads", "head_dim"), ("num_experts", "experts_per_token")
+SIZES = ("d_model", *_OF_HEADS, "dim_feedforward", "num_layers", "vocab_size", "context", *OF_EXPERTS)
 # A port is told these, as it would be from a checkpoint's config.
 OPTIONS = (
     *("layer_norm_eps", "rope_base", "rope_fraction", "window", "score_cap", "logit_cap", "attention_scale"),
@@ -102,18 +91,13 @@ class Side:
                 for mask in found.masks:  # other shapes broadcast too, but a model gives its layers four axes
                     mask.forms.sort(key=lambda form: len(form.shape) != 4)
         built = dataclasses.replace(recipe)  # later builds must not disturb what this one claimed
-        subject = Subject(
-            self.name, lambda _: built.build(), instance, found.trial.call if found else call, found
-        )
-        subject.recipe = recipe
-        return subject
+        call = found.trial.call if found else call
+        return Subject(self.name, lambda _: built.build(), instance, call, found, recipe=recipe)
 
 
 def resized(found: Runnable, recipe: Recipe, instance: Instance) -> Runnable:
     old, new = found.recipe.offered, recipe.offered
-    width = found.trial.width and (
-        new["d_model"] if found.trial.width == old["d_model"] else found.trial.width
-    )
+    width = new["d_model"] if found.trial.width and found.trial.width == old["d_model"] else found.trial.width
     heads = new["nhead"] if "nhead" in recipe.claims else found.trial.heads
     trial = dataclasses.replace(found.trial, instance=instance, width=width, heads=heads)
     if recipe.tables and trial.tables.packing:
@@ -127,12 +111,9 @@ def resized(found: Runnable, recipe: Recipe, instance: Instance) -> Runnable:
 def fields(subject: Subject) -> dict[str, Any]:
     """The fields of a module's config, and the arguments of its constructor, as far as JSON can hold them."""
     config = models.config_of(subject.module)
-    arguments = {
-        name: _plain(value) for name, value in (subject.recipe.arguments if subject.recipe else {}).items()
-    }
-    records = [
-        value for value in arguments.values() if isinstance(value, dict) and signatures.is_config_value(value)
-    ]
+    given = subject.recipe.arguments if subject.recipe else {}
+    arguments = {name: _plain(value) for name, value in given.items()}
+    records = [v for v in arguments.values() if isinstance(v, dict) and signatures.is_config_value(v)]
     found = models.fields(config) if config is not None else records[0] if records else {}
     return found if models.is_model(subject.module) else {**found, **arguments}
 
@@ -150,10 +131,8 @@ def _plain(value: Any) -> Any:
         return _plain(value.to_dict())
     if callable(value) or isinstance(value, (Tensor, torch.dtype, torch.device)):
         return getattr(value, "__name__", None) or type(value).__name__
-    return {
-        **signatures.fields_of(value),
-        **{k: _plain(v) for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"},
-    }
+    public = {k: _plain(v) for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
+    return {**signatures.fields_of(value), **public}
 
 
 def stated(subject: Subject) -> dict[str, Any]:
@@ -161,11 +140,8 @@ def stated(subject: Subject) -> dict[str, Any]:
     own = fields(subject)
     config = models.config_of(subject.module)
     usual = {name: getattr(config, name, None) for name in ("hidden_size", "num_attention_heads")}
-    kept = [
-        vars(m)
-        for m in subject.module.modules()
-        if not type(m).__module__.startswith("torch.nn.modules.linear")
-    ]
+    modules = subject.module.modules()
+    kept = [vars(m) for m in modules if not type(m).__module__.startswith("torch.nn.modules.linear")]
     found: dict[str, Any] = {}
     told = usual, own.get("rope_parameters") or {}, own
     for place, record in enumerate((*told, *kept)):
@@ -173,7 +149,7 @@ def stated(subject: Subject) -> dict[str, Any]:
             meaning, is_attribute = vocabulary.meaning(name, record), place >= len(told)
             if name == "hidden_size" and config is not None:
                 meaning = "d_model"  # whatever else an image model's config calls its channels
-            if not meaning or (is_attribute and (meaning not in SIZES[1:4] or config is not None)):
+            if not meaning or (is_attribute and (meaning not in _OF_HEADS or config is not None)):
                 continue
             if (read := options.read(meaning, value)) is not None:
                 found.setdefault(options.setting(meaning) or meaning, read)
@@ -203,24 +179,18 @@ def is_drop_in(reference: Subject, candidate: nn.Module) -> bool:
 def aliased(reference: Subject) -> dict[str, Any]:
     """The sizes that only some models have, by their names in transformers."""
     own = fields(reference)
-    own = {
-        **(own.get("rope_parameters") or {}),
-        **own,
-        **({"num_labels": len(own["id2label"])} if own.get("id2label") else {}),
-    }
-    return {
-        vocabulary.alias(name) or name: value for name, value in own.items() if type(value) in (int, list)
-    }
+    labels = {"num_labels": len(own["id2label"])} if own.get("id2label") else {}
+    own = {**(own.get("rope_parameters") or {}), **own, **labels}
+    sizes = {name: value for name, value in own.items() if type(value) in (int, list)}
+    return {vocabulary.alias(name) or name: value for name, value in sizes.items()}
 
 
 def by_name(reference: Subject, is_successor: bool) -> dict[str, Any]:
     """The values that go to any argument or field of the same name."""
     if is_successor and reference.recipe:
         parameters = signatures.parameters_of(reference.recipe.namespace[reference.recipe.name])
-        given = reference.recipe.arguments.items()
-        return {
-            name: v for name, v in given if not isinstance(v, nn.Module) and v is not parameters[name].default
-        }
+        given = {name: v for name, v in reference.recipe.arguments.items() if not isinstance(v, nn.Module)}
+        return {name: value for name, value in given.items() if value is not parameters[name].default}
     own, has_config = fields(reference), models.config_of(reference.module) is not None
     return {
         name: value

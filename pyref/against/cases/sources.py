@@ -12,18 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from pyref.against.cases import models, sides
-from pyref.against.cases.inputs import (
-    LARGE,
-    LONG,
-    MEDIUM,
-    MOST_PRODUCTS,
-    MOST_SCORES,
-    Input,
-    Sequences,
-    generator,
-    special_ids,
-)
+from pyref.against.cases import inputs, models, sides
+from pyref.against.cases.inputs import LARGE, LONG, MEDIUM, Input, Sequences, generator, special_ids
 from pyref.against.cases.subject import Subject
 from pyref.base.errors import Refusal, guess
 from pyref.subject import tables
@@ -85,22 +75,13 @@ class _OfSequences:
         trial = self._found.trial
         self._takes_positions = is_for_class and (trial.tables.packing or trial.call.named("positions"))
         embeddings = [m for m in reference.module.modules() if isinstance(m, nn.Embedding)]
-        vocabulary = sides.stated(reference).get("vocab_size") or (
-            embeddings[0].num_embeddings if embeddings else 6
-        )
+        rows = embeddings[0].num_embeddings if embeddings else 6
+        vocabulary = sides.stated(reference).get("vocab_size") or rows
         ids = torch.tensor([n for n in range(vocabulary) if all(n != m.padding_idx for m in embeddings)])
         memory = trial.width if trial.call.named("memory") else 0
         special = special_ids(vocabulary, (), (embeddings[0].padding_idx or 0) if embeddings else 0)
-        self._make = Sequences(
-            trial.width,
-            ids,
-            special,
-            memory,
-            self._causalities(settings),
-            self._found.lengths,
-            settings,
-            seed,
-        )
+        causalities, lengths = self._causalities(settings), self._found.lengths
+        self._make = Sequences(trial.width, ids, special, memory, causalities, lengths, settings, seed)
 
     def _causalities(self, settings: Mapping[str, Any]) -> tuple[bool, ...]:
         """A reference that takes a mask is given a causal one always only where its own model would."""
@@ -131,10 +112,9 @@ class _OfSequences:
 
     def longest(self) -> Iterable[Input]:
         size = sum(parameter.numel() for parameter in self._reference.module.parameters())
-        length = int(
-            min(LONG, math.sqrt(MOST_SCORES / self._found.trial.heads), MOST_PRODUCTS / max(size, 1))
-        )
-        length = min(length, self._reference.affordable_length(self.sized))
+        by_scores = math.sqrt(inputs.MOST_SCORES / self._found.trial.heads)
+        by_products = inputs.MOST_PRODUCTS / max(size, 1)
+        length = int(min(LONG, by_scores, by_products, self._reference.affordable_length(self.sized)))
         return self._make.longest(length) if length > MEDIUM else ()
 
     def for_matching(self) -> Input:
@@ -158,17 +138,14 @@ class _OfTensors:
         return Input(name, named=named, **fields)
 
     def usual(self) -> Iterator[Input]:
-        yield from (
-            self._drawn("plain", is_basic=True),
-            self._drawn("small-values", 1e-3),
-            self._drawn("large-values", 100.0, trait=LARGE),
-        )
+        yield self._drawn("plain", is_basic=True)
+        yield self._drawn("small-values", 1e-3)
+        yield self._drawn("large-values", 100.0, trait=LARGE)
         yield self._drawn("large-scores", weights="sharp")
 
     def each(self, name: str, batch: int, length: int, **fields: Any) -> list[Input]:
-        return [
-            self._drawn(name, fields.pop("scale", 1.0), **{k: v for k, v in fields.items() if k != "side"})
-        ]
+        fields.pop("side", None)
+        return [self._drawn(name, **fields)]
 
     def sized(self, batch: int, length: int, side: str = "") -> Input:
         return self._drawn("trial")
@@ -183,22 +160,11 @@ class _OfTensors:
 def example(subject: Subject, seed: int) -> dict[str, Tensor]:
     """Arguments on which a module runs, from the sizes of its first layer. It is empty if none is found."""
     parameters = inspect.signature(subject.module.forward).parameters.values()
-    names = [
-        p.name
-        for p in parameters
-        if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    ]
-    first = next(
-        (
-            m
-            for m in subject.module.modules()
-            if isinstance(m, (nn.Conv1d, nn.Conv2d, nn.Linear, nn.Embedding))
-        ),
-        None,
-    )
-    held = [
-        v for m in subject.module.modules() for k, v in vars(m).items() if k in ("img_size", "image_size")
-    ]
+    required = [p for p in parameters if p.default is p.empty]
+    names = [p.name for p in required if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    parts = list(subject.module.modules())
+    first = next((m for m in parts if isinstance(m, (nn.Conv1d, nn.Conv2d, nn.Linear, nn.Embedding))), None)
+    held = [value for m in parts for name, value in vars(m).items() if name in ("img_size", "image_size")]
     sides = [*(size if isinstance(size, int) else size[0] for size in held), 32, 64, 224, 28]
     shapes: list[tuple[int, ...]] = []
     if isinstance(first, (nn.Conv1d, nn.Conv2d)):

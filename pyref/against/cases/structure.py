@@ -41,9 +41,8 @@ def variants(usual: Build) -> Iterator[Variant]:
     if not recipe or usual.request.own is not None:
         return
     if recipe.is_lent:  # a miniature has all the rest
-        yield Variant(
-            "own-counts", {"keeps_counts": True}, "its own counts of heads and experts", ("fields",)
-        )
+        words = "its own counts of heads and experts"
+        yield Variant("own-counts", {"keeps_counts": True}, words, ("fields",))
         yield from _of_layers(usual, recipe)
         return
     # A config has a count of heads even where the class has no use for one.
@@ -51,17 +50,14 @@ def variants(usual: Build) -> Iterator[Variant]:
     has_heads = not tape or any(s.is_data_product() or any(v.dim() > 3 for v in s.values) for s in tape.steps)
     of_layers = list(_of_layers(usual, recipe))
     # A length may count in only one kind of layer.
-    of_lengths = _of_lengths(
-        usual, of_layers[-1].sizes if of_layers and "num_layers" in of_layers[-1].sizes else usual.sizes
-    )
+    deepest = of_layers[-1].sizes if of_layers and "num_layers" in of_layers[-1].sizes else usual.sizes
+    of_lengths = _of_lengths(usual, deepest)
     for variant in (*_stretched(usual.reference), *_of_counts(usual, recipe), *of_layers, *of_lengths):
         if not has_heads and variant.name in ("many-heads", "other-head-width"):
             continue
         if not has_heads:
             variant = dataclasses.replace(variant, needs=tuple(k for k in variant.needs if "head" not in k))
-        if not settings.keys() & {*variant.needs} and all(
-            key == "fields" or recipe.takes(key) for key in variant.needs
-        ):
+        if all(key not in settings and (key == "fields" or recipe.takes(key)) for key in variant.needs):
             yield variant
 
 
@@ -69,11 +65,9 @@ def fit(build: Build, variant: Variant, usual: Build) -> None:
     """Settles a build with its class. Raises Refusal if the class cannot follow the reference there."""
     assert usual.candidate and usual.candidate.recipe
     recipe = usual.candidate.recipe
-    has_same_config = type(models.config_of(usual.candidate.module)) is type(
-        models.config_of(usual.reference.module)
-    )
+    own, its = (type(models.config_of(side.module)) for side in (usual.candidate, usual.reference))
     for key in variant.needs:
-        if not (has_same_config and not recipe.new if key == "fields" else recipe.takes(key)):
+        if not (own is its and not recipe.new if key == "fields" else recipe.takes(key)):
             raise Refusal(f"it is not built from the reference's {key}")
     mine, before = build.settle().pairing, usual.pairing
     unpaired = [{generic(piece.name) for piece in (*p.missing, *p.extra)} for p in (mine, before)]
@@ -97,17 +91,10 @@ def _of_counts(usual: Build, recipe: Recipe) -> Iterator[Variant]:
     yield Variant("other-head-width", {**usual.sizes, "head_dim": 24}, words, ("head_dim",))
     counts = {key: recipe.defaults[key] for key in ("nhead", "num_kv_heads") if key in recipe.defaults}
     if 1 < recipe.defaults.get("num_experts", 0) <= _MOST_EXPERTS:
-        counts.update(
-            {key: n for key, n in recipe.defaults.items() if key in ("num_experts", "experts_per_token")}
-        )
+        counts.update({key: n for key, n in recipe.defaults.items() if key in sides.OF_EXPERTS})
     if "nhead" in counts and any(usual.sizes.get(key) != count for key, count in counts.items()):
-        sizes = {
-            **usual.sizes,
-            "num_kv_heads": counts["nhead"],
-            **counts,
-            "d_model": 8 * counts["nhead"],
-            "dim_feedforward": 24,
-        }
+        narrow = {"d_model": 8 * counts["nhead"], "dim_feedforward": 24}
+        sizes = {**usual.sizes, "num_kv_heads": counts["nhead"], **counts, **narrow}
         words = ", ".join(f"{key} {count}" for key, count in counts.items())
         yield Variant("own-counts", sizes, words, ("d_model", *counts))
 
@@ -117,17 +104,13 @@ def _of_layers(usual: Build, recipe: Recipe) -> Iterator[Variant]:
     own = sides.stated(usual.reference) if recipe.is_lent else recipe.defaults
     count = min(own.get("num_layers", 0), _MOST_LAYERS)
     is_layer = "layer_index" in recipe.claims and not layers_of(usual.reference.module)
-    firsts = (
-        (guess(_first_of_each_kind, recipe, count, is_layer) or []) if is_layer or not recipe.is_lent else []
-    )
+    if recipe.is_lent and not is_layer:
+        return
+    firsts = guess(_first_of_each_kind, recipe, count, is_layer) or []
     if is_layer:
         for index in firsts[1:]:
-            yield Variant(
-                f"layer-{index}",
-                {**usual.sizes, "layer_index": index},
-                f"the kind of layer {index}",
-                ("layer_index",),
-            )
+            sizes = {**usual.sizes, "layer_index": index}
+            yield Variant(f"layer-{index}", sizes, f"the kind of layer {index}", ("layer_index",))
     elif firsts and firsts[-1] >= recipe.offered["num_layers"]:
         sizes = {**usual.sizes, "num_layers": firsts[-1] + 1}
         yield Variant("every-kind-of-layer", sizes, f"the kind of layer {firsts[-1]}", ("num_layers",))
@@ -139,9 +122,8 @@ def _first_of_each_kind(recipe: Recipe, count: int, is_layer: bool) -> list[int]
             layers = [recipe.changed({"layer_index": index}).build() for index in range(count)]
         else:
             model = recipe.changed({"num_layers": count}).build()
-            layers = list(
-                next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
-            )
+            stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+            layers = list(next(stacks))
     config = models.config_of(layers[0] if is_layer else model)
     return miniature.first_of_each_kind(layers, models.fields(config) if config else {})
 
@@ -151,18 +133,13 @@ def lengths(reference: Subject) -> dict[str, int]:
     own = sides.fields(reference)
     found = {**own, **(own.get("rope_parameters") or {})}
     is_unused = own.get("use_sliding_window") is False
-    return {
-        k: v
-        for k, v in found.items()
-        if miniature.LENGTHS.search(k) and type(v) is int and v > 0 and not (is_unused and "window" in k)
-    }
+    sizes = {name: n for name, n in found.items() if miniature.LENGTHS.search(name) and type(n) is int}
+    return {name: n for name, n in sizes.items() if n > 0 and not (is_unused and "window" in name)}
 
 
 def _of_lengths(usual: Build, sizes: Mapping[str, Any]) -> Iterator[Variant]:
-    own, long = (
-        sides.fields(usual.reference),
-        [key for key, value in lengths(usual.reference).items() if value > 64],
-    )
+    own = sides.fields(usual.reference)
+    long = [key for key, value in lengths(usual.reference).items() if value > 64]
     if long and models.config_of(usual.reference.module) is not None:
         fields: dict[str, Any] = {key: miniature.SHORT for key in long if key in own}
         if nested := {key: miniature.SHORT for key in long if key in (own.get("rope_parameters") or {})}:

@@ -96,9 +96,8 @@ class _Lines(TorchFunctionMode):
             self.made[id(result)] = lines.here()
             # The maximum that a softmax takes off is smaller than what it came from, and is rightly cut.
             is_whole = any(a.requires_grad and a.numel() <= result.numel() for a in flatten(list(args[:1])))
-            is_fresh = getattr(func, "__name__", "").startswith("new_") or "_like" in getattr(
-                func, "__name__", ""
-            )
+            name = getattr(func, "__name__", "")
+            is_fresh = name.startswith("new_") or "_like" in name
             if is_whole and not result.requires_grad and not is_fresh:
                 self.cut = self.cut or lines.here()
         if not all(torch.equal(now, before) for now, before in self._kept):

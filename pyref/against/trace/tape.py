@@ -257,9 +257,8 @@ def _is_trained(name: str, tensor: Any) -> bool:
         return False
     if isinstance(tensor, nn.Parameter):
         return True
-    return tensor.dim() == 1 and bool(
-        re.search(r"running_|bias$", name) or (len(tensor) > 1 and not tensor.any())
-    )
+    has_usual_name = bool(re.search(r"running_|bias$", name))
+    return tensor.dim() == 1 and (has_usual_name or (len(tensor) > 1 and not tensor.any()))
 
 
 def telling(tensor: Tensor) -> Tensor:
