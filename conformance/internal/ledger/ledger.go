@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/suite"
 )
 
@@ -58,10 +59,7 @@ const short = 64
 
 // Ask has the block answer some cases. Its error is for a block that cannot run at all.
 func (l *Ledger) Ask(ctx context.Context, cases []*suite.Case) ([]*Entry, error) {
-	entries := make([]*Entry, len(cases))
-	for i, c := range cases {
-		entries[i] = &Entry{Case: c}
-	}
+	entries := list.Map(cases, func(c *suite.Case) *Entry { return &Entry{Case: c} })
 	left, err := l.run(ctx, entries)
 	// A stop on one case must not hide what the block makes of the others.
 	slices.SortStableFunc(left, func(a, b *Entry) int { return SizesOf(a.Case).Length - SizesOf(b.Case).Length })
@@ -73,11 +71,8 @@ func (l *Ledger) Ask(ctx context.Context, cases []*suite.Case) ([]*Entry, error)
 
 // run runs the block once, and returns the cases that a stop kept it from reaching.
 func (l *Ledger) run(ctx context.Context, entries []*Entry) (left []*Entry, err error) {
-	var cases []*suite.Case
-	entries = slices.DeleteFunc(slices.Clone(entries), l.withholds)
-	for _, e := range entries {
-		cases = append(cases, e.Case)
-	}
+	entries = list.Drop(entries, l.withholds)
+	cases := list.Map(entries, func(e *Entry) *suite.Case { return e.Case })
 	if len(cases) == 0 {
 		return nil, nil
 	}
@@ -124,7 +119,7 @@ const pastLimits = "past the block's limits: "
 
 // withholds ends a case that is not worth sending after the stops so far.
 func (l *Ledger) withholds(e *Entry) bool {
-	shorter := slices.DeleteFunc(slices.Clone(l.stops), func(length int) bool { return length <= short || length >= SizesOf(e.Case).Length })
+	shorter := list.Keep(l.stops, func(length int) bool { return length > short && length < SizesOf(e.Case).Length })
 	switch {
 	case l.halted:
 		e.Skip(judge.Unsent, "the block had stopped")

@@ -3,13 +3,13 @@ package reference
 import (
 	"cmp"
 	"context"
-	"math"
 	"slices"
 	"strings"
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/steps"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -164,7 +164,7 @@ func (a *against) locate(ctx context.Context, wrong []*trial) steps.Place {
 func (t *trial) loudness() float64 {
 	want, stage := t.focus()
 	ownError := want.OwnError * max(1, tolerance.Of(t.Config.DType).FinerThan(suite.Float32))
-	if ratio := float64(stage.MaxDiff) / ownError; !math.IsNaN(ratio) && !math.IsInf(ratio, 0) {
+	if ratio := float64(stage.MaxDiff) / ownError; !isNotFinite(ratio) {
 		return ratio
 	}
 	return 0 // no edit can be fitted to NaN, so any other case is a better start
@@ -200,10 +200,7 @@ func (t *trial) outcome() Outcome {
 }
 
 func (a *against) question(wrong []*trial, suspects []string) Question {
-	q := Question{Suspects: suspects}
-	for _, t := range wrong {
-		q.Wrong = append(q.Wrong, t.outcome())
-	}
+	q := Question{Wrong: list.Map(wrong, (*trial).outcome), Suspects: suspects}
 	for _, t := range a.chosen(isRight) {
 		// Weights that were rearranged as they were loaded can make up for an edit.
 		if !slices.Contains(wrong, t) && !t.HasTag(suite.Extreme) && t.Config.DType != suite.Float64 && !t.Module.Has(suite.AsLoaded) {

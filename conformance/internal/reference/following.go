@@ -164,8 +164,6 @@ func (f *following) has(holds func(Followed) bool) bool {
 
 func isFaulty(step Followed) bool { return isNamed(step) || isUnexplained(step) }
 
-func (f *following) hasWrong() bool { return f.has(isFaulty) }
-
 // isConclusive reports whether the steps say all that there is to say of wrong answers. In float32 alone, edits of the
 // whole reference can say more, and prove a fault on every case.
 func (f *following) isConclusive() bool {
@@ -255,7 +253,7 @@ func (f *following) report(wrong []*trial) {
 			unfollowed++
 			t.Reproduced = !f.has(isUnexplained) && t.relativeError() <= noisier*noise
 		}
-		if !t.Reproduced && !f.hasWrong() && (loudest == nil || t.relativeError() > loudest.relativeError()) {
+		if !t.Reproduced && !f.has(isFaulty) && (loudest == nil || t.relativeError() > loudest.relativeError()) {
 			loudest = t
 		}
 	}
@@ -334,12 +332,8 @@ func onlyLayer(some, all []Followed) string {
 func (f *following) reportUnexplained() {
 	for _, c := range f.cases {
 		wrong := list.Keep(f.steps[c.Name], isUnexplained)
-		for i, step := range wrong {
-			isAlike := func(other Followed) bool { return other.Kind == step.Kind }
-			if slices.IndexFunc(wrong, isAlike) < i {
-				continue
-			}
-			alike, finding := list.Keep(wrong, isAlike), judge.Unknown()
+		for _, alike := range list.Groups(wrong, func(step Followed) string { return step.Kind }) {
+			step, finding := alike[0], judge.Unknown()
 			finding.Stage, finding.Case, finding.Layer = step.Stage, c.ID(), onlyLayer(alike, f.steps[c.Name])
 			finding.Source, finding.ReferenceSource = f.sourceOf(step.Tensor), step.ReferenceSource
 			finding.Summary = fmt.Sprintf("given your own inputs to this step, your %s is off by %s, in %s", step.Tensor, percent(float64(step.Error)), judge.Plural(len(alike), "place"))

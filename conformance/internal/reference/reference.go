@@ -15,6 +15,7 @@ import (
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
 	"github.com/torchparity/torchparity/conformance/internal/ledger"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -58,7 +59,7 @@ func New(request ledger.Request, reference Against) (ledger.Engine, error) {
 			return nil, fmt.Errorf("%w: %s is not for the cases of a reference module, once they are recorded", suite.ErrSettings, key)
 		}
 	}
-	cases := slices.DeleteFunc(slices.Clone(request.Cases), func(c *suite.Case) bool {
+	cases := list.Drop(request.Cases, func(c *suite.Case) bool {
 		return !request.Settings.Match(c.Config) || request.Only != nil && !request.Only(c)
 	})
 	if len(cases) == 0 {
@@ -74,8 +75,9 @@ func (a *against) Plan() []*suite.Case { return a.planned }
 func (a *against) Examine(ctx context.Context, book *ledger.Ledger) (ledger.Account, error) {
 	a.Ledger = book
 	a.describe()
-	extremes := slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return !c.HasTag(suite.Extreme) })
-	err := a.send(ctx, slices.DeleteFunc(slices.Clone(a.planned), func(c *suite.Case) bool { return c.HasTag(suite.Extreme) }))
+	isExtreme := func(c *suite.Case) bool { return c.HasTag(suite.Extreme) }
+	extremes := list.Keep(a.planned, isExtreme)
+	err := a.send(ctx, list.Drop(a.planned, isExtreme))
 	if err == nil && (!slices.ContainsFunc(a.Counted, (*ledger.Entry).Fails) || len(a.Allow) > 0 || a.statesPrecision()) {
 		err, extremes = a.send(ctx, extremes), nil
 	}
@@ -152,11 +154,8 @@ func (a *against) describe() {
 	}
 }
 
-func kinds(traits []suite.Trait) (words []string) {
-	for _, trait := range traits {
-		words = append(words, string(trait))
-	}
-	return words
+func kinds(traits []suite.Trait) []string {
+	return list.Map(traits, func(trait suite.Trait) string { return string(trait) })
 }
 
 func (a *against) send(ctx context.Context, cases []*suite.Case) error {
@@ -178,9 +177,9 @@ func (a *against) count(e *ledger.Entry) {
 	for _, want := range t.Expected {
 		if want.IsFurtherOutput() {
 			a.account.Expected = append(a.account.Expected, want.Name)
-		}
-		if want.IsFurtherOutput() && slices.ContainsFunc(t.Result.Stages, func(s judge.StageResult) bool { return s.Name == want.Name }) {
-			e.Kinds = append(e.Kinds, want.Name)
+			if slices.ContainsFunc(t.Result.Stages, func(s judge.StageResult) bool { return s.Name == want.Name }) {
+				e.Kinds = append(e.Kinds, want.Name)
+			}
 		}
 	}
 	a.Counted, a.trials = append(a.Counted, e), append(a.trials, t)
@@ -276,9 +275,7 @@ func isWrongOutput(s judge.StageResult) bool {
 func isNotFinite(value float64) bool { return math.IsNaN(value) || math.IsInf(value, 0) }
 
 // chosen returns the trials of which something holds.
-func (a *against) chosen(holds func(*trial) bool) []*trial {
-	return slices.DeleteFunc(slices.Clone(a.trials), func(t *trial) bool { return !holds(t) })
-}
+func (a *against) chosen(holds func(*trial) bool) []*trial { return list.Keep(a.trials, holds) }
 
 // isWrong reports whether a trial fails by its numbers, and no check has said why.
 func isWrong(t *trial) bool { return t.Fails() && t.Result.Message == "" && !t.isNamed }

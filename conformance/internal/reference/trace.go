@@ -49,7 +49,7 @@ func (a *against) explainTrace(ctx context.Context, trace Trace) error {
 	switch steps := f.steps[t.Name]; {
 	case hasOutput && isRight(t):
 		f.reportFaint(t)
-	case hasOutput || f.hasWrong():
+	case hasOutput || f.has(isFaulty):
 		t.Result.Message = ""
 		f.acceptRounding([]*trial{t})
 	case len(steps) == 0:

@@ -12,6 +12,7 @@ import (
 
 	"github.com/torchparity/torchparity/conformance/internal/fault"
 	"github.com/torchparity/torchparity/conformance/internal/judge"
+	"github.com/torchparity/torchparity/conformance/internal/list"
 	"github.com/torchparity/torchparity/conformance/internal/steps"
 	"github.com/torchparity/torchparity/conformance/internal/tolerance"
 	"github.com/torchparity/torchparity/conformance/suite"
@@ -88,14 +89,12 @@ func (a *against) isOnlyRounded(ctx context.Context, wrong []*trial) bool {
 
 // onlyWith says what the failing cases have in common, if the plainest passes.
 func (a *against) onlyWith(wrong []*trial) string {
-	var names []string
-	for _, t := range wrong {
-		names = append(names, t.Name)
-	}
-	if slices.Sort(names); a.trials[0].Result.Status != judge.Passed || len(slices.Compact(slices.Clone(names))) > 4 {
+	names := list.Map(wrong, func(t *trial) string { return t.Name })
+	slices.Sort(names)
+	if names = slices.Compact(names); !isRight(a.trials[0]) || len(names) > 4 {
 		return ""
 	}
-	return "only these cases show it: " + strings.Join(slices.Compact(names), ", ")
+	return "only these cases show it: " + strings.Join(names, ", ")
 }
 
 // halfLike returns the half precision whose rounding has the size of the error in the plainest float32 case.
@@ -123,14 +122,12 @@ func (a *against) isNoise(t *trial) bool {
 // relativeError is the length of the output's difference, as a share of its own.
 func (t *trial) relativeError() float64 {
 	want, got := t.Expected[0].Value.Data, t.Answer.Tensors[suite.Output].Data
-	if len(got) != len(want) {
-		return math.Inf(1)
+	if len(got) == len(want) {
+		if share := floats.Distance(got, want, 2) / floats.Norm(want, 2); !math.IsNaN(share) {
+			return share
+		}
 	}
-	share := floats.Distance(got, want, 2) / floats.Norm(want, 2)
-	if math.IsNaN(share) {
-		return math.Inf(1)
-	}
-	return share
+	return math.Inf(1)
 }
 
 func percent(share float64) string {
