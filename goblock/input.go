@@ -2,7 +2,6 @@ package goblock
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -193,10 +192,10 @@ func checkIDs(name string, ids tensor.Tensor[int64], limit int) error {
 func (m *Model[T]) checkMasks(name string, mask, padding op.Mask[T], queries op.Layout, keys int) error {
 	batch, length, planes := queries.Batch, queries.Length, queries.Batch*m.heads
 	if !mask.Absent() && !fits(mask, length, keys) && !fits(mask, planes, length, keys) {
-		return maskError(name+"_mask", mask, tensor.Shape{length, keys}, tensor.Shape{planes, length, keys})
+		return maskError(name+"_mask", mask, fmt.Sprintf("%v or %v", tensor.Shape{length, keys}, tensor.Shape{planes, length, keys}))
 	}
 	if !padding.Absent() && !fits(padding, batch, keys) && (batch > 1 || !fits(padding, keys)) {
-		return maskError(name+"_key_padding_mask", padding, tensor.Shape{batch, keys})
+		return maskError(name+"_key_padding_mask", padding, tensor.Shape{batch, keys}.String())
 	}
 	return nil
 }
@@ -205,10 +204,6 @@ func fits[T tensor.Float](mask op.Mask[T], shape ...int) bool {
 	return mask.Shape().Equal(shape) && mask.Len() == mask.Shape().Len()
 }
 
-func maskError[T tensor.Float](name string, mask op.Mask[T], want tensor.Shape, or ...tensor.Shape) error {
-	message := fmt.Sprintf("%s has shape %v and %d values, and the model needs %v", name, mask.Shape(), mask.Len(), want)
-	for _, shape := range or {
-		message += " or " + shape.String()
-	}
-	return errors.New(message)
+func maskError[T tensor.Float](name string, mask op.Mask[T], want string) error {
+	return fmt.Errorf("%s has shape %v and %d values, and the model needs %s", name, mask.Shape(), mask.Len(), want)
 }

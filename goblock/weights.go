@@ -20,7 +20,11 @@ type Weights[T tensor.Float] struct {
 }
 
 type ledger[T tensor.Float] struct {
-	source   source[T]
+	// params returns a tensor's parts, or nil if only the shapes are wanted.
+	params func(request) ([]*op.Param[T], error)
+	// leftOver reports what the source of the values holds that nothing asked for.
+	leftOver func() []error
+
 	entries  []entry[T]
 	byName   map[string]int // the place of each entry
 	problems []error
@@ -45,16 +49,8 @@ type request struct {
 	init initialiser
 }
 
-// source is where values come from.
-type source[T tensor.Float] struct {
-	// params returns the tensor's parts, or nil if only the shapes are wanted.
-	params func(request) ([]*op.Param[T], error)
-	// leftOver reports what the source holds that nothing asked for.
-	leftOver func() []error
-}
-
 func newWeights[T tensor.Float](params func(request) ([]*op.Param[T], error), leftOver func() []error) Weights[T] {
-	return Weights[T]{ledger: &ledger[T]{source: source[T]{params, leftOver}, byName: map[string]int{}}}
+	return Weights[T]{ledger: &ledger[T]{params: params, leftOver: leftOver, byName: map[string]int{}}}
 }
 
 // At returns the weights of a submodule.
@@ -68,7 +64,7 @@ const maxProblems = 8
 
 // Err reports bad configurations, and tensors that are missing, misshapen or unread.
 func (w Weights[T]) Err() error {
-	problems := slices.Concat(w.problems, w.source.leftOver())
+	problems := slices.Concat(w.problems, w.leftOver())
 	if more := len(problems) - maxProblems; more > 1 {
 		problems = append(problems[:maxProblems], fmt.Errorf("and %d more", more))
 	}
@@ -108,7 +104,7 @@ func (w Weights[T]) split(name string, init initialiser, rows []int, rest ...int
 		w.problems = append(w.problems, fmt.Errorf("%s, of shape %v, is too large for this machine", e.Name, shape))
 		return e.parts
 	}
-	parts, err := w.source.params(request{e.Parameter, rows, init})
+	parts, err := w.params(request{e.Parameter, rows, init})
 	if err != nil {
 		w.problems = append(w.problems, err)
 	}

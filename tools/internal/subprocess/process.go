@@ -1,6 +1,7 @@
 package subprocess
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -61,12 +62,9 @@ func (p Process) Run(ctx context.Context) (tail string, err error) {
 	log := &tailWriter{copy: p.Log}
 	cmd := exec.CommandContext(ctx, p.Args[0], p.Args[1:]...)
 	cmd.Env = append(cmd.Environ(), p.Env...)
-	cmd.Stdout, cmd.Stderr = log, log
+	cmd.Stdout, cmd.Stderr = cmp.Or[io.Writer](p.Stdout, log), log
 	if p.stdin != nil {
 		cmd.Stdin = p.stdin
-	}
-	if p.Stdout != nil {
-		cmd.Stdout = p.Stdout
 	}
 	cmd.WaitDelay = grace
 
