@@ -141,7 +141,8 @@ def following(reference: Subject, candidate: Subject, free: set[str]) -> dict[st
         return abs((count(changes) or 0) - wanted) + slack * len(changes), _total(shapes - own_shapes)
 
     own_shapes = _shapes(candidate.module)
-    return {**sizes, **min([{}, *nearest], key=misfit)}
+    best = min([{}, *nearest], key=misfit)
+    return {**sizes, **best}
 
 
 def _count(module: nn.Module, without: list[torch.Size]) -> int:
