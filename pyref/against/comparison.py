@@ -24,7 +24,8 @@ from pyref.against.cases import builds, hub, plan, recorder, stored, structure
 from pyref.against.cases.builds import Build, Request
 from pyref.against.cases.recorder import DTYPES, NAMES, Case, Recorder
 from pyref.against.cases.sides import SIZES, Side
-from pyref.against.edits import backward, stepping
+from pyref.against.cases.subject import Weights
+from pyref.against.edits import backward, stepping, ties
 from pyref.against.edits.explaining import Explanation
 from pyref.against.edits.search import Target
 from pyref.against.sharpness import Judged, Sharpness
@@ -256,15 +257,21 @@ class Comparison:
         tensorfile.save(out, {key: value.masked_fill(~case.real(value), 0) for key, value in outputs.items()})
         return {}
 
-    def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        answers = tensorfile.load(Path(request["answers"]))
-
+    def _targets(self, listed: list[Mapping[str, Any]] | None, answers: Weights) -> list[Target]:
         def target(asked: Mapping[str, Any]) -> Target:
             case = self._cases[asked["name"]]
             case = Case(dataclasses.replace(case.input, shown=asked["result"]), case.build)
             return Target(asked["id"], case, DTYPES[asked["dtype"]], answers[asked["id"]], asked["threshold"])
 
-        wrong, right = (list(map(target, request[key] or [])) for key in ("wrong", "right"))
+        return list(map(target, listed or []))
+
+    def find_ties(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        wrong = self._targets(request["wrong"], tensorfile.load(Path(request["answers"])))
+        return {"ties": [each.name for each in wrong if guess(ties.explain, each)]}
+
+    def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        answers = tensorfile.load(Path(request["answers"]))
+        wrong, right = (self._targets(request[key], answers) for key in ("wrong", "right"))
         explanation = Explanation(wrong, right, request["suspects"] or [])
         if self._request.candidate and not explanation.is_as_recorded(answers):
             raise Refusal("its file or constructor changes the reference, which was recorded apart from it")

@@ -238,7 +238,9 @@ class Instance:
             for parameter in self.parameters.values():
                 noise = torch.randn(parameter.shape, generator=generator)
                 is_matrix = sum(size > 1 for size in parameter.shape) > 1
-                self.write(parameter, noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise)
+                self.write(
+                    parameter, noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise
+                )
 
     def write(self, weight: Tensor, values: Tensor) -> None:
         """A large weight shares the values' memory, unless the module keeps a view of it."""

@@ -68,7 +68,7 @@ func (a *against) explain(ctx context.Context) error {
 	left := Cause{}
 	for _, cause := range said.Causes {
 		switch {
-		case cause.ID == judge.Unexplained || cause.ID == fault.ReducedPrecision.ID:
+		case cause.ID == judge.Unexplained || cause.ID == fault.ReducedPrecision.ID && cause.Sites == nil:
 			left = cause
 		case len(proved) > 0:
 			f := a.edited(cause, place, wrong)

@@ -61,6 +61,8 @@ type Question struct {
 	Wrong, Right []Outcome
 	// Suspects are the modules that the answer's other tensors leave in doubt. It is nil if they say nothing.
 	Suspects []string
+	// IsOfTies asks only for the Ties.
+	IsOfTies bool
 }
 
 // Outcome is one of an answer's outputs, and how far it may be from the reference's.
@@ -74,6 +76,8 @@ type Outcome struct {
 // Explanation is what an Explainer proposes.
 type Explanation struct {
 	Causes []Cause
+	// Ties are the IDs of the wrong cases that the reference meets if a router's tie falls the other way.
+	Ties []string
 	// Layers are the paths of the reference's layers, in order.
 	Layers []string
 	// Edited holds the outputs of the reference with every edit, by the ID of a wrong case.

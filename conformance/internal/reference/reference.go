@@ -163,7 +163,27 @@ func (a *against) send(ctx context.Context, cases []*suite.Case) error {
 	for i := 0; err == nil && i < len(entries); i++ {
 		a.count(entries[i])
 	}
+	if err == nil {
+		a.excuseTies(ctx)
+	}
 	return err
+}
+
+// excuseTies passes the few answers that the reference gives too, once a router's tie falls the other way.
+func (a *against) excuseTies(ctx context.Context) {
+	const mostByChance = 3
+	wrong := a.chosen(isWrong)
+	if len(wrong) == 0 || len(wrong) > mostByChance || len(wrong) == len(a.trials) || a.Against.Explainer == nil {
+		return
+	}
+	said, err := a.Against.Explainer.Explain(ctx, Question{Wrong: list.Map(wrong, (*trial).outcome), IsOfTies: true})
+	a.Trouble = cmp.Or(a.Trouble, err)
+	for _, t := range wrong {
+		if err == nil && slices.Contains(said.Ties, t.ID()) {
+			t.Result.Status, t.Result.Stages, t.Result.Divergence = judge.Passed, nil, nil
+			t.Result.Message = "a router's tie fell the other way, and the reference agrees when it does"
+		}
+	}
 }
 
 func (a *against) count(e *ledger.Entry) {

@@ -101,9 +101,9 @@ def generator(seed: int, label: str) -> torch.Generator:
     return torch.Generator().manual_seed((seed * 1_000_003 + zlib.crc32(label.encode())) % 2**63)
 
 
-def special_ids(size: int, named: Iterable[int], pad: int) -> Tensor:
+def special_ids(size: int, named: Iterable[int], pad: int, but: Iterable[int] = ()) -> Tensor:
     """The first and the last rows of a vocabulary and the tokens that have names, and then its padding."""
-    ids = {0, 1, 2, *named, *range(size - 24, size)} - {pad}
+    ids = {0, 1, 2, *named, *range(size - 24, size)} - {pad, *but}
     return torch.tensor([*sorted(n for n in ids if 0 <= n < size), min(pad, size - 1)])
 
 

@@ -181,7 +181,9 @@ def _in_blocks(fields: Fields, block: int) -> Fields:
     def change(name: str, value: int) -> int:
         if is_free and name == "hidden_size":
             return math.ceil(value / block) * block
-        return max(value // block, 1) * block if re.search("intermediate_size|ffn.*(size|dim)$", name) else value
+        return (
+            max(value // block, 1) * block if re.search("intermediate_size|ffn.*(size|dim)$", name) else value
+        )
 
     return _changed(fields, change)
 

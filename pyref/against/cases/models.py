@@ -79,8 +79,9 @@ class Inputs:
         ids = ids[~torch.isin(ids, torch.tensor([*(v for v in special.values() if type(v) is int), 0, 1]))]
         self._pad = getattr(text, "pad_token_id", None) or 0
         # A token that stands for a picture or a sound needs that beside it.
-        of_text = tree_leaves([v for k, v in special.items() if not re.search("image|video|audio|vision", k)])
-        named = special_ids(size, (v for v in of_text if type(v) is int), self._pad % size)
+        of_media = tree_leaves([v for k, v in special.items() if re.search("image|video|audio|vision", k)])
+        tokens = (v for v in tree_leaves(special) if type(v) is int)
+        named = special_ids(size, tokens, self._pad % size, of_media)
         longest = getattr(config, "max_target_positions", 0) or _size(config, "context", 0)
         self._sequences = Sequences(0, ids, named, 0, (False,), (0, longest), pinned, seed)
         self.is_causal = False

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pyref.against.edits import general, transformer, wiring
+from pyref.against.edits import general, loading, transformer, wiring
 from pyref.against.edits.change import Change
 from pyref.against.trace.parts import TRIGONOMETRY, Parts, layer_of
 from pyref.against.trace.tape import Step, Tape, reach
@@ -72,7 +72,7 @@ def of(tape: Tape, onset: int, parts: Parts | None = None, only: Sequence[Step] 
     for (what, scope), steps in groups.items():
         key = what, tuple(step.index for step, _ in steps)
         edits.setdefault(key, Edit(steps[0][1], steps, is_everywhere=scope == "everywhere"))
-    return [*edits.values(), *(() if only else _of_attributes(parts))]
+    return [*edits.values(), *(() if only else of_attributes(parts))]
 
 
 def _changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
@@ -95,15 +95,24 @@ def _scopes(site: Site, change: Change, parts: Parts) -> list[Hashable]:
     return [*wide, *(("line", path, stack, site.inner) for path in paths for stack in callers), beside]
 
 
-def _of_attributes(parts: Parts) -> Iterator[Edit]:
+def of_rounding(tape: Tape) -> list[Edit]:
+    return [Edit(steps[0][1], steps) for steps in loading.of_weights(tape) if steps]
+
+
+def of_attributes(parts: Parts) -> Iterator[Edit]:
+    yield from (Edit(change, attributes=changed) for change, changed in loading.of_rope(parts.tape.root))
     groups: dict[tuple[str, str, Any], list[str]] = {}
     for path, name, value in general.attributes(parts):
-        groups.setdefault((generic(path), name, value), []).append(path)
-    for (_, name, value), paths in groups.items():
+        # Modules of several kinds may each keep one field of the config.
+        for scope in (generic(path), "everywhere"):
+            groups.setdefault((scope, name, value), []).append(path)
+    for name, value, *paths in dict.fromkeys(
+        (name, value, *paths) for (_, name, value), paths in groups.items()
+    ):
         is_window = "window" in name and type(value) is int
         fault = "sliding-window" if is_window else "soft-cap" if "softcap" in name else ""
         own = value if isinstance(value, float) else None
-        for other in dict.fromkeys(_other_values(value)):
+        for other in dict.fromkeys([*_other_values(value), *[None] * is_window]):
             what = f"`{name}` were {'{}' if own else other}"
             change = Change(what, lambda *_: None, fault, own, is_smooth=False)
             yield Edit(change, attributes=[(path, name, other) for path in paths])

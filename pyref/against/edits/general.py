@@ -226,6 +226,9 @@ def _operators(step: Step, parts: Parts) -> Iterator[Change]:
         for wrong in range(-rank, 0):
             if wrong % rank != axis % rank:
                 yield of_step(step, f"ran along axis {wrong}", change.given(key, wrong), fault)
+    if name == "mean" and axis == -1 and step.values[0].dim() > 3 and step.values[0].shape[-1] == 1:
+        whole = change.on_result(lambda means: means.mean(-2, keepdim=True).expand_as(means))
+        yield of_step(step, "ran over all heads or groups together", whole)
     if name in ("var", "std"):
         for correction, (divisor, fault) in enumerate((("n", ""), ("n - 1", "norm-unbiased-variance"))):
             spread = functools.partial(getattr(torch, name), correction=correction)

@@ -25,6 +25,8 @@ _BEST_GUESSES, _RUNS_FOR_EACH = 3, 4
 _PROGRESS = 0.75
 # A fitted number nearer to the reference's own than this could be rounding.
 _ROUNDING = 2e-4
+# Weights in half precision move an output by less than this share of it.
+_SLIGHT = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +163,9 @@ class Search:
 
     def _ordered(self, tape: Tape, error: Tensor, is_long: bool) -> list[tuple[float, Edit, float]]:
         listed = edits.of(tape, self.target.onset(error))
+        listed += (
+            edits.of_rounding(tape) if size(error) < _SLIGHT * size(self.target.answer.nan_to_num()) else []
+        )
         misfits = {} if is_long else screening.misfits(tape, listed, error, self.target.case.real(error))
         guesses = []
         for edit in listed:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyref.against.edits import change
 from pyref.against.edits.change import NAMED, PLAIN, ROUNDABOUT, Change, named
-from pyref.against.trace.parts import TRIGONOMETRY, Parts, origin
+from pyref.against.trace.parts import TRIGONOMETRY, Parts, layer_of, origin
 from pyref.against.trace.tape import Step, is_fill
 from pyref.against.trace.watching import MODULE, Call, Make
 
@@ -30,6 +30,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(-1),
 }
 _GELUS = {"tanh GELU": "gelu-tanh", "sigmoid GELU": "gelu-sigmoid"}
+# A fit cannot end where it starts, so this is no cap that a model has.
+_CAP = 47.0
 _FUSED_NORMS = ("layer_norm", "rms_norm")
 
 
@@ -39,6 +41,10 @@ def changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
         yield from _before_softmax(step, onset)
     if step.is_data:
         yield from _masks(step)
+    if step.name == "topk" and step.is_data:
+        yield Change(
+            "the chosen shares were rescaled to sum to 1", change.on_result(_rescaled), is_smooth=False
+        )
     if step in parts.scores:
         what = "the attention scores were multiplied by {}"
         yield named("attention-scale", what, change.scaled, own=1.0)
@@ -49,6 +55,10 @@ def changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
     if len(step.values) == 1 and step.call.tensors():
         for rule in (_norms, _late_norms, _activations, _projections, _positions, _rotations):
             yield from rule(step, parts)
+
+
+def _rescaled(top: Any) -> Any:
+    return type(top)((top[0] / top[0].sum(-1, keepdim=True), top[1]))
 
 
 def _is_close(a: Tensor, b: Tensor) -> bool:
@@ -162,6 +172,11 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
     if not step.is_weight_product() or step.name not in ("linear", "addmm", "conv1d", "conv2d"):
         return
     name = step.site.module.rpartition(".")[2] or step.name
+    if step.values[0].shape == parts.tape.output.shape and not layer_of(step.site.module, parts.layers):
+        what = "the logits were capped at {}"
+        yield named(
+            "soft-cap", what, lambda _, logits, factor: _capped(logits, factor), own=_CAP, is_smooth=False
+        )
     for key, operand in step.call.arguments().items():
         shape = operand.shape if isinstance(operand, Tensor) else ()
         if len(shape) == 1:
@@ -173,6 +188,11 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
             yield named("weight-transposed", f"the weight of `{name}` were transposed", make)
 
 
+def _capped(values: Tensor, factor: float) -> Tensor:
+    cap = _CAP * factor
+    return torch.where(is_fill(values), values, cap * (values / cap).tanh())
+
+
 def _but_first(alter: Callable[[Tensor, float], Tensor]) -> Callable[[Any, float], list[Tensor]]:
     return lambda parts, number: [parts[0], *(alter(part, number) for part in parts[1:])]
 
@@ -181,12 +201,10 @@ def _before_softmax(step: Step, onset: int) -> Iterator[Change]:
     def hiding(hidden: Callable[[Tensor], Tensor]) -> Make:
         return change.on_argument(0, lambda scores: scores.masked_fill(hidden(_distances(scores)), -math.inf))
 
-    def capped(scores: Tensor, factor: float) -> Tensor:
-        cap = 50 * factor
-        return torch.where(is_fill(scores), scores, cap * (scores / cap).tanh())
-
     yield Change("the future were hidden", hiding(lambda back: back < 0), is_masking=True)
-    yield Change("the scores were capped at {}", change.fitting(0, capped), "soft-cap", 50.0, is_smooth=False)
+    yield Change(
+        "the scores were capped at {}", change.fitting(0, _capped), "soft-cap", _CAP, is_smooth=False
+    )
     if onset > 1:
         what = f"each query saw only the last {onset} keys"
         yield Change(what, hiding(lambda back: back >= onset), "sliding-window", is_masking=True)

@@ -104,6 +104,8 @@ class Following:
     def _may_be_shown(self, step: Step) -> bool:
         if not step.is_data or len(step.values) != 1 or not step.values[0].is_floating_point():
             return False
+        if any(c.name == "copy" and c.maker(c.call.args[0]) is step for c in step.children):
+            return False  # it is only a place to write to
         is_part = any(parent.size > step.size for parent in step.data_parents())
         return self._shown.has_size(step.size) and (not is_move(step) or (is_part and step.name != MODULE))
 

@@ -3,174 +3,124 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
+import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyref.against.cases.recorder import Case, source, stage
+from pyref.against.cases.recorder import Case, stage
 from pyref.against.edits import edits
 from pyref.against.edits.edits import Edit
 from pyref.against.edits.search import Fitting, size
 from pyref.against.steps import replay
 from pyref.against.steps.following import Following, kind_of
+from pyref.against.steps.measured import HALF, WRONG, Measured
 from pyref.against.steps.replay import PRECISIONS, Values
-from pyref.against.trace.parts import is_move, layer_of
 from pyref.against.trace.tape import Step, reach, seconds_of
-from pyref.against.trace.watching import MODULE, Alterations
+from pyref.against.trace.watching import MODULE
 from pyref.base import progress
-from pyref.base.errors import Refusal, guess
+from pyref.base.errors import Refusal, attempt, guess
 
 # What the search for edits may spend on one case, in the seconds that a tape counts.
 _SECONDS = 6.0
 # Of the steps of one kind that could be only rounded, this many are searched.
 _WORST_FEW = 2
-# An error is never taken to be less than one rounding.
-_FLOORS = dict(zip(PRECISIONS, (2.0**-24, 2.0**-13, 2.0**-10, 0, 0)))
-WRONG = len(PRECISIONS)
-
-
-class Measured:
-    """One step that the port shows, with the steps that lead to it from the last that it showed."""
-
-    def __init__(self, step: Step, following: Following, pins: Values, margins: Mapping[str, float]) -> None:
-        self.step, self.port, self._margins = step, following.matches[step].value, margins
-        self.steps = replay.segment(step, pins.keys() - {step})
-        self.pins = {p: pins[p] for s in self.steps for p in s.parents if p in pins}
-        self.made: list[Edit] = []
-        self._own: dict[str, float] = {}
-        truth = replay.rounded(self.steps, self.pins, "float64")[step][0]
-        self._real = following.real(step, truth)
-        self._real = self._real & ~ties if (ties := self._near_ties()).any() else self._real
-        self._truth = truth.masked_fill(~self._real, 0).float()
-        # Each row counts alike, or one huge token would hide all the others.
-        rows = self._truth.square().mean(-1, keepdim=True).sqrt()
-        self._scale = rows.clamp(min=1e-3 * float(rows.max()) or 1) * math.sqrt(int(self._real.sum()) or 1)
-        self.first = self.left = self.error_of(self._truth)
-
-    def _near_ties(self) -> Tensor:
-        """The tokens at which rounding could make a router choose other experts."""
-        like, ties = self.step.values[0], torch.tensor(False)
-        for choice in (s for s in self.steps if s.name == "topk" and s.is_data):
-            coarse, fine = (
-                replay.rounded(replay.segment(choice.parents[0], self.pins), self.pins, precision)
-                if choice.parents[0] not in self.pins
-                else self.pins
-                for precision in ("4 bits", "float32")
-            )
-            votes, noisy, count = (
-                fine[choice.parents[0]][0],
-                coarse[choice.parents[0]][0],
-                choice.values[0].shape[-1],
-            )
-            ranked = votes.sort(-1, descending=True).values
-            tokens = math.prod(like.shape[:-1])
-            if ranked.shape[-1] > count and ranked[..., 0].numel() == tokens:
-                noise = 2 * (noisy - votes).abs().amax(-1)
-                ties = ties | (ranked[..., count - 1] - ranked[..., count] < noise).view(*like.shape[:-1], 1)
-        return ties
-
-    def error_of(self, value: Tensor, port: Tensor | None = None) -> Tensor:
-        gap = ((self.port if port is None else port) - value).masked_fill(~self._real, 0)
-        return gap.nan_to_num(1e9, 1e9, -1e9) / self._scale
-
-    def own(self, precision: str) -> float:
-        """The reference's error here in a precision. It is 0 for integers, where there is no product."""
-        if precision in PRECISIONS[3:] and precision not in self._own:
-            # With one scale for a whole matrix, 8 bits can lose as much as 4 do with many.
-            eight, four = (self._error_in(p) if self.part() != "the rest" else 0 for p in PRECISIONS[3:])
-            is_of_weights = self.part() == "products"
-            self._own.update(
-                {"8 bits": min(eight, four / 5) if is_of_weights else eight, "4 bits": max(eight, four)}
-            )
-        elif precision not in self._own:
-            self._own[precision] = self._error_in(precision)
-        return self._own[precision]
-
-    def _error_in(self, precision: str) -> float:
-        values = guess(replay.rounded, self.steps, self.pins, precision)
-        if not values:
-            return _FLOORS[precision]
-        rough = values[self.step][0]
-        if precision == "bfloat16" and self.part() == "products" and not self._is_like(rough):
-            return 0
-        return max(size(self.error_of(self._truth, rough)), _FLOORS[precision])
-
-    def _is_like(self, rough: Tensor) -> bool:
-        """Whether the port rounds to bfloat16 here. Weights of 8 bits give an error of that size too."""
-        alike = torch.cosine_similarity(self.left.flatten(), self.error_of(self._truth, rough).flatten(), 0)
-        return bool(
-            alike > 0.3 or (self.port.bfloat16() == self.port).float().mean() > 0.5 or len(self.steps) > 20
-        )
-
-    def level(self, error: Tensor | None) -> int:
-        """The place in PRECISIONS of the first that accounts for an error, or else WRONG."""
-        fitting = (i for i, p in enumerate(PRECISIONS) if size(error) <= self._margins[p] * self.own(p))
-        return next(fitting, WRONG)
-
-    def part(self) -> str:
-        if any(s.is_weight_product() or s.name == "embedding" for s in self.steps):
-            return "products"
-        return "attention" if any(s.is_data_product() for s in self.steps) else "the rest"
-
-    def describe(self, following: Following, drift: float) -> dict[str, Any]:
-        modules = dict.fromkeys(s.site.module for s in self.steps if s.is_data and not is_move(s))
-        layers = {layer_of(module, following.parts.layers) for module in modules}
-        last = next((s for s in reversed(self.steps) if not is_move(s)), self.step)
-        self.level(self.left)
-        return {
-            "stage": stage(last.site.module),
-            "layer": layer_of(last.site.module, following.parts.layers),
-            "layers": len(layers - {""}),
-            "kind": kind_of(last),
-            "part": self.part(),
-            "tensor": following.matches[self.step].tensor,
-            "modules": list(map(stage, modules)),
-            "error": size(self.first),
-            "drift": drift,
-            "left": size(self.left),
-            "own": self._own,
-            "reference_source": source(last.site.stack[0] if last.site.stack else None),
-            "causes": [self._cause(edit, following) for edit in self.made],
-        }
-
-    def _cause(self, edit: Edit, following: Following) -> dict[str, Any]:
-        first = edit.steps[0][0]
-        # A tensor that is far off may not have been matched, and then shows the fault before this step does.
-        values = replay.edited(self.steps, replay.rounded(self.steps, self.pins, "float32"), [edit])
-        tensors = (following.tensor_with(step, value[0]) for step, value in values.items())
-        return {
-            "id": edit.change.fault,
-            "what": edit.words(),
-            "kind": edit.change.what if edit.change.own is not None else edit.words(),
-            "stage": stage(first.site.module),
-            "value": edit.value(),
-            "tensor": next(filter(None, tensors), ""),
-            "reference_source": source(first.site.stack[0] if first.site.stack else None),
-        }
+_MOST_SETTINGS = 3
+# An edit is not the port's if it takes the output this many times as far from that one's.
+_ASTRAY = 30
 
 
 class Measuring:
     """The steps of one case. `known` are the words and the factors of the edits that other cases needed."""
 
+    following: Following
+    measured: dict[Step, Measured]
+    _noise: str  # the coarsest precision that the port may have
+
     def __init__(
         self, case: Case, tensors: Mapping[str, Tensor], margins: Mapping[str, float], known: dict[str, float]
     ) -> None:
-        self._case, self._margins, self._known, self._room = case, margins, known, _SECONDS
+        self._case, self._margins, self._known = case, margins, known
         self._matters: dict[str, bool] = {}
         self._window = 0  # one that a step showed, since another's first wrong position may be faint
         self._drifts: dict[str, float] = {}
-        self.following = self._follow(tensors)
-        with torch.no_grad():
-            self._measure()
+        self._tensors, self._settings = tensors, list[Edit]()
+        self._shown_by: dict[Edit, list[str]] = {}  # for each setting, the tensors that it put right
+        self._measure()
+        while len(self._settings) < _MOST_SETTINGS and self._try_setting():
+            pass
 
-    def _follow(self, tensors: Mapping[str, Tensor]) -> Following:
+    def _try_setting(self) -> bool:
+        """Another value of an attribute may change which steps there are, so the port is followed again."""
+        before = self.following, self.measured
+        unexplained = self._beyond_rounding(lambda each: each.left)
+        if not unexplained or not (setting := self._likeliest_setting()):
+            return False
+        wrong = self._beyond_rounding(lambda each: each.first)
+        self._settings.append(setting)
+        still = wrong if attempt(self._measure) else self._beyond_rounding(lambda each: each.first)
+        if len(still) < len(wrong):
+            self._known[setting.words()] = 1
+            self._shown_by[setting] = [tensor for tensor in wrong if tensor not in still]
+            return True
+        self.following, self.measured = before
+        self._settings.pop()
+        return False
+
+    def _beyond_rounding(self, error: Callable[[Measured], Tensor]) -> list[str]:
+        """The port's tensors that have more error than its usual products do, and than half precision."""
+        coarsest = max(HALF, self._usual_level()) if len(self.measured) > 1 else HALF
+        wrong = (each.step for each in self.measured.values() if each.level(error(each)) > coarsest)
+        return [self.following.matches[step].tensor for step in wrong]
+
+    def _usual_level(self) -> int:
+        """The precision of most products."""
+        levels = [each.level(each.left) for each in self.measured.values() if each.part() == "products"]
+        return statistics.median_high([level for level in levels if level < WRONG] or [0])
+
+    def _likeliest_setting(self) -> Edit | None:
+        """The one that brings the output nearest, as far as the budget goes. Switches are tried first."""
+        if "output" not in self._tensors:
+            return None
+        tape, parts = self.following.tape, self.following.parts
+        listed = [*edits.of_attributes(parts)]
+        # A step cannot be run apart with other experts than it had, so a router's edits are tried whole too.
+        if routers := [step for each in self.measured.values() for step in each.routing()]:
+            listed += [
+                edit for edit in edits.of(tape, 0, parts, routers) if edit.is_everywhere and edit.change.fault
+            ]
+        listed = [edit for edit in listed if edit.change.own is None]
+        listed.sort(
+            key=lambda edit: (edit.words() not in self._known, bool(re.search(r" [1-9]", edit.words())))
+        )
+        made = {(e.words(), e.steps[0][0]): e for each in self.measured.values() for e in each.made}.values()
+        affordable = listed[: int(3 * _SECONDS / tape.seconds)]
+        left = {edit: self._away(self._output([*made, edit], torch.float32)) for edit in affordable}
+        best = min(left, key=left.__getitem__, default=None)
+        return best if best and left[best] < 0.9 * self._away(self._output([*made], torch.float32)) else None
+
+    def _output(self, made: list[Edit], dtype: torch.dtype) -> Tensor | None:
+        progress.report()
+        altered = edits.alterations([*self._settings, *made])
+        return guess(self._case.build.reference.altered, self._case.input, dtype, altered)
+
+    def _away(self, output: Tensor | None) -> float:
+        """How far the port's output is from one of the reference's."""
+        port = self._tensors.get("output")
+        if output is None or port is None or port.numel() != output.numel():
+            return math.inf
+        return size((port.reshape(output.shape) - output)[self._case.real(output)].nan_to_num(1e9))
+
+    def _follow(self) -> Following:
         """Which experts run depends on the values, so a mixture is taped again with the port's in place."""
-        case, pinned = self._case, Alterations()
+        case, tensors = self._case, self._tensors
+        pinned = edited = edits.alterations(self._settings)
         case.build.load(case.input.weights)
         for _ in range(3):
             tape = case.build.reference.tape(case.input, torch.float32, pinned, is_whole=True)
@@ -184,28 +134,42 @@ class Measuring:
                 for site, value in given.items()
                 if sites[site] == 1
             }
-            if len(makers) <= len(pinned.makers) or not any(step.name == "topk" for step in tape.steps):
+            if makers.keys() <= pinned.makers.keys() or not any(step.name == "topk" for step in tape.steps):
                 break
-            pinned = Alterations(makers)
+            pinned = dataclasses.replace(edited, makers={**edited.makers, **makers})
         return following
 
     def _measured(self, step: Step) -> Measured:
         progress.report()
-        found = guess(Measured, step, self.following, self.following.pins(), self._margins)
-        if found is None:
+        found = guess(Measured, step, self.following, self._margins, self._noise)
+        if found is None or not guess(found.is_repeatable):
             raise Refusal(f"the reference's steps up to {stage(step.site.module)} cannot be run apart")
         return found
 
     def _measure(self) -> None:
-        self.measured = {
-            step: self._measured(step) for step in sorted(self.following.matches, key=lambda s: s.index)
-        }
+        self.following, self._noise, self._room = self._follow(), PRECISIONS[-1], _SECONDS
+        with torch.no_grad():
+            steps = sorted(self.following.matches, key=lambda step: step.index)
+            self.measured = {step: self._measured(step) for step in steps}
+            # A port that rounds less than the coarsest may is excused at fewer of a router's choices.
+            choosing = [step for step in steps if self.measured[step].routing()]
+            levels = [each.level(each.first) for each in self.measured.values() if each.step not in choosing]
+            self._noise = PRECISIONS[
+                max([1, *(level for level in levels if level < WRONG)]) if levels else -1
+            ]
+            self.measured.update({step: self._measured(step) for step in choosing})
+            self._explain_all()
+
+    def _explain_all(self) -> None:
         for step in list(self.measured):
             if (
                 self.measured[step].level(self.measured[step].first)
                 and step is not self.following.tape.steps[-1]
             ):
                 self._drop_if_unused(step)
+        for step in list(self.measured):
+            if step in self.measured and self.measured[step].level(self.measured[step].first) == WRONG:
+                self._drop_if_skipped(step)
         # The worst of each kind comes first, so that a budget reaches them all.
         kinds: dict[str, list[Measured]] = collections.defaultdict(list)
         for each in sorted(self.measured.values(), key=lambda each: -size(each.first)):
@@ -239,6 +203,27 @@ class Measuring:
             self.measured.update(without)
         else:
             self.following.matches[step] = match
+
+    def _drop_if_skipped(self, step: Step) -> None:
+        """A run of wrong steps was matched amiss if the port is right from before them to after them."""
+
+        def later(of: Step) -> list[Step]:
+            return [each.step for each in self.measured.values() if of in each.pins]
+
+        def is_wrong(of: Step) -> bool:
+            return self.measured[of].level(self.measured[of].first) == WRONG
+
+        run = list(reach([step], lambda of: list(filter(is_wrong, later(of)))))
+        after = {each for of in run for each in later(of)} - set(run)
+        matches = {of: self.following.matches.pop(of) for of in run}
+        across = {of: self._measured(of) for of in after}
+        least = min(size(self.measured[of].first) for of in run)
+        if all(map(later, run)) and all(
+            m.level(m.first) < HALF and size(m.first) < least / 100 for m in across.values()
+        ):
+            self.measured = {of: across.get(of, each) for of, each in self.measured.items() if of not in run}
+        else:
+            self.following.matches.update(matches)
 
     def _explain(self, each: Measured, is_new: bool = True) -> None:
         if each.made or not (is_new or self._known):
@@ -313,17 +298,18 @@ class Measuring:
         return gain > 4 or (gain > 1.4 and size(each.first - left) > 1.5 * each.own(PRECISIONS[level]))
 
     def _moves_output(self, edit: Edit) -> bool:
-        """Some edits change a step and no output, as leaving out the bias of the keys does."""
-        if edit.words() + kind_of(edit.steps[0][0]) not in self._matters:
-            run = functools.partial(self._case.build.reference.altered, self._case.input, torch.float64)
-            plain, changed = (guess(run, edits.alterations(made)) for made in ([], [edit]))
-            is_idle = (
-                plain is not None
-                and changed is not None
-                and self._case.gap(plain, changed) < 1e-9 * float(plain.nan_to_num().abs().max())
-            )
-            self._matters[edit.words() + kind_of(edit.steps[0][0])] = not is_idle
-        return self._matters[edit.words() + kind_of(edit.steps[0][0])]
+        """Some edits change a step and no output, as leaving out the bias of the keys does.
+
+        One that takes the output far from the port's has only found a tensor that was matched too late.
+        """
+        key = edit.words() + kind_of(edit.steps[0][0])
+        if key not in self._matters:
+            plain, changed = (self._output(made, torch.float64) for made in ([], [edit]))
+            self._matters[key] = True
+            if plain is not None and changed is not None:
+                is_idle = self._case.gap(plain, changed) < 1e-9 * float(plain.nan_to_num().abs().max())
+                self._matters[key] = not is_idle and self._away(changed) <= _ASTRAY * self._away(plain)
+        return self._matters[key]
 
     def _onset(self, each: Measured) -> int:
         """The first position that is wrong."""
@@ -338,6 +324,12 @@ class Measuring:
         return 0 if so_far[0] > 0.1 * so_far[-1] else int((so_far[1:] / so_far[:-1]).argmax()) + 1
 
     def describe(self) -> list[dict[str, Any]]:
+        by_tensor = {match.tensor: self.measured[step] for step, match in self.following.matches.items()}
+        for setting, tensors in self._shown_by.items():
+            for each in [by_tensor[name] for name in tensors if name in by_tensor] or [*by_tensor.values()][
+                :1
+            ]:
+                each.made.append(setting)
         return [
             each.describe(self.following, self._drifts.get(self.following.matches[each.step].tensor, 0))
             for each in sorted(self.measured.values(), key=lambda each: each.step.index)

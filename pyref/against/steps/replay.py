@@ -16,7 +16,7 @@ from pyref.against.edits.edits import Edit
 from pyref.against.trace.parts import TRIGONOMETRY, is_move
 from pyref.against.trace.tape import Step, reach
 from pyref.against.trace.watching import MODULE
-from pyref.flow.tracing import flatten
+from pyref.flow.tracing import address, flatten
 from pyref.subject.instance import PRODUCTS, lifted
 
 Values = dict[Step, list[Tensor]]
@@ -42,7 +42,7 @@ def computed(
     def operand(tensor: Tensor) -> Tensor:
         if maker := step.maker(tensor):
             place = next((i for i, result in enumerate(maker.results) if result is tensor), 0)
-            tensor = known.get(maker, maker.values)[place]
+            tensor = _written(tensor, known.get(maker, maker.values)[place], step, known)
         return alter(tensor.detach()) if alter and tensor.is_floating_point() else tensor.detach()
 
     makers = [(change.make, edit.factor) for edit in made for at, change in edit.steps if at is step]
@@ -61,6 +61,27 @@ def computed(
     for make, factor in makers:
         whole = make(call, whole, factor)
     return flatten(whole)
+
+
+def _written(original: Tensor, value: Tensor, reader: Step, known: Mapping[Step, list[Tensor]]) -> Tensor:
+    """An operand's value with what later steps wrote into it through views, as in `x[..., :n].copy_(y)`."""
+    maker = reader.maker(original)
+
+    def writers(step: Step) -> list[Step]:
+        later = (p for p in step.parents if p.call.is_in_place and maker and p.index > maker.index)
+        return [p for p in later if p.results and address(p.results[0]) == address(original)]
+
+    if not writers(reader):
+        return value
+    whole = value.new_zeros(original.untyped_storage().nbytes() // original.element_size())
+
+    def part(view: Tensor) -> Tensor:
+        return whole.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    part(original).copy_(value)
+    for writer in sorted(reach(writers(reader), writers), key=lambda step: step.index):
+        part(writer.results[0]).copy_(known.get(writer, writer.values)[0])
+    return part(original)
 
 
 def edited(steps: list[Step], base: Values, made: Collection[Edit]) -> Values:

@@ -1,4 +1,4 @@
-"""The miniatures that public ports are tried on: each family's default config, and designs that models ship with."""
+"""The miniatures that public ports are tried on: each family's defaults, and designs that are published."""
 
 import json
 import tempfile

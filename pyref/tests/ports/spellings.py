@@ -1,4 +1,4 @@
-"""The keys that published checkpoints have, and that transformers 5 no longer saves. Ports still read them."""
+"""The keys that published checkpoints have, which ports read and transformers 5 does not save."""
 
 _ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 

@@ -34,6 +34,11 @@ func (c *Comparison) Explain(_ context.Context, q conformance.Question) (*confor
 	if err := tensorfile.Save(in, answers); err != nil {
 		return nil, err
 	}
+	if q.IsOfTies {
+		asked["do"] = "find_ties"
+		said := &conformance.Explanation{}
+		return said, c.reference.ask(patience*c.reference.timeout, "looking for ties in "+c.name, asked, said)
+	}
 	var reply struct {
 		Causes []conformance.Cause `json:"causes"`
 		Layers []string            `json:"layers"`
