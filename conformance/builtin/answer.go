@@ -2,12 +2,14 @@ package builtin
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock"
 	"github.com/torchparity/torchparity/goblock/op"
 	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 )
 
 // trial is one case on its way to an answer.
@@ -133,4 +135,125 @@ func (t *trial[T]) train() error {
 	t.emit(suite.Output, losses)
 	t.emitAll("trained.", t.model.Weights().StateDict())
 	return nil
+}
+
+// inputs are all of a case's inputs, in goblock's types.
+type inputs[T tensor.Float] struct {
+	goblock.Input[T]
+	keep       map[string]tensor.Tensor[bool]
+	gradOutput tensor.Tensor[T]
+	targets    tensor.Tensor[int64]
+}
+
+func readInputs[T tensor.Float](c *suite.Case) (*inputs[T], error) {
+	in := &inputs[T]{keep: map[string]tensor.Tensor[bool]{}}
+	in.Causal = c.Config.Causal
+	places := map[string]any{
+		"src": &in.Src, "src_mask": &in.SrcMask, "src_key_padding_mask": &in.SrcPadding,
+		"tgt": &in.Tgt, "tgt_mask": &in.TgtMask, "tgt_key_padding_mask": &in.TgtPadding,
+		"memory": &in.Memory, "memory_mask": &in.MemoryMask, "memory_key_padding_mask": &in.MemoryPadding,
+		"input_ids": &in.Tokens, "decoder_input_ids": &in.TgtTokens, "token_type_ids": &in.TokenTypes, "targets": &in.targets, "grad_output": &in.gradOutput,
+	}
+	for name, t := range c.Inputs {
+		var err error
+		switch place := places[name].(type) {
+		case *tensor.Tensor[T]:
+			*place, err = tensorfile.Values[T](t)
+		case *tensor.Tensor[int64]:
+			*place, err = tensorfile.Values[int64](t)
+		case *op.Mask[T]:
+			*place, err = readMask[T](t)
+		default:
+			site, isKeep := strings.CutPrefix(name, "keep.")
+			if !isKeep {
+				return nil, fmt.Errorf("goblock has no input %q", name)
+			}
+			in.keep[site], err = tensorfile.Values[bool](t)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("input %s: %w", name, err)
+		}
+	}
+	return in, nil
+}
+
+func readMask[T tensor.Float](t *tensorfile.Tensor) (op.Mask[T], error) {
+	if t.DType.IsFloat() {
+		add, err := tensorfile.Values[T](t)
+		return op.FloatMask(add), err
+	}
+	hide, err := tensorfile.Values[bool](t)
+	return op.BoolMask[T](hide), err
+}
+
+func (t *trial[T]) generate() error {
+	tokens, err := t.model.GenerateOn(t.pass, t.in.Tokens, t.Config.Generate)
+	if err != nil {
+		return err
+	}
+	t.tensors[suite.Output], err = tensorfile.Values[float64](tensorfile.From(tokens))
+	return err
+}
+
+// inChunks feeds the sequence through a cache, piece by piece.
+func (t *trial[T]) inChunks() error {
+	whole, in, axis := t.in.Input, t.in.Input, 0
+	if t.model.Config().BatchFirst {
+		axis = 1
+	}
+	in.Cache = new(goblock.Cache[T])
+	shape, sequence, wholeSequence := whole.Src.Shape, &in.Src, whole.Src
+	if t.Config.HasCrossAttention() { // Causal stands for the self-attention mask
+		shape, sequence, wholeSequence, in.TgtMask = whole.Tgt.Shape, &in.Tgt, whole.Tgt, op.Mask[T]{}
+	} else {
+		in.SrcMask = op.Mask[T]{}
+	}
+	tokens, wholeTokens := &in.Tokens, whole.Tokens
+	if t.Config.HasEncoder() {
+		tokens, wholeTokens = &in.TgtTokens, whole.TgtTokens
+	}
+	if t.Config.IsModel() {
+		shape = wholeTokens.Shape
+	}
+
+	var output tensor.Tensor[T]
+	for _, length := range t.Config.Chunks {
+		first := in.Cache.Len()
+		if len(shape) <= axis || length < 1 || first+length > shape[axis] {
+			return fmt.Errorf("the chunks %v do not fit an input of shape %v", t.Config.Chunks, shape)
+		}
+		if t.Config.IsModel() {
+			*tokens = narrow(wholeTokens, axis, first, length)
+		} else {
+			*sequence = narrow(wholeSequence, axis, first, length)
+		}
+		y, err := t.model.Apply(t.pass, in)
+		if err != nil {
+			return err
+		}
+		if first == 0 {
+			dims := y.Dims()
+			dims[axis] = shape[axis]
+			output = tensor.New[T](dims[:]...)
+		}
+		runs(output, axis, first, length, func(run []T, offset int) { copy(run, y.Data[offset:]) })
+	}
+	t.emit(suite.Output, output)
+	return nil
+}
+
+// narrow copies length positions along an axis, from first on.
+func narrow[E tensor.Element](whole tensor.Tensor[E], axis, first, length int) tensor.Tensor[E] {
+	part := tensor.Of[E](nil, whole.Shape...)
+	part.Shape[axis] = length
+	runs(whole, axis, first, length, func(run []E, _ int) { part.Data = append(part.Data, run...) })
+	return part
+}
+
+// runs visits the contiguous runs that make up such a part, each with its offset in the part.
+func runs[E tensor.Element](whole tensor.Tensor[E], axis, first, length int, visit func(run []E, offset int)) {
+	inner := whole.Shape[axis+1:].Len()
+	for outer := range whole.Shape[:axis].Len() {
+		visit(whole.Data[(outer*whole.Shape[axis]+first)*inner:][:length*inner], outer*length*inner)
+	}
 }

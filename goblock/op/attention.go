@@ -3,6 +3,7 @@ package op
 import (
 	"cmp"
 	"math"
+	"math/bits"
 
 	"github.com/torchparity/torchparity/goblock/internal/kernel"
 	"github.com/torchparity/torchparity/goblock/tensor"
@@ -116,4 +117,167 @@ func (p *Pass[T]) traceAttention(path string, a kernel.Attention[T]) {
 	copyOf("v", a.V, a.KVHeads, a.Keys)
 	stage("weights", a.Heads, a.Queries, a.Keys, func(data []T) { p.engine.Weights(data, a) })
 	copyOf("context", a.Out, a.Heads, a.Queries)
+}
+
+// Mask is an attention or key padding mask, as PyTorch means it. The zero Mask is no mask.
+type Mask[T tensor.Float] struct {
+	shape  tensor.Shape
+	values kernel.Mask[T]
+}
+
+// BoolMask hides the keys where hide is true.
+func BoolMask[T tensor.Float](hide tensor.Tensor[bool]) Mask[T] {
+	return Mask[T]{hide.Shape, kernel.Mask[T]{Hide: hide.Data}}
+}
+
+// FloatMask adds its values to the attention scores. -Inf hides a key.
+func FloatMask[T tensor.Float](add tensor.Tensor[T]) Mask[T] {
+	return Mask[T]{add.Shape, kernel.Mask[T]{Add: add.Data}}
+}
+
+// Shape returns the mask's shape.
+func (m Mask[T]) Shape() tensor.Shape { return m.shape }
+
+// Len returns the number of values that the mask holds.
+func (m Mask[T]) Len() int { return m.values.Len() }
+
+// Absent reports whether m is the zero Mask.
+func (m Mask[T]) Absent() bool { return m.shape == nil && m.Len() == 0 }
+
+// Masks are all that limits one attention. They apply together. A query that is left with no key
+// gets zero weights, as on the plain path of PyTorch 2.5 and later.
+type Masks[T tensor.Float] struct {
+	Attention Mask[T] // (queries, keys) or (batch·heads, queries, keys)
+	Padding   Mask[T] // (batch, keys)
+	Causal    bool    // the queries are the last of the keys, and each sees none after itself
+}
+
+// KV holds the keys and values that one attention has seen. The zero KV is empty and ready.
+type KV[T tensor.Float] struct {
+	k, v             kernel.Heads[T]
+	shape            [3]int // batch, heads, width
+	length, capacity int
+}
+
+// Len returns the number of positions held. A nil KV holds none.
+func (c *KV[T]) Len() int {
+	if c == nil {
+		return 0
+	}
+	return c.length
+}
+
+// Clone returns a KV with the same content in memory of its own.
+func (c *KV[T]) Clone() *KV[T] {
+	clone := *c
+	for _, heads := range []*kernel.Heads[T]{&clone.k, &clone.v} {
+		data := kernel.Alloc[T](len(heads.Data))
+		copy(data, heads.Data)
+		heads.Data = data
+	}
+	return &clone
+}
+
+// extend appends a's keys and values, if it has any, and points a at all that are held.
+func (c *KV[T]) extend(e *kernel.Engine[T], a *kernel.Attention[T]) {
+	shape := [3]int{a.Batch, a.KVHeads, a.Width}
+	require(c.length == 0 || c.shape == shape, "the cache holds another shape")
+	c.shape = shape
+	if needed := c.length + a.Keys; needed > c.capacity {
+		c.capacity = needed + needed/2 + 16
+		c.k, c.v = c.moved(e, c.k), c.moved(e, c.v)
+	}
+	if a.Keys > 0 {
+		e.CopyHeads(c.k.From(c.length), a.K, a.Batch, a.KVHeads, a.Keys, a.Width)
+		e.CopyHeads(c.v.From(c.length), a.V, a.Batch, a.KVHeads, a.Keys, a.Width)
+		c.length += a.Keys
+	}
+	a.K, a.V, a.Keys = c.k, c.v, c.length
+}
+
+// moved returns old's rows in new memory of the present capacity.
+func (c *KV[T]) moved(e *kernel.Engine[T], old kernel.Heads[T]) kernel.Heads[T] {
+	batch, heads, width := c.shape[0], c.shape[1], c.shape[2]
+	larger := kernel.Dense(kernel.Alloc[T](batch*heads*c.capacity*width), heads, c.capacity, width)
+	e.CopyHeads(larger, old, batch, heads, c.length, width)
+	return larger
+}
+
+// Distances is what self-attention does by how far a key is from a query. The zero value does nothing.
+type Distances[T tensor.Float] struct {
+	// Window, if not 0, hides the keys that are this many positions away, or more. Their tiles are skipped.
+	Window int
+	// ALiBi lowers each score by its head's slope times the distance.
+	ALiBi bool
+	// Table, if not nil, is T5's relative bias, shaped (buckets, heads). Its buckets reach out to Reach, and are
+	// all for the past if PastOnly is set.
+	Table    *Param[T]
+	Reach    int
+	PastOnly bool
+}
+
+// byDistance returns the kernel's addends, or nil. Entry i of a head is for a key i - queries + 1 positions back.
+func (p *Pass[T]) byDistance(d *Distances[T], heads, queries, keys int) []T {
+	if !d.ALiBi && d.Table == nil {
+		return nil
+	}
+	span := queries + keys - 1
+	addends, row := p.scratch(heads*span), p.scratch(heads)
+	clear(addends)
+	for head := 0; d.ALiBi && head < heads; head++ {
+		slope := alibiSlope(head, heads)
+		for i := range span {
+			addends[head*span+i] = T(-slope * math.Abs(float64(i-queries+1)))
+		}
+	}
+	for i := 0; d.Table != nil && i < span; i++ {
+		require(d.Table.shape[1] == heads, "the relative bias does not fit the heads")
+		d.Table.matrix().Row(row, d.bucket(i-queries+1), 1)
+		for head, value := range row {
+			addends[head*span+i] += value
+		}
+	}
+	return addends
+}
+
+// accumulateTable adds the gradients of each example's addends to that of the table, if there is one.
+func (p *Pass[T]) accumulateTable(d *Distances[T], gradients []T, heads, queries, keys int) {
+	if d.Table == nil {
+		return
+	}
+	span, row, dTable := queries+keys-1, p.scratch(heads), d.Table.packed(p.runningGradient(d.Table))
+	for i := range span {
+		clear(row)
+		for slice := range len(gradients) / span {
+			row[slice%heads] += gradients[slice*span+i]
+		}
+		dTable.AddToRow(d.bucket(i-queries+1), row, 1)
+	}
+}
+
+// alibiSlope is geometric for a power of two of heads. Further heads take every other slope of the next power.
+func alibiSlope(head, heads int) float64 {
+	power := 1 << (bits.Len(uint(heads)) - 1)
+	if head < power {
+		return math.Exp2(-8 * float64(head+1) / float64(power))
+	}
+	return math.Exp2(-4 * float64(2*(head-power)+1) / float64(power))
+}
+
+// bucket returns the row of the table for a key that many positions back. Half of a direction's buckets hold one
+// distance each, and the others grow geometrically.
+func (d *Distances[T]) bucket(back int) int {
+	buckets, first := d.Table.shape[0], 0
+	if !d.PastOnly {
+		if buckets /= 2; back < 0 {
+			first, back = buckets, -back
+		}
+	}
+	exact := buckets / 2
+	if back < exact {
+		return first + max(back, 0)
+	}
+	// The small addend puts a distance that lies exactly on a boundary, such as 16, into the upper bucket.
+	steps := math.Log(float64(back)/float64(exact))/math.Log(float64(d.Reach)/float64(exact))*float64(buckets-exact) + 1e-9
+	return first + min(exact+int(steps), buckets-1)
 }

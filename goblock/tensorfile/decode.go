@@ -1,6 +1,8 @@
 package tensorfile
 
 import (
+	"encoding/binary"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -224,3 +226,13 @@ func viewAs[T any](raw []byte) []T {
 func bytesOf[T any](values []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(*new(T))))
 }
+
+// checkHost refuses a machine on which the files' little-endian bytes cannot be taken as numbers in place.
+func checkHost() error {
+	if bigEndianHost {
+		return errors.New("this machine is big-endian, and tensors are read and written only on little-endian ones")
+	}
+	return nil
+}
+
+var bigEndianHost = binary.NativeEndian.Uint16([]byte{1, 0}) != 1

@@ -14,7 +14,7 @@
 //   - A sign is evidence for a fault that cannot be reproduced, such as answers that vary between calls.
 //
 // [Inquiry.Run] sends the cases. signs.go then reads the signs, search.go finds each group's set with the
-// strategies in strategies.go, and locate.go says where anything unexplained begins.
+// strategies in strategies.go, and leftover.go says where anything unexplained begins.
 package diagnose
 
 import (

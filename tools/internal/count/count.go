@@ -6,10 +6,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"slices"
+
+	"github.com/dustin/go-humanize"
 
 	"github.com/torchparity/torchparity/goblock/arch"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/table"
 )
 
 // Load is the input that a model is counted for. A decoder's memory is as long as its input.
@@ -158,3 +163,117 @@ func (s sums) parts() (parts []Part) {
 
 // ValueBytes returns the size of one value of a dtype, such as "float32".
 func ValueBytes(dtype string) int { return tensorfile.DType(dtype).Bits() / 8 }
+
+// tally adds up a model.
+type tally struct {
+	parameters, macs sums
+	active, tied     float64
+	// These count values for each token.
+	activations, attentionWeights, cached float64
+}
+
+func partOf(p arch.Param) string {
+	switch {
+	case p.Role == arch.Normaliser || p.Role == arch.HeadNorm:
+		return Norms
+	case p.Role == arch.RelativeBias:
+	case p.Part == arch.SelfAttention:
+		return Attention
+	case p.Part == arch.CrossAttention:
+		return CrossAttention
+	case p.Part == arch.FeedForward && p.Role != arch.Router:
+		return MLP
+	}
+	return string(p.Role)
+}
+
+func (t *tally) addWeight(p arch.Param, m *arch.Model) {
+	part, rows, size := partOf(p), float64(p.Shape[0]), 1.0
+	for _, length := range p.Shape {
+		size *= float64(length)
+	}
+	t.parameters[part] += size
+	if p.Expert > 0 && p.Expert > p.Branch.Mixture.PerToken { // all experts are alike, so the first few stand for those chosen
+		return
+	}
+	t.active += size
+
+	switch p.Role {
+	case arch.TokenTable:
+		if t.activations += float64(m.Width * len(m.Stacks())); m.Head != nil && m.Head.Tied {
+			t.tied, t.macs[Head], t.activations = size, size, t.activations+rows
+		}
+	case arch.Normaliser:
+		if !p.Bias {
+			t.activations += rows
+		}
+	case arch.InProjection, arch.OutProjection, arch.Gate, arch.Up, arch.Down, arch.Router, arch.Logits:
+		if !p.Bias {
+			t.macs[part] += size
+			t.activations += rows
+		}
+	}
+}
+
+// addBlock counts what has no weights of its own.
+func (t *tally) addBlock(b *arch.Block, width, seq float64, caches bool) {
+	t.activations += width * float64(len(b.Steps)) // the residual sums
+	for _, branch := range b.Branches() {
+		switch a, mixture := branch.Attention, branch.Mixture; {
+		case a != nil:
+			t.macs[Scores] += 2 * seq * float64(a.Out.In)
+			t.attentionWeights += seq * float64(a.Heads)
+			t.activations += float64(a.Out.In) // the context
+			if caches {
+				t.cached += 2 * float64(a.Rows()[1])
+			}
+		case mixture != nil:
+			t.activations += float64(mixture.PerToken)*float64(mixture.Expert.Down.In) + width // and their mixed answer
+		default:
+			t.activations += float64(branch.MLP.Down.In)
+		}
+	}
+}
+
+// Print writes the parameters, the MACs and the memory, one below the other.
+func (c *Counts) Print(w io.Writer) {
+	rows := section("Parameters", c.Parameters, c.ParameterParts)
+	if c.ActiveParameters != c.Parameters {
+		rows = append(rows, []string{"  one token meets", humanize.Comma(c.ActiveParameters), share(float64(c.ActiveParameters) / float64(c.Parameters))})
+	}
+	if c.SavedByTying > 0 {
+		rows = append(rows, []string{"  (tying the head saves)", humanize.Comma(c.SavedByTying), ""})
+	}
+	blank := []string{"", "", ""}
+	rows = append(append(rows, blank), section("MACs per token, seq "+humanize.Comma(int64(c.Seq)), c.MACsPerToken, c.MACParts)...)
+	rows = append(rows, blank, []string{fmt.Sprintf("Memory, batch %d, float%d", c.Batch, 8*c.ValueBytes), "", ""},
+		memory("weights", c.Memory.Weights),
+		memory("activations", c.Memory.Activations),
+		memory("attention weights", c.Memory.AttentionWeights),
+		memory("KV cache", c.Memory.KVCache),
+		memory("gradients", c.Memory.Gradients),
+		memory("Adam's moments", c.Memory.Adam))
+	fmt.Fprint(w, table.Text(rows))
+	for _, note := range c.Notes {
+		fmt.Fprintf(w, "\n%s\n", note)
+	}
+}
+
+func section(title string, total int64, parts []Part) [][]string {
+	rows := [][]string{{title, humanize.Comma(total), ""}}
+	for _, part := range parts {
+		rows = append(rows, []string{"  " + part.Name, humanize.Comma(part.Count), share(part.Share)})
+	}
+	return rows
+}
+
+func share(fraction float64) string { return fmt.Sprintf("%.1f%%", 100*fraction) }
+
+func memory(name string, bytes float64) []string {
+	size := "unknown"
+	if !math.IsNaN(bytes) {
+		value, prefix := humanize.ComputeSI(bytes)
+		size = fmt.Sprintf("%.1f %sB", value, prefix)
+	}
+	return []string{"  " + name, size, ""}
+}

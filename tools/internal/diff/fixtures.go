@@ -3,10 +3,12 @@ package diff
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"math"
+	"path"
 	"slices"
 	"strings"
 
@@ -180,4 +182,161 @@ func (c *folderComparison) describeFolders() {
 	if c.a.Manifest.Seed != c.b.Manifest.Seed {
 		c.report.Notes = append(c.report.Notes, "The seeds differ, and so do the weights and inputs: record both folders with one --seed.")
 	}
+}
+
+// changedSettings lists the keys of config.json at which two cases differ, or returns "".
+func changedSettings(a, b suite.Config) (string, error) {
+	inA, errA := settingsOf(a)
+	inB, errB := settingsOf(b)
+	var changes []string
+	for _, key := range namesIn(inA, inB) {
+		if was, is := cmp.Or(string(inA[key]), "unset"), cmp.Or(string(inB[key]), "unset"); was != is {
+			changes = append(changes, fmt.Sprintf("%s %s against %s", key, was, is))
+		}
+	}
+	return strings.Join(changes, ", "), cmp.Or(errA, errB)
+}
+
+func settingsOf(config suite.Config) (settings map[string]json.RawMessage, err error) {
+	text, err := json.Marshal(config)
+	if err == nil {
+		err = json.Unmarshal(text, &settings)
+	}
+	return settings, err
+}
+
+// compareResults covers every tensor that either side recorded, in the order computed.
+func (c *folderComparison) compareResults(ctx context.Context, result *conformance.CaseResult, a, b *suite.Case) error {
+	inA, inB := resultTensors(a), resultTensors(b)
+	onlyInB := slices.DeleteFunc(slices.Clone(b.Expected), func(e suite.Expected) bool { return inA[e.Name] != nil })
+	return c.judge(ctx, result, a.ID(), slices.Concat(a.Expected, onlyInB), inA, inB)
+}
+
+// judge lets each of the tensors in order move by as much as its own error explains.
+func (c *folderComparison) judge(
+	ctx context.Context, result *conformance.CaseResult, label string, order []suite.Expected, a, b tensorfile.Tensors,
+) error {
+	result.Status = conformance.Passed
+	for _, e := range order {
+		name, threshold := e.Name, conformance.Threshold(e.OwnError)
+		d, err := c.meter.compare(ctx, label+": "+name, a[name], b[name])
+		if err != nil {
+			return err
+		}
+		if d.Kind == conformance.OtherValues && float64(maxDiff(d)) <= threshold {
+			d.Status, d.Kind = conformance.Passed, conformance.Rounding
+		}
+		if d.Kind != conformance.Identical {
+			c.diffs = append(c.diffs, d)
+		}
+		stage := conformance.StageResult{
+			Name: name, Status: d.Status, MaxDiff: maxDiff(d), Threshold: conformance.Number(threshold), Message: explain(d),
+		}
+		result.Stages = append(result.Stages, stage)
+		if result.Status == conformance.Failed {
+			continue
+		}
+		// A case's figures are those of its first failure, or else of the result that came closest to one.
+		closer := result.MaxDiff == 0 || !(stage.MaxDiff*result.Threshold <= result.MaxDiff*stage.Threshold)
+		if d.Status != conformance.Passed || closer {
+			result.MaxDiff, result.Threshold = stage.MaxDiff, stage.Threshold
+		}
+		if d.Status != conformance.Passed {
+			if err := fail(result, stage, d, a[name], b[name]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func fail(result *conformance.CaseResult, stage conformance.StageResult, d conformance.TensorDiff, a, b *tensorfile.Tensor) (err error) {
+	result.Status = conformance.Failed
+	if stage.Message != "" {
+		result.Message = stage.Name + ": " + stage.Message
+	}
+	if d.Index != nil {
+		result.Divergence = divergenceOf(d, stage.Name, float64(stage.Threshold))
+	}
+	if d.Index != nil && d.Kind == conformance.OtherValues && a.Shape.Len() <= maxMappedElements {
+		result.Divergence.Map, err = errorMap(a, b)
+	}
+	return err
+}
+
+// resultTensors gives results back the dtype that they were computed in, which decides what an ulp is.
+func resultTensors(c *suite.Case) tensorfile.Tensors {
+	tensors := tensorfile.Tensors{}
+	for _, e := range c.Expected {
+		tensors[e.Name] = tensorfile.From(e.Value).As(tensorfile.DType(c.Config.DType))
+	}
+	return tensors
+}
+
+const checkpointGroup = "transformers"
+
+// compareOtherFiles covers what a manifest lists in subfolders, outside any case: small checkpoints with their results.
+// The filter sees checkpoints/FAMILY as the case that dump records it with, so that one pattern serves both commands.
+func (c *folderComparison) compareOtherFiles(ctx context.Context, only suite.Filter) error {
+	inA, inB := c.a.Manifest.Files, c.b.Manifest.Files
+	for _, name := range namesIn(inA, inB) {
+		result := failedCase(name, "files", "")
+		switch folder := path.Dir(name); {
+		case folder == "." || !only(&suite.Case{Name: checkpointGroup + "-" + path.Base(folder), Group: checkpointGroup}):
+			continue
+		case inB[name] == "":
+			result.Message = string(conformance.OnlyInA)
+		case inA[name] == "":
+			result.Message = string(conformance.OnlyInB)
+		case path.Ext(name) == ".safetensors":
+			if err := c.compareFile(ctx, &result); err != nil {
+				return err
+			}
+		default:
+			if inA[name] != inB[name] { // a config.json names the release of the library that wrote it
+				c.report.Notes = append(c.report.Notes, name+" has changed. It holds no tensors, so that decides nothing.")
+			}
+			continue
+		}
+		c.report.Cases = append(c.report.Cases, result)
+	}
+	return nil
+}
+
+func (c *folderComparison) compareFile(ctx context.Context, result *conformance.CaseResult) error {
+	a, err := tensorfile.OpenFS(c.a.fsys, result.Name)
+	if err != nil {
+		return fmt.Errorf("in A, %w", err)
+	}
+	defer a.Close()
+	b, err := tensorfile.OpenFS(c.b.fsys, result.Name)
+	if err != nil {
+		return fmt.Errorf("in B, %w", err)
+	}
+	defer b.Close()
+	var order []suite.Expected
+	for _, name := range namesIn(a.Tensors, b.Tensors) {
+		ownError, err := ownErrorOf(a.Tensors, name)
+		if err != nil {
+			return fmt.Errorf("in A, %s: %w", result.Name, err)
+		}
+		order = append(order, suite.Expected{Name: name, OwnError: ownError})
+	}
+	return c.judge(ctx, result, result.Name, order, a.Tensors, b.Tensors)
+}
+
+// ownErrorOf measures the rounding in a result that is stored as NAME.float32 and NAME.float64. Any other tensor has none.
+func ownErrorOf(tensors tensorfile.Tensors, name string) (float64, error) {
+	dtype := strings.TrimPrefix(path.Ext(name), ".")
+	stem := strings.TrimSuffix(name, dtype)
+	single, double := tensors[stem+suite.Float32], tensors[stem+suite.Float64]
+	if !slices.Contains(conformance.DTypes(), dtype) || single == nil || double == nil || !single.Shape.Equal(double.Shape) {
+		return 0, nil
+	}
+	rounded, errSingle := tensorfile.Values[float64](single)
+	exact, errDouble := tensorfile.Values[float64](double)
+	if err := cmp.Or(errSingle, errDouble); err != nil {
+		return 0, err
+	}
+	return conformance.OwnError(dtype, exact.Data, conformance.Gap(rounded.Data, exact.Data)), nil
 }

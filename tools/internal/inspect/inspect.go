@@ -9,6 +9,8 @@ import (
 
 	"github.com/torchparity/torchparity/goblock/tensor"
 	"github.com/torchparity/torchparity/goblock/tensorfile"
+	"github.com/torchparity/torchparity/tools/internal/gguffile"
+	"github.com/torchparity/torchparity/tools/internal/onnxfile"
 )
 
 // Summary describes a file.
@@ -149,3 +151,74 @@ func roleOf(name string, t *tensorfile.Tensor) Role {
 }
 
 func isNumber(text string) bool { return text != "" && strings.Trim(text, "0123456789") == "" }
+
+// Graph is what an ONNX file has beside its tensors.
+type Graph struct {
+	Inputs  []string `json:"inputs"`
+	Outputs []string `json:"outputs"`
+	// Nodes and Operators count those of subgraphs and functions too.
+	Nodes        int            `json:"nodes"`
+	Operators    map[string]int `json:"operators"`
+	Constants    int            `json:"constants"`
+	ExternalData []string       `json:"external_data,omitempty"`
+}
+
+// SummariseONNX is Summarise for the tensors that an ONNX model has under a prefix.
+func SummariseONNX(model *onnxfile.Model, prefix string) *Summary {
+	file := model.File(prefix)
+	file.Tensors = file.Tensors.Under(prefix)
+	role := func(name string, t *tensorfile.Tensor) Role {
+		switch {
+		case model.Constants[name]:
+			return Constant
+		case strings.HasSuffix(name, "_scale") && model.Tensors[strings.TrimSuffix(name, "scale")+"quantized"] != nil, strings.HasSuffix(name, "_zero_point"):
+			return Buffer
+		case t.DType.IsInteger() && t.DType.Bits() == 8 && len(t.Shape) > 1: // quantised
+			return Parameter
+		}
+		return roleOf(name, t)
+	}
+	s := summarise(file, role)
+	s.Graph = &Graph{Operators: model.Operators, ExternalData: model.Paths[1:]}
+	for _, count := range model.Operators {
+		s.Graph.Nodes += count
+	}
+	for _, input := range model.Inputs {
+		s.Graph.Inputs = append(s.Graph.Inputs, input.String())
+	}
+	for _, output := range model.Outputs {
+		s.Graph.Outputs = append(s.Graph.Outputs, output.String())
+	}
+	linears := model.Linears()
+	for i, t := range s.Tensors {
+		if s.Tensors[i].Transposes = linears[t.Name]; t.Role == Constant {
+			s.Graph.Constants++
+		}
+	}
+	parameters := model.AsInPyTorch().Under(prefix)
+	maps.DeleteFunc(parameters, func(name string, t *tensorfile.Tensor) bool { return role(name, t) != Parameter })
+	s.Architectures = recognise(parameters)
+	return s
+}
+
+// GGUF is the Format of a GGUF file, whose data is never read.
+const GGUF tensorfile.Format = "GGUF"
+
+// SummariseGGUF describes the tensors that a GGUF file has under a prefix, with their axes in PyTorch's order.
+func SummariseGGUF(file *gguffile.File, prefix string) *Summary {
+	s := &Summary{Format: GGUF, Metadata: file.Metadata, Architectures: []Architecture{}, Tensors: []Tensor{}}
+	if len(file.Paths) > 1 {
+		s.Shards = file.Paths
+	}
+	for _, info := range file.Tensors {
+		if prefix != "" && !strings.HasPrefix(info.Name+".", strings.TrimSuffix(prefix, ".")+".") {
+			continue
+		}
+		t := Tensor{Name: info.Name, DType: tensorfile.DType(info.Type.String()), Role: Parameter}
+		for _, size := range slices.Backward(info.Dimensions) {
+			t.Shape = append(t.Shape, int(size))
+		}
+		s.Tensors, s.Parameters, s.Bytes = append(s.Tensors, t), s.Parameters+int64(info.Elements()), s.Bytes+int64(info.Bytes())
+	}
+	return s
+}

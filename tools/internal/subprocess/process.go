@@ -3,13 +3,18 @@ package subprocess
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/torchparity/torchparity/pyref"
+	"github.com/torchparity/torchparity/tools/internal/scratch"
 )
 
 const (
@@ -109,4 +114,72 @@ func (t *tailWriter) String() string {
 func readable(raw []byte) string {
 	text := strings.ToValidUTF8(string(raw), "\uFFFD")
 	return strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
+}
+
+// Session is a process that stays alive, and answers each line of JSON on its standard input with one
+// on its standard output. It saves importing PyTorch again for every request.
+type Session struct {
+	requests *os.File
+	replies  *json.Decoder
+	stop     context.CancelCauseFunc
+	ended    chan struct{}
+}
+
+// Start runs p as a session. cleanUp is called once the process has ended, or if it cannot begin.
+func (p Process) Start(ctx context.Context, cleanUp func()) (*Session, error) {
+	stdin, requests, err := os.Pipe()
+	if err != nil {
+		cleanUp()
+		return nil, err
+	}
+	replies, stdout := io.Pipe()
+	p.stdin, p.Stdout = stdin, stdout
+	ctx, stop := context.WithCancelCause(ctx)
+	s := &Session{requests: requests, replies: json.NewDecoder(replies), stop: stop, ended: make(chan struct{})}
+	// A reply that nobody waits for must not keep the process from being reaped.
+	context.AfterFunc(ctx, func() { _, _ = io.Copy(io.Discard, replies) })
+	go func() {
+		defer close(s.ended)
+		defer cleanUp()
+		tail, err := p.Run(ctx)
+		_ = stdin.Close()
+		stdout.CloseWithError(cmp.Or[error](err, &Failure{Program: p.Args[0], Reason: errors.New("exit status 0"), Tail: tail}))
+	}()
+	return s, nil
+}
+
+// Ask sends one request and decodes its reply. If the process has ended, the error says how.
+func (s *Session) Ask(request, reply any) error {
+	_ = json.NewEncoder(s.requests).Encode(request) // if this fails, reading the reply says why
+	return s.Receive(reply)
+}
+
+// Receive decodes a further reply to the last request.
+func (s *Session) Receive(reply any) error { return s.replies.Decode(reply) }
+
+// Stop ends the process from any goroutine. A waiting Ask fails with the cause.
+func (s *Session) Stop(cause error) { s.stop(cause) }
+
+// Close ends the process, and waits for it.
+func (s *Session) Close() {
+	_ = s.requests.Close()
+	s.stop(nil)
+	<-s.ended
+}
+
+// Python unpacks pyref's programs into a temporary folder and returns the command line that runs one of them,
+// such as "dump.py", under the given interpreter. The caller appends its arguments, and calls remove when
+// the program has ended.
+func Python(python, program string) (args []string, remove func(), err error) {
+	dir, remove, err := scratch.New()
+	if err != nil {
+		return nil, nil, err
+	}
+	// The program lies beside the package, whose modules then take no name that a user's could have.
+	unpacked, path := filepath.Join(dir, "pyref"), filepath.Join(dir, program)
+	if err := cmp.Or(os.CopyFS(unpacked, pyref.FS), os.Rename(filepath.Join(unpacked, program), path)); err != nil {
+		remove()
+		return nil, nil, err
+	}
+	return []string{python, path}, remove, nil
 }
