@@ -112,7 +112,7 @@ func TestTroubleFailsTheTestWithItsCause(t *testing.T) {
 		r := run(t, block)
 		assert.True(t, r.failed, want)
 		assert.Regexp(t, want, r.text)
-		assert.NotContains(t, r.text, "func.go")
+		assert.NotContains(t, r.text, "run.go")
 	}
 	assert.Contains(t, run(t, forward, conformancetest.Set("heads=3")).text, `unknown key "heads"`)
 }
