@@ -49,7 +49,8 @@ func (f *FeedForward[T]) Apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
 }
 
 func (f *FeedForward[T]) apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
-	hidden := cmp.Or(f.gate, f.linear1).activated(p, x, f.activation)
+	first := cmp.Or(f.gate, f.linear1)
+	hidden := p.Activated(first.path, x, first.weight, first.bias, f.activation)
 	if f.squares {
 		hidden = p.Mul(hidden, hidden)
 	}

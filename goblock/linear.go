@@ -31,10 +31,6 @@ func (l *Linear[T]) Apply(p *op.Pass[T], x *op.Value[T]) *op.Value[T] {
 	return p.Stage(l.path, p.Linear(x, l.weight, l.bias))
 }
 
-func (l *Linear[T]) activated(p *op.Pass[T], x *op.Value[T], a op.Activation) *op.Value[T] {
-	return p.Activated(l.path, x, l.weight, l.bias, a)
-}
-
 // head turns the last hidden state into logits.
 type head[T tensor.Float] struct {
 	linear     Linear[T]

@@ -51,9 +51,7 @@ func (r *review) Examine(ctx context.Context, book *ledger.Ledger) (account ledg
 	if r.IgnoresWeights && r.inquiry.Recorded && !r.untold {
 		return r.examineUntold(ctx)
 	}
-	for _, o := range r.Counted {
-		book.Counted = append(book.Counted, r.judged(o))
-	}
+	book.Counted = append(book.Counted, list.Map(r.Counted, r.judged)...)
 	account = ledger.Account{
 		Reference: r.reference, Name: "PyTorch", Environment: r.environment, Expected: Label(book.Counted),
 		Findings: r.findings(), Checklist: r.checklist(), Notes: r.maskedRowNotes(),

@@ -18,12 +18,10 @@ type kind struct {
 
 func hasInput(suffix string, is func(rank int, float bool) bool) func(*suite.Case) bool {
 	return func(c *suite.Case) bool {
-		for _, owner := range []string{"src", "tgt", "memory"} {
-			if t := c.Inputs[owner+suffix]; t != nil && (is == nil || is(len(t.Shape), t.DType.IsFloat())) {
-				return true
-			}
-		}
-		return false
+		return slices.ContainsFunc([]string{"src", "tgt", "memory"}, func(owner string) bool {
+			t := c.Inputs[owner+suffix]
+			return t != nil && (is == nil || is(len(t.Shape), t.DType.IsFloat()))
+		})
 	}
 }
 

@@ -39,12 +39,10 @@ func groupKey(c suite.Config) string {
 
 func groupsOf(observations []*Observation) []*group {
 	taken := list.Drop(observations, func(o *Observation) bool { return o.Skipped })
-	return list.Map(list.Groups(taken, func(o *Observation) string { return groupKey(o.Config) }), newGroup)
-}
-
-func newGroup(cases []*Observation) *group {
-	template := slices.MinFunc(cases, func(a, b *Observation) int { return slices.Compare(drawbacks(a), drawbacks(b)) })
-	return &group{cases: cases, template: template}
+	return list.Map(list.Groups(taken, func(o *Observation) string { return groupKey(o.Config) }), func(cases []*Observation) *group {
+		template := slices.MinFunc(cases, func(a, b *Observation) int { return slices.Compare(drawbacks(a), drawbacks(b)) })
+		return &group{cases: cases, template: template}
+	})
 }
 
 // drawbacks lists what would make a case a poor template, with the worst first.

@@ -48,12 +48,6 @@ func fill[T tensor.Float](values []T, value T) {
 	}
 }
 
-func copyRows[T tensor.Float](rows, cols int, dst, src Matrix[T]) {
-	for row := range rows {
-		copy(dst.row(row, cols), src.row(row, cols))
-	}
-}
-
 // Heads is a view of shape (batch, heads, length, width), with a stride for each of the first three.
 type Heads[T tensor.Float] struct {
 	Data                               []T
@@ -88,5 +82,8 @@ func (e *Engine[T]) CopyHeads(dst, src Heads[T], batch, heads, length, width int
 
 func (j *copyJob[T]) Do(task, _ int) {
 	batch, head := task/j.heads, task%j.heads
-	copyRows(j.length, j.width, j.dst.at(batch, head, 0), j.src.at(batch, head, 0))
+	dst, src := j.dst.at(batch, head, 0), j.src.at(batch, head, 0)
+	for row := range j.length {
+		copy(dst.row(row, j.width), src.row(row, j.width))
+	}
 }
