@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -18,6 +19,7 @@ import (
 	"github.com/torchparity/torchparity/conformance"
 	"github.com/torchparity/torchparity/conformance/suite"
 	"github.com/torchparity/torchparity/goblock/tensor"
+	"github.com/torchparity/torchparity/goblock/tensorfile"
 	"github.com/torchparity/torchparity/tools/internal/onnxfile"
 	"github.com/torchparity/torchparity/tools/internal/pyenv"
 	"github.com/torchparity/torchparity/tools/internal/subprocess"
@@ -193,4 +195,157 @@ func withNode(answer conformance.Answer) conformance.Answer {
 		answer.Err = fmt.Errorf("the node %s (%s) fails: %s", parts[2], parts[1], inRuntime.ReplaceAllString(parts[3], ""))
 	}
 	return answer
+}
+
+// usualOutputs are the names of the output that a reference's is, where several have its shape.
+var usualOutputs = []string{"logits", "last_hidden_state", "output"}
+
+// choose binds the file's inputs, and finds which output is the reference's. It does so only once.
+func (f *File) choose(ctx context.Context, cases []*suite.Case) (err error) {
+	if f.output != "" || len(cases) == 0 {
+		return nil
+	}
+	if f.inputs, err = bind(f.Model.Inputs, cases); err != nil {
+		return err
+	}
+	index := slices.IndexFunc(cases, func(c *suite.Case) bool { _, misfit := f.inputs.feed(c); return misfit == "" })
+	if index < 0 {
+		_, misfit := f.inputs.feed(cases[0])
+		return errors.New("no case of the reference fits the file, since " + misfit + "; --inputs gives one that does")
+	}
+	c := cases[index]
+	want, _ := c.Expect(suite.Output)
+
+	var fitting, described []string
+	for _, output := range f.Model.Outputs {
+		if _, isFurther := c.Expect(suite.Output + "." + output.Name); isFurther {
+			f.further = append(f.further, output.Name)
+			continue
+		}
+		if described = append(described, output.String()); output.DType.IsFloat() && mayHave(output, want.Value.Shape) {
+			fitting = append(fitting, output.Name)
+		}
+	}
+	for _, name := range usualOutputs {
+		if slices.Contains(fitting, name) {
+			fitting = []string{name}
+		}
+	}
+	switch len(fitting) {
+	case 0:
+		return fmt.Errorf("the reference's output has shape %v, and the file has none like it, only %s; --against-call says what the reference returns",
+			want.Value.Shape, strings.Join(described[:min(len(described), 6)], ", "))
+	case 1:
+		f.output = fitting[0]
+		return nil
+	}
+
+	answers, err := f.run(ctx, []*suite.Case{c}, request{Optimise: true, Outputs: fitting})
+	if err != nil {
+		return err
+	}
+	nearest := math.Inf(1)
+	for i, name := range fitting {
+		got := answers[0].Tensors[suite.Output+"."+name]
+		if i == 0 {
+			f.output, got = name, answers[0].Tensors[suite.Output]
+		}
+		if got.Shape.Equal(want.Value.Shape) && conformance.Gap(got.Data, want.Value.Data) < nearest {
+			f.output, nearest = name, conformance.Gap(got.Data, want.Value.Data)
+		}
+	}
+	return nil
+}
+
+// mayHave reports whether an output can have a shape. Exporters often declare the example's batch and length for an
+// output in which they are free, so only the rank and the last axis count.
+func mayHave(output onnxfile.Value, shape []int) bool {
+	if last := len(shape) - 1; output.Axes != nil {
+		return len(output.Axes) == len(shape) && (last < 0 || output.Axes[last].Size < 0 || output.Axes[last].Size == shape[last])
+	}
+	return true
+}
+
+// quantising are the parts of the names of operators that work with quantised values.
+var quantising = strings.Fields("Quantize QLinear Integer NBits Bnb4 FpQ4 QAttention QGemm QEmbed QOrdered QMoE")
+
+// Nodes implements conformance.Graph.
+func (f *File) Nodes() (nodes []conformance.Node) {
+	varies, quantised := map[string]bool{}, map[string]bool{}
+	for _, input := range f.Model.Inputs {
+		varies[input.Name] = true
+	}
+	for name, t := range f.Model.Tensors {
+		quantised[name] = isQuantised(t)
+	}
+	needed, read := make([]bool, len(f.Model.Nodes)), map[string]bool{f.output: true}
+	for i, n := range slices.Backward(f.Model.Nodes) {
+		needed[i] = slices.ContainsFunc(n.Outputs, func(name string) bool { return read[name] })
+		for _, name := range n.Inputs {
+			read[name] = read[name] || needed[i] && name != ""
+		}
+	}
+	for i, n := range f.Model.Nodes {
+		node := conformance.Node{Name: n.Name, Operator: n.Operator, Outputs: n.Outputs, Module: n.Module}
+		node.Quantised = slices.ContainsFunc(quantising, func(part string) bool { return strings.Contains(n.Operator, part) }) ||
+			slices.ContainsFunc(n.Inputs, func(name string) bool { return quantised[name] })
+		depends := slices.ContainsFunc(n.Inputs, func(name string) bool { return varies[name] })
+		for _, name := range n.Outputs {
+			varies[name], quantised[name] = depends && name != "", !depends && node.Quantised
+		}
+		if depends && needed[i] {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
+}
+
+// isQuantised reports whether a tensor is a matrix of 8 bits or fewer. Ones and zeros are a mask.
+func isQuantised(t *tensorfile.Tensor) bool {
+	if t.DType == tensorfile.Bool || t.DType.Bits() != 8 || len(t.Shape) < 2 || len(t.Shape) > 3 || t.Shape[0] < 2 {
+		return false
+	} else if t.Shape[len(t.Shape)-2] != t.Shape[len(t.Shape)-1] {
+		return true
+	}
+	values, err := tensorfile.Values[float32](t)
+	return err != nil || slices.ContainsFunc(values.Data, func(value float32) bool { return value != 0 && value != 1 })
+}
+
+// DType returns the precision that the file computes in: that of most of its weights, or else of its output.
+func (f *File) DType() string {
+	counts, most := map[tensorfile.DType]int{}, tensorfile.Float32
+	for _, output := range f.Model.Outputs {
+		counts[output.DType]++
+	}
+	for name, t := range f.Model.Tensors {
+		if !f.Model.Constants[name] {
+			counts[t.DType] += t.Shape.Len()
+		}
+	}
+	for _, dtype := range []tensorfile.DType{tensorfile.Float16, tensorfile.BFloat16, tensorfile.Float64} {
+		if counts[dtype] > counts[most] {
+			most = dtype
+		}
+	}
+	return string(most)
+}
+
+// Fixed returns the inputs that hold data, with -1 for an axis that is free. What an axis means is the reference's to say.
+func (f *File) Fixed() (inputs []Input) {
+	for _, input := range f.Model.Inputs {
+		if meaning := meaningOf(input.Name); len(input.Axes) > 1 && (meaning == "" || strings.HasSuffix(meaning, "ids")) {
+			fixed := Input{IsFloat: input.DType.IsFloat()}
+			for _, axis := range input.Axes {
+				fixed.Shape = append(fixed.Shape, axis.Size)
+			}
+			inputs = append(inputs, fixed)
+		}
+	}
+	return inputs
+}
+
+// Input is the shape that a file demands of an input.
+type Input struct {
+	Shape   []int `json:"shape"`
+	IsFloat bool  `json:"is_float"`
 }
