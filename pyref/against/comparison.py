@@ -30,6 +30,7 @@ from pyref.against.edits.explaining import Explanation
 from pyref.against.edits.search import Target
 from pyref.against.sharpness import Judged, Sharpness
 from pyref.against.steps.measuring import Measuring
+from pyref.against.steps.mending import mended
 from pyref.against.trace.parts import layers_of
 from pyref.against.weights import loading
 from pyref.base import lines, tensorfile, versions, vocabulary
@@ -237,7 +238,7 @@ class Comparison:
             cost = math.prod(case.input.sizes()) * case.build.reference.first.size()
             if cost <= room or not followed or self._request.is_gguf:  # its cases were chosen to be followed
                 with refusing(f"the case {name}"):  # the reference is still needed to try edits
-                    measuring = Measuring(case, tensorfile.load(Path(path)), asked["margins"], known)
+                    measuring = mended(Measuring(case, tensorfile.load(Path(path)), asked["margins"], known))
                     followed[name], room = measuring.describe(), room - cost
         return {"followed": followed}
 

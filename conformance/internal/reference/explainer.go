@@ -101,4 +101,6 @@ type Cause struct {
 	What string `json:"what"`
 	// Tensor is the port's first that has the edited values, for the cause of a step.
 	Tensor string `json:"tensor"`
+	// IsWhole is set if the cause of a step was made in the whole reference.
+	IsWhole bool `json:"is_whole"`
 }

@@ -306,7 +306,10 @@ func (f *following) reportNamed() (ids []string) {
 					return slices.ContainsFunc(s.Causes, func(o Cause) bool { return o.Kind == cause.Kind })
 				})
 				cause.Case, cause.Size, cause.Sites, cause.Layer = c.ID(), judge.NoNumber, nil, onlyLayer(alike, f.steps[c.Name])
-				if step.Layer != "" && steps.LayerOf(cause.Stage) == "" { // as for RoPE's tables, which all layers share
+				isShared := step.Layer != "" && steps.LayerOf(cause.Stage) == "" // as RoPE's tables are
+				if cause.IsWhole || isShared && step.Part != "attention" && cause.ID == "" {
+					cause.Layer = ""
+				} else if isShared {
 					cause.Stage = step.Stage
 				}
 				finding := f.edited(cause, steps.Place{Source: f.sourceOf(cmp.Or(cause.Tensor, step.Tensor))}, nil)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"path"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,6 +27,9 @@ var keyParts = map[string]string{
 var fieldNames = map[string]string{
 	"expert_used_count": "num_experts_per_tok", "expert_weights_scale": "routed_scaling_factor", "layer_norm_rms_epsilon": "rms_norm_eps",
 }
+
+// actsUnseen matches the keys that no tensor's shape bears out. An architecture may borrow any other for a size of its own.
+var actsUnseen = regexp.MustCompile(`window|chunk|scale|cap|eps|clamp|clip|alpha|beta`)
 
 // reportMetadata adds to each finding the keys that set its step. It also compares numbers with the config's
 // directly, since no case may be long enough to show a wrong window, and rounding can hide one expert too many.
@@ -52,6 +56,9 @@ func (a *against) reportMetadata(metadata map[string]string) {
 	a.Trouble = cmp.Or(a.Trouble, json.Unmarshal(a.planned[0].Config.Reference, &config))
 	for _, key := range keys {
 		field := strings.TrimPrefix(path.Ext(key), ".")
+		if fieldNames[field] == "" && !actsUnseen.MatchString(field) {
+			continue
+		}
 		field = cmp.Or(fieldNames[field], field)
 		got, err := strconv.ParseFloat(metadata[key], 64)
 		want, isNumber := config[field].(float64)

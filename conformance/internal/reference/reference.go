@@ -179,8 +179,9 @@ func (a *against) excuseTies(ctx context.Context) {
 	said, err := a.Against.Explainer.Explain(ctx, Question{Wrong: list.Map(wrong, (*trial).outcome), IsOfTies: true})
 	a.Trouble = cmp.Or(a.Trouble, err)
 	for _, t := range wrong {
-		if err == nil && slices.Contains(said.Ties, t.ID()) {
-			t.Result.Status, t.Result.Stages, t.Result.Divergence = judge.Passed, nil, nil
+		if want, _ := t.focus(); err == nil && slices.Contains(said.Ties, t.ID()) && want.Name == suite.Output {
+			t.Answer.Tensors = map[string]tensor.Tensor[float64]{suite.Output: want.Value}
+			*t = *a.judged(t.Entry)
 			t.Result.Message = "a router's tie fell the other way, and the reference agrees when it does"
 		}
 	}

@@ -100,7 +100,7 @@ def of_rounding(tape: Tape) -> list[Edit]:
 
 
 def of_attributes(parts: Parts) -> Iterator[Edit]:
-    yield from (Edit(change, attributes=changed) for change, changed in loading.of_rope(parts.tape.root))
+    yield from (Edit(change, attributes=changed) for change, changed in loading.of_rope(parts.tape))
     groups: dict[tuple[str, str, Any], list[str]] = {}
     for path, name, value in general.attributes(parts):
         # Modules of several kinds may each keep one field of the config.

@@ -116,7 +116,9 @@ def _numbers(step: Step, parts: Parts) -> Iterator[Change]:
     is_under_root = step.is_data and _is_beside(step, "rsqrt", "sqrt", "pow", "std")
     for key, number in step.call.arguments().items():
         if isinstance(number, Tensor) and number.numel() == 1 and is_float:
-            number = None if step.used or step.maker(number) else float(number)
+            maker = step.maker(number)
+            is_constant = not maker or (is_move(maker) and not maker.parents and not maker.is_data)
+            number = float(number) if is_constant and not step.used else None
         if type(number) not in (int, float) or key in ("dim", "p"):
             continue
         subject = _attribute(step.call.module, number) or f"the {number:g} in {quoted(step)}"

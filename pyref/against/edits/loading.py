@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pyref.against.edits.change import Change, named
+from pyref.against.trace.parts import TRIGONOMETRY
 from pyref.against.trace.tape import Step, Tape, weights_of
 from pyref.against.trace.watching import Call
 from pyref.base.errors import guess
@@ -18,9 +19,10 @@ from pyref.subject.instance import lifted
 _WIDTH = "partial_rotary_factor"
 
 
-def of_rope(root: nn.Module) -> Iterator[tuple[Change, list[tuple[str, str, Any]]]]:
-    """The attributes that RoPE's modules would have without each field of rope_parameters, or with another."""
-    tables = {path: m for path, m in root.named_modules() if type(m).__name__.endswith("RotaryEmbedding")}
+def of_rope(tape: Tape) -> Iterator[tuple[Change, list[tuple[str, str, Any]]]]:
+    """What RoPE's modules would hold if one field of rope_parameters were absent, or another."""
+    ran = {step.site.module: step.call.module for step in tape.steps if step.name in TRIGONOMETRY}
+    tables = {path: module for path, module in ran.items() if module and "config" in vars(module)}
     fields = {name for table in tables.values() for record in _records(table) for name in record}
     changes = [(name, None) for name in sorted(fields - {"rope_theta", "type"})]
     for name, given in [*changes, (_WIDTH, 0.5), (_WIDTH, 0.25)]:

@@ -205,11 +205,13 @@ class Fitting:
         if not edit.change.is_smooth:  # angles wrap around, so a fit needs a start that is near
             starts = (0.01, 0.1, 0.5, 10, 100) if edit.change.own > 99 else (0.125, 0.25, 0.5, 2, 4, 8)
             start = min(starts, key=lambda factor: size(self.error(edit.at(factor))))
+            if start > 4 or start < 0.2:  # the slope from so far off says nothing
+                return self.fitted(edit.at(start), self.error(edit.at(1.2 * start)), math.log(1.2 * start))
         return self.fitted(edit.at(start), before)
 
-    def fitted(self, edit: Edit, before: Tensor | None) -> tuple[Edit, Tensor | None]:
-        """Follows the secant through the two best values of the factor's logarithm."""
-        points: list[tuple[float, Tensor]] = [] if before is None else [(0.0, before)]
+    def fitted(self, edit: Edit, before: Tensor | None, at: float = 0.0) -> tuple[Edit, Tensor | None]:
+        """Follows the secant through the two best logarithms of the factor. `at` is that of `before`."""
+        points: list[tuple[float, Tensor]] = [] if before is None else [(at, before)]
         guess = math.log(edit.factor) if abs(edit.factor - 1) > 1e-9 else 0.2
         for turn in range(14):
             error = self.error(edit.at(math.exp(guess)))

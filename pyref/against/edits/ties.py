@@ -26,6 +26,8 @@ class _Ties(Watcher):
 
     def see(self, call: Call) -> Any:
         result = super().see(call)
+        if call.site.name != "topk":
+            return result
         with self.paused():
             votes, count = call.args[0].detach(), result[1].shape[-1]
             if votes.is_floating_point() and count < votes.shape[-1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,7 @@ class Measured:
         self.steps = replay.segment(step, pins.keys() - {step})
         self.pins = {p: pins[p] for s in self.steps for p in s.parents if p in pins}
         self.made: list[Edit] = []
+        self.settings: list[Edit] = []  # the edits of the whole reference without which it is wrong
         self._own: dict[str, float] = {}
         truth = replay.rounded(self.steps, self.pins, "float64")[step][0]
         self._real = following.real(step, truth)
@@ -48,6 +50,10 @@ class Measured:
         rows = self._truth.square().mean(-1, keepdim=True).sqrt()
         self._scale = rows.clamp(min=1e-3 * float(rows.max()) or 1) * math.sqrt(int(self._real.sum()) or 1)
         self.first = self.left = self.error_of(self._truth)
+
+    @functools.cached_property
+    def first_level(self) -> int:
+        return self.level(self.first)
 
     def is_repeatable(self) -> bool:
         """Steps that give other values when they are run apart would excuse any error."""
@@ -144,7 +150,7 @@ class Measured:
             "left": size(self.left),
             "own": self._own,
             "reference_source": source(last.site.stack[0] if last.site.stack else None),
-            "causes": [self._cause(edit, following) for edit in self.made],
+            "causes": [self._cause(edit, following) for edit in (*self.settings, *self.made)],
         }
 
     def _cause(self, edit: Edit, following: Following) -> dict[str, Any]:
@@ -156,7 +162,8 @@ class Measured:
             "id": edit.change.fault,
             "what": edit.words(),
             "kind": edit.change.what if edit.change.own is not None else edit.words(),
-            "stage": stage(first.site.module),
+            "stage": stage(edit.modules()[0]),
+            "is_whole": edit in self.settings,
             "value": edit.value(),
             "tensor": next(filter(None, tensors), ""),
             "reference_source": source(first.site.stack[0] if first.site.stack else None),

@@ -46,6 +46,7 @@ def computed(
         return alter(tensor.detach()) if alter and tensor.is_floating_point() else tensor.detach()
 
     makers = [(change.make, edit.factor) for edit in made for at, change in edit.steps if at is step]
+    makers[:0] = step.edits
     if step.name == MODULE:
         # A step that wrote into the result earlier is a parent too.
         newest = max(step.parents, key=lambda parent: parent.index, default=step)

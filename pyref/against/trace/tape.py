@@ -8,7 +8,7 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Alterations, Call, Place, Site, Watcher, is_own
+from pyref.against.trace.watching import (
+    CONSTRUCTOR,
+    MODULE,
+    Alterations,
+    Call,
+    Make,
+    Place,
+    Site,
+    Watcher,
+    is_own,
+)
 from pyref.flow.tracing import address, flatten
 from pyref.subject.instance import PRODUCTS
 
@@ -57,6 +67,7 @@ class Step:
     moments: tuple[float, ...] = ()  # all that is kept of a large result
     children: list[Step] = dataclasses.field(default_factory=list)
     makers: dict[int, Step] = dataclasses.field(default_factory=dict)  # of its operands, by id
+    edits: Sequence[tuple[Make, float]] = ()  # those that are made whenever it is computed again
 
     @property
     def site(self) -> Site:

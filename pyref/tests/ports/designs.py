@@ -33,7 +33,11 @@ FIELDS = {
     "dots1": {"n_shared_experts": 2, "n_routed_experts": 128, "num_experts_per_tok": 6},
     "glm4_moe": {"head_dim": 128},
     "gpt_neox": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16},
-    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "granitemoehybrid": {
+        "num_hidden_layers": 2,
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+    },
     "hunyuan_v1_dense": {"head_dim": 128},
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
@@ -46,7 +50,8 @@ FIELDS = {
     "deepseek_v3:yarn": {"rope_scaling": {**YARN, "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}},
     "mistral:no-window": {"sliding_window": None},
     "starcoder2:window": {"sliding_window": 4096},
-    "llama:base": {"rope_theta": 500000.0, "num_key_value_heads": 8},
+    "deepseek_v3:resaved": {},
+    "llama:resaved": {"rope_theta": 500000.0, "num_key_value_heads": 8},
     "llama:llama3": {"rope_theta": 500000.0, "rope_scaling": LLAMA3, "tie_word_embeddings": True},
     "llama:linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
     "qwen2:yarn": {"rope_theta": 1e6, "rope_scaling": YARN},
@@ -56,8 +61,8 @@ FIELDS = {
     "gpt_neox:sequential": {"use_parallel_residual": False},
     "gpt2:by-layer": {"scale_attn_by_inverse_layer_idx": True},
 }
-# These keep RoPE's fields only where transformers 5 saves them. The others have them in both places.
-ONLY_NEW_KEYS = {"llama:base"}
+# These have only the keys that transformers 5 saves. The others have the published ones too.
+ONLY_NEW_KEYS = {"llama:resaved", "deepseek_v3:resaved"}
 
 _TASKS = (
     auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

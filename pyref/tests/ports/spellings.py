@@ -43,6 +43,7 @@ def _gemma4(c):
 _OF_FAMILY = {
     "apertus": lambda c: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "bailing_hybrid": lambda c: {"group_norm_size": 1},
+    "deepseek_v3": lambda c: _ROUTER,
     "exaone": lambda c: {"num_layers": c.num_hidden_layers, "layer_norm_epsilon": c.rms_norm_eps},
     "exaone4": lambda c: {"sliding_window_pattern": "LLLG"},
     "exaone_moe": lambda c: {"is_moe_layer": _marks(c.mlp_layer_types, "sparse")},
@@ -79,6 +80,8 @@ _OF_FAMILY = {
     "minicpm3": lambda c: {"rope_scaling": {}},
     "mamba2": lambda c: {"intermediate_size": c.expand * c.hidden_size},
     "mimo_v2_flash": _mimo,
+    "qwen2_vl_text": lambda c: {"tie_word_embeddings": False},
+    "qwen2_5_vl_text": lambda c: {"tie_word_embeddings": False},
     "minimax_m2": lambda c: {"shared_intermediate_size": 0, "rotary_dim": c.head_dim},
     "olmo3": lambda c: _rope(c.rope_parameters["full_attention"]),
     "qwen3_vl_text": lambda c: {"tie_word_embeddings": False},

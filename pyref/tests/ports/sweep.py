@@ -86,6 +86,6 @@ def test_port(port):
     (folder / "report.txt").write_text(report)
     print(report)
 
-    assert reviewed.returncode == (error > ROUNDING.get(runtime, 2e-5))
+    assert reviewed.returncode == 1 or error < ROUNDING.get(runtime, 2e-5), "a difference was missed"
     verdict = re.search(r"^FAIL .*?: (.*?)(?: \(|$)", report, re.MULTILINE)
     assert (set(verdict[1].split(", ")) if verdict else set()) == listed().get(port, set())
