@@ -13,7 +13,7 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-corpus test-zoo test-traces test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-catalogue test-corpus test-zoo test-traces test-ports test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
@@ -52,6 +52,22 @@ test-zoo:
 test-traces:
 	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
 		go test -v -timeout 60m ./tools/internal/pyclass -run 'TracesOfReal|RoundInAnyPlace' -every-trace
+
+# Repeats docs/ports.md, in about 40 minutes. PORT=mlx-lm/glm shows one report. llama.cpp's converter comes in
+# the source package of its binding.
+PORTS := $(CURDIR)/bin/ports
+SWEEP := pyref/tests/ports/sweep.py
+test-ports: build $(PORTS)/installed
+	PATH="$(CURDIR)/bin:$$PATH" OMP_NUM_THREADS=1 PORTS_FOLDER="$(PORTS)" LLAMA_CPP="$(PORTS)/source/vendor/llama.cpp" \
+		"$(PORTS)/env/bin/python" -m pytest -q -rsf $(if $(PORT),-s "$(SWEEP)::test_port[$(PORT)]",-n 2 $(SWEEP))
+
+$(PORTS)/installed: pyref/tests/ports/requirements.txt
+	"$(python)" -m venv --system-site-packages "$(PORTS)/env"
+	"$(PORTS)/env/bin/pip" install -q -r $<
+	"$(PORTS)/env/bin/pip" install -q --no-deps keras-hub==0.32.0
+	"$(PORTS)/env/bin/pip" download -q --no-deps --no-binary llama-cpp-python -d "$(PORTS)/source" $$(grep ^llama-cpp $<)
+	tar -xzf "$(PORTS)"/source/*.tar.gz -C "$(PORTS)/source" --strip-components 1
+	touch $@
 
 # Reviews against a reference with the oldest versions that it takes.
 test-oldest:

@@ -24,6 +24,8 @@ from pyref.subject.instance import PRODUCTS
 
 # A tensor this near to a step is that step. One that is further from a step that ports seldom show is not.
 _EXACT, _NEAR = 1e-4, 1e-2
+# A step this near to a tensor has only float32's rounding, which no other match can better.
+_SETTLED = 1e-5
 # No rounding takes a step this far.
 _FAR = 0.2
 # How many later steps that resemble one are computed, to see if a tensor is nearer to them.
@@ -173,7 +175,8 @@ class Following:
         witness = next(iter(self._witnesses(step)), None)
         if alike in ([], [nearest]) or not witness or witness.name in PRODUCTS:
             return None
-        before = self._testimony(witness, dict(self._values), "")
+        if (before := self._testimony(witness, dict(self._values), "")) < _SETTLED:
+            return None
         after = [self._testimony(witness, self._supposing(step, near, value), near.name) for near in alike]
         return alike[after.index(min(after))] if min(after) < min(_NEAR, before / 10) else None
 

@@ -22,6 +22,7 @@ LONGROPE = {
 # What follows a colon is a variant of the family before it.
 FIELDS = {
     # transformers cannot build these from their defaults, or a port cannot load that.
+    "afmoe": {"mup_enabled": True},
     "dbrx": {
         "attn_config": {"rope_theta": 500000.0, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 2048, "moe_num_experts": 16, "moe_top_k": 4},
@@ -41,6 +42,12 @@ FIELDS = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "minicpm3": {
+        "rope_scaling": {
+            **{"rope_type": "longrope", "original_max_position_embeddings": 32768},
+            **dict.fromkeys(("short_factor", "long_factor"), [1.0 + i for i in range(16)]),
+        }
+    },
     "mistral3": {"tie_word_embeddings": False},
     "nemotron": {"num_key_value_heads": 8},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},

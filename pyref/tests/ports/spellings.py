@@ -41,6 +41,7 @@ def _gemma4(c):
 
 
 _OF_FAMILY = {
+    "afmoe": lambda c: {"route_norm": True},
     "apertus": lambda c: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "bailing_hybrid": lambda c: {"group_norm_size": 1},
     "deepseek_v3": lambda c: _ROUTER,
@@ -77,7 +78,6 @@ _OF_FAMILY = {
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,
     },
-    "minicpm3": lambda c: {"rope_scaling": {}},
     "mamba2": lambda c: {"intermediate_size": c.expand * c.hidden_size},
     "mimo_v2_flash": _mimo,
     "qwen2_vl_text": lambda c: {"tie_word_embeddings": False},

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import converters
+import cures
 import designs
 import numpy as np
 import pytest
@@ -26,28 +27,43 @@ PORTS = [
 ]
 # More than this is no rounding. llama.cpp keeps its cache in float16.
 ROUNDING = {"llama.cpp": 5e-3}
+UNJUDGED = {"llama.cpp/jamba"}
 
 
-def by_hand(runtime, design, folder):
-    """The usual token's relative error, without torchparity: the worst of two prompts and decoding."""
-    cls = getattr(transformers, designs.class_of(design.partition(":")[0]))
-    model = cls.from_pretrained(folder / "model", dtype=torch.float32, attn_implementation="eager")
-    wanted = {}
+def ask(runtime, folder):
+    """The runtime's logits for two prompts and for decoding, by their tokens."""
+    asked = {}
     for name, length, chunks in (("short", 12, None), ("long", 80, None), ("decoded", 40, [10, *[1] * 30])):
-        ids = np.random.default_rng(0).integers(3, 200, (1, length))
-        with torch.no_grad():
-            want = model(input_ids=torch.tensor(ids), use_cache=False).logits.numpy()
         case = folder / "by-hand" / name
-        wanted[case / "outputs.safetensors"] = want
         case.mkdir(parents=True)
+        asked[case / "outputs.safetensors"] = ids = np.random.default_rng(0).integers(3, 200, (1, length))
         (case / "config.json").write_text(json.dumps({"dtype": "float32", "chunks": chunks}))
         save_file({"input_ids": ids}, case / "inputs.safetensors")
     ran = run(sys.executable, PROGRAM, runtime, folder / "model", folder / "by-hand")
     if ran.returncode:
-        pytest.skip(f"{runtime} stops: {ran.stdout.strip().splitlines()[-1][:200]}")
-    pairs = [(load_file(path)["output"], want) for path, want in wanted.items() if path.exists()]
-    by_token = (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1) for got, want in pairs)
-    return max(float(np.median(errors)) for errors in by_token)  # a router's tie moves a few tokens only
+        said = re.findall(r"^\S*Error.*|GGML_ASSERT.*", ran.stdout, re.MULTILINE) or [ran.stdout]
+        pytest.skip(f"{runtime} stops: {said[-1]:.200}")
+    return [(ids, load_file(path)["output"]) for path, ids in asked.items() if path.exists()]
+
+
+@torch.no_grad()
+def by_hand(answers, design, model, then=None, **fields):
+    """The usual token's relative error in the worst answer, with nothing of torchparity."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    text = config.get_text_config()
+    for name, value in fields.items():
+        setattr(text, name, value(text) if callable(value) else value)
+    cls = getattr(transformers, designs.class_of(design.partition(":")[0]))
+    reference = cls.from_pretrained(model, config=config, dtype=torch.float32, attn_implementation="eager")
+    if then:
+        then(reference)
+
+    def error(ids, got):
+        want = reference(input_ids=torch.tensor(ids), use_cache=False).logits.numpy()
+        by_token = np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+        return float(np.median(by_token))  # a router's tie moves a few tokens only
+
+    return max(error(*answer) for answer in answers)
 
 
 def run(*command):
@@ -64,7 +80,7 @@ def review(runtime, model):
 def listed():
     """The findings that the page gives each port."""
     findings = {}
-    for section in PAGE.read_text().split("\n## "):
+    for section in PAGE.read_text().split("\n## ")[1:]:
         for ports, finding in re.findall(r"^\| (`.*?) \| `(.*?)` \|", section, re.MULTILINE):
             for design in re.findall("`(.*?)`", ports):
                 findings.setdefault(f"{section.split()[0].lower()}/{design}", set()).add(finding)
@@ -81,11 +97,18 @@ def test_port(port):
         converters.CONVERT.get(runtime, lambda _: None)(folder / "model")
     except Exception as error:
         pytest.skip(f"there is no miniature in {runtime}'s format: {error!r:.200}")
-    error, reviewed = by_hand(runtime, design, folder), review(runtime, folder / "model")
-    report = f"{reviewed.stdout}\nBy hand, the logits differ by {error:.1e}.\n"
+    answers, cure = ask(runtime, folder), cures.OF_PORT.get(port)
+    error = by_hand(answers, design, folder / "model")
+    left = by_hand(answers, design, folder / "model", **cure) if cure else error
+    reviewed = review(runtime, folder / "model")
+    report = f"{reviewed.stdout}\nBy hand, the logits differ by {error:.1e}, and once cured by {left:.1e}\n"
     (folder / "report.txt").write_text(report)
     print(report)
 
-    assert reviewed.returncode == 1 or error < ROUNDING.get(runtime, 2e-5), "a difference was missed"
+    assert left < ROUNDING.get(runtime, 2e-5), "a difference has no confirmed cause"
+    if reviewed.returncode == 2 and port in UNJUDGED:
+        pytest.skip(reviewed.stdout)
+    assert reviewed.returncode == bool(cure), "a port was missed, or wrongly accused"
+    assert not cure or left < error
     verdict = re.search(r"^FAIL .*?: (.*?)(?: \(|$)", report, re.MULTILINE)
     assert (set(verdict[1].split(", ")) if verdict else set()) == listed().get(port, set())

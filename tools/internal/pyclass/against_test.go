@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -177,5 +178,17 @@ func TestAProgramIsToldItsLayer(t *testing.T) {
 		r = comparison{reference: "Model", set: set, fault: before + "model.layers[1].up_proj.weight.data[3] = 0"}.review(t)
 		require.Equal(t, []string{conformance.Unexplained}, findingIDs(r))
 		assert.Equal(t, "layers.1", r.Findings[0].Stage)
+	}
+}
+
+func TestOnlyATieOfARouterIsExcused(t *testing.T) {
+	for class, want := range map[string]conformance.Verdict{"Tied": conformance.VerdictPass, "Wrong": conformance.VerdictFail} {
+		t.Run(class, func(t *testing.T) {
+			const file = "testdata/against/ties.py:"
+			r := comparison{reference: file + class + "Reference", class: file + class, set: "d_model=16"}.review(t)
+			assert.Equal(t, want, r.Verdict, "%+v", r.Findings)
+			isExcused := func(c conformance.CaseResult) bool { return strings.Contains(c.Message, "tie") }
+			assert.Equal(t, want == conformance.VerdictPass, slices.ContainsFunc(r.Cases, isExcused))
+		})
 	}
 }

@@ -353,7 +353,10 @@ func TestCorpusHasEveryIDThatAnEditGives(t *testing.T) {
 	assert.Subset(t, covered, []string{conformance.ReferenceEdit, conformance.WeightUnmatched, conformance.Unexplained, "reduced-precision"})
 	given := idsInPython(t)
 	require.Greater(t, len(given), 30, "the scan no longer finds the edits")
+	// An edit of transformers' own config cannot be planted in the corpus's plain references.
+	ofConfigs, err := os.ReadFile("../../../pyref/tests/test_steps.py")
+	require.NoError(t, err)
 	for id, file := range given {
-		assert.True(t, slices.Contains(covered, id), "%s gives %s, and the corpus has no row that is held to it", file, id)
+		assert.True(t, slices.Contains(covered, id) || bytes.Contains(ofConfigs, []byte(`"`+id+` `)), "%s gives %s, and the corpus has no row that is held to it", file, id)
 	}
 }
