@@ -13,18 +13,27 @@ PACKAGES := pytest==9.1.1,transformers==5.9.0,ruff==0.16.9,mypy==1.20.0
 python = $(eval python := $(or $(PYTHON),$(shell $(TORCHPARITY) env install --with $(PACKAGES)),\
 	$(error could not make a PyTorch environment; pass PYTHON=/path/to/python)))$(python)
 
-.PHONY: conformance test test-catalogue test-corpus test-zoo test-traces test-ports test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
+.PHONY: conformance test test-slow test-catalogue test-corpus test-zoo test-traces test-ports test-oldest test-half test-race test-portable test-arm64 fixtures lint lint-go lint-python \
 	lint-workflows bench generate check-generated build dist
 
 # Checks goblock against the fixtures that PyTorch recorded.
 conformance:
 	@$(TORCHPARITY) run
 
-# The import comes first so that a missing package is an error, and never a skipped test.
+go-test = TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test
+
+# Sweeps, and tests that compile for other targets or install other runtimes.
+SLOW := CorpusOfPorts|BothEnginesAgree|TestZoo|RoundInAnyPlace|DemandedWidths|ToldItsLayer|DumpWithANewSeed
+SLOW := $(SLOW)|BuildsFor32Bits|BugsPlantedInGoblock|LlamaAdapter|RustAdapter
+
+# The import comes first so that a missing package is an error, and never a skipped test. The longest package starts first.
 test:
 	"$(python)" -c "import numpy, pytest, safetensors, torch, transformers"
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" go test -timeout 20m ./...
+	$(go-test) -timeout 20m -skip '$(SLOW)' ./tools/internal/pyclass ./tools/torchparity ./...
 	"$(python)" -m pytest -q
+
+test-slow:
+	$(go-test) -timeout 20m -run '$(SLOW)' ./tools/internal/pyclass ./tools/torchparity ./tools/project
 
 # Reviews a block for every form in the catalogue, and for every bug written apart from it. `make test` samples them.
 test-catalogue:
@@ -35,23 +44,19 @@ test-catalogue:
 test-half:
 	go test -v -timeout 60m ./conformance -run FormsInHalfPrecision -every-form
 	go test -timeout 60m ./conformance/internal/buggy -run NoBugIsMisnamed -sweep 1
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
-		go test -timeout 60m ./tools/internal/subprocess -run CorrectHalfPrecision -half-runs 1000
+	$(go-test) -timeout 60m ./tools/internal/subprocess -run CorrectHalfPrecision -half-runs 1000
 
 # Prints the figures of docs/against.md.
 test-corpus:
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
-		go test -v -timeout 20m ./tools/internal/pyclass -run TestCorpus -whole-corpus
+	$(go-test) -v -timeout 20m ./tools/internal/pyclass -run TestCorpus -whole-corpus
 
 # Reviews copies of transformers' models, right and wrong. It takes an hour, and goes on from what bin/zoo holds.
 test-zoo:
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
-		go test -v -timeout 0 ./tools/internal/pyclass -run TestZoo -zoo "$(CURDIR)/bin/zoo"
+	$(go-test) -v -timeout 0 ./tools/internal/pyclass -run TestZoo -zoo "$(CURDIR)/bin/zoo"
 
 # Prints the figures of docs/steps.md. It downloads three small models.
 test-traces:
-	TORCHPARITY_PYTHON="$$("$(python)" -c 'import sys; print(sys.executable)')" \
-		go test -v -timeout 60m ./tools/internal/pyclass -run 'TracesOfReal|RoundInAnyPlace' -every-trace
+	$(go-test) -v -timeout 60m ./tools/internal/pyclass -run 'TracesOfReal|RoundInAnyPlace' -every-trace
 
 # Repeats docs/ports.md, in about 40 minutes. PORT=mlx-lm/glm shows one report. llama.cpp's converter comes in
 # the source package of its binding.

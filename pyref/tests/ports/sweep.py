@@ -95,7 +95,7 @@ def test_port(port):
     try:
         designs.write(design, folder / "model")
         converters.CONVERT.get(runtime, lambda _: None)(folder / "model")
-    except Exception as error:
+    except Exception as error:  # each converter refuses in its own way
         pytest.skip(f"there is no miniature in {runtime}'s format: {error!r:.200}")
     answers, cure = ask(runtime, folder), cures.OF_PORT.get(port)
     error = by_hand(answers, design, folder / "model")
