@@ -53,11 +53,9 @@ def request_of(asked: Mapping[str, Any]) -> Request:
     fields = {name: _literal(text) for name, text in (against.get("fields") or {}).items()}
     # A size goes to both sides and to every build, as a setting does.
     meant = {vocabulary.meaning(name, [*fields, "hidden_size"]): value for name, value in fields.items()}
-    settings = (
-        {**{k: v for k, v in meant.items() if k in (*SIZES, "window") and type(v) is int}, **settings}
-        if against["class"]
-        else settings
-    )
+    if against["class"]:
+        sizes = {k: v for k, v in meant.items() if k in (*SIZES, "window") and type(v) is int}
+        settings = {**sizes, **settings}
 
     def side(given: Mapping[str, Any] | None, *more: Any) -> Side | None:
         if not given or not given["class"]:
@@ -71,19 +69,8 @@ def request_of(asked: Mapping[str, Any]) -> Request:
     model = reference or hub.load(against["hub"], fields, asked["own_weights"], remarks)
     shipped = tensorfile.load(Path(asked["weights"])) if asked["weights"] else {}
     own = shipped if asked["own_weights"] and reference else None
-    return Request(
-        model,
-        candidate,
-        settings,
-        given,
-        asked["seed"],
-        dtype,
-        own,
-        remarks,
-        asked.get("fixed") or (),
-        asked.get("is_trace", False),
-        asked.get("is_gguf", False),
-    )
+    optional = {key: asked[key] for key in ("fixed", "is_trace", "is_gguf") if asked.get(key)}
+    return Request(model, candidate, settings, given, asked["seed"], dtype, own, remarks, **optional)
 
 
 def _folder_of(model: str) -> str:
@@ -143,15 +130,13 @@ class Comparison:
         request, fitted = self._request, asked["sizes"]
         usual = self._usual.settle(fitted and fitted["usual"])
         recording = Recorder(request.dtype, asked["has_steps"], asked["has_weights"])
-        usual.loaded = (
-            loading.of_reference(usual.reference, DTYPES[asked["loaded"]]) if asked["loaded"] else None
-        )
+        loaded = asked["loaded"]
+        usual.loaded = loading.of_reference(usual.reference, DTYPES[loaded]) if loaded else None
         every = [usual]
         for variant in (v for v in structure.variants(usual) if not fitted or v.name in fitted):
             build = attempt(Build, request, variant.name, variant.sizes, usual)
-            build = (
-                attempt(build.settle, fitted and fitted[variant.name]) if isinstance(build, Build) else build
-            )
+            if isinstance(build, Build):
+                build = attempt(build.settle, fitted and fitted[variant.name])
             if isinstance(build, Build):
                 every.append(build)
             else:
@@ -166,9 +151,8 @@ class Comparison:
                     build.reference.forget()
             for field, length in structure.lengths(usual.reference).items():
                 if not recording.crosses(field):
-                    recording.skip(
-                        field, Unsupported("no case is that long"), [f"lengths past {field} {length}"]
-                    )
+                    trait = f"lengths past {field} {length}"
+                    recording.skip(field, Unsupported("no case is that long"), [trait])
             return recording.write(staging, self._name, request.remarks)
 
         folder.write(Path(asked["out"]), fill, request.seed)
@@ -212,10 +196,8 @@ class Comparison:
             return case.judged(results)
 
         def takes(batch: int, length: int) -> bool:
-            return (
-                guess(lambda: candidate.run(case.build.inputs.sized(batch, length), torch.float32))
-                is not None
-            )
+            output = guess(lambda: candidate.run(case.build.inputs.sized(batch, length), torch.float32))
+            return output is not None
 
         reply = Question(run, dtype, *input.sizes(), input.has_masks(), takes).answer(Path(asked["folder"]))
         if not reply and not input.is_extreme and not outputs[0].isfinite().all():
@@ -223,10 +205,11 @@ class Comparison:
         return reply
 
     def measure_sharpness(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        judged = [
-            Judged(self._cases[c["name"]], c["dtype"] == "float64", c["threshold"]) for c in asked["judged"]
-        ]
-        return {"loudness": Sharpness(judged, self._request.dtype is not torch.float32).measure()}
+        def judged(each: Mapping[str, Any]) -> Judged:
+            return Judged(self._cases[each["name"]], each["dtype"] == "float64", each["threshold"])
+
+        is_half = self._request.dtype is not torch.float32
+        return {"loudness": Sharpness(list(map(judged, asked["judged"])), is_half).measure()}
 
     def follow(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Measures the steps that a port shows of some cases, as far as that is affordable."""
@@ -248,14 +231,12 @@ class Comparison:
     def run_scaled(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         case, scaled, out = self._cases[asked["name"]], asked["scaled"] or [], Path(asked["out"])
         reference, weights = case.build.reference, case.build.load(case.input.weights)
-        reference.load(
-            {key: stored.times(w, asked["factor"]) if key in scaled else w for key, w in weights.items()}
-        )
-        dtypes = {"rough": self._request.dtype, "truth": torch.float64}
-        outputs = {
-            f"{key}.output": reference.run(case.input, dtype).detach() for key, dtype in dtypes.items()
-        }
-        tensorfile.save(out, {key: value.masked_fill(~case.real(value), 0) for key, value in outputs.items()})
+        factor, outputs = asked["factor"], {}
+        reference.load({key: stored.times(w, factor) if key in scaled else w for key, w in weights.items()})
+        for key, dtype in (("rough", self._request.dtype), ("truth", torch.float64)):
+            output = reference.run(case.input, dtype).detach()
+            outputs[f"{key}.output"] = output.masked_fill(~case.real(output), 0)
+        tensorfile.save(out, outputs)
         return {}
 
     def _targets(self, listed: list[Mapping[str, Any]] | None, answers: Weights) -> list[Target]:

@@ -83,5 +83,5 @@ def _unpaired(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, An
     return {
         "name": piece.spell(weights[piece.name]),
         "stage": recorder.stage(site.module),
-        "source": recorder.source(site.stack[0] if site.stack else None),
+        "source": recorder.source(site.line()),
     }

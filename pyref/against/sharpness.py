@@ -64,11 +64,9 @@ class Judged:
         build, input = self.case.build, self.case.input
         subject, dtype = subject or build.reference, torch.float64 if self.is_float64 else torch.float32
         subject.load(build.load(input.weights))
-        return (
-            subject.altered(input, dtype, edits.alterations(made))
-            if made
-            else subject.run(input, dtype).detach()
-        )
+        if made:
+            return subject.altered(input, dtype, edits.alterations(made))
+        return subject.run(input, dtype).detach()
 
     @functools.cached_property
     def unchanged(self) -> Tensor:
@@ -117,11 +115,7 @@ class Sharpness:
         self._first.case.build.load(self._first.case.input.weights)
         found: dict[str, float] = {}
         tape = self._reference.tape(self._first.case.input, torch.float32)
-        listed = [
-            edit
-            for edit in edits.of(tape, onset=0)
-            if edit.change.fault and edit.is_everywhere and edit.steps
-        ]
+        listed = [e for e in edits.of(tape, onset=0) if e.change.fault and e.is_everywhere and e.steps]
         # Float32 shows a gross fault in any case, so a slow model is tried only with other numbers.
         is_slow = not self._is_half and len(listed) * tape.seconds > _MOST_SECONDS
         for edit in (edit for edit in listed if not is_slow or edit.change.own is not None):
@@ -145,19 +139,15 @@ def _read(first: Judged) -> dict[Path, Any] | None:
     if config is None:
         if not reference.recipe or reference.recipe.new or reference.is_checkpoint:
             return None
-        return {
-            (name,): value for name, value in sides.fields(reference).items() if name in reference.recipe.met
-        }
+        met = reference.recipe.met
+        return {(name,): value for name, value in sides.fields(reference).items() if name in met}
     base = next(cls for cls in type(config).__mro__ if cls.__module__ == "transformers.configuration_utils")
     usual: Any = base.__getattribute__
 
     def noting(held: Any, name: str) -> Any:
         file = sys._getframe(1).f_code.co_filename
-        names.update(
-            [held.attribute_map.get(name, name)]
-            if name != "attribute_map" and is_own(file) and "configuration" not in file
-            else []
-        )
+        if name != "attribute_map" and is_own(file) and "configuration" not in file:
+            names.add(held.attribute_map.get(name, name))
         return usual(held, name)
 
     with patch.object(base, "__getattribute__", noting):
@@ -200,9 +190,8 @@ def _misread(path: Path, build: Build) -> Subject:
 
 def _rebuilt(reference: Subject, named: Mapping[str, Any], config: Any) -> Subject:
     def build() -> nn.Module:
-        if models.is_model(reference.module) and getattr(
-            reference.module, "config", None
-        ) is models.config_of(reference.module):
+        own_config = getattr(reference.module, "config", None)
+        if models.is_model(reference.module) and own_config is models.config_of(reference.module):
             with borrowed.uninitialised():
                 model: Any = type(reference.module)(config)
             # A checkpoint's weights are shared as they are stored. A frozen table is never drawn.
@@ -219,10 +208,8 @@ def _rebuilt(reference: Subject, named: Mapping[str, Any], config: Any) -> Subje
         raise ValueError("its weights are others")
     other = dataclasses.replace(reference, first=first, build=lambda _: build())
     if reference.runnable and config:
-        tables = models.tables_of(first.module)
-        other.runnable = sides.resized(
-            reference.runnable, dataclasses.replace(reference.runnable.recipe, tables=tables), first
-        )
+        recipe = dataclasses.replace(reference.runnable.recipe, tables=models.tables_of(first.module))
+        other.runnable = sides.resized(reference.runnable, recipe, first)
         other.window = models.window_of(first.module)
     return other
 

@@ -18,17 +18,10 @@ from pyref.record import borrowed
 from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
 
-_TOKENIZERS = (
-    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("vocab.json", "vocab.txt"),
-)
-_BESIDE = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_TOKENIZERS = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
+_ADDED_TOKENS = ("special_tokens_map.json", "added_tokens.json")
+_BESIDE = ("tokenizer_config.json", *_ADDED_TOKENS, "merges.txt", "chat_template.jinja")
 _MOST_PARAMETERS = 29_900_000
 # Quantisers take rows in blocks of this many weights.
 _BLOCK = 32

@@ -70,11 +70,8 @@ def measure(builds: list[Runnable]) -> dict[str, Any]:
     pieces = [result for build in builds for result in _Decoder(build).measure()]
     known = {argument.name for argument in found.masks}
     unfilled = [a.name for a in found.trial.call.named("maybe_mask") if a.name not in known]
-    return {
-        "pieces": pieces,
-        "unfilled": unfilled,
-        "idle_cache": "" if pieces or unfilled else _Decoder(found).idle(),
-    }
+    idle = "" if pieces or unfilled else _Decoder(found).idle()
+    return {"pieces": pieces, "unfilled": unfilled, "idle_cache": idle}
 
 
 class _Decoder:

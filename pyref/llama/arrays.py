@@ -32,11 +32,8 @@ def widened(stored: Any) -> Any:
 def save(path: Path, floats: Mapping[str, Any]) -> None:
     header, end = {}, 0
     for name, value in floats.items():
-        header[name] = {
-            "dtype": "F32",
-            "shape": value.shape,
-            "data_offsets": [end, end := end + value.nbytes],
-        }
+        start, end = end, end + value.nbytes
+        header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)

@@ -19,9 +19,8 @@ _MOVES = (b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE", b"CONT", b"CPY
 class Model:
     def __init__(self, path: str) -> None:
         binding.llama_backend_init()
-        self._model = binding.llama_model_load_from_file(
-            os.fsencode(path), binding.llama_model_default_params()
-        )
+        settings = binding.llama_model_default_params()
+        self._model = binding.llama_model_load_from_file(os.fsencode(path), settings)
         if not self._model:
             raise Refusal("the model does not load")
         self.vocabulary: int = binding.llama_vocab_n_tokens(binding.llama_model_get_vocab(self._model))
@@ -53,9 +52,8 @@ class Model:
         batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
         if status := binding.llama_decode(context, batch):
             raise Refusal(f"llama_decode returned {status}")
-        return np.ctypeslib.as_array(
-            binding.llama_get_logits(context), (1, len(tokens), self.vocabulary)
-        ).copy()
+        logits = binding.llama_get_logits(context)
+        return np.ctypeslib.as_array(logits, (1, len(tokens), self.vocabulary)).copy()
 
 
 def _see(tensor: int, is_question: bool, shown: dict[str, Any]) -> bool:

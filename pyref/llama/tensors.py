@@ -118,10 +118,8 @@ def measure(paths: list[str], checkpoint: Path) -> Iterator[dict[str, Any]]:
             if near := stored.nearest(sources.get(name, {})):
                 found["expected"] = stored.measure(near[1])
                 if near[0] > 2 * found["own"] and searches:
-                    found["nearest"], searches = (
-                        stored.measure((stored.nearest(originals) or near)[1]),
-                        searches - 1,
-                    )
+                    found["nearest"] = stored.measure((stored.nearest(originals) or near)[1])
+                    searches -= 1
             yield found
 
 

@@ -91,12 +91,8 @@ class Recipe:
                 key: size for key, size in sizing.derived(offered).items() if key not in self.demanded()
             }
             values = {**derived, **values}
-        return dataclasses.replace(
-            self,
-            imposed={**self.imposed, **values},
-            offered={**offered, **values},
-            named={**self.named, **named},
-        )
+        imposed, offered = {**self.imposed, **values}, {**offered, **values}
+        return dataclasses.replace(self, imposed=imposed, offered=offered, named={**self.named, **named})
 
     def build(self) -> nn.Module:
         self.claims, self.left_alone, self._made, self.loose = {}, [], [], {}

@@ -20,24 +20,9 @@ _HUGE, _THREADS = 30_000_000, torch.get_num_threads()
 # A weight with more elements is held once.
 _LARGE = 1_000_000
 
-
-PRODUCTS = frozenset(
-    [
-        "linear",
-        "matmul",
-        "rmatmul",
-        "mm",
-        "bmm",
-        "addmm",
-        "baddbmm",
-        "einsum",
-        "tensordot",
-        "grouped_mm",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-    ]
-)
+_MATRIX_PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "grouped_mm")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+PRODUCTS = frozenset(("linear", "einsum", "tensordot", *_MATRIX_PRODUCTS, *_CONVOLUTIONS))
 _HALVES = (torch.float16, torch.bfloat16)
 # The dtype of the module that is being built, for a constructor that asks.
 BUILT_FOR = contextvars.ContextVar("BUILT_FOR", default=torch.float32)
@@ -162,18 +147,13 @@ class Instance:
                 stack.enter_context(_PlainPath())
             elif not keeps_gradients and torch.__version__ >= "2.5":  # before it, such hooks forbid vmap
                 # Switching gradients off would select the fused path, so only what they need is thrown away.
-                stack.enter_context(
-                    torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))
-                )
+                hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.zeros(0))
+                stack.enter_context(hooks)
             yield
 
     def _remember(self) -> None:
         """Takes the module's present state as the one that reset returns to."""
-        self.parameters = {
-            name: parameter
-            for name, parameter in self.module.named_parameters()
-            if parameter.is_floating_point()
-        }
+        self.parameters = {name: p for name, p in self.module.named_parameters() if p.is_floating_point()}
         self._all_parameters = list(self.module.parameters())
         self._states = [(module, _copy_state(vars(module))) for module in self.module.modules()]
         # The largest are causal masks for long sequences, which nothing writes to.
@@ -238,9 +218,8 @@ class Instance:
             for parameter in self.parameters.values():
                 noise = torch.randn(parameter.shape, generator=generator)
                 is_matrix = sum(size > 1 for size in parameter.shape) > 1
-                self.write(
-                    parameter, noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise
-                )
+                values = noise * max(parameter.shape) ** -0.5 if is_matrix else 0.7 + 0.2 * noise
+                self.write(parameter, values)
 
     def write(self, weight: Tensor, values: Tensor) -> None:
         """A large weight shares the values' memory, unless the module keeps a view of it."""

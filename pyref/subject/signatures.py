@@ -43,11 +43,10 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
 def _keywords_got(cls: Any) -> dict[str, inspect.Parameter]:
     """The fields that a config takes as in kwargs.get("head_dim", 64). A computed default is None."""
     text = guess(inspect.getsource, cls.__init__) if not cls.__module__.startswith("transformers.") else None
+    read = re.findall(r"""kwargs\.(?:get|pop)\(\s*["'](\w+)["'](?:,\s*([^,()]*)\))?""", text or "")
+    defaults = {key: guess(ast.literal_eval, default) for key, default in read}
     return {
-        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=guess(ast.literal_eval, default))
-        for key, default in re.findall(
-            r"""kwargs\.(?:get|pop)\(\s*["'](\w+)["'](?:,\s*([^,()]*)\))?""", text or ""
-        )
+        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=v) for key, v in defaults.items()
     }
 
 
@@ -65,11 +64,8 @@ def _keywords_read(cls: Any) -> dict[str, inspect.Parameter]:
     if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
         return {}
     keys = [key for key in code.co_consts if isinstance(key, str) and key.isidentifier()]
-    return {
-        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY)
-        for key in keys
-        if vocabulary.meaning(key, keys) in _ASKED_BY_NAME
-    }
+    asked = [key for key in keys if vocabulary.meaning(key, keys) in _ASKED_BY_NAME]
+    return {key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in asked}
 
 
 def declared_class(parameter: inspect.Parameter, owner: Any) -> type | None:

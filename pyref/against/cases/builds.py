@@ -51,9 +51,8 @@ class Request:
     # If the candidate has its own weights: those that its file gives, which may be none.
     own: Weights | None = None
     remarks: Remarks = dataclasses.field(default_factory=Remarks)
-    fixed: Sequence[
-        Mapping[str, Any]
-    ] = ()  # the shapes that a file demands of its inputs, with -1 for any size
+    # The shapes that a file demands of its inputs, with -1 for any size.
+    fixed: Sequence[Mapping[str, Any]] = ()
     is_trace: bool = False  # `given` is all that a port wrote, and the only case
     is_gguf: bool = False
 
@@ -108,17 +107,15 @@ class Build:
 
     def settle(self, fitted: Mapping[str, Any] | None = None) -> Build:
         """Fixes the sizes and draws the weights. `fitted` are those that another process chose."""
-        request = self.request = _with_fixed_sizes(
-            _with_inputs_alone(self.request, self.reference), self.reference
-        )
+        request = _with_inputs_alone(self.request, self.reference)
+        request = self.request = _with_fixed_sizes(request, self.reference)
         if request.candidate:
             self._build_candidate(request.candidate)
         if fitted is None and self._can_shorten_window():
             self._resize({"window": _SHORT_WINDOW})
         free = set(sides.SIZES) - request.settings.keys()
-        self._resize(
-            fitting.following(self.reference, self.candidate, free) if self.candidate else fitted or {}
-        )
+        changes = fitting.following(self.reference, self.candidate, free) if self.candidate else fitted
+        self._resize(changes or {})
         self._sets: dict[str, tuple[Weights, Weights]] = {}
         module = self.reference.module
         own = {name: weight.detach() for name, weight in weights_of(module).items()}
@@ -156,25 +153,21 @@ class Build:
         reference, given = self.reference, self.request.given
         recipes = [side.recipe for side in (reference, self.candidate) if side and side.recipe]
         for key, value in self.request.settings.items() if knows_both else ():
-            is_taken = key in _OF_CASES or any(key in recipe.claims for recipe in recipes)
-            if (
-                not is_taken
-                and sides.stated(reference).get(key, value if key in sides.SIZES else None) != value
-            ):
+            if key in _OF_CASES or any(key in recipe.claims for recipe in recipes):
+                continue
+            if sides.stated(reference).get(key, value if key in sides.SIZES else None) != value:
                 raise Refusal(f"--set {key} cannot be met: {reference.name} is not built from it")
         side = self.request.reference
         if isinstance(side, Side) and reference.recipe:
             has = reference.recipe.met | sides.fields(reference).keys()
             for name in (name for name in side.fields if name not in has and not reference.recipe.is_lent):
                 raise Refusal(f"--against-set {name}: {reference.name} is built from no field of that name")
-        names = list(
-            reference.call.expression.co_names if reference.call.expression else reference.parameters()
-        )
+        expression = reference.call.expression
+        names = list(expression.co_names if expression else reference.parameters())
         for name in sorted(given.keys() - names):  # **kwargs may take it, or swallow it
             without = {key: value for key, value in given.items() if key != name}
-            whole, rest = (
-                guess(reference.run, Input("", named=named), torch.float32) for named in (given, without)
-            )
+            whole = guess(reference.run, Input("", named=given), torch.float32)
+            rest = guess(reference.run, Input("", named=without), torch.float32)
             if whole is None or (rest is not None and torch.equal(whole, rest)):
                 raise Refusal(
                     f"--inputs has {name}, which {reference.name} does not take. "
@@ -224,12 +217,8 @@ class Build:
             recipes = side.miniatures(next(recipes), sizes.get("keeps_counts", False))
         elif not like and side.config_class():
             by_names = dataclasses.replace(next(recipes), most_values=_MOST_BY_NAMES)
-            first = (
-                []
-                if guess(lambda: miniature.has_unusual_heads(side.config_class()()))
-                and not settings.keys() - _OF_CASES
-                else [by_names]
-            )
+            has_unusual_heads = guess(lambda: miniature.has_unusual_heads(side.config_class()()))
+            first = [] if has_unusual_heads and not settings.keys() - _OF_CASES else [by_names]
             recipes = itertools.chain(first, side.miniatures(by_names, keeps_counts=False), recipes)
         self.reference = discovery.first_success(recipes, use)
         self.reference.window = models.window_of(self.reference.module) if self.reference.runnable else 0
@@ -239,10 +228,9 @@ class Build:
         is_successor = isinstance(request.reference, Side) and sides.is_successor(request.reference, side)
         told = sides.stated(reference)
         if reference.runnable and models.config_of(reference.module) is not None:
-            told = {
-                **{k: v for k, v in told.items() if k != "window"},
-                **({"window": reference.window} if reference.window else {}),
-            }
+            told = {key: value for key, value in told.items() if key != "window"}
+            if reference.window:
+                told["window"] = reference.window
         if is_successor or side.new:
             told = {key: value for key, value in told.items() if key in sides.SIZES}
         if reference.recipe:
@@ -259,24 +247,16 @@ class Build:
             recipe.named, recipe.lent_config = named, models.config_of(reference.module)
             recipe.tables = sources.tables_of(reference)
             if not (side.new or is_successor or recipe.is_live):
-                recipe.aliased, recipe.most_values = (
-                    sides.aliased(reference),
-                    _MOST_BESIDE + 4 * reference.first.size(),
-                )
+                recipe.aliased = sides.aliased(reference)
+                recipe.most_values = _MOST_BESIDE + 4 * reference.first.size()
                 recipe = fitting.leading(recipe, reference)
             plain = side.subject(recipe, request.settings, like, is_plain=True)
-            takes_sequences = (
-                reference.runnable or getattr(reference.module, "main_input_name", "") == "input_ids"
-            )
-            is_seq2seq = getattr(models.config_of(reference.module), "is_encoder_decoder", False) and hasattr(
-                reference.module, "decoder"
-            )
-            if (
-                like
-                or not takes_sequences
-                or is_seq2seq
-                or (not side.call and sides.is_drop_in(reference, plain.module))
-            ):
+            takes_tokens = getattr(reference.module, "main_input_name", "") == "input_ids"
+            has_two_stacks = getattr(models.config_of(reference.module), "is_encoder_decoder", False)
+            is_seq2seq = has_two_stacks and hasattr(reference.module, "decoder")
+            if like or not (reference.runnable or takes_tokens) or is_seq2seq:
+                return plain
+            if not side.call and sides.is_drop_in(reference, plain.module):
                 return plain
             return side.subject(recipe, request.settings, None, is_plain=False, owed=owed)
 
@@ -304,9 +284,8 @@ class Build:
         """A class that gives another of the reference's outputs, such as a pooled one, is held to that."""
         input = self.inputs.sized(2, 9)
         theirs, mine = (guess(side.answer, input, torch.float32) for side in (self.reference, candidate))
-        alike = [
-            name for name, value in (theirs or {}).items() if mine and value.shape == mine["output"].shape
-        ]
+        shape = mine["output"].shape if mine else None
+        alike = [name for name, value in (theirs or {}).items() if value.shape == shape]
         if alike and "output" not in alike:
             self.reference.main = alike[0].removeprefix("output.")
             self.sizes = {**self.sizes, "output": self.reference.main}
@@ -330,10 +309,8 @@ class Build:
                 "and --new says how to build the class"
             )
         is_told = not candidate.recipe or candidate.recipe.takes("tie_weights") or candidate.recipe.is_live
-        is_open = (
-            sides.fields(self.reference).get("tie_word_embeddings") is False
-            and not self.reference.is_checkpoint
-        )
+        is_untied = sides.fields(self.reference).get("tie_word_embeddings") is False
+        is_open = is_untied and not self.reference.is_checkpoint
         if is_open and not is_told and found.ties(self.reference.module, candidate.module):
             raise Refusal(
                 f"{candidate.name} always ties its head to its embeddings, and the reference's config "

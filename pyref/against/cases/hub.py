@@ -93,9 +93,8 @@ def load(name: str, fields: Mapping[str, Any], needs_all_weights: bool, remarks:
 
         first = Instance(lambda: build(torch.float32), torch.float32)
         if report["missing_keys"] and needs_all_weights and cls is not base:
-            remarks.notes.append(
-                f"The checkpoint lacks the head of {cls.__name__}, so {base.__name__} is the reference."
-            )
+            note = f"The checkpoint lacks the head of {cls.__name__}, so {base.__name__} is the reference."
+            remarks.notes.append(note)
             cls = base
             first = Instance(lambda: build(torch.float32), torch.float32)
         _remark(first.module, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]), remarks)

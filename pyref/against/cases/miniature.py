@@ -68,10 +68,8 @@ def configs(config: Any, build: Callable[[Any], nn.Module], wish: Wish) -> Itera
         narrow = _narrowed(fields, by_heads, by_width, wish)
         layers = guess(lambda: _layers_needed(built(narrow), narrow))  # noqa: B023 (it is called at once)
         # Some fields name a late layer, so that a model needs them all.
-        for small in [
-            _shallower(narrow, layers or 2),
-            *[narrow] * (count(narrow) < 8 * wish.most_parameters),
-        ]:
+        shallow = _shallower(narrow, layers or 2)
+        for small in [shallow, narrow] if count(narrow) < 8 * wish.most_parameters else [shallow]:
             whole = _within(small, count, wish.most_parameters)
             for option in (_in_blocks(whole, wish.block), whole):
                 if str(option) not in made and 0 < count(option) <= wish.most_parameters:
@@ -163,10 +161,8 @@ def _narrowed(fields: Fields, by_heads: int, by_width: int, wish: Wish) -> Field
             return value // factor if value % factor == 0 else 4 * math.ceil(value / factor / 4)
         most = {"vocabulary": size, "length": SHORT, "state": _STATE, **({} if wish.keeps_counts else _FEW)}
         divisor = {"heads": by_heads, "head width": by_width}.get(kind, 1)
-        return min(
-            max(value // divisor, 1),
-            2 if name == "topk_group" and "chosen" in most else most.get(kind, value),
-        )
+        limit = 2 if name == "topk_group" and "chosen" in most else most.get(kind, value)
+        return min(max(value // divisor, 1), limit)
 
     small = _changed(fields, change)
     for record in _records(small):  # such as LongRoPE's, which has one for each frequency
@@ -181,9 +177,8 @@ def _in_blocks(fields: Fields, block: int) -> Fields:
     def change(name: str, value: int) -> int:
         if is_free and name == "hidden_size":
             return math.ceil(value / block) * block
-        return (
-            max(value // block, 1) * block if re.search("intermediate_size|ffn.*(size|dim)$", name) else value
-        )
+        is_feedforward = re.search("intermediate_size|ffn.*(size|dim)$", name)
+        return max(value // block, 1) * block if is_feedforward else value
 
     return _changed(fields, change)
 

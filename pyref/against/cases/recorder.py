@@ -29,13 +29,8 @@ from pyref.record import folder
 from pyref.record.measure import long_sums_in_order
 from pyref.subject.masks import Unsupported
 
-NAMES = {
-    torch.float64: "float64",
-    torch.float32: "float32",
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
-}
-DTYPES = {name: dtype for dtype, name in NAMES.items()}
+DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # A step's values are kept as this many of them, at ranks that crowd towards both ends.
 _SKETCH = 64
@@ -61,19 +56,16 @@ class Case:
 
         def is_fair(name: str, value: Tensor) -> bool:
             """With padding, only an output by token, or a pooled one that is not of the first token."""
-            is_pooled = (
-                value.shape[:1] in ((), (batch,)) and value.dim() < 3 and "padding" in self.input.traits()
-            )
+            if self.input.is_extreme:
+                return False
+            is_by_example = value.shape[:1] in ((), (batch,)) and value.dim() < 3
+            is_pooled = is_by_example and "padding" in self.input.traits()
             is_by_token = value.dim() > 2 and value.shape[:2] == output.shape[:2]
             return self.input.padding is None or is_by_token or is_pooled
 
-        return {
-            name: value
-            for name, value in results.items()
-            if not name.startswith("output.")
-            or (is_fair(name, value) and not self.input.is_extreme)
-            or self.input.options
-        }
+        if self.input.options:
+            return results
+        return {name: v for name, v in results.items() if not name.startswith("output.") or is_fair(name, v)}
 
     def judged(self, results: Results) -> Results:
         """Leaves out the gradients that the reference freezes and, for a large one, those past a budget."""
@@ -85,12 +77,9 @@ class Case:
             else:
                 room -= weight.numel()
         for path, table in reference.module.named_modules():
-            if (
-                isinstance(table, torch.nn.Embedding)
-                and table.padding_idx is not None
-                and f"grad.{path}.weight" in kept
-            ):
-                kept[f"grad.{path}.weight"][table.padding_idx] = 0
+            key = f"grad.{path}.weight"
+            if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None and key in kept:
+                kept[key][table.padding_idx] = 0
         return kept
 
     def gap(self, a: Tensor, b: Tensor) -> float:
@@ -130,26 +119,22 @@ class Recorder:
             longest = self._longest.setdefault(case.build, case)
             self._longest[case.build] = max(longest, case, key=lambda c: c.input.sizes()[1])
         elif not self._names or input.trait == OWN:
-            raise Refusal(
-                f"the reference does not run on the case {input.name}: {with_line(error)}"
-            ) from error
+            message = f"the reference does not run on the case {input.name}: {with_line(error)}"
+            raise Refusal(message) from error
         else:
             self.skip(input.name, error, input.traits())
 
     def skip(self, name: str, error: Exception, traits: list[str]) -> None:
         """Lists a case that the reference does not take, or takes and fails."""
-        reason = (
-            str(error) if isinstance(error, (Unsupported, Refusal)) else one_line(error.__cause__ or error)
-        )
+        is_worded = isinstance(error, (Unsupported, Refusal))
+        reason = str(error) if is_worded else one_line(error.__cause__ or error)
         fails = not isinstance(error, Unsupported)
         self._skipped.append({"name": name, "reason": reason, "traits": traits, "fails": fails})
 
     def crosses(self, field: str) -> bool:
         """Whether some case was longer than the length that a field of its own reference gives."""
-        return any(
-            c.input.sizes()[1] > structure.lengths(c.build.reference).get(field, 0)
-            for c in self._longest.values()
-        )
+        cases = self._longest.values()
+        return any(c.input.sizes()[1] > structure.lengths(c.build.reference).get(field, 0) for c in cases)
 
     def write(self, into: Path, name: str, remarks: Remarks) -> folder.Contents:
         for stem, tensors in self._files.items():
@@ -181,12 +166,8 @@ class Recorder:
 
         is_half = self._dtype is not torch.float32
         is_plain = not input.is_extreme and (not is_variant or input.has_gradients)
-        has_float64 = (
-            not is_half
-            and is_plain
-            and not build.request.is_judged_by_steps
-            and (is_light or len(self._names) < 2)
-        )
+        is_thorough = not is_half and not build.request.is_judged_by_steps
+        has_float64 = is_thorough and is_plain and (is_light or len(self._names) < 2)
         kept = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
         tensors = {
             f"{dtype}.{name}": value.nan_to_num(0, 0, 0)
@@ -194,11 +175,8 @@ class Recorder:
             for name, value in results.items()
         }
         gaps = [_gaps(case, rough, truth)]
-        gaps += (
-            []
-            if is_half or build.request.is_judged_by_steps
-            else self._other_gaps(case, truth, gaps[0], is_small, is_light)
-        )
+        if is_thorough:
+            gaps += self._other_gaps(case, truth, gaps[0], is_small, is_light)
         tensors["gaps"] = torch.stack(gaps, 1)
         tensors.update({f"inputs.{name}": value for name, value in _exported(reference, input).items()})
         if input.has_gradients:
@@ -247,19 +225,14 @@ class Recorder:
             raise Unsupported(f"it does not take {input.repeats}")
         if input.trait == ALONE and self._basics[input.repeats].shape == truth["output"].shape:
             raise Unsupported("its output is not by example")
-        if (
-            input.repeats
-            and not input.options
-            and not _ends_with(self._basics[input.repeats], truth["output"])
-        ):
+        must_repeat = input.repeats and not input.options
+        if must_repeat and not _ends_with(self._basics[input.repeats], truth["output"]):
             raise Refusal(f"it does not give what it gave on {input.repeats}")
 
     def _steps(self, case: Case, tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
         """Describes the steps, and adds their sketches to the case's tensors."""
-        reference = case.build.reference
-        found = list(
-            _sketches(*(reference.tape(case.input, dtype) for dtype in (self._dtype, torch.float64)))
-        )
+        rough, truth = (case.build.reference.tape(case.input, d) for d in (self._dtype, torch.float64))
+        found = list(_sketches(rough, truth))
         tensors.update({"sketches": torch.stack([sketch for _, sketch in found])} if found else {})
         return _described([step for step, _ in found])
 
@@ -290,8 +263,7 @@ class Recorder:
         if (build, kind, point) not in self._moved:
             random = generator(point, "nearby")
             moved = {
-                name: w * (1 + 2.0**-21 * torch.randn(w.shape, generator=random))
-                for name, w in weights.items()
+                k: w * (1 + 2.0**-21 * torch.randn(w.shape, generator=random)) for k, w in weights.items()
             }
             self._moved = {key: value for key, value in self._moved.items() if key[:2] == (build, kind)}
             self._moved[build, kind, point] = moved
@@ -300,9 +272,8 @@ class Recorder:
 
 def _gaps(case: Case, rough: Results, truth: Results) -> Tensor:
     """One for each result. A gradient that is 0 in theory is in practice the rounding of the larger ones."""
-    floor = 2.0**-24 * max(
-        (float(v.abs().max()) for name, v in truth.items() if name.startswith("grad.")), default=0
-    )
+    gradients = [value for name, value in truth.items() if name.startswith("grad.")]
+    floor = 2.0**-24 * max((float(value.abs().max()) for value in gradients), default=0)
     gaps = [max(case.gap(rough[name], v), floor * name.startswith("grad.")) for name, v in truth.items()]
     return torch.tensor(gaps, dtype=torch.float64)
 
@@ -311,12 +282,8 @@ def _widths(reference: Subject) -> dict[str, int]:
     sizes = sides.stated(reference)
     heads, width = sizes.get("nhead", 0), sizes.get("d_model", 0)
     head_width = sizes.get("head_dim") or width // (heads or 1)
-    return {
-        "d_model": width,
-        "heads": heads,
-        "head_width": head_width,
-        "feedforward": sizes.get("dim_feedforward", 0),
-    }
+    feedforward = sizes.get("dim_feedforward", 0)
+    return {"d_model": width, "heads": heads, "head_width": head_width, "feedforward": feedforward}
 
 
 def _described(steps: list[Step]) -> list[dict[str, Any]]:
@@ -326,21 +293,17 @@ def _described(steps: list[Step]) -> list[dict[str, Any]]:
         before = reach(step.data_parents(), lambda parent: [] if parent in places else parent.data_parents())
         return sorted(places[parent] for parent in before if parent in places)
 
-    return [{"module": stage(s.site.module), "source": source(_line(s)), "from": nearest(s)} for s in steps]
-
-
-def _line(step: Step) -> Place | None:
-    return step.site.stack[0] if step.site.stack else None
+    return [
+        {"module": stage(s.site.module), "source": source(s.site.line()), "from": nearest(s)} for s in steps
+    ]
 
 
 def _ends_with(first: Tensor, again: Tensor) -> bool:
     """Whether an output is an earlier one, or the last example of that."""
     if first.dim() != again.dim():
         return False
-    last, noise = (
-        first[tuple(slice(-size, None) for size in again.shape)],
-        1e-6 * float(first.nan_to_num(0, 0, 0).abs().max()),
-    )
+    last = first[tuple(slice(-size, None) for size in again.shape)]
+    noise = 1e-6 * float(first.nan_to_num(0, 0, 0).abs().max())
     return last.shape == again.shape and torch.allclose(last, again, rtol=0, atol=noise, equal_nan=True)
 
 
@@ -372,9 +335,8 @@ def _exported(reference: Subject, input: Input) -> dict[str, Tensor]:
             yield name, torch.tensor(value)
 
     dtype = torch.float32 if input.is_extreme else torch.float64
-    return dict(
-        leaf for name, value in reference.arguments(input, dtype).items() for leaf in leaves(name, value)
-    )
+    arguments = reference.arguments(input, dtype)
+    return dict(leaf for name, value in arguments.items() for leaf in leaves(name, value))
 
 
 def read_inputs(path: Path) -> dict[str, Any]:
@@ -398,12 +360,8 @@ def _sketches(rough: Tape, truth: Tape) -> Iterator[tuple[Step, Tensor]]:
     for step in truth.steps:
         with contextlib.suppress(IndexError):
             value, other = step.values[0], others[step.site].pop(0).values[0]
-            is_kept = (
-                step.is_data
-                and not is_move(step)
-                and value.is_floating_point()
-                and value.shape == other.shape
-            )
+            is_computed = step.is_data and not is_move(step)
+            is_kept = is_computed and value.is_floating_point() and value.shape == other.shape
             if is_kept and value.numel() > 1 and not is_fill(value).any() and other.isfinite().all():
                 ranks = (value.numel() - 1) * (1 - np.cos(np.linspace(0, np.pi, _SKETCH))) / 2
                 ranks = np.round(ranks).astype(np.int64)

@@ -80,10 +80,9 @@ def narrowest(tensor: Tensor) -> Tensor:
 
 def times(weight: Tensor, factor: float) -> Tensor:
     """A large matrix is multiplied only as it is read."""
-    is_large = weight.dim() > 1 and weight.numel() > _BLOCK
-    return (
-        Stored(as_stored(weight), weight.dtype, lambda rows: rows * factor) if is_large else weight * factor
-    )
+    if weight.dim() > 1 and weight.numel() > _BLOCK:
+        return Stored(as_stored(weight), weight.dtype, lambda rows: rows * factor)
+    return weight * factor
 
 
 def assign(weight: Tensor, value: Tensor) -> None:

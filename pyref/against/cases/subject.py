@@ -130,10 +130,9 @@ class Subject:
         with gradients.wanted(trained):
             outputs = self._resume(input, dtype, watcher)
             incoming = self.incoming(input, outputs["output"])
+            sources = {**dict(reversed(trained.items())), **leaves}
             with instance.running(keeps_gradients=True):
-                found = gradients.of(
-                    outputs["output"], incoming, {**dict(reversed(trained.items())), **leaves}
-                )
+                found = gradients.of(outputs["output"], incoming, sources)
         for name in leaves if not self.batch_first and input.x is not None else ():
             found[f"grad.{name}"] = found[f"grad.{name}"].transpose(0, 1)
         return {**{name: value.detach() for name, value in outputs.items()}, **found}
@@ -212,17 +211,10 @@ class Subject:
         runs = [_Sizes(self.module, Alterations()) for _ in range(2)]
         for watcher, length in zip(runs, (MEDIUM // 2, MEDIUM)) if not self.is_checkpoint else ():
             guess(lambda: self.run(sized(1, length), torch.float32, watcher))  # noqa: B023 (it is called at once)
-        grown = [
-            (runs[0].sizes[site], size) for site, size in runs[1].sizes.items() if runs[0].sizes.get(site)
-        ]
-        return int(
-            min(
-                [
-                    LONG,
-                    *(MEDIUM * (MOST_SCORES / b) ** (1 / math.log2(b / a)) for a, b in grown if b > 1.5 * a),
-                ]
-            )
-        )
+        shorter, longer = (run.sizes for run in runs)
+        grown = [(shorter[site], size) for site, size in longer.items() if shorter.get(site)]
+        limits = [MEDIUM * (MOST_SCORES / b) ** (1 / math.log2(b / a)) for a, b in grown if b > 1.5 * a]
+        return int(min([LONG, *limits]))
 
     def _remake_tables(self, instance: Instance, watcher: Watcher) -> None:
         """Runs the constructor again in the watcher's sight, and takes the tables and masks that it makes."""
@@ -243,13 +235,8 @@ class Subject:
 
     def _outputs(self, result: Any, input: Input) -> Results:
         """The output, and then the others by their names or places. A cache is none of them."""
-        fields = dict(
-            result
-            if isinstance(result, Mapping)
-            else enumerate(result)
-            if isinstance(result, (tuple, list))
-            else ()
-        )
+        listed = enumerate(result) if isinstance(result, (tuple, list)) else ()
+        fields = dict(result if isinstance(result, Mapping) else listed)
         floats = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
         if not floats:
             raise TypeError(f"the call returned a {type(result).__name__} with no tensor in it")
@@ -261,10 +248,8 @@ class Subject:
             is_turned = is_time_first == self.batch_first
             output = output_of(result, input.x.transpose(0, 1) if is_time_first else input.x)
         else:
-            named = [
-                fields[key] for key in ("logits", "last_hidden_state") if isinstance(fields.get(key), Tensor)
-            ]
-            output = next((tensor for tensor in (*named, *floats) if tensor.dim()), floats[0])
+            named = [fields.get(key) for key in ("logits", "last_hidden_state")]
+            output = next((t for t in (*named, *floats) if isinstance(t, Tensor) and t.dim()), floats[0])
         may_be_cache = not isinstance(result, Mapping) and self.call.named("cache", "cache_flag")
         outputs = {"output": _thinned(output) if input.is_extreme else output}
         for key, value in fields.items() if not may_be_cache else ():
@@ -361,9 +346,7 @@ class Subject:
         parameters = inspect.signature(self.module.forward).parameters
         taken = {name: given.pop(name) for name in list(given) if name in parameters}
         wanting = [
-            name
-            for name, p in parameters.items()
-            if name not in taken and p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            name for name, p in self.parameters().items() if name not in taken and p.default is p.empty
         ]
         if not taken and not wanting and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
             wanting = [UNNAMED]

@@ -106,9 +106,8 @@ def of_attributes(parts: Parts) -> Iterator[Edit]:
         # Modules of several kinds may each keep one field of the config.
         for scope in (generic(path), "everywhere"):
             groups.setdefault((scope, name, value), []).append(path)
-    for name, value, *paths in dict.fromkeys(
-        (name, value, *paths) for (_, name, value), paths in groups.items()
-    ):
+    distinct = dict.fromkeys((name, value, *paths) for (_, name, value), paths in groups.items())
+    for name, value, *paths in distinct:
         is_window = "window" in name and type(value) is int
         fault = "sliding-window" if is_window else "soft-cap" if "softcap" in name else ""
         own = value if isinstance(value, float) else None

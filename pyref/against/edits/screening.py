@@ -69,9 +69,8 @@ def _gradients(tape: Tape, steps: list[Step], direction: Tensor) -> dict[Step, T
     results = [step.results[0] for step in steps]
     found = torch.autograd.grad(tape.output, results, direction, retain_graph=True, allow_unused=True)
     # A rough gradient will do, and a large model has many. A step that only leads to a choice has none.
-    return {
-        step: g.flatten().nan_to_num(0, 0, 0).bfloat16() for step, g in zip(steps, found) if g is not None
-    }
+    reached = {step: g for step, g in zip(steps, found) if g is not None}
+    return {step: g.flatten().nan_to_num(0, 0, 0).bfloat16() for step, g in reached.items()}
 
 
 def _difference(step: Step, change: Change) -> Tensor | None:

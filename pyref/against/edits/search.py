@@ -119,9 +119,8 @@ class Search:
                 for again in (index, len(found) - 1):
                     if found[again].change.own is not None:
                         others = found[:again] + found[again + 1 :]
-                        found[again], error = self._fitting(others).fitted(
-                            found[again], self.target.error(others)
-                        )
+                        before = self.target.error(others)
+                        found[again], error = self._fitting(others).fitted(found[again], before)
                 if self._reproduces(error):
                     return found
         return None
@@ -163,9 +162,8 @@ class Search:
 
     def _ordered(self, tape: Tape, error: Tensor, is_long: bool) -> list[tuple[float, Edit, float]]:
         listed = edits.of(tape, self.target.onset(error))
-        listed += (
-            edits.of_rounding(tape) if size(error) < _SLIGHT * size(self.target.answer.nan_to_num()) else []
-        )
+        if size(error) < _SLIGHT * size(self.target.answer.nan_to_num()):
+            listed += edits.of_rounding(tape)
         misfits = {} if is_long else screening.misfits(tape, listed, error, self.target.case.real(error))
         guesses = []
         for edit in listed:

@@ -174,9 +174,7 @@ def _projections(step: Step, parts: Parts) -> Iterator[Change]:
     name = step.site.module.rpartition(".")[2] or step.name
     if step.values[0].shape == parts.tape.output.shape and not layer_of(step.site.module, parts.layers):
         what = "the logits were capped at {}"
-        yield named(
-            "soft-cap", what, lambda _, logits, factor: _capped(logits, factor), own=_CAP, is_smooth=False
-        )
+        yield named("soft-cap", what, lambda _, x, factor: _capped(x, factor), own=_CAP, is_smooth=False)
     for key, operand in step.call.arguments().items():
         shape = operand.shape if isinstance(operand, Tensor) else ()
         if len(shape) == 1:
@@ -202,9 +200,8 @@ def _before_softmax(step: Step, onset: int) -> Iterator[Change]:
         return change.on_argument(0, lambda scores: scores.masked_fill(hidden(_distances(scores)), -math.inf))
 
     yield Change("the future were hidden", hiding(lambda back: back < 0), is_masking=True)
-    yield Change(
-        "the scores were capped at {}", change.fitting(0, _capped), "soft-cap", _CAP, is_smooth=False
-    )
+    capped = change.fitting(0, _capped)
+    yield Change("the scores were capped at {}", capped, "soft-cap", _CAP, is_smooth=False)
     if onset > 1:
         what = f"each query saw only the last {onset} keys"
         yield Change(what, hiding(lambda back: back >= onset), "sliding-window", is_masking=True)

@@ -93,9 +93,8 @@ class Following:
             return real
         if value.dim() == 2 and len(value) == hidden.numel():
             return real & ~hidden.reshape(-1, 1)
-        batch_axis, axis = (
-            next((i for i, n in enumerate(value.shape) if n == size), None) for size in hidden.shape
-        )
+        axes = [value.shape.index(size) if size in value.shape else None for size in hidden.shape]
+        batch_axis, axis = axes
         if batch_axis is None or axis is None or axis == batch_axis:
             return real
         shape = [n if i in (axis, batch_axis) else 1 for i, n in enumerate(value.shape)]
@@ -140,9 +139,8 @@ class Following:
 
     def _is_scaled(self, step: Step, near: Nearness) -> bool:
         """A port may scale its queries or keys where the reference scales the scores."""
-        return (
-            step in self._scored and near.sine < _FAR and near.distance > 0.4 and not self._ends_layer(step)
-        )
+        is_multiple = near.sine < _FAR and near.distance > 0.4
+        return step in self._scored and is_multiple and not self._ends_layer(step)
 
     def _gap(self, step: Step, near: Nearness) -> float:
         return near.sine if self._is_scaled(step, near) else near.gap
@@ -151,19 +149,16 @@ class Following:
         """The tensor that is nearer to this step than to any other, if there is one."""
         weight = 1 if kind_of(step) in self._names or self._ends_layer(step) else _UNFAMILIAR
         for near in sorted(found.values(), key=lambda near: self._gap(step, near)):
-            gap = self._gap(step, near)
-            later = min(
-                (far for index, far in self._plain[near.name] if index > step.index), default=math.inf
-            )
+            gap, plain = self._gap(step, near), self._plain[near.name]
+            later = min((far for index, far in plain if index > step.index), default=math.inf)
             is_likely = (gap < _NEAR or _is_usually_shown(step)) and gap < later
             # A mixture's second tape has the port's tensors in their places already.
-            is_there = any(index == step.index and far < _EXACT for index, far in self._plain[near.name])
-            if weight * gap < self._least[near.name] and (
-                gap < _EXACT
-                or is_there
-                or (is_likely and not self._is_nearer_later(step, near.name, weight * gap))
-            ):
-                return near
+            is_there = any(index == step.index and far < _EXACT for index, far in plain)
+            if weight * gap < self._least[near.name]:
+                if gap < _EXACT or is_there:
+                    return near
+                if is_likely and not self._is_nearer_later(step, near.name, weight * gap):
+                    return near
         return None
 
     def _confirmed(
@@ -232,11 +227,9 @@ class Following:
         own = own if real.all() else torch.where(real, own, value)
         self.matches[step] = Match(near.name, own)
         # Later values come from this one. Those far back are seldom needed, and can be computed again.
-        self._values = {
-            s: values
-            for s, values in self._values.items()
-            if s in self.matches or not s.is_data or 0 < step.index - s.index < 200
-        }
+        recent = range(step.index - 199, step.index)
+        needed = (s for s in self._values if s in self.matches or not s.is_data or s.index in recent)
+        self._values = {s: self._values[s] for s in needed}
         self._values[step] = [own]
         for name, other in self._near(step, own).items():  # a copy of that tensor is no other step
             self._least[name] = min(self._least[name], other.gap)

@@ -71,9 +71,8 @@ class Shown:
         self._layouts: dict[int, list[tuple[str, Tensor]]] = collections.defaultdict(list)
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.numel() > 1:
-                self._layouts[tensor.numel()] += [
-                    (name, tensor.squeeze().permute(o)) for o in _orders(tensor)
-                ]
+                turned = (tensor.squeeze().permute(order) for order in _orders(tensor))
+                self._layouts[tensor.numel()] += [(name, own) for own in turned]
         self._samples = {
             n: torch.stack([sample(own) for _, own in each]) for n, each in self._layouts.items()
         }

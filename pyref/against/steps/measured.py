@@ -31,12 +31,8 @@ class Measured:
 
     def __init__(self, step: Step, following: Following, margins: Mapping[str, float], noise: str) -> None:
         """`noise` is the coarsest precision that the port may have."""
-        self.step, self.port, self._margins, pins = (
-            step,
-            following.matches[step].value,
-            margins,
-            following.pins(),
-        )
+        self.step, self.port, self._margins = step, following.matches[step].value, margins
+        pins = following.pins()
         self.steps = replay.segment(step, pins.keys() - {step})
         self.pins = {p: pins[p] for s in self.steps for p in s.parents if p in pins}
         self.made: list[Edit] = []
@@ -71,17 +67,9 @@ class Measured:
         """The tokens at which rounding could make a router choose other experts."""
         like, ties = self.step.values[0], torch.tensor(False)
         for choice in (s for s in self.steps if s.name == "topk" and s.is_data):
-            coarse, fine = (
-                replay.rounded(replay.segment(choice.parents[0], self.pins), self.pins, precision)
-                if choice.parents[0] not in self.pins
-                else self.pins
-                for precision in (rounding, "float32")
-            )
-            votes, noisy, count = (
-                fine[choice.parents[0]][0],
-                coarse[choice.parents[0]][0],
-                choice.values[0].shape[-1],
-            )
+            voter, count = choice.parents[0], choice.values[0].shape[-1]
+            steps = [] if voter in self.pins else replay.segment(voter, self.pins)
+            noisy, votes = (replay.rounded(steps, self.pins, p)[voter][0] for p in (rounding, "float32"))
             ranked = votes.sort(-1, descending=True).values
             tokens = math.prod(like.shape[:-1])
             if ranked.shape[-1] > count and ranked[..., 0].numel() == tokens:
@@ -98,10 +86,8 @@ class Measured:
         if precision in PRECISIONS[3:] and precision not in self._own:
             # With one scale for a whole matrix, 8 bits can lose as much as 4 do with many.
             eight, four = (self._error_in(p) if self.part() != "the rest" else 0 for p in PRECISIONS[3:])
-            is_of_weights = self.part() == "products"
-            self._own.update(
-                {"8 bits": min(eight, four / 5) if is_of_weights else eight, "4 bits": max(eight, four)}
-            )
+            self._own["8 bits"] = min(eight, four / 5) if self.part() == "products" else eight
+            self._own["4 bits"] = max(eight, four)
         elif precision not in self._own:
             self._own[precision] = self._error_in(precision)
         return self._own[precision]
@@ -118,9 +104,8 @@ class Measured:
     def _is_like(self, rough: Tensor) -> bool:
         """Whether the port rounds to bfloat16 here. Weights of 8 bits give an error of that size too."""
         alike = torch.cosine_similarity(self.left.flatten(), self.error_of(self._truth, rough).flatten(), 0)
-        return bool(
-            alike > 0.3 or (self.port.bfloat16() == self.port).float().mean() > 0.5 or len(self.steps) > 20
-        )
+        is_rounded = (self.port.bfloat16() == self.port).float().mean() > 0.5
+        return bool(alike > 0.3 or is_rounded or len(self.steps) > 20)
 
     def level(self, error: Tensor | None) -> int:
         """The place in PRECISIONS of the first that accounts for an error, or else WRONG."""
@@ -149,7 +134,7 @@ class Measured:
             "drift": drift,
             "left": size(self.left),
             "own": self._own,
-            "reference_source": source(last.site.stack[0] if last.site.stack else None),
+            "reference_source": source(last.site.line()),
             "causes": [self._cause(edit, following) for edit in (*self.settings, *self.made)],
         }
 
@@ -166,5 +151,5 @@ class Measured:
             "is_whole": edit in self.settings,
             "value": edit.value(),
             "tensor": next(filter(None, tensors), ""),
-            "reference_source": source(first.site.stack[0] if first.site.stack else None),
+            "reference_source": source(first.site.line()),
         }

@@ -86,11 +86,8 @@ class Measuring:
             sites = collections.Counter(step.site for step in tape.steps)
             # To replace what a submodule returns would cut all its steps off the tape.
             given = {_as_computed(step).site: match.value for step, match in following.matches.items()}
-            makers = {
-                site: [(functools.partial(_given, value), 1.0)]
-                for site, value in given.items()
-                if sites[site] == 1
-            }
+            once = {site: value for site, value in given.items() if sites[site] == 1}
+            makers = {site: [(functools.partial(_given, value), 1.0)] for site, value in once.items()}
             if makers.keys() <= pinned.makers.keys() or not any(step.name == "topk" for step in tape.steps):
                 break
             pinned = dataclasses.replace(edited, makers={**edited.makers, **makers})
@@ -159,11 +156,7 @@ class Measuring:
         kinds: dict[str, list[Measured]] = collections.defaultdict(list)
         for each in sorted(self.measured.values(), key=lambda each: -size(each.first)):
             kinds[kind_of(each.step)] += [each] if each.first_level else []
-        ranked = [
-            (each.first_level < WRONG, rank, each)
-            for group in kinds.values()
-            for rank, each in enumerate(group)
-        ]
+        ranked = [(m.first_level < WRONG, rank, m) for kind in kinds.values() for rank, m in enumerate(kind)]
         for is_rounding, rank, each in sorted(ranked, key=lambda r: (r[1] > 0, r[0], r[1])):
             self._explain(each, is_new=not is_rounding or rank < _WORST_FEW)
         for _, _, each in ranked:  # a later step may have shown what an earlier one has
@@ -177,11 +170,8 @@ class Measuring:
         onset = self._onset(each) if is_new or not self.window else self.window
         listed = edits.of(self.following.tape, onset, self.following.parts, each.steps)
         for _ in range(2):
-            tried = [
-                found
-                for found in self._tried(each, base, made, listed, error, is_new)
-                if size(found[1]) < 0.87 * size(error)
-            ]
+            fitted = self._tried(each, base, made, listed, error, is_new)
+            tried = [found for found in fitted if size(found[1]) < 0.87 * size(error)]
             least = min((size(left) for _, left in tried), default=0)
             near = [found for found in tried if size(found[1]) <= 1.1 * least or not each.level(found[1])]
             if not near:
@@ -200,17 +190,15 @@ class Measuring:
         """The edits that other steps needed and, unless one does, as many others as are affordable."""
 
         def error(edit: Edit) -> Tensor | None:
-            changed = reach(
-                [step for step, _ in edit.steps], lambda s: [c for c in s.children if c in inside]
-            )
+            edited = [step for step, _ in edit.steps]
+            changed = reach(edited, lambda s: [c for c in s.children if c in inside])
             self._room -= seconds_of(list(changed))
             value = guess(lambda: replay.edited(each.steps, base, [*made, edit])[each.step][0])
             return each.error_of(value) if value is not None and value.shape == each.port.shape else None
 
         inside = set(each.steps)
-        for edit in (
-            edit.at(self.known[edit.change.what]) for edit in listed if edit.change.what in self.known
-        ):
+        known = (edit.at(self.known[edit.change.what]) for edit in listed if edit.change.what in self.known)
+        for edit in known:
             if (left := error(edit)) is not None and self._is_enough(each, left):
                 yield edit, left
                 return
@@ -231,9 +219,8 @@ class Measuring:
         level, gain = each.level(left), size(each.first) / (size(left) or 1e-30)
         if level == WRONG:
             return False
-        others = [
-            o.level(o.left) for o in self.measured.values() if o is not each and o.part() == each.part()
-        ]
+        alike = [o for o in self.measured.values() if o is not each and o.part() == each.part()]
+        others = [other.level(other.left) for other in alike]
         usual = statistics.median_high([other for other in others if other < WRONG] or [0])
         if level > usual:
             return level < 3 and gain > 10
@@ -257,13 +244,11 @@ class Measuring:
 
     def _onset(self, each: Measured) -> int:
         """The first position that is wrong."""
-        length = self.case.input.sizes()[1]
-        axis = next((i for i, n in enumerate(each.first.shape) if n == length), None)
-        if axis is None:
+        error, length = each.first, self.case.input.sizes()[1]
+        if length not in error.shape:
             return 0
-        by_position = (
-            each.first.movedim(axis, 0).flatten(1).norm(dim=1) if each.first.dim() > 1 else each.first
-        )
+        axis = error.shape.index(length)
+        by_position = error.movedim(axis, 0).flatten(1).norm(dim=1) if error.dim() > 1 else error
         so_far = by_position.abs().cummax(0).values.clamp(min=1e-6 * float(by_position.abs().max()))
         return 0 if so_far[0] > 0.1 * so_far[-1] else int((so_far[1:] / so_far[:-1]).argmax()) + 1
 

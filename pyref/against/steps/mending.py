@@ -48,10 +48,8 @@ def _by_tensor(now: Measuring) -> dict[str, Measured]:
 def _wrong(now: Measuring, is_explained: bool = False) -> set[str]:
     """The port's tensors that have more error than half precision has, and than its usual products."""
     coarsest = max(HALF, now.usual_level()) if len(now.measured) > 1 else HALF
-    errors = {
-        name: each.level(each.left if is_explained else each.first) for name, each in _by_tensor(now).items()
-    }
-    return {name for name, level in errors.items() if level > coarsest}
+    errors = {name: each.left if is_explained else each.first for name, each in _by_tensor(now).items()}
+    return {name for name, each in _by_tensor(now).items() if each.level(errors[name]) > coarsest}
 
 
 def _likely(now: Measuring) -> Iterator[Edit]:
@@ -64,12 +62,8 @@ def _likely(now: Measuring) -> Iterator[Edit]:
 
     for first in made[:1]:
         lines = {step.site.stack[:1] for step, _ in first.steps}
-        listed = edits.of(
-            tape, now.window, parts, [step for step in tape.steps if step.site.stack[:1] in lines]
-        )
-        whole = next(
-            (edit.at(first.factor) for edit in listed if edit.change.what == first.change.what), None
-        )
+        listed = edits.of(tape, now.window, parts, [s for s in tape.steps if s.site.stack[:1] in lines])
+        whole = next((e.at(first.factor) for e in listed if e.change.what == first.change.what), None)
         if whole and left([whole]) < _MENDED * left([]):
             yield whole
     routers = [step for each in now.measured.values() for step in each.routing()]

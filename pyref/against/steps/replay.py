@@ -117,9 +117,8 @@ def _rounded(step: Step, known: Values, precision: str) -> list[Tensor]:
         return computed(step, known)
     if step.name == "embedding":  # a table is large, and only the rows that are read count
         (rows,) = computed(step, known)
-        return [
-            rows.double() if precision == "float64" else _rounding(step.call.tensors()[1], precision)(rows)
-        ]
+        table = step.call.tensors()[1]
+        return [rows.double() if precision == "float64" else _rounding(table, precision)(rows)]
     if precision == "float64":
         return computed(step, known, Tensor.double)
     if step.is_weight_product():
@@ -129,11 +128,9 @@ def _rounded(step: Step, known: Values, precision: str) -> list[Tensor]:
             if tensor.data_ptr() in inputs or tensor.dim() < 2:
                 return _activation(tensor, precision)
             rounding = _rounding(tensor, precision)
-            return (
-                Stored(tensor.stored, tensor.dtype, rounding)
-                if isinstance(tensor, Stored)
-                else rounding(tensor)
-            )
+            if isinstance(tensor, Stored):
+                return Stored(tensor.stored, tensor.dtype, rounding)
+            return rounding(tensor)
 
         values = computed(step, known, alter)
     elif is_product and step.is_data:

@@ -16,17 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyref.against.trace.watching import (
-    CONSTRUCTOR,
-    MODULE,
-    Alterations,
-    Call,
-    Make,
-    Place,
-    Site,
-    Watcher,
-    is_own,
-)
+from pyref.against.trace import watching
+from pyref.against.trace.watching import CONSTRUCTOR, MODULE, Alterations, Call, Make, Place, Site, Watcher
 from pyref.flow.tracing import address, flatten
 from pyref.subject.instance import PRODUCTS
 
@@ -111,7 +102,7 @@ class Tape(Watcher):
         def note(frame: FrameType, event: str, _: Any) -> Any:
             if event == "line":
                 self.lines.append((len(self.steps), Place(frame.f_code.co_filename, frame.f_lineno, ())))
-            return note if is_own(frame.f_code.co_filename) else None
+            return note if watching.is_own(frame.f_code.co_filename) else None
 
         before = sys.gettrace()
         sys.settrace(note)

@@ -65,6 +65,9 @@ class Site(NamedTuple):
     inner: tuple[Place, ...]  # those of libraries, below the innermost of them
     name: str
 
+    def line(self) -> Place | None:
+        return self.stack[0] if self.stack else None
+
 
 class Boundary(NamedTuple):
     """Where a value goes into a submodule, or comes out of it."""

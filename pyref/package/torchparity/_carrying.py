@@ -122,9 +122,8 @@ def _patches(module: nn.Module) -> Iterator[tuple[Any, str, Any]]:
             continue
         seen.add(place)
         value, is_class = vars(owner)[name], isinstance(owner, type)
-        function = (
-            getattr(value, "__func__", value) if isinstance(value, (staticmethod, classmethod)) else value
-        )
+        is_wrapped = isinstance(value, (staticmethod, classmethod))
+        function = getattr(value, "__func__", value) if is_wrapped else value
         home = owner.__module__ if is_class else owner.__name__
         if type(function) is FunctionType:
             is_moved = function.__name__ != name and _has_name(function)
@@ -213,17 +212,10 @@ def _reduce_class(cls: type) -> Any:
     if issubclass(cls, enum.Enum):
         members = {name: member.value for name, member in cls.__members__.items()}
         methods = {k: v for k, v in vars(cls).items() if type(v) in (FunctionType, property) and k[0] != "_"}
-        return (
-            _new_enum,
-            (id(cls), cls.__name__, cls.__bases__, members),
-            methods,
-            None,
-            None,
-            _set_attributes,
-        )
-    held = {
-        k: v for k, v in vars(cls).items() if k not in _OWN_TO_A_CLASS and not inspect.ismemberdescriptor(v)
-    }
+        definition = id(cls), cls.__name__, cls.__bases__, members
+        return _new_enum, definition, methods, None, None, _set_attributes
+    own = {key: value for key, value in vars(cls).items() if key not in _OWN_TO_A_CLASS}
+    held = {key: value for key, value in own.items() if not inspect.ismemberdescriptor(value)}
     first = {key: getattr(cls, key) for key in ("__module__", "__qualname__")}
     first.update({key: held.pop(key) for key in ("__orig_bases__",) if key in held})
     file = sys.modules[cls.__module__] if _is_importable(cls.__module__) else None
