@@ -3,8 +3,6 @@
 Each line of standard input calls one method of the engine, and gets one line of JSON in reply.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import pkgutil

@@ -3,8 +3,6 @@
 The first request loads a class or a reference. Each later one names a method of what was loaded.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import json

@@ -5,8 +5,6 @@ run_gguf.py answer FILE FOLDER          answers a folder of cases
 run_gguf.py measure CHECKPOINT FILE...  prints how far each tensor is from the checkpoint's
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import json

@@ -1,7 +1,5 @@
 """Runs a user's script under this PyTorch, and leaves what it saved, or its error, in a folder."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Tells the Go side how a class was built, called and filled beside its reference."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a reference module on stored cases under this PyTorch, with its submodules as the stages."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Mapping

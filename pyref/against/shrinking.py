@@ -1,7 +1,5 @@
 """Writes a miniature of a Hugging Face model as a folder of its own."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from collections.abc import Mapping

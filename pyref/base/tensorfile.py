@@ -1,7 +1,5 @@
 """Reads and writes safetensors with PyTorch alone: a user's environment need have nothing else."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import math

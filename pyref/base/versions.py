@@ -1,7 +1,5 @@
 """The versions that every report gives, and the oldest that a reference may have."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import sys

@@ -1,7 +1,5 @@
 """Compares a class with itself. That needs no reference, so both engines do it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pyref.checks import cache, train

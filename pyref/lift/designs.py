@@ -1,7 +1,5 @@
 """Tells a design that is meant from a plain layer with a fault in it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

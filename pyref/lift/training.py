@@ -1,7 +1,5 @@
 """Measures how a class behaves in training: its dropout, its gradients, and how well it fits one batch."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator

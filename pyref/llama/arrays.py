@@ -1,7 +1,5 @@
 """Reads and writes safetensors with NumPy alone, which is all that comes with llama.cpp's binding."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path

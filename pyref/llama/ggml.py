@@ -1,7 +1,5 @@
 """The little of ggml that llama.cpp's binding leaves out."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p

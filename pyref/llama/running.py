@@ -1,7 +1,5 @@
 """Feeds tokens to llama.cpp, and keeps what its evaluation callback shows."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import os

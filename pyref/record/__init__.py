@@ -1,7 +1,5 @@
 """Runs real PyTorch on a case and writes down what it computed. Nothing here judges a result."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

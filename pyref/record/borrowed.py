@@ -1,7 +1,5 @@
 """The parts that torch.nn lacks, taken from the transformers library, which is imported only on use."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """Records the built-in suite: the planned cases, and a tiny random model of each family."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import tempfile

@@ -1,7 +1,5 @@
 """Records the torch.nn Transformer layers in a user's checkpoint: each layer alone, then each whole stack."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Records the keep-masks that an unmodified module draws, or makes it draw given ones."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a module on a case's inputs. Inputs are passed in the dtype that they come in."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import math

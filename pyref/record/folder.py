@@ -1,7 +1,5 @@
 """Puts a fixture folder in place, with a manifest that describes and checksums its files."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import hashlib

@@ -1,7 +1,5 @@
 """The built-in cases of nn.TransformerEncoderLayer and nn.TransformerDecoderLayer."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

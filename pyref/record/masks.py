@@ -1,7 +1,5 @@
 """Draws attention masks of every kind that PyTorch takes."""
 
-from __future__ import annotations
-
 import math
 
 import torch

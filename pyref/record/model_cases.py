@@ -1,7 +1,5 @@
 """The built-in cases of stacks, models, variants, caches, gradients and training."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

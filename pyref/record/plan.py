@@ -1,7 +1,5 @@
 """Turns the plan of a built-in case into random weights and inputs, and records PyTorch on them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

@@ -1,7 +1,5 @@
 """Records a module's intermediate values as it runs, without changing what it computes."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

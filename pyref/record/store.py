@@ -1,7 +1,5 @@
 """Writes the tensor files of recorded cases."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Shows how far rounding can move the results of code that we know nothing about."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

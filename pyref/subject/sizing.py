@@ -1,7 +1,5 @@
 """Chooses the sizes that a class is built at, and the other values that it must be given."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

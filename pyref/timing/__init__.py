@@ -1,7 +1,5 @@
 """The engines that goblock is timed against. Each offers its paths through a case, and Go picks one."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import dataclasses

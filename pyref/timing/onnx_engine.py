@@ -1,7 +1,5 @@
 """ONNX Runtime on PyTorch's export of the case, with every graph optimisation on."""
 
-from __future__ import annotations
-
 import importlib
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """OpenVINO on PyTorch's export of the case, in float32 and tuned for latency."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from collections.abc import Iterator

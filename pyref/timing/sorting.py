@@ -1,7 +1,5 @@
 """PyTorch's side of one `lab prepost` run: a pre-norm stack of torch.nn's layers learns to sort digits."""
 
-from __future__ import annotations
-
 import math
 import time
 from pathlib import Path

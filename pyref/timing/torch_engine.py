@@ -1,7 +1,5 @@
 """PyTorch: eager, compiled, and exported for other engines."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import json

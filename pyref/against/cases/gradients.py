@@ -1,7 +1,5 @@
 """Takes the gradients of a module's output, for its inputs and its weights."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping

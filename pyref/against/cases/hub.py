@@ -1,7 +1,5 @@
 """Loads a Hugging Face model as the reference, or refuses one whose weights it would not use."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

@@ -4,8 +4,6 @@ Every width is divided by one factor, so that products, equalities and inequalit
 known here: a field goes by its name, and whoever builds the result finds out whether it runs.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

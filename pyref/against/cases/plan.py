@@ -1,7 +1,5 @@
 """Chooses the cases of a build, from its reference alone."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Chooses a reference's other builds, so that each thing which a small one loses is in some case."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any

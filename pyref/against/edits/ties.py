@@ -1,7 +1,5 @@
 """Tells whether an answer differs only because a router's tie fell the other way, as rounding lets it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Changes that are particular to Transformers: in norms, activations, masks, scores and positions."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -3,8 +3,6 @@
 Such an edit may change which steps there are, which experts run, and which tensors the steps match.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterator

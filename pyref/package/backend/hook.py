@@ -4,8 +4,6 @@ It compiles one for this machine, unless TORCHPARITY_WHEEL_BINARY names a file a
 TORCHPARITY_WHEEL_PLATFORM says which of TAGS that file is for.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -3,8 +3,6 @@
 Run as a program, it reads the ids of the review's processes until the caller's end of the pipe closes.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

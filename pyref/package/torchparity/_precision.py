@@ -1,7 +1,5 @@
 """Says which dtypes live modules can fairly be run in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch
