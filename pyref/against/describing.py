@@ -81,5 +81,5 @@ def _unpaired(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, An
     return {
         "name": piece.spell(weights[piece.name]),
         "stage": recorder.stage(site.module),
-        "source": recorder.source(site.line()),
+        "source": recorder.source(site.line),
     }

@@ -29,16 +29,13 @@ def load(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     start = 8 + int.from_bytes(raw[:8], "little")
-    return {
-        name: torch.frombuffer(
-            raw,
-            dtype=_DTYPES[entry["dtype"]],
-            count=math.prod(entry["shape"]),
-            offset=start + entry["data_offsets"][0],
-        ).view(entry["shape"])
-        for name, entry in json.loads(raw[8:start]).items()
-        if name != "__metadata__"
-    }
+    tensors = {}
+    for name, entry in json.loads(raw[8:start]).items():
+        if name != "__metadata__":
+            dtype, shape, offset = _DTYPES[entry["dtype"]], entry["shape"], start + entry["data_offsets"][0]
+            flat = torch.frombuffer(raw, dtype=dtype, count=math.prod(shape), offset=offset)
+            tensors[name] = flat.view(shape)
+    return tensors
 
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -52,6 +49,5 @@ def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
             whole = tensor.detach().clone(memory_format=torch.contiguous_format)
-            file.write(
-                (ctypes.c_char * (whole.numel() * whole.element_size())).from_address(whole.data_ptr())
-            )
+            size = whole.numel() * whole.element_size()
+            file.write((ctypes.c_char * size).from_address(whole.data_ptr()))

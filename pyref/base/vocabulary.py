@@ -154,9 +154,8 @@ def _tags(names: tuple[str, ...]) -> set[str]:
     if {"d_model", "hidden"} & set(map(_meaning, names)):
         return set()
     marked = {(word, meant) for name in names for word, meant in _without_a_word(name)}
-    return {
-        word for word, meant in marked if meant == "nhead" and {(word, "d_model"), (word, "hidden")} & marked
-    }
+    of_heads = {word for word, meant in marked if meant == "nhead"}
+    return {word for word in of_heads if {(word, "d_model"), (word, "hidden")} & marked}
 
 
 def _without_a_word(name: str) -> list[tuple[str, str | None]]:

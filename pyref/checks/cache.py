@@ -254,9 +254,8 @@ class _Decoder:
         attention = Mask(causal_mask(end).bias[:, :, -rows:], "T") if masking in ("piece", "square") else None
         routed = masks.route(own, attention, _padding(feeding.hidden, slice(end - keys, end)))
         sizes = self._found.trial.batch, self._found.trial.heads, rows, keys
-        values: dict[str, Any] = {
-            a.name: a.write(routed.get(a.name), sizes) for a in own if a.required or a.name in routed
-        }
+        written = (a for a in own if a.required or a.name in routed)
+        values: dict[str, Any] = {a.name: a.write(routed.get(a.name), sizes) for a in written}
         if masking == "flag":
             if self._masker.flag is None or not self._masker.flag_acts_alone:
                 raise Unsupported("the class has no causal flag")

@@ -175,9 +175,8 @@ class Answerer:
         def backward(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
             for tensor in (*instance.module.parameters(), *leaves.values()):
                 tensor.grad = None
-            total = (
-                results["loss"] if "loss" in results else (results["output"] * inputs["grad_output"]).sum()
-            )
+            has_loss = "loss" in results
+            total = results["loss"] if has_loss else (results["output"] * inputs["grad_output"]).sum()
             if error := attempt(total.backward):
                 raise InBackward from error
             shapes = {name: weight.shape for name, weight in tensorfile.load(weights).items()}

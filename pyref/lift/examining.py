@@ -128,10 +128,8 @@ def _parameters(found: Inference) -> list[int]:
         if attention.q.bias.any() and not attention.k.bias.any() and not attention.rope:
             name = next(name for name in found.weights.roles if name.endswith("in_proj_weight"))
             count += len(attention.k.bias) * found.weights.shapes[name][0] // len(found.weights.roles[name])
-    return [
-        sum(p.numel() for name, p in instance.parameters.items() if not name.startswith(hidden)),
-        count - found.anatomy.head_biases,
-    ]
+    shown = sum(p.numel() for name, p in instance.parameters.items() if not name.startswith(hidden))
+    return [shown, count - found.anatomy.head_biases]
 
 
 def _untried(found: Inference, has_cache: bool) -> list[str]:

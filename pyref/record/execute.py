@@ -111,13 +111,10 @@ def _loss(output: Tensor, config: Config, inputs: Tensors) -> Tensor:
 
 
 def _train(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
-    optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config["optimizer"]](
-        module.parameters(),
-        lr=config.get("lr", 1e-3),
-        betas=(config.get("beta1", 0.9), config.get("beta2", 0.999)),
-        eps=config.get("adam_eps", 1e-8),
-        weight_decay=config.get("weight_decay", 0.0),
-    )
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config["optimizer"]]
+    betas = config.get("beta1", 0.9), config.get("beta2", 0.999)
+    eps, decay = config.get("adam_eps", 1e-8), config.get("weight_decay", 0.0)
+    optimizer = kind(module.parameters(), config.get("lr", 1e-3), betas, eps, decay)
 
     def rate(steps_done: int) -> float:
         progress: float = (steps_done + 1) / config.get("warmup", 1)

@@ -87,9 +87,8 @@ class Recipe:
         """The recipe with other settings, and with the sizes that follow from those."""
         values, offered = dict(settings), {**self.offered, **settings}
         if {"d_model", "nhead"} & values.keys():
-            derived = {
-                key: size for key, size in sizing.derived(offered).items() if key not in self.demanded()
-            }
+            demanded = self.demanded()
+            derived = {key: size for key, size in sizing.derived(offered).items() if key not in demanded}
             values = {**derived, **values}
         imposed, offered = {**self.imposed, **values}, {**offered, **values}
         return dataclasses.replace(self, imposed=imposed, offered=offered, named={**self.named, **named})
@@ -106,9 +105,8 @@ class Recipe:
 
     def rotary(self) -> dict[str, float]:
         """What the last build's arguments say of RoPE, for a layer that is given its tables."""
-        stated = {
-            key: self.claims[key][0].value for key in ("rope_base", "rope_fraction") if key in self.claims
-        }
+        claimed = [key for key in ("rope_base", "rope_fraction") if key in self.claims]
+        stated = {key: self.claims[key][0].value for key in claimed}
         for made, _, _ in self._made:
             nested = vars(made).get("rope_parameters") if is_of_transformers(type(made)) else None
             for name, value in (nested or {}).items():
@@ -167,9 +165,8 @@ class Recipe:
 
     def construct(self, cls: Any, outer: tuple[Any, ...] = ()) -> Any:
         parameters = parameters_of(cls)
-        takes_parts = any(
-            vocabulary.part(name) == "attention" and p.default is EMPTY for name, p in parameters.items()
-        )
+        required = [name for name, p in parameters.items() if p.default is EMPTY]
+        takes_parts = any(vocabulary.part(name) == "attention" for name in required)
         builds_config = isinstance(cls, type) and not issubclass(cls, nn.Module)
         passed = {}
         for name, parameter in parameters.items():
@@ -193,9 +190,8 @@ class Recipe:
             if parameter.kind is parameter.POSITIONAL_ONLY or value is not parameter.default:
                 passed[name] = value
         by_place = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        passed.update(
-            sizing.by_layer({k: passed.get(k, p.default) for k, p in parameters.items()}, self.defaults)
-        )
+        in_effect = {name: passed.get(name, p.default) for name, p in parameters.items()}
+        passed.update(sizing.by_layer(in_effect, self.defaults))
         made = cls(*map(passed.get, by_place), **{k: v for k, v in passed.items() if k not in by_place})
         self._made.append((made, cls.__name__, passed))
         if cls is self.namespace[self.name]:

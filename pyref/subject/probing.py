@@ -314,6 +314,5 @@ def _is_triangular(tensor: Tensor) -> bool:
     square = tensor.reshape(-1, *tensor.shape[-2:])[0]
     below, above = square[-1, 0], square[0, -1]
     ones = torch.ones(square.shape, dtype=torch.bool)
-    return bool(below != above) and any(
-        torch.equal(square, torch.where(ones.tril(diagonal), below, above)) for diagonal in (-1, 0, 1)
-    )
+    triangles = (torch.where(ones.tril(diagonal), below, above) for diagonal in (-1, 0, 1))
+    return bool(below != above) and any(map(square.equal, triangles))

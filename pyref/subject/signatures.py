@@ -44,10 +44,8 @@ def _keywords_got(cls: Any) -> dict[str, inspect.Parameter]:
     """The fields that a config takes as in kwargs.get("head_dim", 64). A computed default is None."""
     text = guess(inspect.getsource, cls.__init__) if not cls.__module__.startswith("transformers.") else None
     read = re.findall(r"""kwargs\.(?:get|pop)\(\s*["'](\w+)["'](?:,\s*([^,()]*)\))?""", text or "")
-    defaults = {key: guess(ast.literal_eval, default) for key, default in read}
-    return {
-        key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=v) for key, v in defaults.items()
-    }
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return {key: inspect.Parameter(key, kind, default=guess(ast.literal_eval, given)) for key, given in read}
 
 
 def _init(cls: Any) -> Any:

@@ -95,10 +95,8 @@ class Trial:
         generator = torch.Generator().manual_seed(1)
         if not self.width:
             return torch.randint(3, 6, (self.batch, self.length), generator=generator), None
-        x, memory = (
-            torch.randn(self.batch, length, self.width, generator=generator)
-            for length in (self.length, self.memory_length)
-        )
+        x = torch.randn(self.batch, self.length, self.width, generator=generator)
+        memory = torch.randn(self.batch, self.memory_length, self.width, generator=generator)
         return x, memory if self.call.named("memory") else None
 
     def run(self, extra: Mapping[str, Any] | None = None, inputs: Inputs | None = None) -> Tensor:
@@ -191,9 +189,8 @@ def nudge(given: Tensor, example: int, position: int) -> Tensor:
 
 def trials(instance: Instance, call: Call, width: int, heads: int, length: int | None) -> Iterator[Trial]:
     """Calls to try, the plainest first. No two of their sizes are equal unless the class needs that."""
-    batch, usual, other = (
-        next(size for size in sizes if size != heads) for sizes in ((3, 2), (7, 9), (11, 13))
-    )
+    choices = (3, 2), (7, 9), (11, 13)
+    batch, usual, other = (next(size for size in sizes if size != heads) for sizes in choices)
     lengths = [(usual, other), (usual, usual), *((n, n) for n in [length, *_table_sizes(instance), 4] if n)]
     if not call.named("memory"):
         lengths = [(n, n) for n, _ in lengths]

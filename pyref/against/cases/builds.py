@@ -129,9 +129,8 @@ class Build:
             self._check_request(knows_both=not fitted)
         self.reference.main = (fitted or {}).get("output", "")
         self.is_for_class = bool(request.candidate or fitted)
-        self.inputs = sources.of(
-            self.reference, request.settings, request.given, request.seed, self.is_for_class
-        )
+        settings, given = request.settings, request.given
+        self.inputs = sources.of(self.reference, settings, given, request.seed, self.is_for_class)
         if filled:
             filled.check(self.inputs.sized(2, 9))
         if self.candidate:

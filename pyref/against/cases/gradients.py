@@ -41,9 +41,8 @@ def of(output: Tensor, incoming: Tensor, sources: Mapping[str, Tensor]) -> dict[
     """A source that the output does not depend on gets zeros."""
     sources = {name: source for name, source in sources.items() if source.requires_grad}
     # It is a copy in the same layout, since a backward pass may write over it.
-    found = attempt(
-        lambda: torch.autograd.grad(output, list(sources.values()), incoming.clone(), allow_unused=True)
-    )
+    tensors = list(sources.values())
+    found = attempt(lambda: torch.autograd.grad(output, tensors, incoming.clone(), allow_unused=True))
     if isinstance(found, Exception):
         raise InBackward from found
     return {

@@ -262,11 +262,9 @@ class Recorder:
     def _nearby(self, build: Build, kind: str, weights: Weights, point: int) -> Weights:
         if (build, kind, point) not in self._moved:
             random = generator(point, "nearby")
-            moved = {
-                k: w * (1 + 2.0**-21 * torch.randn(w.shape, generator=random)) for k, w in weights.items()
-            }
+            noise = {name: torch.randn(w.shape, generator=random) for name, w in weights.items()}
             self._moved = {key: value for key, value in self._moved.items() if key[:2] == (build, kind)}
-            self._moved[build, kind, point] = moved
+            self._moved[build, kind, point] = {k: w * (1 + 2.0**-21 * noise[k]) for k, w in weights.items()}
         return self._moved[build, kind, point]
 
 
@@ -294,7 +292,7 @@ def _described(steps: list[Step]) -> list[dict[str, Any]]:
         return sorted(places[parent] for parent in before if parent in places)
 
     return [
-        {"module": stage(s.site.module), "source": source(s.site.line()), "from": nearest(s)} for s in steps
+        {"module": stage(s.site.module), "source": source(s.site.line), "from": nearest(s)} for s in steps
     ]
 
 

@@ -255,10 +255,9 @@ class Subject:
         for key, value in fields.items() if not may_be_cache else ():
             if any(value is tensor for tensor in floats) and value is not output and value.numel():
                 outputs[f"output.{key}"] = value
-        return {
-            name: value.transpose(0, 1) if is_turned and value.shape[:2] == output.shape[:2] else value
-            for name, value in outputs.items()
-        }
+        leading = output.shape[:2]
+        turned = {k: v.transpose(0, 1) for k, v in outputs.items() if is_turned and v.shape[:2] == leading}
+        return {**outputs, **turned}
 
     def arguments(self, input: Input, dtype: torch.dtype) -> dict[str, Any]:
         """The arguments by their own names. Raises Unsupported if the module cannot take the input."""
@@ -345,9 +344,8 @@ class Subject:
             return {"x": next(iter(given.values())), **given}
         parameters = inspect.signature(self.module.forward).parameters
         taken = {name: given.pop(name) for name in list(given) if name in parameters}
-        wanting = [
-            name for name, p in self.parameters().items() if name not in taken and p.default is p.empty
-        ]
+        untaken = {name: p for name, p in self.parameters().items() if name not in taken}
+        wanting = [name for name, p in untaken.items() if p.default is p.empty]
         if not taken and not wanting and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
             wanting = [UNNAMED]
         for name in sorted(given, key=lambda name: "mask" in name or "type" in name):

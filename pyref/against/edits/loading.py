@@ -36,7 +36,7 @@ def of_rope(tape: Tape) -> Iterator[tuple[Change, list[tuple[str, str, Any]]]]:
         ]
         if attributes:
             fault = "rope-width" if name == _WIDTH else "rope-scaling"
-            yield named(fault, f"`{name}` were {given or 'ignored'}", _unmade), attributes
+            yield named(fault, f"`{name}` were {given or 'ignored'}", lambda *_: None), attributes
 
 
 def _records(table: nn.Module) -> list[dict[str, Any]]:
@@ -52,10 +52,6 @@ def _rebuilt(table: nn.Module, name: str, given: float | None) -> nn.Module | No
         record.update({"rope_type": record.get("rope_type", "default"), **({name: given} if given else {})})
     with lifted():
         return type(other)(other.config) if _records(other) != _records(table) else None
-
-
-def _unmade(*_: Any) -> None:
-    """An edit of attributes changes no step."""
 
 
 def of_weights(tape: Tape) -> Iterator[list[tuple[Step, Change]]]:

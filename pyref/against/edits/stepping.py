@@ -74,9 +74,9 @@ class Stepping:
         near = self._near(matches)
         near += reach([p for step in near[:2] for p in step.parents], _idle_parents)
         near += reach([p for step in near[8:] if step.is_data for p in step.parents], _idle_parents)
-        first = matches.wrong[:1]
         near += reach(
-            first, lambda s: [p for p in s.data_parents() if is_real(p) and not matches.is_exact(p)]
+            matches.wrong[:1],
+            lambda s: [p for p in s.data_parents() if is_real(p) and not matches.is_exact(p)],
         )
         paths = {step.site.module for step in matches.wrong[:8]}
         near += [step for step in self.theirs.steps if step.name == MODULE and step.site.module in paths]

@@ -40,9 +40,8 @@ def changes(step: Step, parts: Parts, onset: int) -> Iterator[Change]:
     if step.is_data:
         yield from _masks(step)
     if step.name == "topk" and step.is_data:
-        yield Change(
-            "the chosen shares were rescaled to sum to 1", change.on_result(_rescaled), is_smooth=False
-        )
+        what = "the chosen shares were rescaled to sum to 1"
+        yield Change(what, change.on_result(_rescaled), is_smooth=False)
     if step in parts.scores:
         what = "the attention scores were multiplied by {}"
         yield named("attention-scale", what, change.scaled, own=1.0)

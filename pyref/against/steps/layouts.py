@@ -73,9 +73,8 @@ class Shown:
             if tensor.is_floating_point() and tensor.numel() > 1:
                 turned = (tensor.squeeze().permute(order) for order in _orders(tensor))
                 self._layouts[tensor.numel()] += [(name, own) for own in turned]
-        self._samples = {
-            n: torch.stack([sample(own) for _, own in each]) for n, each in self._layouts.items()
-        }
+        layouts = self._layouts.items()
+        self._samples = {count: torch.stack([sample(own) for _, own in each]) for count, each in layouts}
         self._squares = {count: samples.square() for count, samples in self._samples.items()}
         self._sums: dict[int, Tensor] = {}
         self._features: list[Tensor] = []  # the orders that have been seen

@@ -134,7 +134,7 @@ class Measured:
             "drift": drift,
             "left": size(self.left),
             "own": self._own,
-            "reference_source": source(last.site.line()),
+            "reference_source": source(last.site.line),
             "causes": [self._cause(edit, following) for edit in (*self.settings, *self.made)],
         }
 
@@ -151,5 +151,5 @@ class Measured:
             "is_whole": edit in self.settings,
             "value": edit.value(),
             "tensor": next(filter(None, tensors), ""),
-            "reference_source": source(first.site.line()),
+            "reference_source": source(first.site.line),
         }

@@ -202,9 +202,8 @@ class Measuring:
             if (left := error(edit)) is not None and self._is_enough(each, left):
                 yield edit, left
                 return
-        fitting = Fitting(
-            error, lambda left: size(left) < 0.87 * size(before), lambda left: not each.level(left)
-        )
+        enough = 0.87 * size(before)
+        fitting = Fitting(error, lambda left: size(left) < enough, lambda left: not each.level(left))
         for edit in sorted(listed, key=Edit.simplicity) if is_new else ():
             if self._room > 0:
                 # An eps may be off by many powers of ten, and do nothing until it is near.

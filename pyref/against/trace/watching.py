@@ -65,6 +65,7 @@ class Site(NamedTuple):
     inner: tuple[Place, ...]  # those of libraries, below the innermost of them
     name: str
 
+    @property
     def line(self) -> Place | None:
         return self.stack[0] if self.stack else None
 

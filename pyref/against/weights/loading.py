@@ -45,9 +45,8 @@ def find(reference: Subject, candidate: Subject, pairing: Pairing, dtype: torch.
         if not torch.equal(weight, meant[name]):
             owner = candidate.module.get_submodule(name.rpartition(".")[0])
             is_reordered = bool(next(_sums(weight)) == next(_sums(meant[name])))
-            loaded.differing.append(
-                {"name": name, "is_reordered": is_reordered, "is_table": isinstance(owner, nn.Embedding)}
-            )
+            is_table = isinstance(owner, nn.Embedding)
+            loaded.differing.append({"name": name, "is_reordered": is_reordered, "is_table": is_table})
     return dataclasses.replace(loaded, candidate=mine)
 
 

@@ -105,18 +105,9 @@ def assert_parity(
 
     The arguments are those of `review`.
     """
+    arguments = dict(locals())  # first, while they are the only locals
     __tracebackhide__ = True  # pytest then shows the test's line, and not this one
-    report = review(
-        module,
-        against=against,
-        allow=allow,
-        settings=settings,
-        call=call,
-        against_call=against_call,
-        inputs=inputs,
-        html=html,
-        timeout=timeout,
-    )
+    report = review(**arguments)
     if report.verdict == "fail":
         raise AssertionError(str(report))
     if report.verdict != "pass":
