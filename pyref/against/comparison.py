@@ -19,25 +19,27 @@ from typing import Any
 import torch
 
 from pyref import checks
-from pyref.against import describing
 from pyref.against.cases import builds, hub, plan, recorder, stored, structure
 from pyref.against.cases.builds import Build, Request
+from pyref.against.cases.inputs import Input
 from pyref.against.cases.recorder import DTYPES, NAMES, Case, Recorder
-from pyref.against.cases.sides import SIZES, Side
-from pyref.against.cases.subject import Weights
-from pyref.against.edits import backward, stepping, ties
-from pyref.against.edits.explaining import Explanation
+from pyref.against.cases.sides import OPTIONS, SIZES, Side
+from pyref.against.cases.subject import Subject, Weights
+from pyref.against.edits import backward, stepping
+from pyref.against.edits.explaining import Explanation, is_tie
 from pyref.against.edits.search import Target
 from pyref.against.sharpness import Judged, Sharpness
-from pyref.against.steps.measuring import Measuring
-from pyref.against.steps.mending import mended
-from pyref.against.trace.parts import layers_of
+from pyref.against.steps.measuring import Measuring, mended
+from pyref.against.trace.parts import Parts, layers_of
+from pyref.against.trace.tape import weights_of
 from pyref.against.weights import loading
+from pyref.against.weights.pieces import Piece
 from pyref.base import lines, tensorfile, versions, vocabulary
 from pyref.base.errors import Refusal, attempt, guess, one_line, refusing
 from pyref.load import source
 from pyref.record import borrowed, folder
 from pyref.subject import discovery
+from pyref.subject.calling import role_of
 from pyref.subject.failing import Question
 from pyref.subject.masks import Unsupported
 from pyref.subject.runnable import Runnable
@@ -46,6 +48,7 @@ from pyref.subject.runnable import Runnable
 _MOST_TO_PROBE = 30_000_000
 # The multiplications of the cases whose steps are followed, beside the first.
 _FOLLOWING = 3e9
+_OF_THE_CACHE = ("cache", "cache_flag", "start")
 
 
 def request_of(asked: Mapping[str, Any]) -> Request:
@@ -118,7 +121,7 @@ class Comparison:
         self._plan(every)
         inputs = [case.input for case in self._cases.values() if case.build is usual]
         loaded = NAMES[usual.loaded.dtype] if usual.loaded else ""
-        return {**describing.describe(usual, inputs), "sizes": fitted, "unbuilt": unbuilt, "loaded": loaded}
+        return {**_describe(usual, inputs), "sizes": fitted, "unbuilt": unbuilt, "loaded": loaded}
 
     def _plan(self, every: list[Build]) -> None:
         longest = next((build for build in every if build.name == "long"), self._usual)
@@ -201,7 +204,7 @@ class Comparison:
 
         reply = Question(run, dtype, *input.sizes(), input.has_masks(), takes).answer(Path(asked["folder"]))
         if not reply and not input.is_extreme and not outputs[0].isfinite().all():
-            reply["not_finite"] = guess(describing.first_nan, candidate, input, dtype)
+            reply["not_finite"] = guess(_first_nan, candidate, input, dtype)
         return reply
 
     def measure_sharpness(self, asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -249,7 +252,7 @@ class Comparison:
 
     def find_ties(self, request: Mapping[str, Any]) -> dict[str, Any]:
         wrong = self._targets(request["wrong"], tensorfile.load(Path(request["answers"])))
-        return {"ties": [each.name for each in wrong if guess(ties.explain, each)]}
+        return {"ties": [each.name for each in wrong if guess(is_tie, each)]}
 
     def explain(self, request: Mapping[str, Any]) -> dict[str, Any]:
         answers = tensorfile.load(Path(request["answers"]))
@@ -260,3 +263,68 @@ class Comparison:
         explanation.find()
         tensorfile.save(Path(request["out"]), explanation.tensors)
         return {"causes": explanation.findings, "layers": layers_of(wrong[0].case.build.reference.module)}
+
+
+def _describe(build: Build, inputs: list[Input]) -> dict[str, Any]:
+    """How a class was built, called and filled beside its reference."""
+    candidate, found = build.candidate, build.pairing
+    assert candidate and candidate.recipe
+    theirs, mine = weights_of(build.reference.module), weights_of(candidate.module)
+    links = sorted(found.links, key=lambda link: link[0].step.index)
+    others = {its: name for name, its in found.named.items() if name.split(".")[-2:] != its.split(".")[-2:]}
+    count = len(found.named) - len(others)
+    pairs: list[dict[str, Any]] = [{"name": f"{count} weights", "source": "the same names"}] if count else []
+    pairs += [{"name": its, "source": name} for its, name in others.items()]
+    for a, b in links:
+        pair = {"name": a.spell(theirs[a.name]), "source": b.spell(mine[b.name])}
+        pairs.append({**pair, "surprising": _is_surprising(build, a, b)})
+    # The optional arguments that both sides name, and that no case gives.
+    optional = [name for name, p in build.reference.parameters().items() if p.default is not p.empty]
+    shared = [name for name in optional if name in candidate.parameters()]
+    short = [input for input in inputs if input.sizes()[1] < 50]
+    tried = {name for input in short for name in guess(build.reference.arguments, input, torch.float32) or ()}
+    tried |= {name for name in shared if role_of(name) in _OF_THE_CACHE}
+    attention = guess(_attention, candidate, build.inputs.sized(2, 9))
+    return {
+        "built": candidate.recipe.spelled(),
+        "weight_map": pairs,
+        "missing": [_unpaired(piece, theirs) for piece in found.missing],
+        "extra": [_unpaired(piece, mine) for piece in found.extra],
+        "idle": found.idle,
+        "untried": [f"forward's {name}" for name in shared if name not in tried],
+        "is_live": candidate.recipe.is_live,
+        "misloaded": build.loaded.differing if build.loaded else [],
+        "told": candidate.recipe.overruled(OPTIONS),
+        "masks": [argument.describe() for argument in candidate.runnable.masks] if candidate.runnable else [],
+        "given_tables": bool(candidate.runnable and candidate.runnable.trial.tables.packing),
+        "sources": {**lines.methods(candidate.module), **({"self_attn": attention} if attention else {})},
+        "notes": source.skipped(candidate.recipe.namespace),
+    }
+
+
+def _is_surprising(build: Build, theirs: Piece, mine: Piece) -> bool:
+    """Whether a plain loader would get a pair wrong in silence: it is square and turned, or out of order."""
+    is_turned = theirs.axes != mine.axes and len(mine.rows) == mine.width > 1
+    links = build.pairing.links
+    return is_turned or any(links[i][1] is mine for swap in build.swaps for i in swap if i < len(links))
+
+
+def _attention(candidate: Subject, input: Input) -> dict[str, Any]:
+    scores = Parts(candidate.tape(input, torch.float32)).scores
+    return recorder.source(min(scores, key=lambda step: step.index).site.stack[0])
+
+
+def _first_nan(candidate: Subject, input: Input, dtype: torch.dtype) -> dict[str, Any]:
+    """The line at which a class first makes a NaN."""
+    steps = (step for step in candidate.tape(input, dtype).steps if step.site.stack)
+    first = next(step for step in steps if any(value.isnan().any() for value in step.values))
+    return recorder.source(first.site.stack[0])
+
+
+def _unpaired(piece: Piece, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    site = piece.step.site
+    return {
+        "name": piece.spell(weights[piece.name]),
+        "stage": recorder.stage(site.module),
+        "source": recorder.source(site.line),
+    }

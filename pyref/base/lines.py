@@ -63,8 +63,6 @@ def line(origin: Origin | None) -> dict[str, Any]:
 
 def methods(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
     """Where a class's two methods start, for a finding that belongs to no one step."""
-    codes = {
-        name: getattr(inspect.unwrap(getattr(type(module), name)), "__code__", None)
-        for name in ("__init__", "forward")
-    }
+    functions = {name: inspect.unwrap(getattr(type(module), name)) for name in ("__init__", "forward")}
+    codes = {name: getattr(function, "__code__", None) for name, function in functions.items()}
     return {name: line((code.co_filename, code.co_firstlineno)) for name, code in codes.items() if code}

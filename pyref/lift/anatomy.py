@@ -261,9 +261,8 @@ def _add_norms(anatomy: Anatomy, reference: Mapping[str, Any]) -> None:
             elif labels is not None and is_inner:
                 raise Refusal(f"the norm{at(norm.output)} has weights of its own for each head")
             elif labels is not None:
-                anatomy.notes.append(
-                    f"{name}.{key} has {len(labels)} value(s), and not one for each feature."
-                )
+                note = f"{name}.{key} has {len(labels)} value(s), and not one for each feature."
+                anatomy.notes.append(note)
         if norm.gain_offset and reference.get("norm_gain") is None:
             anatomy.offsets.append(f"{name}.weight")
 
@@ -284,9 +283,8 @@ def _add_biases(anatomy: Anatomy) -> None:
         labels = anatomy.roles.pop("head.bias")
         anatomy.spares.append((labels, 0.0))
         anatomy.head_biases = len(labels)
-        anatomy.notes.append(
-            "The head has a bias, which the reference lacks. It was set to 0 and not counted."
-        )
+        note = "The head has a bias, which the reference lacks. It was set to 0 and not counted."
+        anatomy.notes.append(note)
 
 
 def _add_linear(anatomy: Anatomy, name: str, linear: Linear | None) -> None:

@@ -3,16 +3,21 @@
 import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import Config, Tensors, borrowed, dropout, stages, variants
+from . import Config, Tensors, borrowed, stages, variants
 
-_NOT_ARGUMENTS = (dropout.PREFIX, "grad_output", "targets")
+# How the name of an input that is a keep-mask of dropout starts.
+_KEEP = "keep."
+_NOT_ARGUMENTS = (_KEEP, "grad_output", "targets")
 DIFFERENTIABLE_INPUTS = ("src", "tgt", "memory")
+_DROPPING = (nn.Dropout, nn.MultiheadAttention, variants.Attention)
 
 
 def forward(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) -> Tensor:
@@ -23,12 +28,12 @@ def forward(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) ->
     arguments = {name: value for name, value in inputs.items() if not name.startswith(_NOT_ARGUMENTS)}
     if config["layer"] == "encoder_stack" and "src_mask" in arguments:
         arguments["mask"] = arguments.pop("src_mask")
-    masks = {name: value for name, value in inputs.items() if name.startswith(dropout.PREFIX)}
+    masks = {name: value for name, value in inputs.items() if name.startswith(_KEEP)}
     with contextlib.ExitStack() as modes:
         if variants.needed(config):
             modes.enter_context(borrowed.precision(next(module.parameters()).dtype))
         if masks:
-            modes.enter_context(dropout.keep_masks(module, config["nhead"], masks))
+            modes.enter_context(_keep_masks(module, config["nhead"], masks))
         output: Tensor = module(**arguments, **hints)
     return output
 
@@ -43,7 +48,7 @@ def observe(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) ->
 def draw_keep_masks(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
     """Runs the module once in train mode, and returns the masks that its dropout drew."""
     masks: Tensors = {}
-    with dropout.keep_masks(module, config["nhead"], masks):
+    with _keep_masks(module, config["nhead"], masks):
         forward(module, config, inputs)
     return masks
 
@@ -131,3 +136,40 @@ def _train(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
         losses.append(loss.detach())
     trained = {f"trained.{name}": value for name, value in module.state_dict().items()}
     return {"output": torch.stack(losses), **trained}
+
+
+class _Draws(TorchDispatchMode):
+    """Sees each Bernoulli draw below autograd, where even attention's own dropout shows."""
+
+    def __init__(self, masks: Tensors, heads: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.masks, self.heads, self.replay, self.site = masks, heads, bool(masks), ""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = _KEEP + self.site
+        if func.overloadpacket is torch.ops.aten.bernoulli_:
+            if self.replay:
+                return result.copy_(self.masks[name].reshape(result.shape))
+            keep = result.bool().contiguous()
+            if name.endswith("_attn"):  # PyTorch 1.13 folds the heads into the batch
+                keep = keep.reshape(-1, self.heads, *keep.shape[-2:])
+            self.masks[name] = keep
+        elif func.overloadpacket is torch.ops.aten.native_dropout and self.replay:  # on a GPU
+            x, p = args[:2]
+            keep = self.masks[name].reshape(x.shape).to(x.device)
+            return x * keep * (1 / (1 - p)), keep
+        return result
+
+
+@contextlib.contextmanager
+def _keep_masks(root: nn.Module, heads: int, masks: Tensors) -> Iterator[None]:
+    """Replays masks, named keep.<site>. If masks is empty, it is filled with the module's own draws."""
+    draws = _Draws(masks, heads)
+    with contextlib.ExitStack() as hooks:
+        for path, module in root.named_modules():
+            if isinstance(module, _DROPPING):
+                hook = module.register_forward_pre_hook(lambda *_, path=path: setattr(draws, "site", path))
+                hooks.callback(hook.remove)
+        with draws:
+            yield

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from pyref.base.errors import Refusal, refusing
 
-from . import Config, Recipe, Tensors, borrowed, masks, under
+from . import Config, Recipe, Tensors, borrowed, under
 from .measure import Measurement, Random, Record, Run, measure
 from .modules import causal_mask
-from .plan import CLEARANCE, MAX_DRAWS, lead
+from .plan import CLEARANCE, MAX_DRAWS, draw_mask, lead
 from .stages import Recorder
 from .store import Dump
 
@@ -151,7 +151,7 @@ class Model:
             if "type_vocab_size" in self.config:
                 inputs["token_type_ids"] = random.below(self.config["type_vocab_size"], batch, length)
             if padded and self.config["layer"] != "gpt":
-                inputs.update(masks.draw("src:padding", random, batch, 1, source, source))
+                inputs.update(draw_mask("src:padding", random, batch, 1, source, source))
             if has_encoder:
                 inputs["decoder_input_ids"] = random.below(vocabulary, batch, length)
             if has_encoder and padded:

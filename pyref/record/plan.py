@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from pyref.base.errors import Refusal
 
-from . import Config, Tensors, cast, execute, masks
+from . import Config, Tensors, cast, execute
 from .measure import Random, Record, measure
-from .modules import build
+from .modules import build, causal_mask
 
 # How near a ReLU's kink, a router's tie or a greedy choice may come. Rounding is a hundred times smaller,
 # so a correct implementation takes the same branch as PyTorch.
 CLEARANCE = 3e-4
 MAX_DRAWS = 100
+_EMPTYING = ("left-padding", "all-padding", "empty-row", "empty-row-float")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Plan:
     group: str
     name: str
     config: Config
-    masks: tuple[str, ...] = ()  # see masks.draw
+    masks: tuple[str, ...] = ()  # see draw_mask
     batch: int = 2
     length: int = 5
     memory: int = 7
@@ -55,7 +56,7 @@ class Planner:
         inputs = self._clear_inputs(plan, narrow)
         measurement = measure(narrow, wide, lambda m, x: execute.answer(m, config, x, plan.stages), inputs)
         self.weights.update((f"{prefix}.{name}", value) for name, value in weights.items())
-        tags = ("fully-masked-rows",) if masks.empties_a_row(plan.masks) else ()
+        tags = ("fully-masked-rows",) if _empties_a_row(plan.masks) else ()
         return Record(plan.name, plan.group, config, prefix, inputs, measurement, tags)
 
     def _weights(self, plan: Plan, module: nn.Module) -> tuple[str, Tensors]:
@@ -129,7 +130,7 @@ def draw_inputs(plan: Plan, random: Random) -> Tensors:
         site = mask.split(":")[0]
         queries = lengths["tgt" if site == "memory" else site]
         keys = plan.memory if site == "memory" else queries
-        inputs.update(masks.draw(mask, random, plan.batch, config["nhead"], queries, keys))
+        inputs.update(draw_mask(mask, random, plan.batch, config["nhead"], queries, keys))
 
     if "loss" in config:
         inputs["targets"] = random.below(config["vocab_size"], plan.batch, plan.length)
@@ -163,3 +164,48 @@ def _clearance(module: nn.Module, config: Config, inputs: Tensors) -> float:
             elif has_ties and name.endswith("router"):
                 distances.append(float(lead(value, config["experts_per_token"]).min()))
     return min(distances)
+
+
+def _empties_a_row(masks: tuple[str, ...]) -> bool:
+    """Whether some query is left with no key. Left padding is only ever used beside a causal mask."""
+    return any(mask.split(":")[1] in _EMPTYING for mask in masks)
+
+
+def draw_mask(mask: str, random: Random, batch: int, heads: int, queries: int, keys: int) -> Tensors:
+    """Returns one argument of forward. mask is "site:kind", and the site is src, tgt or memory.
+
+    A kind that ends in -float is added to the scores: -inf where it hides and, unless it is causal,
+    random numbers elsewhere. "finite" hides nothing, as in ALiBi.
+    """
+    site, kind = mask.split(":")
+    pattern = kind.removesuffix("-float")
+    if pattern == "finite":
+        return {f"{site}_mask": 2 * random.normal(queries, keys)}
+    hidden = _hidden(pattern, random, batch, heads, queries, keys)
+    name = f"{site}_key_padding_mask" if "padding" in pattern else f"{site}_mask"
+    if pattern == kind:
+        return {name: hidden}
+    offsets = random.normal(*hidden.shape) if pattern != "causal" else torch.zeros(hidden.shape)
+    return {name: offsets.masked_fill(hidden, -math.inf)}
+
+
+def _hidden(pattern: str, random: Random, batch: int, heads: int, queries: int, keys: int) -> Tensor:
+    key = torch.arange(keys)
+    example = torch.arange(batch)[:, None]
+    if pattern == "causal":
+        return causal_mask(queries)
+    if pattern == "padding":  # each example has its own length
+        return key >= (keys - 1 - example * max(keys // 4, 1)).clamp(min=1)
+    if pattern == "left-padding":
+        return key < 2 * example
+    if pattern == "all-padding":
+        return (key >= keys - 1) | (example == batch - 1)
+
+    shape = {"random": (queries, keys), "empty-row": (queries, keys), "heads": (batch * heads, queries, keys)}
+    hidden = random.uniform(*shape[pattern]) < 0.4
+    # Every row keeps a key from the front, where padding never reaches, and one key is surely hidden.
+    hidden &= key != random.below(min(keys, 2), *hidden.shape[:-1], 1)
+    hidden[..., 0, -2] = True
+    if pattern == "empty-row":
+        hidden[1] = True
+    return hidden

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pyref.base import vocabulary
 from pyref.base.errors import Refusal, Result, attempt, guess, one_line
 from pyref.base.lines import with_line
 from pyref.flow.graph import Projection
-from pyref.subject import failing, probing, tables
-from pyref.subject.advising import advice, side
+from pyref.subject import failing, probing, sizing, tables
 from pyref.subject.building import Recipe
 from pyref.subject.calling import Call, calls
 from pyref.subject.instance import Instance
+from pyref.subject.options import EMPTY
 from pyref.subject.runnable import Runnable
+from pyref.subject.signatures import declared_class, parameters_of
 from pyref.subject.trial import Trial, trials
 
 # A class that takes this length is taken to have no limit, unless it holds a table of up to this many rows.
@@ -31,6 +33,8 @@ _CALLS_PER_FORM = 12
 # The values that a constructor may allocate: at sizes that we guessed, and at those that the user chose.
 _MOST_GUESSED, _MOST_CHOSEN = 200_000_000, 1_000_000_000
 _ALLOCATING = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+# The settings, other than the sizes, whose values are spelled out in advice.
+_SHOWN = (*sizing.MODEL, "dropout", "device", "head_dim", "layer_norm_eps")
 
 
 class NotABlock(Refusal):
@@ -106,7 +110,7 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
     cause = built if isinstance(built, Refusal) else with_line(built)
     if recipe.new is not None:
         raise _NotBuilt(f"{recipe.flag}new failed: {cause}") from built
-    raise _NotBuilt(f"cannot build {side(recipe)}: {cause}.{advice(recipe, None)}") from built
+    raise _NotBuilt(f"cannot build {_side(recipe)}: {cause}.{_advice(recipe, None)}") from built
 
 
 def runnable(
@@ -127,7 +131,7 @@ def runnable(
                 return Runnable(recipe, trial, settings, masks, is_causal, lengths(trial, settings))
         except Refusal as failure:
             failures.append(failure)
-    raise failures[0] if failures else Refusal(f"cannot call {side(recipe)}.{advice(recipe, None)}")
+    raise failures[0] if failures else Refusal(f"cannot call {_side(recipe)}.{_advice(recipe, None)}")
 
 
 def _ignores_memory(trial: Trial) -> bool:
@@ -167,7 +171,7 @@ def find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping
         cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
-    raise _NotRun(f"cannot call {side(recipe)}: {cause}.{advice(recipe, call)}", result)
+    raise _NotRun(f"cannot call {_side(recipe)}: {cause}.{_advice(recipe, call)}", result)
 
 
 def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
@@ -226,3 +230,46 @@ def lengths(trial: Trial, settings: Mapping[str, Any]) -> tuple[int, int]:
     rows = {size for held in trial.instance.held_tensors() for size in held.shape if long < size <= _TABLE}
     takes = functools.partial(trial.takes, 1)
     return 0, next((failing.limit(takes, n, n + 1) for n in sorted(rows)[:1] if not takes(n + 1)), 0)
+
+
+def _side(recipe: Recipe) -> str:
+    return recipe.name if recipe.flag == "--" else f"the reference {recipe.name}"
+
+
+def _advice(recipe: Recipe, call: Call | None) -> str:
+    """The --new and --call that were not given, to complete. As they stand they repeat what was tried."""
+    text = ""
+    if call and call.expression is None:
+        flag = f"{recipe.flag}call '{_call_to_complete(call)}'"
+        text += f"\nTo say how to call it with block, x, memory and mask, complete {flag}"
+    if recipe.new is None:
+        new = _filled_in(recipe, recipe.namespace[recipe.name])
+        new = new if "..." in new else f"{new[:-1]}, ...)".replace("(, ", "(")
+        flag = f"{recipe.flag}new '{new}'"
+        text += f"\nTo say how to build it from d_model, nhead and dim_feedforward, complete {flag}"
+    return text
+
+
+def _call_to_complete(call: Call) -> str:
+    spelled = {"input": "x", "memory": "memory", "mask": "mask"}
+    shown = [a for a in call.arguments if a.required or a.role in spelled]
+    masks = iter(["mask", *(f"mask{number}" for number in range(2, len(shown) + 1))])
+    values = [next(masks) if a.role == "mask" else spelled.get(a.role, "...") for a in shown]
+    arguments = [v if a.positional else f"{a.name}={v}" for a, v in zip(shown, values)]
+    return f"block({', '.join(arguments if '...' in values else [*arguments, '...'])})"
+
+
+def _filled_in(recipe: Recipe, cls: Any) -> str:
+    """A call with what is known of its sizes and its required arguments, and ... for the rest."""
+    arguments, parameters = [], parameters_of(cls)
+    config = recipe.config_class(cls) if cls is recipe.namespace[recipe.name] else None
+    for name, parameter in parameters.items():
+        meaning = vocabulary.meaning(name, parameters)
+        if config and (meaning == "config" or declared_class(parameter, cls) is config):
+            arguments.append(f"{name}={_filled_in(recipe, config)}")
+        elif meaning in sizing.SMALL:
+            arguments.append(f"{name}={meaning}")
+        elif parameter.default is EMPTY:
+            value = recipe.named.get(name, recipe.offered[meaning] if meaning in _SHOWN else ...)
+            arguments.append(f"{name}={value!r}".replace("'", '"').replace("Ellipsis", "..."))
+    return f"{getattr(cls, '__name__', recipe.name)}({', '.join(arguments)})"

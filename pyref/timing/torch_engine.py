@@ -1,21 +1,26 @@
 """PyTorch: eager, compiled, and exported for other engines."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib.util
 import json
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pyref.base.errors import Refusal, refusing
-from pyref.record import Tensors, borrowed, modules, variants
+from pyref.record import Recipe, Tensors, borrowed, hub, modules, variants
 
-from . import EXPORT, Arrays, Config, Engine, Runner, published, read_case, sorting
+from . import EXPORT, Arrays, Config, Engine, Runner, read_case
 
 # The fused path and the ONNX export store every score, twice.
 _MOST_STORED_SCORES = 1 << 29
@@ -60,8 +65,8 @@ class PyTorch(Engine):
             )
 
     def train_sorter(self, folder: str, settings: Config, betas: tuple[float, float]) -> dict[str, Any]:
-        sorting.train(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
-        return sorting.train(Path(folder), settings, betas, settings["steps"])
+        _train_sorter(Path(folder), settings, betas, steps=2)  # the first steps load and set up kernels
+        return _train_sorter(Path(folder), settings, betas, settings["steps"])
 
 
 class Compiled(PyTorch):
@@ -104,7 +109,7 @@ def _modules(case: Path, config: Config, weights: Arrays) -> Iterator[tuple[str,
     state, recipe = _tensors(weights), case / "published.json"
     has_model = recipe.exists() and importlib.util.find_spec("transformers")
     if has_model:
-        yield "transformers", published.Published(json.loads(recipe.read_text()), config, state)
+        yield "transformers", Published(json.loads(recipe.read_text()), config, state)
     if "generate" not in config and not (has_model and variants.needed(config)):
         yield "recorder" if variants.needed(config) else "plain", modules.build(config, state)
     elif not has_model:
@@ -132,7 +137,7 @@ class _Bound(nn.Module):
 
 def _precision(module: nn.Module, config: Config) -> contextlib.AbstractContextManager[Any]:
     """Only the transformers library's parts need holding to float64, and doing so leaves the fused path."""
-    borrows = isinstance(module, published.Published) or variants.needed(config)
+    borrows = isinstance(module, Published) or variants.needed(config)
     return borrowed.precision(getattr(torch, config["dtype"])) if borrows else contextlib.nullcontext()
 
 
@@ -164,8 +169,86 @@ def _runner(module: nn.Module, config: Config, inputs: Tensors, fused: bool = Fa
     def named(results: tuple[Tensor, ...]) -> Arrays:
         output, *found = results
         gradients = dict(zip(leaves, found))
-        if isinstance(module, published.Published):
+        if isinstance(module, Published):
             gradients = module.under_our_names(gradients)
         return {"output": output.detach().numpy(), **{f"grad.{k}": g.numpy() for k, g in gradients.items()}}
 
     return Runner(forward_and_backward, named, mode)
+
+
+class Published(nn.Module):
+    """The transformers library's own model for a configuration, called as the recorder's TokenModel is."""
+
+    def __init__(self, recipe: Recipe, config: Config, weights: Tensors) -> None:
+        super().__init__()
+        self.steps, dtype = config.get("generate", 0), getattr(torch, config["dtype"])
+        self.weights = [w for w in recipe["weights"] if w["path"] in weights]  # a tied head is not
+        settings = borrowed.library().AutoConfig.for_model(**recipe["settings"])
+        with borrowed.precision(dtype):
+            self.model = hub.auto_class(recipe).from_config(settings, dtype=dtype)
+        self.model.pooler = None  # BERT's, which is no part of the case
+        state = self._by_recipe({name: parameter.data for name, parameter in self.named_parameters()})
+        for weight in self.weights:
+            pieces = hub.pieces(state, weight["shape"], weight["places"])
+            for piece, rows in zip(pieces, torch.split(weights[weight["path"]], [len(p) for p in pieces])):
+                piece.copy_(rows)
+
+    def _by_recipe(self, values: Tensors) -> Tensors:
+        """Renames a value for each parameter as a recipe does: from the base model."""
+        base = f"{self.model.base_model_prefix}."
+        return {name.removeprefix("model.").removeprefix(base): value for name, value in values.items()}
+
+    def under_our_names(self, gradients: Tensors) -> Tensors:
+        return hub.under_our_names(self._by_recipe(gradients), self.weights)
+
+    def forward(self, input_ids: Tensor, src_key_padding_mask: Tensor | None = None) -> Any:
+        if self.steps:
+            return self._generate(input_ids)
+        mask = None if src_key_padding_mask is None else ~src_key_padding_mask
+        return self.model(input_ids, attention_mask=mask, use_cache=False)[0]
+
+    def _generate(self, ids: Tensor) -> Tensor:
+        """Greedy decoding, without what the library's generate spends on each step."""
+        cache, tokens = None, [ids]
+        for _ in range(self.steps):
+            step = self.model(tokens[-1], past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache = step.past_key_values
+            tokens.append(step.logits.argmax(-1))
+        return torch.cat(tokens[1:], 1)
+
+
+class Sorter(modules.TokenModel):
+    """A pre-norm stack of torch.nn's layers, which learns to sort digits."""
+
+    def __init__(self, settings: Config) -> None:
+        fixed = {"norm_first": True, "final_norm": True, "batch_first": True, "bias": True, "dropout": 0.0}
+        model = {"layer": "gpt", "layer_norm_eps": 1e-5, "context": settings["seq"]}
+        super().__init__({**settings, **fixed, **model})
+        self.head = nn.Linear(settings["d_model"], settings["vocab_size"])
+
+    def logits(self, digits: Tensor) -> Tensor:
+        """Unlike a GPT's, these see the whole input."""
+        x = self.embed_tokens(digits) + self.embed_positions.weight
+        for layer in self.layers:
+            x = layer(x)
+        assert self.norm is not None
+        logits: Tensor = self.head(self.norm(x))
+        return logits
+
+
+def _train_sorter(folder: Path, settings: Config, betas: tuple[float, float], steps: int) -> dict[str, Any]:
+    """PyTorch's side of one `lab prepost` run. It times only the steps. Fused Adam is PyTorch's fastest."""
+    model = Sorter(settings).train()
+    model.load_state_dict(load_file(folder / "weights.safetensors"), strict=True)
+    optimizer = torch.optim.Adam(model.parameters(), settings["lr"], betas, fused=True)
+    batches = load_file(folder / "inputs.safetensors")["digits"][:steps]
+    losses = []
+    start = time.perf_counter()
+    for digits, targets in zip(batches, batches.sort().values):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model.logits(digits).flatten(0, 1), targets.flatten())
+        torch.autograd.backward(loss)
+        optimizer.step()
+        losses.append(loss.item())
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "losses": [loss if math.isfinite(loss) else None for loss in losses]}

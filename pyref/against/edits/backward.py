@@ -52,12 +52,10 @@ def _handwritten(base: type) -> Iterator[Any]:
 
 def _wrong_line(cls: Any, args: tuple[Any, ...]) -> Origin | None:
     leaves = [a.detach().requires_grad_(a.requires_grad) if isinstance(a, Tensor) else a for a in args]
+    variables = [n for n, a in enumerate(leaves) if isinstance(a, Tensor) and a.requires_grad]
 
     def call(place: int = -1, step: Any = 0) -> list[Tensor]:
-        moved = [
-            a + step * (n == place) if isinstance(a, Tensor) and a.requires_grad else a
-            for n, a in enumerate(leaves)
-        ]
+        moved = [a + step * (n == place) if n in variables else a for n, a in enumerate(leaves)]
         return flatten([cls.apply(*moved)])
 
     outputs = call()

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
-from pyref.against.edits import general, loading, transformer, wiring
-from pyref.against.edits.change import Change
+from pyref.against.edits import general, transformer, wiring
+from pyref.against.edits.change import Change, named
 from pyref.against.trace.parts import TRIGONOMETRY, Parts, layer_of
-from pyref.against.trace.tape import Step, Tape, reach
-from pyref.against.trace.watching import Alterations, Make, Site, generic
+from pyref.against.trace.tape import Step, Tape, reach, weights_of
+from pyref.against.trace.watching import Alterations, Call, Make, Site, generic
 from pyref.base.errors import guess
+from pyref.subject.instance import lifted
+
+_WIDTH = "partial_rotary_factor"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,12 +101,8 @@ def _scopes(site: Site, change: Change, parts: Parts) -> list[Hashable]:
     return [*wide, *(("line", path, stack, site.inner) for path in paths for stack in callers), beside]
 
 
-def of_rounding(tape: Tape) -> list[Edit]:
-    return [Edit(steps[0][1], steps) for steps in loading.of_weights(tape) if steps]
-
-
 def of_attributes(parts: Parts) -> Iterator[Edit]:
-    yield from (Edit(change, attributes=changed) for change, changed in loading.of_rope(parts.tape))
+    yield from _of_rope(parts.tape)
     groups: dict[tuple[str, str, Any], list[str]] = {}
     for path, name, value in general.attributes(parts):
         # Modules of several kinds may each keep one field of the config.
@@ -121,3 +123,66 @@ def _other_values(value: Any) -> list[Any]:
     if isinstance(value, float):
         return [value] if value else []  # it is fitted, and no factor moves 0
     return [not value] if type(value) is bool else [value + 1, value - 1, 2 * value, value // 2, 0]
+
+
+def _of_rope(tape: Tape) -> Iterator[Edit]:
+    """What RoPE's modules would hold if one field of rope_parameters were absent, or another."""
+    ran = {step.site.module: step.call.module for step in tape.steps if step.name in TRIGONOMETRY}
+    tables = {path: module for path, module in ran.items() if module and "config" in vars(module)}
+    fields = {name for table in tables.values() for record in _records(table) for name in record}
+    changes = [(name, None) for name in sorted(fields - {"rope_theta", "type"})]
+    for name, given in [*changes, (_WIDTH, 0.5), (_WIDTH, 0.25)]:
+        others = {path: guess(_rebuilt, table, name, given) for path, table in tables.items()}
+        attributes = [
+            (path, key, value)
+            for path, other in others.items()
+            if other
+            for key, value in vars(other).items()
+            if key in ("_buffers", "rope_type", "config") or key.endswith("scaling")
+        ]
+        if attributes:
+            fault = "rope-width" if name == _WIDTH else "rope-scaling"
+            change = named(fault, f"`{name}` were {given or 'ignored'}", lambda *_: None)
+            yield Edit(change, attributes=attributes)
+
+
+def _records(table: nn.Module) -> list[dict[str, Any]]:
+    """There may be one for each kind of layer."""
+    rope = getattr(vars(table).get("config"), "rope_parameters", None) or {}
+    return [record for record in rope.values() if isinstance(record, dict)] or [rope]
+
+
+def _rebuilt(table: nn.Module, name: str, given: float | None) -> nn.Module | None:
+    other: Any = copy.deepcopy(table)
+    for record in _records(other):
+        record.pop(name, None)
+        record.update({"rope_type": record.get("rope_type", "default"), **({name: given} if given else {})})
+    with lifted():
+        return type(other)(other.config) if _records(other) != _records(table) else None
+
+
+def of_rounding(tape: Tape) -> Iterator[Edit]:
+    """A loader may round the weights. A norm's gains often stay in float32 where the matrices do not."""
+    dimensions = {name: weight.dim() for name, weight in weights_of(tape.root).items()}
+    for dtype in ("float16", "bfloat16"):
+        for which, least in (("weights", 1), ("matrices", 2)):
+            steps = [s for s in tape.steps if any(dimensions[name] >= least for name in s.used)]
+            what = f"the {which} were rounded to {dtype}"
+            change = functools.partial(named, "reduced-precision", what, is_smooth=False)
+            if changes := [(step, change(_rounding(step, dtype, least))) for step in steps]:
+                yield Edit(changes[0][1], changes)
+
+
+def _rounding(step: Step, dtype: str, least: int) -> Any:
+    def is_weight(operand: Any) -> bool:
+        maker = step.maker(operand)
+        is_made = bool(maker.weights) if maker else isinstance(operand, nn.Parameter)
+        return is_made and operand.dim() >= least
+
+    keys = [key for key, operand in step.call.arguments().items() if is_weight(operand)]
+
+    def make(call: Call, result: Any, _: float) -> Any:
+        given = call.arguments()
+        return call.again({key: given[key].to(getattr(torch, dtype)).to(result.dtype) for key in keys})
+
+    return make

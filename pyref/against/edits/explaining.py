@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,15 @@ from pyref.against.edits.search import Search, Target, size
 from pyref.against.edits.stepping import Stepping
 from pyref.against.trace.parts import is_move, layer_of, layers_of
 from pyref.against.trace.tape import Step, reach
-from pyref.against.trace.watching import CONSTRUCTOR, Place, generic
+from pyref.against.trace.watching import CONSTRUCTOR, Alterations, Call, Make, Place, Site, Watcher, generic
 from pyref.base.errors import guess
 
 _MOST_FAULTS = 5
 # The multiplications that may be spent on the other cases, for each edit that looks right and for the proof.
 _CHECKING, _PROVING = 3e9, 3e11
+# Two votes tie within this share of a token's largest, which is a few dozen roundings in float32.
+_TIE = 4e-6
+_MOST_TIES = 8
 
 
 class Explanation:
@@ -56,10 +59,9 @@ class Explanation:
 
     def is_as_recorded(self, answers: Mapping[str, Tensor]) -> bool:
         """Whether this process's reference gives what was recorded, on every case that a proof could use."""
-        return all(
-            dataclasses.replace(target, answer=answers[f"{target.name}.recorded"]).is_met_by([])
-            for target in _affordable(self._wrong, _PROVING)
-        )
+        targets = _affordable(self._wrong, _PROVING)
+        recorded = (dataclasses.replace(t, answer=answers[f"{t.name}.recorded"]) for t in targets)
+        return all(target.is_met_by([]) for target in recorded)
 
     def _explain(self, target: Target) -> list[Edit] | None:
         """The edits so far and those that the target needs. A class's steps lead from fault to fault."""
@@ -204,3 +206,48 @@ def _affordable(targets: list[Target], budget: float) -> list[Target]:
             chosen.append(target)
             budget -= cost * (cost <= budget)
     return chosen
+
+
+class _Ties(Watcher):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target.case.build.reference.instance(target.dtype).module, Alterations())
+        self.found: list[tuple[Site, Make]] = []
+
+    def wants(self, name: str) -> bool:
+        return name == "topk"
+
+    def see(self, call: Call) -> Any:
+        result = super().see(call)
+        if call.site.name != "topk":
+            return result
+        with self.paused():
+            votes, count = call.args[0].detach(), result[1].shape[-1]
+            if votes.is_floating_point() and count < votes.shape[-1]:
+                self.found += [(call.site, make) for make in _flips(votes, count)]
+        return result
+
+
+def _flips(votes: Tensor, count: int) -> Iterator[Make]:
+    """For each tie, the change that lets its loser win."""
+    best, which = votes.topk(count + 1)
+    width = _TIE * best.abs().amax(-1)
+    gap = best[..., -2] - best[..., -1]
+    for row in ((gap < width) & (best[..., -1] != 0)).nonzero().tolist():  # a 0 stands for no vote
+        nudge = torch.zeros_like(votes)
+        nudge[(*row, int(which[(*row, -1)]))] = 2 * gap[tuple(row)] + width[tuple(row)] / 8
+        yield lambda call, *_, nudge=nudge: call.again({0: call.args[0] + nudge})
+
+
+def is_tie(target: Target) -> bool:
+    """Whether an answer differs only because a router's tie fell the other way, as rounding lets it."""
+    if target.dtype is not torch.float32 or target.case.input.has_gradients:
+        return False
+    case, ties = target.case, _Ties(target)
+    case.build.load(case.input.weights)
+    error = target.error_of(case.build.reference.run(case.input, target.dtype, ties))
+    kept: dict[Site, list[tuple[Make, float]]] = {}
+    for site, make in ties.found[:_MOST_TIES]:
+        tried = {**kept, site: [*kept.get(site, []), (make, 1.0)]}
+        left = target.error_of(case.build.reference.altered(case.input, target.dtype, Alterations(tried)))
+        kept, error = (tried, left) if size(left) < 0.9 * size(error) else (kept, error)
+    return bool(kept) and target.is_met(error)
