@@ -14,10 +14,9 @@ from pyref.base.lines import with_line
 from pyref.lift.anatomy import Anatomy, dissect
 from pyref.lift.weights import WeightMap
 from pyref.subject import probing
-from pyref.subject.advising import advice
 from pyref.subject.building import Recipe
 from pyref.subject.calling import calls
-from pyref.subject.discovery import LONG, NotABlock, build, find_trial, first_success, lengths
+from pyref.subject.discovery import LONG, NotABlock, advice, build, find_trial, first_success, lengths
 from pyref.subject.instance import Instance
 from pyref.subject.runnable import Runnable
 from pyref.subject.trial import Trial

@@ -110,7 +110,7 @@ def build(recipe: Recipe, dtype: torch.dtype) -> Instance:
     cause = built if isinstance(built, Refusal) else with_line(built)
     if recipe.new is not None:
         raise _NotBuilt(f"{recipe.flag}new failed: {cause}") from built
-    raise _NotBuilt(f"cannot build {_side(recipe)}: {cause}.{_advice(recipe, None)}") from built
+    raise _NotBuilt(f"cannot build {_side(recipe)}: {cause}.{advice(recipe, None)}") from built
 
 
 def runnable(
@@ -131,7 +131,7 @@ def runnable(
                 return Runnable(recipe, trial, settings, masks, is_causal, lengths(trial, settings))
         except Refusal as failure:
             failures.append(failure)
-    raise failures[0] if failures else Refusal(f"cannot call {_side(recipe)}.{_advice(recipe, None)}")
+    raise failures[0] if failures else Refusal(f"cannot call {_side(recipe)}.{advice(recipe, None)}")
 
 
 def _ignores_memory(trial: Trial) -> bool:
@@ -171,7 +171,7 @@ def find_trial(recipe: Recipe, instance: Instance, call: Call, settings: Mapping
         cause = f"it runs with no usual form of RoPE's tables as {unfilled[0].name}, and with none, {cause}"
     if unknown := call.unknown():
         cause = f"nothing says what to pass as {' and '.join(unknown)}, and {cause}"
-    raise _NotRun(f"cannot call {_side(recipe)}: {cause}.{_advice(recipe, call)}", result)
+    raise _NotRun(f"cannot call {_side(recipe)}: {cause}.{advice(recipe, call)}", result)
 
 
 def _with_tables(recipe: Recipe, plain: list[Trial], settings: Mapping[str, Any]) -> list[Trial]:
@@ -236,7 +236,7 @@ def _side(recipe: Recipe) -> str:
     return recipe.name if recipe.flag == "--" else f"the reference {recipe.name}"
 
 
-def _advice(recipe: Recipe, call: Call | None) -> str:
+def advice(recipe: Recipe, call: Call | None) -> str:
     """The --new and --call that were not given, to complete. As they stand they repeat what was tried."""
     text = ""
     if call and call.expression is None:
