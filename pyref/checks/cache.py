@@ -70,11 +70,8 @@ def measure(builds: list[Runnable]) -> dict[str, Any]:
     pieces = [result for build in builds for result in _Decoder(build).measure()]
     known = {argument.name for argument in found.masks}
     unfilled = [a.name for a in found.trial.call.named("maybe_mask") if a.name not in known]
-    return {
-        "pieces": pieces,
-        "unfilled": unfilled,
-        "idle_cache": "" if pieces or unfilled else _Decoder(found).idle(),
-    }
+    idle = "" if pieces or unfilled else _Decoder(found).idle()
+    return {"pieces": pieces, "unfilled": unfilled, "idle_cache": idle}
 
 
 class _Decoder:
@@ -257,9 +254,8 @@ class _Decoder:
         attention = Mask(causal_mask(end).bias[:, :, -rows:], "T") if masking in ("piece", "square") else None
         routed = masks.route(own, attention, _padding(feeding.hidden, slice(end - keys, end)))
         sizes = self._found.trial.batch, self._found.trial.heads, rows, keys
-        values: dict[str, Any] = {
-            a.name: a.write(routed.get(a.name), sizes) for a in own if a.required or a.name in routed
-        }
+        written = (a for a in own if a.required or a.name in routed)
+        values: dict[str, Any] = {a.name: a.write(routed.get(a.name), sizes) for a in written}
         if masking == "flag":
             if self._masker.flag is None or not self._masker.flag_acts_alone:
                 raise Unsupported("the class has no causal flag")

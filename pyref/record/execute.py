@@ -1,20 +1,23 @@
 """Runs a module on a case's inputs. Inputs are passed in the dtype that they come in."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import Config, Tensors, borrowed, dropout, stages, variants
+from . import Config, Tensors, borrowed, stages, variants
 
-_NOT_ARGUMENTS = (dropout.PREFIX, "grad_output", "targets")
+# How the name of an input that is a keep-mask of dropout starts.
+_KEEP = "keep."
+_NOT_ARGUMENTS = (_KEEP, "grad_output", "targets")
 DIFFERENTIABLE_INPUTS = ("src", "tgt", "memory")
+_DROPPING = (nn.Dropout, nn.MultiheadAttention, variants.Attention)
 
 
 def forward(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) -> Tensor:
@@ -25,12 +28,12 @@ def forward(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) ->
     arguments = {name: value for name, value in inputs.items() if not name.startswith(_NOT_ARGUMENTS)}
     if config["layer"] == "encoder_stack" and "src_mask" in arguments:
         arguments["mask"] = arguments.pop("src_mask")
-    masks = {name: value for name, value in inputs.items() if name.startswith(dropout.PREFIX)}
+    masks = {name: value for name, value in inputs.items() if name.startswith(_KEEP)}
     with contextlib.ExitStack() as modes:
         if variants.needed(config):
             modes.enter_context(borrowed.precision(next(module.parameters()).dtype))
         if masks:
-            modes.enter_context(dropout.keep_masks(module, config["nhead"], masks))
+            modes.enter_context(_keep_masks(module, config["nhead"], masks))
         output: Tensor = module(**arguments, **hints)
     return output
 
@@ -45,7 +48,7 @@ def observe(module: nn.Module, config: Config, inputs: Tensors, **hints: Any) ->
 def draw_keep_masks(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
     """Runs the module once in train mode, and returns the masks that its dropout drew."""
     masks: Tensors = {}
-    with dropout.keep_masks(module, config["nhead"], masks):
+    with _keep_masks(module, config["nhead"], masks):
         forward(module, config, inputs)
     return masks
 
@@ -113,13 +116,10 @@ def _loss(output: Tensor, config: Config, inputs: Tensors) -> Tensor:
 
 
 def _train(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
-    optimizer = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config["optimizer"]](
-        module.parameters(),
-        lr=config.get("lr", 1e-3),
-        betas=(config.get("beta1", 0.9), config.get("beta2", 0.999)),
-        eps=config.get("adam_eps", 1e-8),
-        weight_decay=config.get("weight_decay", 0.0),
-    )
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config["optimizer"]]
+    betas = config.get("beta1", 0.9), config.get("beta2", 0.999)
+    eps, decay = config.get("adam_eps", 1e-8), config.get("weight_decay", 0.0)
+    optimizer = kind(module.parameters(), config.get("lr", 1e-3), betas, eps, decay)
 
     def rate(steps_done: int) -> float:
         progress: float = (steps_done + 1) / config.get("warmup", 1)
@@ -136,3 +136,40 @@ def _train(module: nn.Module, config: Config, inputs: Tensors) -> Tensors:
         losses.append(loss.detach())
     trained = {f"trained.{name}": value for name, value in module.state_dict().items()}
     return {"output": torch.stack(losses), **trained}
+
+
+class _Draws(TorchDispatchMode):
+    """Sees each Bernoulli draw below autograd, where even attention's own dropout shows."""
+
+    def __init__(self, masks: Tensors, heads: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.masks, self.heads, self.replay, self.site = masks, heads, bool(masks), ""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = _KEEP + self.site
+        if func.overloadpacket is torch.ops.aten.bernoulli_:
+            if self.replay:
+                return result.copy_(self.masks[name].reshape(result.shape))
+            keep = result.bool().contiguous()
+            if name.endswith("_attn"):  # PyTorch 1.13 folds the heads into the batch
+                keep = keep.reshape(-1, self.heads, *keep.shape[-2:])
+            self.masks[name] = keep
+        elif func.overloadpacket is torch.ops.aten.native_dropout and self.replay:  # on a GPU
+            x, p = args[:2]
+            keep = self.masks[name].reshape(x.shape).to(x.device)
+            return x * keep * (1 / (1 - p)), keep
+        return result
+
+
+@contextlib.contextmanager
+def _keep_masks(root: nn.Module, heads: int, masks: Tensors) -> Iterator[None]:
+    """Replays masks, named keep.<site>. If masks is empty, it is filled with the module's own draws."""
+    draws = _Draws(masks, heads)
+    with contextlib.ExitStack() as hooks:
+        for path, module in root.named_modules():
+            if isinstance(module, _DROPPING):
+                hook = module.register_forward_pre_hook(lambda *_, path=path: setattr(draws, "site", path))
+                hooks.callback(hook.remove)
+        with draws:
+            yield

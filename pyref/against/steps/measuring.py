@@ -1,4 +1,4 @@
-"""Measures each step that a port shows, and finds the edits of that step that explain its error."""
+"""Measures each step that a port shows, and finds the edits that explain its error."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
+import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from pyref.against.cases.recorder import Case, stage
 from pyref.against.edits import edits
+from pyref.against.edits.change import ROUNDABOUT
 from pyref.against.edits.edits import Edit
 from pyref.against.edits.search import Fitting, size
 from pyref.against.steps import replay
@@ -32,6 +34,11 @@ _SECONDS = 6.0
 _WORST_FEW = 2
 # An edit is not the port's if it takes the output this many times as far from that one's.
 _ASTRAY = 30
+_MOST_EDITS = 3
+# What the search for each edit of the whole reference may spend, in the seconds that a tape counts.
+_SECONDS_TO_MEND = 18.0
+# Such an edit must leave less than this share of the output's error.
+_MENDED = 0.9
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,11 +93,8 @@ class Measuring:
             sites = collections.Counter(step.site for step in tape.steps)
             # To replace what a submodule returns would cut all its steps off the tape.
             given = {_as_computed(step).site: match.value for step, match in following.matches.items()}
-            makers = {
-                site: [(functools.partial(_given, value), 1.0)]
-                for site, value in given.items()
-                if sites[site] == 1
-            }
+            once = {site: value for site, value in given.items() if sites[site] == 1}
+            makers = {site: [(functools.partial(_given, value), 1.0)] for site, value in once.items()}
             if makers.keys() <= pinned.makers.keys() or not any(step.name == "topk" for step in tape.steps):
                 break
             pinned = dataclasses.replace(edited, makers={**edited.makers, **makers})
@@ -159,11 +163,7 @@ class Measuring:
         kinds: dict[str, list[Measured]] = collections.defaultdict(list)
         for each in sorted(self.measured.values(), key=lambda each: -size(each.first)):
             kinds[kind_of(each.step)] += [each] if each.first_level else []
-        ranked = [
-            (each.first_level < WRONG, rank, each)
-            for group in kinds.values()
-            for rank, each in enumerate(group)
-        ]
+        ranked = [(m.first_level < WRONG, rank, m) for kind in kinds.values() for rank, m in enumerate(kind)]
         for is_rounding, rank, each in sorted(ranked, key=lambda r: (r[1] > 0, r[0], r[1])):
             self._explain(each, is_new=not is_rounding or rank < _WORST_FEW)
         for _, _, each in ranked:  # a later step may have shown what an earlier one has
@@ -177,11 +177,8 @@ class Measuring:
         onset = self._onset(each) if is_new or not self.window else self.window
         listed = edits.of(self.following.tape, onset, self.following.parts, each.steps)
         for _ in range(2):
-            tried = [
-                found
-                for found in self._tried(each, base, made, listed, error, is_new)
-                if size(found[1]) < 0.87 * size(error)
-            ]
+            fitted = self._tried(each, base, made, listed, error, is_new)
+            tried = [found for found in fitted if size(found[1]) < 0.87 * size(error)]
             least = min((size(left) for _, left in tried), default=0)
             near = [found for found in tried if size(found[1]) <= 1.1 * least or not each.level(found[1])]
             if not near:
@@ -200,23 +197,20 @@ class Measuring:
         """The edits that other steps needed and, unless one does, as many others as are affordable."""
 
         def error(edit: Edit) -> Tensor | None:
-            changed = reach(
-                [step for step, _ in edit.steps], lambda s: [c for c in s.children if c in inside]
-            )
+            edited = [step for step, _ in edit.steps]
+            changed = reach(edited, lambda s: [c for c in s.children if c in inside])
             self._room -= seconds_of(list(changed))
             value = guess(lambda: replay.edited(each.steps, base, [*made, edit])[each.step][0])
             return each.error_of(value) if value is not None and value.shape == each.port.shape else None
 
         inside = set(each.steps)
-        for edit in (
-            edit.at(self.known[edit.change.what]) for edit in listed if edit.change.what in self.known
-        ):
+        known = (edit.at(self.known[edit.change.what]) for edit in listed if edit.change.what in self.known)
+        for edit in known:
             if (left := error(edit)) is not None and self._is_enough(each, left):
                 yield edit, left
                 return
-        fitting = Fitting(
-            error, lambda left: size(left) < 0.87 * size(before), lambda left: not each.level(left)
-        )
+        enough = 0.87 * size(before)
+        fitting = Fitting(error, lambda left: size(left) < enough, lambda left: not each.level(left))
         for edit in sorted(listed, key=Edit.simplicity) if is_new else ():
             if self._room > 0:
                 # An eps may be off by many powers of ten, and do nothing until it is near.
@@ -231,9 +225,8 @@ class Measuring:
         level, gain = each.level(left), size(each.first) / (size(left) or 1e-30)
         if level == WRONG:
             return False
-        others = [
-            o.level(o.left) for o in self.measured.values() if o is not each and o.part() == each.part()
-        ]
+        alike = [o for o in self.measured.values() if o is not each and o.part() == each.part()]
+        others = [other.level(other.left) for other in alike]
         usual = statistics.median_high([other for other in others if other < WRONG] or [0])
         if level > usual:
             return level < 3 and gain > 10
@@ -257,13 +250,11 @@ class Measuring:
 
     def _onset(self, each: Measured) -> int:
         """The first position that is wrong."""
-        length = self.case.input.sizes()[1]
-        axis = next((i for i, n in enumerate(each.first.shape) if n == length), None)
-        if axis is None:
+        error, length = each.first, self.case.input.sizes()[1]
+        if length not in error.shape:
             return 0
-        by_position = (
-            each.first.movedim(axis, 0).flatten(1).norm(dim=1) if each.first.dim() > 1 else each.first
-        )
+        axis = error.shape.index(length)
+        by_position = error.movedim(axis, 0).flatten(1).norm(dim=1) if error.dim() > 1 else error
         so_far = by_position.abs().cummax(0).values.clamp(min=1e-6 * float(by_position.abs().max()))
         return 0 if so_far[0] > 0.1 * so_far[-1] else int((so_far[1:] / so_far[:-1]).argmax()) + 1
 
@@ -280,3 +271,61 @@ def _as_computed(step: Step) -> Step:
 
 def _given(value: Tensor, _: Any, result: Any, __: float) -> Any:
     return value.clone() if isinstance(result, Tensor) and value.shape == result.shape else result
+
+
+def mended(now: Measuring) -> Measuring:
+    """Edits the whole reference where no edit of one step explains a port, and follows the port again.
+
+    Such an edit may change which steps there are, which experts run, and which tensors the steps match.
+    """
+    put_right: dict[Edit, set[str]] = {}
+    while len(now.settings) < _MOST_EDITS and _wrong(now, is_explained=True):
+        for edit in _likely(now):
+            after = guess(lambda: dataclasses.replace(now, settings=(*now.settings, edit)))  # noqa: B023 (it is called at once)
+            if after and len(_wrong(after)) < len(_wrong(now)):
+                put_right[edit], now.known[edit.words()] = _wrong(now) - _wrong(after), 1
+                now = after
+                break
+        else:
+            break
+    for edit, tensors in put_right.items():
+        shown = [each for name, each in _by_tensor(now).items() if name in tensors]
+        for each in shown or list(now.measured.values())[:1]:
+            each.settings.append(edit)
+    return now
+
+
+def _by_tensor(now: Measuring) -> dict[str, Measured]:
+    return {now.following.matches[step].tensor: each for step, each in now.measured.items()}
+
+
+def _wrong(now: Measuring, is_explained: bool = False) -> set[str]:
+    """The port's tensors that have more error than half precision has, and than its usual products."""
+    coarsest = max(HALF, now.usual_level()) if len(now.measured) > 1 else HALF
+    errors = {name: each.left if is_explained else each.first for name, each in _by_tensor(now).items()}
+    return {name for name, each in _by_tensor(now).items() if each.level(errors[name]) > coarsest}
+
+
+def _likely(now: Measuring) -> Iterator[Edit]:
+    """The first edit that a step showed, made everywhere. Then the switch that best mends the output."""
+    tape, parts = now.following.tape, now.following.parts
+    made = list({(e.words(), e.steps[0][0]): e for each in now.measured.values() for e in each.made}.values())
+
+    def left(some: list[Edit]) -> float:
+        return now.away(now.output(some))
+
+    for first in made[:1]:
+        lines = {step.site.stack[:1] for step, _ in first.steps}
+        listed = edits.of(tape, now.window, parts, [s for s in tape.steps if s.site.stack[:1] in lines])
+        whole = next((e.at(first.factor) for e in listed if e.change.what == first.change.what), None)
+        if whole and left([whole]) < _MENDED * left([]):
+            yield whole
+    routers = [step for each in now.measured.values() for step in each.routing()]
+    of_routers = edits.of(tape, 0, parts, routers) if routers else []
+    listed = [edit for edit in of_routers if edit.is_everywhere and edit.change.rank < ROUNDABOUT]
+    listed = [edit for edit in (*listed, *edits.of_attributes(parts)) if edit.change.own is None]
+    listed.sort(key=lambda edit: (edit.words() not in now.known, bool(re.search(" [1-9]", edit.words()))))
+    tried = {edit: left([*made, edit]) for edit in listed[: int(_SECONDS_TO_MEND / tape.seconds)]}
+    best = min(tried, key=tried.__getitem__, default=None)
+    if best and tried[best] < _MENDED * left(made):
+        yield best
