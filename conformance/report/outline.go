@@ -116,7 +116,7 @@ func outlineOf(r *conformance.Report, room room) outline {
 		o.Facts = append(o.Facts, fields(field{Label: "Precision", Text: r.Precision})...)
 	}
 	if p := r.Predictions; p != nil {
-		text := fmt.Sprintf("KL divergence %.2g, and the same top token at %.0f%% of %s", p.KLDivergence, 100*p.SameTopToken, count(p.Tokens, "position"))
+		text := fmt.Sprintf("KL divergence %.2g, and the same top token at %.0f%% of %s; these decide nothing", p.KLDivergence, 100*p.SameTopToken, count(p.Tokens, "position"))
 		o.Facts = append(o.Facts, field{Label: "Logits", Text: text})
 	}
 	if d := r.Design; d != nil {

@@ -69,7 +69,7 @@ def find(name: str, stubs: Sequence[str], wanted: Sequence[str], call: str) -> M
             return load(path, stubs, wanted, call)
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, _StubFinder(stubs))
-    with refusing(f"importing {name} with {sys.executable} failed"):
+    with refusing(f"importing {name} failed in {sys.executable}, and --python names another interpreter"):
         return importlib.import_module(name)
 
 

@@ -143,7 +143,25 @@ def test_what_a_loader_misreads_is_named_and_leaves_nothing(tmp_path, family, fi
     steps = Review(tmp_path, family, fields, misread, alter).steps()
     (cause,) = {f"{cause['id']} {cause['what']}" for step in steps for cause in step["causes"]}
     assert any(option in cause for option in words.split("|"))
-    assert max(step["left"] for step in steps) < 1e-4
+    assert max(step["left"] for step in steps) < 1e-4 < max(step["error"] for step in steps)
+
+
+def test_tensors_too_wrong_to_match_are_named_at_the_next_step(tmp_path, monkeypatch):
+    llama, rotated = transformers.models.llama.modeling_llama, []
+    rotate = llama.apply_rotary_pos_emb
+
+    def scramble(port):
+        port.model.rotary_emb.inv_freq[:4] = torch.tensor([0.3, 1.0, 0.05, 0.7])
+        monkeypatch.setattr(
+            llama, "apply_rotary_pos_emb", lambda *args: rotated.append(rotate(*args)) or rotated[-1]
+        )
+
+    review = Review(tmp_path, "llama", alter=scramble)
+    monkeypatch.undo()
+    tensorfile.save(review.path, {**review.trace, "q": rotated[0][0], "k": rotated[0][1]})
+    first = next(step for step in review.steps() if step["left"] > 0.1)
+    assert first["tensor"] == "model.layers.0.self_attn.o_proj"
+    assert sorted(first["strays"]) == ["k", "q"]
 
 
 def test_weights_that_went_through_half_precision_are_named(tmp_path):

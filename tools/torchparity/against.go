@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -59,7 +60,7 @@ func (f *againstFlags) parse() (reference pyclass.Reference, err error) {
 
 // needs returns the packages that the reference's interpreter must have, beside PyTorch.
 func (f *againstFlags) needs() []string {
-	if strings.HasPrefix(f.reference, "hf:") || strings.HasPrefix(f.reference, "transformers.") {
+	if regexp.MustCompile(`^(hf:|transformers[.:])`).MatchString(f.reference) {
 		return []string{"numpy", "transformers"}
 	}
 	return []string{"numpy"}

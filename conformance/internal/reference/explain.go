@@ -315,6 +315,8 @@ type Followed struct {
 	Part string `json:"part"`
 	// Layers counts those that lie between the port's last tensor and this one.
 	Layers int `json:"layers"`
+	// Strays are the port's tensors that resemble a step in between, and match none.
+	Strays []string `json:"strays"`
 	// Left is the error once the Causes are made. Own has the reference's in each precision, as far as one holds.
 	Left            float64            `json:"left"`
 	Own             map[string]float64 `json:"own"`

@@ -341,6 +341,11 @@ func (f *following) reportUnexplained() {
 			finding.Source, finding.ReferenceSource = f.sourceOf(step.Tensor), step.ReferenceSource
 			finding.Summary = fmt.Sprintf("given your own inputs to this step, your %s is off by %s, in %s", step.Tensor, percent(float64(step.Error)), judge.Plural(len(alike), "place"))
 			finding.Explanation, finding.Fix = "That is more than rounding, and no edit of the step reproduces it, so no name is guessed.", "Compare how "+step.Tensor+" is computed, and its weights."
+			if len(step.Strays) > 0 {
+				strays := strings.Join(step.Strays, ", ")
+				finding.Summary = fmt.Sprintf("your %s is off by %s, and on the way to it %s matched no step", step.Tensor, percent(float64(step.Error)), strays)
+				finding.Source, finding.Fix = cmp.Or(f.sourceOf(step.Strays[0]), finding.Source), "Compare how "+strays+" and then "+step.Tensor+" are computed."
+			}
 			f.against.report(finding)
 		}
 		if len(wrong) > 0 {

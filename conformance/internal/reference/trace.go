@@ -45,6 +45,7 @@ func (a *against) explainTrace(ctx context.Context, trace Trace) error {
 	if err != nil {
 		return err
 	}
+	a.note(fmt.Sprintf("Of the trace's %s, %d were matched with steps of the reference.", judge.Plural(len(shown.Tensors), "tensor"), len(f.steps[t.Name])))
 	_, hasOutput := t.Answer.Tensors[suite.Output]
 	switch steps := f.steps[t.Name]; {
 	case hasOutput && isRight(t):

@@ -38,6 +38,8 @@ _SKETCH = 64
 _NEARBY_POINTS = 2
 # A case is small up to this many tokens.
 _FEW_TOKENS = 64
+# More weights than this are not written out for a program in float64.
+_MOST_SENT_WIDE = 500_000_000
 
 
 @dataclasses.dataclass
@@ -167,7 +169,8 @@ class Recorder:
         is_half = self._dtype is not torch.float32
         is_plain = not input.is_extreme and (not is_variant or input.has_gradients)
         is_thorough = not is_half and not build.request.is_judged_by_steps
-        has_float64 = is_thorough and is_plain and (is_light or len(self._names) < 2)
+        is_sendable = not self._has_weights or reference.first.size() <= _MOST_SENT_WIDE
+        has_float64 = is_thorough and is_plain and is_sendable and (is_light or len(self._names) < 2)
         kept = {NAMES[self._dtype]: rough, **({"float64": truth} if is_half or has_float64 else {})}
         tensors = {
             f"{dtype}.{name}": value.nan_to_num(0, 0, 0)

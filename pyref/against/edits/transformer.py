@@ -304,6 +304,7 @@ def _rotations(step: Step, parts: Parts) -> Iterator[Change]:
     for fault, what, make, own in (
         ("rope-direction", "the angles turned backwards", turned(torch.neg), None),
         ("rope-missing", "every angle were 0", turned(torch.zeros_like), None),
+        ("rope-base", "every frequency were the highest", turned(_undivided), None),
         ("rope-scaling", "the frequencies had no scaling", turned(_unscaled), None),
         ("", "the tables repeated each frequency beside itself", turned(_dealt, (2, -1)), None),
         ("", "the tables repeated the frequencies as two halves", turned(_dealt, (-1, 2)), None),
@@ -320,6 +321,11 @@ def _rotations(step: Step, parts: Parts) -> Iterator[Change]:
 def _dealt(x: Tensor, sizes: tuple[int, int]) -> Tensor:
     """Turns two halves into neighbours, or neighbours into two halves."""
     return torch.unflatten(x, -1, sizes).mT.flatten(-2)
+
+
+def _undivided(angles: Tensor) -> Tensor:
+    """What is left when the exponents are divided as integers."""
+    return angles.amax(-1, keepdim=True).expand_as(angles)
 
 
 def _unscaled(angles: Tensor) -> Tensor:

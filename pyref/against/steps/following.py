@@ -85,6 +85,14 @@ class Following:
         found = self._near(step, value).values() if self._may_be_shown(step) else ()
         return next((near.name for near in found if near.distance < _NEAR), "")
 
+    def strays(self, steps: list[Step]) -> list[str]:
+        """The port's tensors that match no step, and most resemble one of these."""
+        inside = {step.index for step in steps}
+        unmatched = {
+            name: alike for name, alike in self._plain.items() if alike and self._least[name] > _NEAR
+        }
+        return [name for name, alike in unmatched.items() if min(alike, key=lambda at: at[1])[0] in inside]
+
     def real(self, step: Step, value: Tensor) -> Tensor:
         """Which elements are neither at padded tokens nor stand for a hidden key."""
         real = ~is_fill(value) if step in self.parts.on_scores else torch.tensor(True).expand(value.shape)

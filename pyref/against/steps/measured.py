@@ -46,6 +46,7 @@ class Measured:
         rows = self._truth.square().mean(-1, keepdim=True).sqrt()
         self._scale = rows.clamp(min=1e-3 * float(rows.max()) or 1) * math.sqrt(int(self._real.sum()) or 1)
         self.first = self.left = self.error_of(self._truth)
+        self.error = size(self.first)  # with no edits
 
     @functools.cached_property
     def first_level(self) -> int:
@@ -130,7 +131,8 @@ class Measured:
             "part": self.part(),
             "tensor": following.matches[self.step].tensor,
             "modules": list(map(stage, modules)),
-            "error": size(self.first),
+            "error": self.error,
+            "strays": following.strays(self.steps),
             "drift": drift,
             "left": size(self.left),
             "own": self._own,

@@ -80,7 +80,10 @@ class Measuring:
         return size((port.reshape(output.shape) - output)[self.case.real(output)].nan_to_num(1e9))
 
     def _follow(self) -> Following:
-        """Which experts run depends on the values, so a mixture is taped again with the port's in place."""
+        """Which experts run depends on the values, so a mixture is taped again with the port's in place.
+
+        So is a reference whose edits take a value from further back.
+        """
         case, tensors = self.case, self.tensors
         pinned = edited = edits.alterations(self.settings)
         case.build.load(case.input.weights)
@@ -95,7 +98,10 @@ class Measuring:
             given = {_as_computed(step).site: match.value for step, match in following.matches.items()}
             once = {site: value for site, value in given.items() if sites[site] == 1}
             makers = {site: [(functools.partial(_given, value), 1.0)] for site, value in once.items()}
-            if makers.keys() <= pinned.makers.keys() or not any(step.name == "topk" for step in tape.steps):
+            is_again = any(e.change.is_wiring for e in self.settings) or any(
+                s.name == "topk" for s in tape.steps
+            )
+            if makers.keys() <= pinned.makers.keys() or not is_again:
                 break
             pinned = dataclasses.replace(edited, makers={**edited.makers, **makers})
         return following
@@ -279,6 +285,7 @@ def mended(now: Measuring) -> Measuring:
     Such an edit may change which steps there are, which experts run, and which tensors the steps match.
     """
     put_right: dict[Edit, set[str]] = {}
+    errors = {name: each.error for name, each in _by_tensor(now).items()}
     while len(now.settings) < _MOST_EDITS and _wrong(now, is_explained=True):
         for edit in _likely(now):
             after = guess(lambda: dataclasses.replace(now, settings=(*now.settings, edit)))  # noqa: B023 (it is called at once)
@@ -289,9 +296,9 @@ def mended(now: Measuring) -> Measuring:
         else:
             break
     for edit, tensors in put_right.items():
-        shown = [each for name, each in _by_tensor(now).items() if name in tensors]
-        for each in shown or list(now.measured.values())[:1]:
-            each.settings.append(edit)
+        shown = {name: each for name, each in _by_tensor(now).items() if name in tensors}
+        for name, each in shown.items() or list(_by_tensor(now).items())[:1]:
+            each.settings, each.error = [*each.settings, edit], errors.get(name, each.error)
     return now
 
 

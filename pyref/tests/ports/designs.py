@@ -45,7 +45,7 @@ FIELDS = {
     "minicpm3": {
         "rope_scaling": {
             **{"rope_type": "longrope", "original_max_position_embeddings": 32768},
-            **dict.fromkeys(("short_factor", "long_factor"), [1.0 + i for i in range(16)]),
+            **{f"{kind}_factor": [1.0 + i for i in range(16)] for kind in ("short", "long")},
         }
     },
     "mistral3": {"tie_word_embeddings": False},
