@@ -26,6 +26,7 @@ from pyref.against.cases.recorder import DTYPES, NAMES, Case, Recorder
 from pyref.against.cases.sides import OPTIONS, SIZES, Side
 from pyref.against.cases.subject import Subject, Weights
 from pyref.against.edits import backward, stepping
+from pyref.against.edits.edits import Edit
 from pyref.against.edits.explaining import Explanation, is_tie
 from pyref.against.edits.search import Target
 from pyref.against.sharpness import Judged, Sharpness
@@ -218,14 +219,17 @@ class Comparison:
         """Measures the steps that a port shows of some cases, as far as that is affordable."""
         known: dict[str, float] = {}
         followed: dict[str, Any] = {}
-        room = _FOLLOWING
+        room, settings = _FOLLOWING, list[Edit]()
         for name, path in asked["shown"]:
             case = self._cases[name]
             cost = math.prod(case.input.sizes()) * case.build.reference.first.size()
             if cost <= room or not followed or self._request.is_gguf:  # its cases were chosen to be followed
                 with refusing(f"the case {name}"):  # the reference is still needed to try edits
-                    measuring = mended(Measuring(case, tensorfile.load(Path(path)), asked["margins"], known))
+                    measuring = mended(
+                        Measuring(case, tensorfile.load(Path(path)), asked["margins"], known), settings
+                    )
                     followed[name], room = measuring.describe(), room - cost
+                    settings += [edit for edit in measuring.settings if edit not in settings]
         return {"followed": followed}
 
     def find_backward(self, asked: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import re
 import statistics
@@ -279,19 +280,20 @@ def _given(value: Tensor, _: Any, result: Any, __: float) -> Any:
     return value.clone() if isinstance(result, Tensor) and value.shape == result.shape else result
 
 
-def mended(now: Measuring) -> Measuring:
+def mended(now: Measuring, earlier: Sequence[Edit]) -> Measuring:
     """Edits the whole reference where no edit of one step explains a port, and follows the port again.
 
     Such an edit may change which steps there are, which experts run, and which tensors the steps match.
+    Those that `earlier` cases needed come first, since in a short case an edit of a step may resemble one.
     """
     put_right: dict[Edit, set[str]] = {}
     errors = {name: each.error for name, each in _by_tensor(now).items()}
-    while len(now.settings) < _MOST_EDITS and _wrong(now, is_explained=True):
-        for edit in _likely(now):
+    while len(now.settings) < _MOST_EDITS and _wrong(now):
+        new = _likely(now) if _wrong(now, is_explained=True) else ()
+        for edit in itertools.chain((edit for edit in earlier if edit not in now.settings), new):
             after = guess(lambda: dataclasses.replace(now, settings=(*now.settings, edit)))  # noqa: B023 (it is called at once)
             if after and len(_wrong(after)) < len(_wrong(now)):
-                put_right[edit], now.known[edit.words()] = _wrong(now) - _wrong(after), 1
-                now = after
+                put_right[edit], now = _wrong(now) - _wrong(after), after
                 break
         else:
             break
@@ -331,7 +333,7 @@ def _likely(now: Measuring) -> Iterator[Edit]:
     of_routers = edits.of(tape, 0, parts, routers) if routers else []
     listed = [edit for edit in of_routers if edit.is_everywhere and edit.change.rank < ROUNDABOUT]
     listed = [edit for edit in (*listed, *edits.of_attributes(parts)) if edit.change.own is None]
-    listed.sort(key=lambda edit: (edit.words() not in now.known, bool(re.search(" [1-9]", edit.words()))))
+    listed.sort(key=lambda edit: bool(re.search(" [1-9]", edit.words())))
     tried = {edit: left([*made, edit]) for edit in listed[: int(_SECONDS_TO_MEND / tape.seconds)]}
     best = min(tried, key=tried.__getitem__, default=None)
     if best and tried[best] < _MENDED * left(made):
