@@ -69,7 +69,8 @@ def configs(config: Any, build: Callable[[Any], nn.Module], wish: Wish) -> Itera
         shallow = _shallower(narrow, layers or 2)
         for small in [shallow, narrow] if count(narrow) < 8 * wish.most_parameters else [shallow]:
             whole = _within(small, count, wish.most_parameters)
-            for option in (_in_blocks(whole, wish.block), whole):
+            # transformers' own products for experts take only multiples of 4.
+            for option in (_in_blocks(whole, wish.block), _in_blocks(whole, min(wish.block, 4)), whole):
                 if str(option) not in made and 0 < count(option) <= wish.most_parameters:
                     made.add(str(option))
                     yield rebuilt(config, option)

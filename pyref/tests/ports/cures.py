@@ -58,7 +58,7 @@ _BY_RUNTIME = {
         "gpt_neox gpt_neox:sequential": {"hidden_act": "gelu_pytorch_tanh"},
         "jamba": _each("router", _rescale_shares),
         "llama:resaved": _rope(rope_theta=1e4),
-        "longcat_flash": _LATENT_EPS,
+        "glm4_moe_lite longcat_flash": _LATENT_EPS,
         "mamba2": _each("mixer.norm", lambda part: vars(part).update(group_size=len(part.weight))),
         "mimo_v2_flash": {"sliding_window": lambda config: config.sliding_window - 1},
         "minicpm3": {**_LATENT_EPS, "dim_model_base": lambda config: config.hidden_size},

@@ -96,7 +96,8 @@ _OF_FAMILY = {
 
 def older_keys(config, saved):
     keys = {name: saved[own] for name, own in config.attribute_map.items() if type(saved.get(own)) is int}
-    if {"hidden_size", "num_attention_heads"} <= saved.keys() and not hasattr(type(config), "head_dim"):
+    is_derived = hasattr(type(config), "head_dim") or "head_dim" in config.attribute_map
+    if {"hidden_size", "num_attention_heads"} <= saved.keys() and not is_derived:
         keys["head_dim"] = saved.get("head_dim") or config.hidden_size // config.num_attention_heads
     rope = _rope(saved.get("rope_parameters") or {})
     return {**keys, **rope, **_OF_FAMILY.get(config.model_type, lambda c: {})(config)}
