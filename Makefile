@@ -58,7 +58,7 @@ test-zoo:
 test-traces:
 	$(go-test) -v -timeout 60m ./tools/internal/pyclass -run 'TracesOfReal|RoundInAnyPlace' -every-trace
 
-# Repeats docs/ports.md, in about 40 minutes. PORT=mlx-lm/glm shows one report. llama.cpp's converter comes in
+# Repeats docs/ports.md, in about half an hour. PORT=mlx-lm/glm shows one report. llama.cpp's converter comes in
 # the source package of its binding.
 PORTS := $(CURDIR)/bin/ports
 SWEEP := pyref/tests/ports/sweep.py

@@ -10,6 +10,7 @@ from pyref.against.cases.inputs import Input
 from pyref.against.cases.subject import Subject
 from pyref.against.comparison import Comparison
 from pyref.against.steps import replay
+from pyref.against.trace.parts import layers_of
 from pyref.base import tensorfile
 from pyref.subject.calling import Call
 from pyref.subject.instance import Instance
@@ -169,6 +170,11 @@ def test_weights_that_went_through_half_precision_are_named(tmp_path):
         tmp_path, "llama", alter=lambda port: [w.copy_(w.half()) for w in port.parameters()], shown=()
     )
     assert review.causes_of_output() == [("reduced-precision", "the weights were rounded to float16")]
+
+
+def test_a_hybrid_has_layers():
+    config = transformers.JambaConfig(**SIZES, attn_layer_period=2, attn_layer_offset=1)
+    assert layers_of(transformers.JambaModel(config)) == ["layers.0", "layers.1"]
 
 
 class Joined(nn.Module):

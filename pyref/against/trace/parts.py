@@ -61,7 +61,9 @@ def layers_of(root: nn.Module) -> list[str]:
     for path, module in root.named_modules():
         is_inner = any(path.startswith(f"{layer}.") for layer in layers) or re.search("expert|head", path)
         if isinstance(module, (nn.ModuleList, nn.Sequential)) and not is_inner and len(module):
-            is_alike = len({type(child) for child in module}) == 1 and not is_leaf(module[0])
+            # A hybrid has layers of several classes.
+            kinds = {re.sub(".*(Layer|Block)$", "Layer", type(child).__name__) for child in module}
+            is_alike = len(kinds) == 1 and not is_leaf(module[0])
             layers += [f"{path}.{index}".lstrip(".") for index in range(len(module))] if is_alike else []
     return layers
 

@@ -27,7 +27,8 @@ PORTS = [
 ]
 # More than this is no rounding. llama.cpp keeps its cache in float16.
 ROUNDING = {"llama.cpp": 5e-3}
-UNJUDGED = {"llama.cpp/jamba"}
+# Its eps is in the file's metadata, and moves the logits less than the cache does.
+BELOW_ROUNDING = {"llama.cpp/glm"}
 
 
 def ask(runtime, folder):
@@ -106,9 +107,7 @@ def test_port(port):
     print(report)
 
     assert left < ROUNDING.get(runtime, 2e-5), "a difference has no confirmed cause"
-    if reviewed.returncode == 2 and port in UNJUDGED:
-        pytest.skip(reviewed.stdout)
     assert reviewed.returncode == bool(cure), "a port was missed, or wrongly accused"
-    assert not cure or left < error
+    assert not cure or left < error / 2 or port in BELOW_ROUNDING, "the cure does not confirm the cause"
     verdict = re.search(r"^FAIL .*?: (.*?)(?: \(|$)", report, re.MULTILINE)
     assert (set(verdict[1].split(", ")) if verdict else set()) == listed().get(port, set())
