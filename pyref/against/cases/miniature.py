@@ -169,9 +169,13 @@ def _narrowed(fields: Fields, by_heads: int, by_width: int, wish: Wish) -> Field
     return small
 
 
+def _has_own_head_width(fields: Fields) -> bool:
+    return any(record.get("head_dim") for record in _records(fields))
+
+
 def _in_blocks(fields: Fields, block: int) -> Fields:
     """Rounds each width that does not have to be the sum of its heads."""
-    is_free = any(record.get("head_dim") for record in _records(fields))
+    is_free = _has_own_head_width(fields)
 
     def change(name: str, value: int) -> int:
         if is_free and name == "hidden_size":
@@ -206,8 +210,7 @@ def _within(fields: Fields, count: Callable[[Fields], int], most: int) -> Fields
 
         return _changed(fields, change)
 
-    has_own_head_width = any(record.get("head_dim") for record in _records(fields))
-    with_width = ("d_model",) if has_own_head_width else ("d_model", "nhead", "num_kv_heads")
+    with_width = ("d_model",) if _has_own_head_width(fields) else ("d_model", "nhead", "num_kv_heads")
     while (now := count(fields)) > most:
         options = [halved("dim_feedforward"), halved(*with_width), halved("d_model", "nhead", "num_kv_heads")]
         smaller = next((option for option in options if 0 < count(option) < 0.8 * now), None)

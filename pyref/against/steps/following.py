@@ -64,6 +64,9 @@ class Following:
         self._scored = {s for scores in self.parts.scores for s in back_to_products(scores.data_parents())}
         with torch.no_grad():
             self._follow()
+        # For each tensor that matched nothing, the index of the step that it most resembles.
+        left = (name for name, alike in self._plain.items() if alike and self._least[name] > _NEAR)
+        self._unmatched = {name: min(self._plain[name], key=lambda at: at[1])[0] for name in left}
         self.matches = {_as_returned(step): match for step, match in self.matches.items()}
         if "output" in tensors:
             last = tape.steps[-1]
@@ -88,10 +91,7 @@ class Following:
     def strays(self, steps: list[Step]) -> list[str]:
         """The port's tensors that match no step, and most resemble one of these."""
         inside = {step.index for step in steps}
-        unmatched = {
-            name: alike for name, alike in self._plain.items() if alike and self._least[name] > _NEAR
-        }
-        return [name for name, alike in unmatched.items() if min(alike, key=lambda at: at[1])[0] in inside]
+        return [name for name, index in self._unmatched.items() if index in inside]
 
     def real(self, step: Step, value: Tensor) -> Tensor:
         """Which elements are neither at padded tokens nor stand for a hidden key."""
